@@ -1,0 +1,42 @@
+"""What an actor is told when it is created."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+Task = Literal["generate", "embed", "rerank"]
+Policy = Literal["kv", "least-loaded", "round-robin"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class EngineSpec:
+    """A model on a device. A size left as None is chosen from the model and the device."""
+
+    id: str  # unique to this start; also the actor's name in Ray
+    router: str  # the router actor's name in Ray
+    model: str  # the served model's name, for its drafts too
+    path: str  # a GGUF file on this node
+    threads: int
+    gpus: float = 0.0
+    memory_share: float = 1.0  # how much of the host's memory this actor may count on
+    ctx_size: int | None = None
+    kv_cells: int | None = None
+    parallel: int | None = None
+    model_options: dict[str, Any] = field(default_factory=dict)  # for Model(...)
+    context_options: dict[str, Any] = field(default_factory=dict)  # for Context(...)
+
+
+@dataclass(frozen=True, kw_only=True)
+class TargetSpec(EngineSpec):
+    task: Task = "generate"
+    speculation: Literal["auto", "off"] | int = "auto"
+    drafter: str | None = None  # "module:name" of a DraftModel, or of what makes one
+    inter_token_ms: float | None = None
+    ram_cache_mb: int | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class RouterSpec:
+    name: str
+    policy: Policy = "kv"
+    max_queued: int = 1024  # requests, for each model
+    queue_timeout_s: float = 600.0

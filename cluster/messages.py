@@ -1,0 +1,84 @@
+"""What passes between an ingress and a target."""
+
+from enum import IntEnum
+from typing import Literal
+
+from msgspec import Struct, field
+
+FinishReason = Literal["stop", "length", "error", "moved"]
+
+
+class Sampling(Struct, frozen=True, omit_defaults=True):
+    """How tokens are chosen. Every default leaves the model's distribution as it is."""
+
+    seed: int = 0  # 0 <= seed < 2**64
+    temperature: float = 1.0
+    top_k: int = 0
+    top_p: float = 1.0
+    min_p: float = 0.0
+    presence_penalty: float = 0.0  # these two count generated tokens only
+    frequency_penalty: float = 0.0
+    repeat_penalty: float = 1.0  # over the last repeat_last_n tokens, prompt included
+    repeat_last_n: int = 64  # -1 is the whole sequence
+    logit_bias: dict[int, float] = field(default_factory=dict)  # -inf bans a token
+
+
+class Sequence(Struct, omit_defaults=True):
+    """One choice of one request. Any target can continue it from this data alone.
+
+    For an embedding or reranking model only `id`, `prompt` and `priority` matter.
+    """
+
+    id: str
+    prompt: list[int]
+    max_tokens: int = 0  # counts `output`; zero only reads the prompt
+    sampling: Sampling = field(default_factory=Sampling)
+    ignore_eos: bool = False
+    logprobs: int | None = None  # how many alternatives to report beside each token
+    prompt_logprobs: bool = False
+    grammar: str | None = None  # in llguidance's serialised form
+    prediction: list[int] = []  # text that the reply is expected to repeat
+    priority: int = 0  # lower goes first
+    cache_salt: str = ""  # sequences share cache and drafts only under one salt
+    output: list[int] = []
+    attempt: int = 0
+    alone: bool = False  # suspected of crashing targets, so it gets no batch-mates
+
+
+class Origin(IntEnum):
+    """Who first proposed a token. The target's own sample confirms every draft."""
+
+    TARGET = 0
+    DRAFT = 1
+    LOOKUP = 2
+    GRAMMAR = 3
+
+
+class Logprob(Struct, array_like=True):
+    """From the model's raw logits, before bias, penalties, grammar, temperature and filters."""
+
+    value: float
+    top: list[tuple[int, float]]
+
+
+class Progress(Struct, omit_defaults=True):
+    """What a step added to a sequence.
+
+    An end token is the last of `tokens` when it causes a "stop". "moved" asks the gateway to
+    continue the sequence on another target, and never gets past it.
+    """
+
+    id: str
+    attempt: int = 0
+    position: int = 0  # index of tokens[0] in the output
+    tokens: list[int] = []
+    origins: list[Origin] = []  # one for each token
+    logprobs: list[Logprob] = []  # one for each token, when asked for
+    rejected_tokens: int = 0  # drafted in this step and not kept
+    finish: FinishReason | None = None
+    error: str = ""
+    embedding: bytes = b""  # float32, not normalised; a reranker's score is a vector of one
+    # The rest come once, with a sequence's first event.
+    cached_tokens: int | None = None
+    prompt_logprobs: list[Logprob] = []  # for prompt[1:]
+    queue_ms: float = 0.0

@@ -1,0 +1,43 @@
+"""The cluster as its operators see it."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+Role = Literal["target", "draft"]
+
+
+class ReplicaStatus(Struct):
+    """One target or draft actor. Totals count from its start."""
+
+    id: str
+    role: Role
+    model: str  # the served model; a draft reports the model that it drafts for
+    node: str
+    pid: int
+    device: str
+    state: Literal["ready", "draining"] = "ready"
+    threads: int = 0
+    ctx_size: int = 0
+    parallel: int = 0
+    kv_total_cells: int = 0
+    kv_used_cells: int = 0  # held by running sequences
+    kv_shared_cells: int = 0  # the part of those that several of them hold
+    kv_cached_cells: int = 0  # kept for reuse, and given up on demand
+    ram_cache_bytes: int = 0
+    running: int = 0
+    waiting: int = 0
+    served: int = 0
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
+    generated_tokens: int = 0
+    accepted_prediction_tokens: int = 0
+    rejected_prediction_tokens: int = 0
+    preemptions: int = 0
+    steps: int = 0
+    gamma: float = 0.0  # drafted tokens per sequence and step, lately
+
+
+class ClusterStatus(Struct):
+    replicas: list[ReplicaStatus]
+    queued: dict[str, int]  # requests that wait in the router, by model

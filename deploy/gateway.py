@@ -1,0 +1,58 @@
+"""What the HTTP API needs from the cluster behind it."""
+
+from typing import Protocol
+
+from caravan.cluster.messages import Progress, Sequence
+from caravan.cluster.status import ClusterStatus
+
+
+class RefusedError(Exception):
+    """The cluster cannot take the request now, and may later."""
+
+    def __init__(self, message: str, retry_after_s: int = 1) -> None:
+        super().__init__(message)
+        self.retry_after_s = retry_after_s
+
+
+class OverloadedError(RefusedError):
+    """The queue is full (HTTP 429)."""
+
+
+class UnavailableError(RefusedError):
+    """No target took the request before its deadline (HTTP 503)."""
+
+
+class Run(Protocol):
+    """The sequences of one request on their way. Failover happens out of sight behind it.
+
+    Both waits may be cancelled, to send a heartbeat say, and begun again without loss.
+    """
+
+    @property
+    def replica(self) -> str:
+        """The target that was last assigned, or "" before any."""
+
+    async def placed(self) -> None:
+        """Return once a target has the request, or raise `RefusedError`."""
+
+    async def next(self) -> list[Progress]:
+        """Wait for events, gapless and in order for each sequence.
+
+        Returns [] once every sequence has finished or been stopped. May raise `RefusedError`.
+        """
+
+    def stop(self, sequence_id: str) -> None:
+        """Want no more of one sequence."""
+
+    def close(self) -> None:
+        """Free whatever still runs. Always call this."""
+
+
+class Gateway(Protocol):
+    def start(self, model: str, sequences: list[Sequence]) -> Run: ...
+
+    async def context_tokens(self, model: str) -> int:
+        """The longest sequence that a target of `model` takes. May raise `UnavailableError`."""
+
+    async def status(self) -> ClusterStatus:
+        """May raise `UnavailableError`."""

@@ -1,0 +1,1 @@
+"""Caravan beside its peers, on the same kernels, model, cores and KV memory."""

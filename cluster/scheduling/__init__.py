@@ -1,0 +1,1 @@
+"""What a target decodes next, and what its KV cache holds."""

@@ -1,0 +1,1 @@
+"""Guessing tokens, deciding how many guesses pay, and verifying them."""

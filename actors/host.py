@@ -1,0 +1,85 @@
+"""How much of this machine the process may use, inside a container too."""
+
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+import psutil
+
+_CGROUP_ROOT = Path("/sys/fs/cgroup")
+_OWN_CGROUPS = Path("/proc/self/cgroup")
+_CPU_ROOT = Path("/sys/devices/system/cpu")
+
+# A limit, its usage, and the prefix of the page cache's lines in memory.stat: cgroup v2, then v1.
+_MEMORY_FILES = (
+    ("memory.max", "memory.current", ""),
+    ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),
+)
+
+
+def usable_cpus() -> int:
+    """Logical CPUs within the process's affinity and its cgroups' quotas."""
+    return max(1, min([len(_allowed_cpus()), *_cpu_quotas()]))
+
+
+def physical_cpus() -> int:
+    """Like `usable_cpus`, but the hardware threads of one core count once."""
+    cores = {_read(_CPU_ROOT / f"cpu{n}/topology/thread_siblings_list") for n in _allowed_cpus()}
+    count = psutil.cpu_count(logical=False) if "" in cores else len(cores)
+    return min(usable_cpus(), count) if count else usable_cpus()
+
+
+def total_memory_bytes() -> int:
+    """The machine's memory, or the tightest cgroup limit."""
+    return min([psutil.virtual_memory().total, *(limit for limit, _ in _memory_limits())])
+
+
+def available_memory_bytes() -> int:
+    """What can still be allocated. Cached files, mapped weights among them, count as free."""
+    room = [limit - used for limit, used in _memory_limits()]
+    return max(0, min([psutil.virtual_memory().available, *room]))
+
+
+def _allowed_cpus() -> set[int]:
+    if hasattr(os, "sched_getaffinity"):
+        return os.sched_getaffinity(0)
+    return set(range(os.cpu_count() or 1))
+
+
+def _cpu_quotas() -> Iterator[int]:
+    for folder in _cgroups("cpu"):
+        quota, _, period = _read(folder / "cpu.max").partition(" ")
+        quota = quota or _read(folder / "cpu.cfs_quota_us")
+        period = period or _read(folder / "cpu.cfs_period_us")
+        if quota.isdecimal() and period.isdecimal():
+            # Rounded down: one throttled thread stalls all that spin on it.
+            yield int(quota) // int(period)
+
+
+def _memory_limits() -> Iterator[tuple[int, int]]:
+    """Each limit over the process, with the bytes under it that the kernel cannot reclaim."""
+    for folder in _cgroups("memory"):
+        for limit_file, usage_file, prefix in _MEMORY_FILES:
+            limit = _read(folder / limit_file)
+            if limit.isdecimal():
+                words = _read(folder / "memory.stat").split()
+                stat = dict(zip(words[::2], words[1::2], strict=False))
+                cached = sum(int(stat.get(prefix + k, 0)) for k in ("active_file", "inactive_file"))
+                yield int(limit), max(0, int(_read(folder / usage_file) or 0) - cached)
+
+
+def _cgroups(controller: str) -> Iterator[Path]:
+    """The folders of the process's cgroup and of its ancestors, whose limits bind it too."""
+    for line in _read(_OWN_CGROUPS).splitlines():
+        _, controllers, path = line.split(":", 2)
+        if not controllers or controller in controllers.split(","):
+            mount = _CGROUP_ROOT / controller if controllers else _CGROUP_ROOT
+            own = Path(path.lstrip("/"))
+            yield from (mount / folder for folder in (own, *own.parents))
+
+
+def _read(path: Path) -> str:
+    try:
+        return path.read_text().strip()
+    except OSError:
+        return ""

@@ -1,0 +1,70 @@
+"""llama.cpp's process-wide state: its backends, its log, and functions that lack a binding."""
+
+import ctypes
+import logging
+import threading
+from collections import deque
+from functools import cache
+from typing import Any
+
+from llama_cpp import llama_cpp
+
+# Untyped on purpose: the bindings' annotations describe ctypes values that they never return.
+lib: Any = llama_cpp
+
+_logger = logging.getLogger("caravan.llama")
+_LEVEL_ERROR, _LEVEL_CONTINUED = 4, 5
+_start_lock = threading.Lock()
+
+
+class _ThreadLog(threading.local):
+    """llama.cpp logs on the thread that called it, so each caller sees only its own errors."""
+
+    def __init__(self) -> None:
+        self.level = 0
+        self.errors: deque[str] = deque(maxlen=4)
+
+
+_log = _ThreadLog()
+
+
+def initialise() -> None:
+    """Route llama.cpp's log to the `caravan.llama` logger and start its backends, once."""
+    with _start_lock:
+        _start()
+
+
+def forget_errors() -> None:
+    _log.errors.clear()
+
+
+def explain(message: str) -> str:
+    """The message, followed on the same line by this thread's errors since `forget_errors`."""
+    causes = "; ".join(_log.errors)
+    forget_errors()
+    return f"{message}: {causes}" if causes else message
+
+
+@cache
+def ggml(name: str, result: Any, *arguments: Any) -> Any:
+    """A function of ggml, found through libllama so that it is the copy which libllama uses."""
+    return ctypes.CFUNCTYPE(result, *arguments)((name, lib._lib))
+
+
+def _record(level: int, text: bytes, _: object) -> None:
+    if level != _LEVEL_CONTINUED:
+        _log.level = level
+    line = " ".join(text.decode(errors="replace").split())
+    if line:
+        _logger.debug("%s", line)
+        if _log.level == _LEVEL_ERROR:
+            _log.errors.append(line)
+
+
+_callback = lib.llama_log_callback(_record)
+
+
+@cache
+def _start() -> None:
+    lib.llama_log_set(_callback, None)
+    lib.llama_backend_init()

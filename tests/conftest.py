@@ -1,0 +1,15 @@
+"""Real models, fetched and converted into the user's model cache on first use."""
+
+import pytest
+
+from caravan.deploy.models.resolve import resolve_model
+
+
+@pytest.fixture(scope="session")
+def small_model():
+    return resolve_model("HuggingFaceTB/SmolLM2-135M-Instruct:Q8_0")
+
+
+@pytest.fixture(scope="session")
+def medium_model():
+    return resolve_model("HuggingFaceTB/SmolLM2-360M-Instruct:Q8_0")

@@ -1,0 +1,111 @@
+"""Reads a YAML config, remembering the line of each key."""
+
+import codecs
+import os
+import re
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from caravan.deploy.config import Config
+from caravan.deploy.config_errors import KeyPath, dotted, validate
+from caravan.deploy.errors import UserError
+
+_MAX_BYTES = 1 << 20
+_MAX_VALUES = 100_000  # aliases can make a small file stand for a vast one
+_MAX_DEPTH = 32
+_VERBATIM = "chat_template_kwargs"  # its keys and values are the template's business
+_TEXT_KEYS = {"model", "name", "aliases", "revision", "host", "chat_template"}
+
+
+def load_config(file: Path) -> Config:
+    reader = _Reader(file)
+    return validate(reader.read(), reader.locate)
+
+
+class _Reader:
+    def __init__(self, file: Path) -> None:
+        self._file = file
+        self._lines: dict[KeyPath, int] = {}
+        self._values = 0
+
+    def read(self) -> object:
+        text = self._text()
+        try:
+            self._loader = yaml.SafeLoader(text)
+            root = self._loader.get_single_node()
+            return {} if root is None else self._value(root, ())
+        except yaml.MarkedYAMLError as error:
+            mark = error.problem_mark or error.context_mark
+            problem = ", ".join(filter(None, (error.context, error.problem)))
+            if "'\\t'" in problem:
+                problem = "YAML is indented with spaces, not tabs"
+            raise UserError(f"{self._file}:{mark.line + 1 if mark else 1}: {problem}") from None
+        except (yaml.YAMLError, ValueError, RecursionError) as error:
+            raise UserError(f"{self._file} is not YAML: {str(error).splitlines()[0]}") from None
+
+    def locate(self, path: KeyPath) -> str:
+        known = next((path[:n] for n in range(len(path), 0, -1) if path[:n] in self._lines), None)
+        return f"{self._file}:{self._lines[known] if known else 1}: {dotted(path)}"
+
+    def _text(self) -> str:
+        try:
+            with self._file.open("rb") as stream:
+                data = stream.read(_MAX_BYTES + 1)
+        except OSError as error:
+            raise UserError(f"cannot read {self._file}: {error.strerror}") from None
+        if len(data) > _MAX_BYTES:
+            raise UserError(f"{self._file} is over {_MAX_BYTES >> 20} MB, too large for a config")
+        wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+        try:
+            text = data.decode("utf-16" if wide else "utf-8-sig")
+        except UnicodeDecodeError as error:
+            line = data.count(b"\n", 0, error.start) + 1
+            raise UserError(f"{self._file}:{line}: this is not UTF-8; save it as UTF-8") from None
+        # YAML refuses a tab even at the end of a line, and Ctrl-Z, which old tools append.
+        return re.sub(r"(?<![ \t])[ \t]+(?=[\r\n]|\Z)", "", text.rstrip("\x1a"))
+
+    def _value(self, node: yaml.Node, path: KeyPath) -> Any:
+        self._values += 1
+        if self._values > _MAX_VALUES or len(path) > _MAX_DEPTH:
+            raise UserError(f"{self.locate(path[:4])}: is too large, or contains itself")
+        if isinstance(node, yaml.MappingNode):
+            return self._mapping(node, path)
+        if isinstance(node, yaml.SequenceNode):
+            for index, item in enumerate(node.value):
+                self._lines[(*path, index)] = item.start_mark.line + 1
+            return [self._value(item, (*path, index)) for index, item in enumerate(node.value)]
+        key = next((step for step in reversed(path) if isinstance(step, str)), None)
+        if key in _TEXT_KEYS and _VERBATIM not in path and not node.tag.endswith(":null"):
+            # As written: a name of 1.10 or a revision of 0123 is not a number.
+            return self._beside(node.value) if key in ("model", "chat_template") else node.value
+        return self._loader.construct_object(node)
+
+    def _mapping(self, node: yaml.MappingNode, path: KeyPath) -> dict[str, Any]:
+        verbatim = _VERBATIM in path
+
+        def name(key: yaml.Node) -> str:
+            if not isinstance(key, yaml.ScalarNode):
+                raise UserError(f"{self._file}:{key.start_mark.line + 1}: a key should be a word")
+            return str(key.value if verbatim else key.value.strip().lower().replace("-", "_"))
+
+        written: set[str] = set()
+        for key, _ in node.value:
+            if name(key) in written:
+                self._lines[(*path, name(key))] = key.start_mark.line + 1
+                raise UserError(f"{self.locate((*path, name(key)))}: is given twice")
+            written.add(name(key))
+        self._loader.flatten_mapping(node)  # brings in `<<: *anchor`, ahead of the node's own keys
+        node.value = list({name(key): (key, value) for key, value in node.value}.values())
+        mapping = {}
+        for key, value in node.value:
+            self._lines[(*path, name(key))] = key.start_mark.line + 1
+            mapping[name(key)] = self._value(value, (*path, name(key)))
+        # An empty value leaves a setting at its default.
+        return {k: v for k, v in mapping.items() if v is not None or verbatim}
+
+    def _beside(self, source: str) -> str:
+        """A relative path starts at the file's folder. What is not there may be a hub's name."""
+        neighbour = os.path.join(self._file.absolute().parent, source)
+        return neighbour if source and os.path.exists(neighbour) else source

@@ -1,45 +1,85 @@
-"""Turns a request's constraint into a grammar in llguidance's form."""
+"""Turns a request's constraint into a Lark grammar, the form that llguidance reads."""
 
 import json
+import re
 from typing import Any
 
-from llguidance import regex_to_lark
-from llguidance.gbnf_to_lark import any_to_lark
+from llguidance import gbnf_to_lark, regex_to_lark
 
 from caravan.deploy.chat.request import ChatError, Constraint
+from caravan.deploy.chat.schemas import for_generation, json_grammar
 
-__all__ = ["MAX_GRAMMAR_CHARACTERS", "Constraint", "json_grammar", "lark_of"]
+__all__ = ["Constraint", "check_size", "lark_of"]
 
-MAX_GRAMMAR_CHARACTERS = 500_000
+MAX_SCHEMA_CHARACTERS = 500_000  # also for a list of choices, and for all constrained tools
+MAX_GRAMMAR_CHARACTERS = 100_000  # also for a regular expression
 
-# With one spelling for each document, keys and punctuation are forced text, and a model has no
-# blanks to loop on. This is the spelling of `json.dumps`, which models know best.
-_JSON_STYLE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+_EXPECTED = {
+    "json_schema": "a JSON schema that allows some value",
+    "regex": "a regular expression",
+    "choice": "a list of one or more strings",
+    "grammar": "a GBNF or Lark grammar",
+}
+_ESCAPE = re.compile(r"\\(?:u([0-9a-fA-F]{4})|U([0-9a-fA-F]{8})|.)")
 
 
 def lark_of(constraint: Constraint) -> str:
-    """The Lark grammar of the texts that meet the constraint. It is not yet known to compile."""
+    """The grammar of the texts that meet the constraint. It is not yet known to compile."""
     value, field = constraint.value, constraint.field
-    if len(json.dumps(value)) > MAX_GRAMMAR_CHARACTERS:
-        raise ChatError(f"{field} is over the limit of {MAX_GRAMMAR_CHARACTERS} characters", field)
+    check_size(value, field)
     match constraint.kind, value:
         case "json_object", _:
             return f"start: {json_grammar({'type': 'object'})}"
         case "json_schema", dict() | True:
-            return f"start: {json_grammar({} if value is True else value)}"
+            return f"start: {json_grammar({} if value is True else for_generation(value))}"
         case "regex", str() if value:
             return f"start: /{regex_to_lark(value, 'dw')}/"
         case "choice", [_, *_] if all(isinstance(choice, str) for choice in value):
-            return f"start: CHOICE\nCHOICE: {' | '.join(json.dumps(c, ensure_ascii=False) for c in value)}"
+            return f"start: CHOICE\nCHOICE: {' | '.join(map(json.dumps, value))}"
         case "grammar", str() if value.strip():
-            try:
-                return any_to_lark(value)
-            except Exception as error:
-                raise ChatError(f"{field} is neither GBNF nor Lark: {error}", field) from None
-    expected = {"json_schema": "a JSON schema", "choice": "a list of one or more strings"}
-    raise ChatError(f"{field} must be {expected.get(constraint.kind, 'text')}", field)
+            text = value.removeprefix("\ufeff").replace("\r\n", "\n")
+            return text if gbnf_to_lark.is_lark_syntax(text) else _from_gbnf(text, field)
+    raise ChatError(f"{field} must be {_EXPECTED[constraint.kind]}", field)
 
 
-def json_grammar(schema: dict[str, Any], *, lenient: bool = False) -> str:
-    options = {**_JSON_STYLE, "lenient": lenient}
-    return f"%json {json.dumps({**schema, 'x-guidance': options})}"
+def check_size(value: Any, field: str) -> None:
+    is_text = isinstance(value, str)
+    limit = MAX_GRAMMAR_CHARACTERS if is_text else MAX_SCHEMA_CHARACTERS
+    try:
+        text = value if is_text else json.dumps(value, ensure_ascii=False, allow_nan=False)
+        text.encode()
+    except (ValueError, RecursionError):
+        raise ChatError(
+            f"{field} is nested too deeply, or holds invalid Unicode or a non-finite number", field
+        ) from None
+    if len(text) > limit:
+        raise ChatError(f"{field} has {len(text)} characters; the limit is {limit}", field)
+
+
+def _from_gbnf(text: str, field: str) -> str:
+    try:
+        rules = gbnf_to_lark.GrammarParser().parse(_ESCAPE.sub(_plain_escape, text))
+        gbnf_to_lark.resolve(rules)
+        pending: list[gbnf_to_lark.ASTNode] = list(rules.values())
+        while pending:
+            node = pending.pop()
+            pending += node.children()
+            if isinstance(node, gbnf_to_lark.RegexNode) and node.rx == ".":
+                node.rx = "(?s:.)"  # GBNF's dot matches a newline too
+        start = rules["start"]
+        if not start.alternatives.is_terminal():
+            return "\n".join(map(str, rules.values()))
+        # Lark's lexer is greedy, so `word "s"` would never end. One terminal has no such seams.
+        start.name = "START"
+        return "\n".join(["start: START", *map(str, rules.values())])
+    except Exception as error:  # the converter raises bare Exceptions
+        raise ChatError(f"{field} is neither GBNF nor Lark: {str(error)[:300]}", field) from None
+
+
+def _plain_escape(escape: re.Match[str]) -> str:
+    """The converter drops the leading zeros of Unicode escapes, which breaks them."""
+    digits = escape[1] or escape[2]
+    if digits is None:
+        return escape[0]
+    code = int(digits, 16)
+    return f"\\x{code:02x}" if code < 0x80 else chr(code)

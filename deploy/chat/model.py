@@ -1,22 +1,38 @@
 """Turns a conversation into a prompt, a grammar and a parser for the reply."""
 
+import logging
 from collections.abc import Mapping
+from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from caravan.actors.grammar import GrammarCompiler
+from caravan.cluster.text.calls.syntax import Layout, Start
 from caravan.cluster.text.replies import ReplyParser
-from caravan.deploy.chat.constraints import lark_of
+from caravan.deploy.chat.constraints import check_size, lark_of
+from caravan.deploy.chat.conversation import fitted, normalised
+from caravan.deploy.chat.dialect import Dialect, probe
+from caravan.deploy.chat.formats import UNRECOGNISED
+from caravan.deploy.chat.lark import Lark
+from caravan.deploy.chat.prompt import RESERVED_VARIABLES, render_prompt
+from caravan.deploy.chat.reply_grammar import ReplyShape, reply_grammar
 from caravan.deploy.chat.request import ChatError, ChatRequest, Constraint, Named, PreparedChat
+from caravan.deploy.chat.schemas import for_arguments
 from caravan.deploy.chat.template import CHATML, Template
-from caravan.deploy.chat.tokens import CURSOR, PromptTokenizer
+from caravan.deploy.chat.tokens import PromptTokenizer
+from caravan.deploy.chat.tools import offered_tools
 
 if TYPE_CHECKING:
     from caravan.actors.llama.vocabulary import Vocabulary
 
 __all__ = ["ChatError", "ChatModel", "ChatRequest", "Constraint", "Named", "PreparedChat"]
 
+logger = logging.getLogger(__name__)
+
 
 class ChatModel:
+    """One model's way of talking. Its methods block, and are thread-safe."""
+
     def __init__(
         self,
         vocabulary: "Vocabulary",
@@ -24,33 +40,113 @@ class ChatModel:
         tool_template: str | None = None,
         kwargs: Mapping[str, Any] | None = None,
     ) -> None:
-        variables = dict(kwargs or {})
-        for name, token in (("bos_token", vocabulary.bos), ("eos_token", vocabulary.eos)):
-            variables[name] = "" if token is None else vocabulary.detokenize([token], special=True)
-        self._template = Template(template or CHATML, variables)
-        self._tokenizer = PromptTokenizer(vocabulary, self._template.source)
+        variables = {
+            name: "" if token is None else vocabulary.piece(token, special=True).decode()
+            for name, token in (("bos_token", vocabulary.bos), ("eos_token", vocabulary.eos))
+        } | dict(kwargs or {})
+        template = template or CHATML
+        self._plain = probe(Template(template, variables))
+        self._with_tools = (
+            probe(Template(tool_template, variables)) if tool_template else self._plain
+        )
+        self._tokenizer = PromptTokenizer(vocabulary, template + (tool_template or ""))
         self._compiler = GrammarCompiler(vocabulary)
-        self.format_name = "none"
+        self._end_tokens = vocabulary.end_tokens
+        self.format_name = self._with_tools.format.name
+        if self._with_tools.format is UNRECOGNISED:
+            logger.warning(
+                "The chat template's tool-call format is unrecognised, so tools use the generic "
+                "format, which the model may follow less well."
+            )
 
     def prepare(self, request: ChatRequest) -> PreparedChat:
-        if request.tools:
-            raise ChatError("tools are not supported", "tools")
-        messages = [{**m, "content": m.get("content") or ""} for m in request.messages]
-        messages = self._tokenizer.protect(messages, "messages")
-        if request.continue_final_message:
-            messages[-1]["content"] += CURSOR
-        variables = self._tokenizer.protect(request.template_kwargs, "chat_template_kwargs")
-        variables.update(
-            messages=messages, add_generation_prompt=not request.continue_final_message
+        _check(request)
+        tools = offered_tools(request)
+        uses_tools = tools or any(message.get("tool_calls") for message in request.messages)
+        dialect = self._with_tools if uses_tools else self._plain
+        protect = self._tokenizer.protect
+        variables = protect(request.template_kwargs, "chat_template_kwargs")
+        shown = protect(tools, "tools")
+        if shown and dialect.format.is_native:
+            variables["tools"] = shown
+        messages = protect(normalised(request.messages, dialect), "messages")
+        text, start = render_prompt(
+            fitted(messages, shown, dialect), variables, dialect, request.continue_final_message
         )
-        text = self._template.render(variables).partition(CURSOR)[0]
-        grammar = self.compile(request.constraint) if request.constraint else None
-        return PreparedChat(self._tokenizer.tokenize(text), grammar, frozenset(), ReplyParser)
+        schemas = {tool["function"]["name"]: tool["function"]["parameters"] for tool in tools}
+        grammar = self._grammar(request, dialect, start, schemas)
+        prompt = self._tokenizer.tokenize(text)
+        if not prompt:
+            raise ChatError("the messages make an empty prompt", "messages")
+        syntax = dialect.format.syntax if tools else None
+        layout = Layout(start, dialect.tags, syntax, constrained=request.constraint is not None)
+        read = partial(dialect.format.read, layout)
+        new_parser = partial(ReplyParser, read, schemas, request.parallel_tool_calls)
+        return PreparedChat(prompt, grammar, self._visible_tokens(dialect, bool(tools)), new_parser)
 
     def compile(self, constraint: Constraint) -> str:
+        """The grammar of a raw completion."""
         grammar = lark_of(constraint)
         try:
             self._compiler.compile(grammar)
         except ValueError as error:
-            raise ChatError(f"{constraint.field}: {error}", constraint.field) from None
+            field = constraint.field
+            raise ChatError(f"{field} cannot be enforced: {error}", field) from None
         return grammar
+
+    def _grammar(
+        self, request: ChatRequest, dialect: Dialect, start: Start, schemas: dict[str, Any]
+    ) -> str | None:
+        choice = request.tool_choice
+        functions = [tool["function"] for tool in request.tools or ()]
+        strict = {function["name"] for function in functions if function.get("strict")}
+        shape = ReplyShape(start, schemas, request.parallel_tool_calls, "free")
+        if request.constraint:
+            answer = self.compile(request.constraint)
+            shape = replace(shape, answer="constrained", answer_grammar=answer)
+        if isinstance(choice, Named):
+            only = {choice.name: schemas[choice.name]}
+            shape = ReplyShape(start, only, parallel=False, answer="forbidden")
+        elif choice == "required":
+            shape = replace(shape, answer="forbidden")
+        elif not request.constraint and not strict & schemas.keys():
+            return None
+        field = request.constraint.field if request.constraint and not shape.tools else "tools"
+        check_size(shape.tools, field)
+        # A tool that is not strict is better called without its patterns, which may use
+        # look-around, than not at all.
+        for patterns_of in (set(schemas), strict):
+            try:
+                tools = {
+                    name: for_arguments(schema, strict=name in strict, patterns=name in patterns_of)
+                    for name, schema in shape.tools.items()
+                }
+                grammar = reply_grammar(replace(shape, tools=tools), dialect, Lark(self._tokenizer))
+                self._compiler.compile(grammar)
+                return grammar
+            except (ValueError, RecursionError) as error:
+                cause = str(error)
+        raise ChatError(f"{field} cannot be enforced: {cause}", field)
+
+    def _visible_tokens(self, dialect: Dialect, has_tools: bool) -> frozenset[int]:
+        form = dialect.format
+        tags = [dialect.tags.open, dialect.tags.close] if dialect.tags else []
+        if has_tools or form.answer_header:
+            tags += [form.lead, form.trigger, form.markers]
+        controls = self._tokenizer.split(" ".join(tags))[1::2]
+        return frozenset(self._tokenizer.control[text] for text in controls) - self._end_tokens
+
+
+def _check(request: ChatRequest) -> None:
+    if not request.messages:
+        raise ChatError("messages must not be empty", "messages")
+    if reserved := sorted(RESERVED_VARIABLES & request.template_kwargs.keys()):
+        raise ChatError(f"chat_template_kwargs cannot set {reserved[0]}", "chat_template_kwargs")
+    if request.continue_final_message:
+        last = request.messages[-1]
+        if last["role"] != "assistant" or last.get("tool_calls"):
+            raise ChatError(
+                "only an assistant message without tool calls can be continued", "messages"
+            )
+        if request.tool_choice not in ("auto", "none"):
+            raise ChatError("a continued message cannot be made to call a tool", "tool_choice")

@@ -66,7 +66,7 @@ class Reader:
     def until(self, markers: tuple[str, ...], sink: Sink) -> Reading[str]:
         """Passes text on up to a marker, then reads and returns that; empty at the end.
 
-        No marker may occur inside another.
+        No marker may occur inside another, except at its end.
         """
         pattern, longest = _any_of(markers), max(map(len, markers), default=0)
         while (found := pattern.search(self._text, self._at)) is None:

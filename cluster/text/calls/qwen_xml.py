@@ -1,0 +1,79 @@
+"""Reads Qwen's XML calls, whose values take their types from the tool's schema.
+
+<tool_call>
+<function=f>
+<parameter=key>
+value
+</parameter>
+</function>
+</tool_call>
+"""
+
+from caravan.cluster.text.calls.reader import Reader, Reading
+from caravan.cluster.text.calls.syntax import NAME, CallSyntax
+from caravan.cluster.text.calls.values import Schema, alternatives, as_json, properties, quoted
+from caravan.cluster.text.replies import Reply
+
+_FUNCTION = "<function="
+_VALUE_ENDS = ("\n</parameter>", "</parameter>")
+
+
+def _read_call(reader: Reader, reply: Reply, opener: str) -> Reading[bool]:
+    if opener != _FUNCTION:
+        yield from reader.blanks()
+        if not (yield from reader.take(_FUNCTION)):
+            return False
+    name = yield from reader.span(NAME)
+    if not name or not (yield from reader.take(">")):
+        return False
+    if opener == _FUNCTION and name not in reply.tools:
+        return False
+    reply.call(name)
+    reply.arguments("{")
+    types = _parameter_types(reply.tools.get(name, {}))
+    separator = ""
+    yield from reader.blanks()
+    while (yield from reader.take("<parameter=")):
+        parts: list[str] = []
+        if not (yield from reader.until((">",), parts.append)):
+            return True
+        key = "".join(parts)
+        reply.arguments(f"{separator}{quoted(key)}: ")
+        separator = ", "
+        if not (yield from _read_value(reader, reply, types.get(key, {None}))):
+            return True  # cut short: the arguments must not look complete
+        yield from reader.blanks()
+    if (yield from reader.take("</function>", "</tool_call>")):
+        reply.arguments("}")
+    yield from reader.blanks()
+    yield from reader.take("</tool_call>")
+    return True
+
+
+def _read_value(reader: Reader, reply: Reply, types: set[str | None]) -> Reading[bool]:
+    yield from reader.take("\n")
+    if types == {"string"}:
+        reply.arguments('"')
+        end = yield from reader.until(_VALUE_ENDS, lambda text: reply.arguments(quoted(text)[1:-1]))
+        reply.arguments('"' if end else "")
+        return bool(end)
+    parts: list[str] = []
+    if not types & {"string", None}:
+        yield from reader.json_value(parts.append)  # its strings may hold the closing tag
+    end = yield from reader.until(_VALUE_ENDS, parts.append)
+    reply.arguments(as_json("".join(parts), types))
+    return bool(end)
+
+
+def _parameter_types(schema: Schema) -> dict[str, set[str | None]]:
+    types: dict[str, set[str | None]] = {}
+    for variant in alternatives(schema, schema):
+        for key, (value, _) in properties(variant).items():
+            types.setdefault(key, set()).update(
+                one.get("type") for one in alternatives(value, schema)
+            )
+    return types
+
+
+# Qwen3-Coder often leaves out the outer tag.
+QWEN_XML = CallSyntax(("<tool_call>", _FUNCTION), _read_call)

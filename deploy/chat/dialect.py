@@ -1,0 +1,87 @@
+"""Finds out what a template can express, by rendering small conversations with it."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from caravan.cluster.text.calls.syntax import ThinkTags
+from caravan.deploy.chat import formats
+from caravan.deploy.chat.request import ChatError, Message
+from caravan.deploy.chat.template import Template
+
+_TOOLS = [
+    {
+        "type": "function",
+        "function": {
+            "name": "probe_tool",
+            "description": "probe_description",
+            "parameters": {
+                "type": "object",
+                "properties": {"probe_key": {"type": "string", "description": "A key."}},
+                "required": ["probe_key"],
+            },
+        },
+    }
+]
+
+
+@dataclass(frozen=True)
+class Dialect:
+    template: Template
+    format: formats.Format
+    tags: ThinkTags | None
+    first_system: bool  # it shows a system message that opens the conversation
+    later_system: bool  # it shows a later one, where it stands
+    alternates: bool  # it refuses two user messages in a row
+    several_calls: bool  # it shows more than one call in a message
+
+
+def probe(template: Template) -> Dialect:
+    system, later = _says("system", "probe_system"), _says("system", "probe_later")
+    user, again = _says("user", "probe_user"), _says("user", "probe_again")
+    answer = _says("assistant", "probe_answer")
+    first_system = "probe_system" in _render(template, [system, user])
+    opening = [system, user] if first_system else [user]
+    middle = _render(template, [*opening, answer, later, again])
+    positions = [middle.find(m["content"]) for m in (*opening, answer, later, again)]
+    several = _render(template, [user, *_calls(2)], tools=_TOOLS)
+    return Dialect(
+        template,
+        _format(template, user),
+        formats.think_tags(template.source),
+        first_system,
+        later_system=first_system and -1 not in positions and positions == sorted(positions),
+        alternates=not _render(template, [user, again]),
+        several_calls="probe_value_0" in several and "probe_value_1" in several,
+    )
+
+
+def _format(template: Template, user: Message) -> formats.Format:
+    text = _render(template, [user, *_calls(1)], tools=_TOOLS)
+    shows_tools = "probe_description" in _render(template, [user], tools=_TOOLS)
+    native = formats.native_format(text)
+    if native and shows_tools and "probe_result" in text:
+        return native
+    return formats.UNRECOGNISED if shows_tools or "probe_value" in text else formats.GENERIC
+
+
+def _says(role: str, content: str) -> Message:
+    return {"role": role, "content": content}
+
+
+def _calls(count: int) -> list[Message]:
+    calls, results = [], []
+    for index in range(count):
+        call_id = f"probeid0{index}"
+        function = {"name": "probe_tool", "arguments": {"probe_key": f"probe_value_{index}"}}
+        calls.append({"id": call_id, "type": "function", "function": function})
+        results.append(
+            _says("tool", "probe_result") | {"tool_call_id": call_id, "name": "probe_tool"}
+        )
+    return [_says("assistant", "") | {"tool_calls": calls}, *results]
+
+
+def _render(template: Template, messages: list[Message], **variables: Any) -> str:
+    try:
+        return template.render({"messages": messages, "add_generation_prompt": True, **variables})
+    except ChatError:
+        return ""

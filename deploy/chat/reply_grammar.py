@@ -1,0 +1,51 @@
+"""The grammar of a whole reply: free thinking, then calls or a constrained answer."""
+
+import json
+from dataclasses import dataclass
+from typing import Literal
+
+from caravan.cluster.text.calls.syntax import Start
+from caravan.deploy.chat.call_grammars import Tools
+from caravan.deploy.chat.dialect import Dialect
+from caravan.deploy.chat.lark import ANY_TEXT, Lark, either
+
+
+@dataclass(frozen=True)
+class ReplyShape:
+    start: Start
+    tools: Tools  # those that may be called
+    parallel: bool
+    answer: Literal["forbidden", "free", "constrained"]
+    answer_grammar: str = ""
+
+
+def reply_grammar(shape: ReplyShape, dialect: Dialect, lark: Lark) -> str:
+    form = dialect.format
+    header = "" if shape.start == "answering" else lark.markup(form.answer_header)
+    thinking = _thinking(shape.start, dialect, lark)
+    if shape.answer == "constrained" and not (thinking or header or shape.tools):
+        return shape.answer_grammar
+    options = []
+    if shape.tools:
+        opening = lark.markup(form.lead + form.trigger)
+        if shape.answer == "free" and form.trigger:
+            opening = lark.text_through(form.trigger)
+        options.append(f"{opening} {form.grammar(lark, shape.tools, shape.parallel)}")
+    if shape.answer == "free":
+        # Where a call has no tag, text that starts like one must be one.
+        is_bare = form.syntax is not None and form.syntax.bare
+        options.append(f"{header} " + (r"/[^{\s](?s:.*)/" if is_bare else ANY_TEXT))
+    elif shape.answer == "constrained":
+        options.append(f"{header} @answer")
+    grammars = [{"name": "reply", "lark_grammar": lark.finish(f"{thinking} {either(options)}")}]
+    if shape.answer == "constrained":
+        grammars.append({"name": "answer", "lark_grammar": shape.answer_grammar})
+    return json.dumps({"grammars": grammars})
+
+
+def _thinking(start: Start, dialect: Dialect, lark: Lark) -> str:
+    tags = dialect.tags
+    if tags is None or start in ("thought", "answering"):
+        return ""
+    rest = f"{lark.text_through(tags.close)} {lark.markup(tags.gap)}"
+    return rest if start == "thinking" else f"({lark.markup(tags.open)} {rest})?"

@@ -13,3 +13,13 @@ def small_model():
 @pytest.fixture(scope="session")
 def medium_model():
     return resolve_model("HuggingFaceTB/SmolLM2-360M-Instruct:Q8_0")
+
+
+@pytest.fixture(scope="session")
+def embedding_model():
+    return resolve_model("sentence-transformers/all-MiniLM-L6-v2")
+
+
+@pytest.fixture(scope="session")
+def rerank_model():
+    return resolve_model("cross-encoder/ms-marco-MiniLM-L6-v2")

@@ -25,7 +25,6 @@ SETTINGS_FILES = (
     "chat_template.json",
     "additional_chat_templates/*.jinja",
     "modules.json",
-    "sentence_bert_config.json",
     "*_Pooling/config.json",
 )
 # numpy has no bfloat16, so those values travel as their bits.

@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 from caravan.actors.llama.quantize import BITS_PER_WEIGHT, quantize
 from caravan.deploy.errors import UserError
 from caravan.deploy.models.cache import require_space
+from caravan.deploy.models.convert.bert import Bert
 from caravan.deploy.models.convert.checkpoint import (
     DTYPES,
     ConversionError,
@@ -39,6 +40,11 @@ _FAMILIES: dict[str, Callable[[Path, dict[str, Any]], Family]] = {
         ("Qwen3", "qwen3"),
     )
     for head in ("ForCausalLM", "Model")
+}
+_FAMILIES |= {
+    "BertModel": Bert,
+    "BertForMaskedLM": Bert,
+    "BertForSequenceClassification": partial(Bert, ranks=True),
 }
 _FILE_TYPES = {
     "F32": LlamaFileType.ALL_F32,

@@ -55,9 +55,9 @@ class Weights:
             raise ConversionError(f"{name} has shape {stored.shape}; config.json implies {shape}")
         return stored
 
-    def copy(self, name: str, gguf_name: str, *shape: int, keep_float32: bool = False) -> Tensor:
+    def copy(self, name: str, gguf_name: str, *shape: int) -> Tensor:
         stored = self.take(name, *shape)
-        return Tensor(gguf_name, shape, stored.dtype, stored.blocks, keep_float32)
+        return Tensor(gguf_name, shape, stored.dtype, stored.blocks)
 
     def check_all_taken(self, ignored: tuple[str, ...]) -> None:
         """A tensor left over belongs to a computation that the GGUF would silently lack."""

@@ -1,0 +1,1 @@
+"""Tokens to text: incremental decoding, stop strings, reasoning and tool calls."""

@@ -1,0 +1,211 @@
+"""/v1/chat/completions"""
+
+from typing import Annotated, Any, ClassVar, Literal
+
+import msgspec
+from msgspec import Struct
+
+from caravan.cluster.text.replies import CallStart, Content, Delta, Reasoning
+from caravan.deploy.api import conversation
+from caravan.deploy.api.choice import Choice, Update
+from caravan.deploy.api.conversation import Effort, Name, Part, Thinking, Turn
+from caravan.deploy.api.errors import ApiError, Json
+from caravan.deploy.api.generation import encode, new_id
+from caravan.deploy.api.job import Amount, Job, TopLogprobs
+from caravan.deploy.api.logprobs import chat_logprobs
+from caravan.deploy.api.openai import OpenAIBody, OpenAIReply
+from caravan.deploy.api.served import ServedModel
+from caravan.deploy.chat.model import ChatRequest, Named
+
+
+class Function(Struct):
+    name: Name
+    description: str | None = None
+    parameters: Json | None = None
+
+
+class Tool(Struct):
+    function: Function
+    type: Literal["function"] = "function"
+
+
+class CalledFunction(Struct):
+    name: Name
+    arguments: str | Json | None = None
+
+
+class ToolCall(Struct):
+    function: CalledFunction
+    id: str | None = None
+
+
+class Message(Struct):
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: str | list[Part] | None = None
+    name: str | None = None
+    tool_calls: list[ToolCall] | None = None
+    tool_call_id: str | None = None
+    reasoning_content: str | None = None
+    reasoning: str | None = None
+    audio: None = None
+    function_call: None = None
+
+
+class ChatBody(OpenAIBody, kw_only=True):
+    refused: ClassVar[dict[str, tuple[Any, ...]]] = OpenAIBody.refused | {
+        "audio": (),
+        "chat_template": (),
+        "documents": ([],),
+        "echo": (False,),
+        "function_call": ("none", "auto"),
+        "functions": ([],),
+        "modalities": ([], ["text"]),
+        "web_search_options": (),
+    }
+
+    messages: Annotated[list[Message], conversation.SomeMessages]
+    max_completion_tokens: Amount | None = None
+    logprobs: bool = False
+    top_logprobs: TopLogprobs | None = None
+    tools: Annotated[list[Tool], conversation.SomeTools] = msgspec.field(default_factory=list)
+    tool_choice: Literal["auto", "none", "required"] | Tool = "auto"
+    parallel_tool_calls: bool = True
+    reasoning_effort: Effort | None = None
+    thinking: Thinking | None = None
+    chat_template_kwargs: Json = msgspec.field(default_factory=dict)
+    continue_final_message: bool | None = None
+    add_generation_prompt: bool | None = None
+
+
+def plan(body: ChatBody, model: ServedModel, context_tokens: int) -> Job:
+    choice = body.tool_choice
+    kwargs = conversation.thinking_kwargs(body.reasoning_effort, body.thinking)
+    request = ChatRequest(
+        messages=[_message(m, f"messages[{i}]") for i, m in enumerate(body.messages)],
+        tools=[
+            conversation.function_tool(function.name, function.description, function.parameters)
+            for function in (tool.function for tool in body.tools)
+        ],
+        tool_choice=choice if isinstance(choice, str) else Named(choice.function.name),
+        parallel_tool_calls=body.parallel_tool_calls,
+        template_kwargs=kwargs | body.chat_template_kwargs,
+        continue_final_message=_continues(body),
+        constraint=body.constraint(),
+    )
+    chat = conversation.prepare(model, request, context_tokens, "messages")
+    limit = body.max_completion_tokens
+    return Job(
+        model=model,
+        body=body,
+        prompts=[chat.prompt],
+        prompt_field="messages",
+        max_tokens=body.max_tokens if limit is None else limit,
+        n=body.n,
+        logprobs=body.top_logprobs or (0 if body.logprobs else None),
+        grammar=chat.grammar,
+        prediction=body.predicted_tokens(model, context_tokens),
+        chat=chat,
+    )
+
+
+def _continues(body: ChatBody) -> bool:
+    """As in llama-server, a final assistant message is continued unless the request says not to."""
+    continues, last = body.continue_final_message, body.messages[-1]
+    if continues is None:
+        unfinished = last.role == "assistant" and bool(last.content) and not last.tool_calls
+        continues = unfinished and not body.add_generation_prompt
+    if body.add_generation_prompt == continues:
+        raise ApiError(
+            "must be false when a final assistant message is continued, and true otherwise",
+            "add_generation_prompt",
+        )
+    return continues
+
+
+def _message(message: Message, field: str) -> Json:
+    if message.content is None and message.role not in ("assistant", "tool"):
+        raise ApiError("this field is required", f"{field}.content")
+    text = conversation.flatten(message.content, f"{field}.content")
+    result = conversation.text_message(message.role, text)
+    if message.tool_calls:
+        result["tool_calls"] = [_past_call(call) for call in message.tool_calls]
+    optional = {
+        "name": message.name,
+        "tool_call_id": message.tool_call_id,
+        "reasoning_content": message.reasoning_content or message.reasoning,
+    }
+    return result | {name: value for name, value in optional.items() if value}
+
+
+def _past_call(call: ToolCall) -> Json:
+    arguments = call.function.arguments or {}
+    text = arguments if isinstance(arguments, str) else encode(arguments).decode()
+    return conversation.tool_call(call.id or "", call.function.name, text)
+
+
+class ChatReply(OpenAIReply):
+    id_prefix = "chatcmpl-"
+    whole_object = "chat.completion"
+    chunk_object = "chat.completion.chunk"
+
+    def opening(self) -> bytes:
+        role = {"role": "assistant", "content": ""}
+        return b"".join(self._delta(choice, role) for choice in self.generation.choices)
+
+    def events(self, update: Update) -> bytes:
+        choice, logprobs = update.choice, self._logprobs(update) if update.scored else None
+        data = b""
+        for delta in update.deltas:
+            data += self._delta(choice, _delta_fields(delta), logprobs)
+            logprobs = None
+        if choice.finish or logprobs:
+            data += self._delta(choice, {}, logprobs, _finish_reason(choice))
+        return data
+
+    def whole(self, updates: list[Update]) -> Json:
+        return self.document([self._whole_choice(update) for update in updates])
+
+    def _whole_choice(self, update: Update) -> Json:
+        turn = Turn.of(update.deltas)
+        message: Json = {"role": "assistant", "content": turn.content}
+        if turn.reasoning:
+            message["reasoning_content"] = turn.reasoning
+        if turn.calls:
+            message["content"] = turn.content or None
+            message["tool_calls"] = [
+                conversation.tool_call(new_id("call_"), call.name, call.arguments)
+                for call in turn.calls
+            ]
+        return {
+            "index": update.choice.index,
+            "message": message,
+            "logprobs": None if self.generation.job.logprobs is None else self._logprobs(update),
+            "finish_reason": _finish_reason(update.choice),
+        }
+
+    def _delta(
+        self, choice: Choice, delta: Json, logprobs: Json | None = None, finish: str | None = None
+    ) -> bytes:
+        return self.chunk(
+            {"index": choice.index, "delta": delta, "logprobs": logprobs, "finish_reason": finish}
+        )
+
+    def _logprobs(self, update: Update) -> Json:
+        vocabulary = self.generation.job.model.vocabulary
+        return {"content": chat_logprobs(vocabulary, update.scored), "refusal": None}
+
+
+def _delta_fields(delta: Delta) -> Json:
+    if isinstance(delta, Content):
+        return {"content": delta.text}
+    if isinstance(delta, Reasoning):
+        return {"reasoning_content": delta.text}
+    if isinstance(delta, CallStart):
+        call = conversation.tool_call(new_id("call_"), delta.name, "")
+    else:
+        call = {"function": {"arguments": delta.text}}
+    return {"tool_calls": [{"index": delta.index, **call}]}
+
+
+def _finish_reason(choice: Choice) -> str | None:
+    return "tool_calls" if choice.finish == "stop" and choice.has_calls else choice.finish

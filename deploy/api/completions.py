@@ -1,0 +1,122 @@
+"""/v1/completions"""
+
+from caravan.cluster.text.replies import Content
+from caravan.deploy.api.choice import Choice, Update
+from caravan.deploy.api.constraints import ConstrainedBody
+from caravan.deploy.api.errors import ApiError, Json
+from caravan.deploy.api.fill_in import fill_in_prompt
+from caravan.deploy.api.generation import Generation
+from caravan.deploy.api.job import Job, TopLogprobs
+from caravan.deploy.api.logprobs import completion_logprobs, prompt_logprobs
+from caravan.deploy.api.openai import OpenAIBody, OpenAIReply
+from caravan.deploy.api.prompts import (
+    Prompts,
+    check_tokens,
+    encode_prompt,
+    refuse_huge,
+    split_prompts,
+)
+from caravan.deploy.api.served import ServedModel
+
+_DEFAULT_MAX_TOKENS = 16  # OpenAI's
+
+
+class CompletionBody(OpenAIBody, kw_only=True):
+    prompt: Prompts
+    suffix: str = ""
+    echo: bool = False
+    logprobs: TopLogprobs | None = None
+
+
+def plan(body: CompletionBody, model: ServedModel, context_tokens: int) -> Job:
+    if body.suffix:
+        prompts = _around_suffix(body, model, context_tokens)
+    else:
+        prompts = [
+            encode_prompt(model.vocabulary, prompt, context_tokens, "prompt")
+            for prompt in split_prompts(body.prompt, "prompt")
+        ]
+    return Job(
+        model=model,
+        body=body,
+        prompts=prompts,
+        prompt_field="prompt",
+        max_tokens=_DEFAULT_MAX_TOKENS if body.max_tokens is None else body.max_tokens,
+        n=body.n,
+        logprobs=body.logprobs,
+        prompt_logprobs=body.echo and body.logprobs is not None,
+        grammar=raw_grammar(body, model),
+        prediction=body.predicted_tokens(model, context_tokens),
+    )
+
+
+def raw_grammar(body: ConstrainedBody, model: ServedModel) -> str | None:
+    assert model.chat is not None
+    constraint = body.constraint()
+    return model.chat.compile(constraint) if constraint else None
+
+
+def text_of(update: Update) -> str:
+    return "".join(delta.text for delta in update.deltas if isinstance(delta, Content))
+
+
+def _around_suffix(
+    body: CompletionBody, model: ServedModel, context_tokens: int
+) -> list[list[int]]:
+    if body.echo:
+        raise ApiError("cannot be combined with suffix", "echo")
+    vocabulary, prompts = model.vocabulary, []
+    refuse_huge(vocabulary, body.suffix, context_tokens, "suffix")
+    # An empty prompt is a cursor at the top of a file.
+    for prefix in [""] if body.prompt == "" else split_prompts(body.prompt, "prompt"):
+        if isinstance(prefix, str):
+            refuse_huge(vocabulary, prefix, context_tokens, "prompt")
+            prefix = vocabulary.tokenize(prefix)
+        check_tokens(vocabulary, prefix, "prompt")
+        prompt = fill_in_prompt(vocabulary, prefix, body.suffix, "suffix")
+        prompts.append(encode_prompt(vocabulary, prompt, context_tokens, "prompt"))
+    return prompts
+
+
+class CompletionReply(OpenAIReply):
+    id_prefix = "cmpl-"
+    whole_object = chunk_object = "text_completion"
+
+    def __init__(self, generation: Generation) -> None:
+        super().__init__(generation)
+        job = generation.job
+        assert isinstance(job.body, CompletionBody)
+        self._vocabulary = job.model.vocabulary
+        self._echoes = [
+            prompt if isinstance(prompt, str) else self._vocabulary.detokenize(prompt, special=True)
+            for prompt in (split_prompts(job.body.prompt, "prompt") if job.body.echo else [])
+        ]
+        self._not_echoed = {choice.index for choice in generation.choices if self._echoes}
+
+    def events(self, update: Update) -> bytes:
+        if update.deltas or update.scored or update.choice.finish:
+            return self.chunk(self._choice(update))
+        return b""
+
+    def whole(self, updates: list[Update]) -> Json:
+        return self.document([self._choice(update) for update in updates])
+
+    def _choice(self, update: Update) -> Json:
+        choice, text, logprobs = update.choice, text_of(update), None
+        echo = self._echoes[choice.index // self.generation.job.n] if self._echoes else ""
+        if self.generation.job.logprobs is not None:
+            logprobs = completion_logprobs(self._vocabulary, update.scored, len(echo))
+        if choice.index in self._not_echoed:
+            self._not_echoed.remove(choice.index)
+            text = echo + text
+            logprobs = logprobs and self._after_prompt(choice, logprobs)
+        return {
+            "index": choice.index,
+            "text": text,
+            "logprobs": logprobs,
+            "finish_reason": choice.finish,
+        }
+
+    def _after_prompt(self, choice: Choice, logprobs: Json) -> Json:
+        before = prompt_logprobs(self._vocabulary, choice.sequence.prompt, choice.prompt_logprobs)
+        return {name: before[name] + values for name, values in logprobs.items()}

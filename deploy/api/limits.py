@@ -1,0 +1,14 @@
+"""What one request may ask for. docs/api.md states each of these."""
+
+BODY_BYTES = 16 * 2**20
+JSON_DEPTH = 64
+JSON_VALUES = 1_000_000
+CHOICES = 128  # `n`
+SEQUENCES = 2048  # prompts times `n`, or the inputs of an embedding or reranking
+MESSAGES = 10_000
+TOOLS = 1024
+STOPS = 64
+STOP_CHARS = 1024
+TOP_LOGPROBS = 20
+LOGIT_BIASES = 16_384
+TOKENIZE_CHARS = 4 * 2**20

@@ -1,0 +1,28 @@
+"""Every response carries the caller's `x-request-id`, or a new one."""
+
+import re
+import secrets
+
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+_PLAIN = re.compile(rb"[\x21-\x7e]{1,200}")
+
+
+class RequestIdMiddleware:
+    def __init__(self, app: ASGIApp) -> None:
+        self._app = app
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            return await self._app(scope, receive, send)
+        given = next((value for name, value in scope["headers"] if name == b"x-request-id"), b"")
+        request_id = given if _PLAIN.fullmatch(given) else b"req_" + secrets.token_hex(12).encode()
+
+        async def send_with_id(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                # Anthropic's clients read the second name.
+                ids = [(b"x-request-id", request_id), (b"request-id", request_id)]
+                message["headers"] = [*message.get("headers", ()), *ids]
+            await send(message)
+
+        return await self._app(scope, receive, send_with_id)

@@ -1,0 +1,107 @@
+"""The models as the ingress knows them: names, vocabulary, template and defaults. No weights."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache, cached_property
+from pathlib import Path
+from typing import Any, Self
+
+from caravan.actors.llama.model import Model
+from caravan.actors.llama.vocabulary import Vocabulary
+from caravan.actors.specs import Task
+from caravan.deploy.api.errors import ApiError
+from caravan.deploy.chat.model import ChatModel
+from caravan.deploy.config import ModelConfig, SamplingDefaults
+from caravan.deploy.errors import UserError
+from caravan.deploy.models.inspect import inspect_model
+
+_GGUF_SAMPLING = {
+    "temperature": "general.sampling.temp",
+    "top_k": "general.sampling.top_k",
+    "top_p": "general.sampling.top_p",
+    "min_p": "general.sampling.min_p",
+    "repeat_penalty": "general.sampling.penalty_repeat",
+}
+_PURPOSES = {"generate": "text generation", "embed": "embeddings", "rerank": "reranking"}
+
+
+@dataclass(frozen=True, kw_only=True)
+class ServedModel:
+    name: str
+    aliases: tuple[str, ...] = ()
+    task: Task = "generate"
+    vocabulary: Vocabulary
+    chat: ChatModel | None = None  # every model that generates has one
+    sampling: dict[str, Any]  # fields of `Sampling`, for requests that leave them out
+    rerank_template: str | None = None
+
+    @cached_property
+    def piece(self) -> Callable[..., bytes]:
+        """`Vocabulary.piece` without a native call for each token of each stream."""
+        return cache(self.vocabulary.piece)
+
+    @classmethod
+    def load(cls, config: ModelConfig, path: Path) -> Self:
+        model = Model(path, vocab_only=True)
+        task = inspect_model(path).task if config.task == "auto" else config.task
+        return cls(
+            name=config.name,
+            aliases=tuple(config.aliases),
+            task=task,
+            vocabulary=model.vocabulary,
+            chat=_load_chat(config, model) if task == "generate" else None,
+            sampling=sampling_defaults(config.sampling, model.metadata),
+            rerank_template=model.chat_template("rerank"),
+        )
+
+
+def sampling_defaults(configured: SamplingDefaults, metadata: dict[str, str]) -> dict[str, Any]:
+    defaults: dict[str, Any] = {}
+    for name, key in _GGUF_SAMPLING.items():
+        try:
+            value = float(metadata.get(key, math.nan))
+            defaults |= SamplingDefaults.model_validate({name: value}).model_dump(exclude_none=True)
+        except ValueError:
+            continue  # absent, or llama.cpp's way to say "off", such as a top_k of -1
+    return defaults | configured.model_dump(exclude_none=True)
+
+
+def _load_chat(config: ModelConfig, model: Model) -> ChatModel:
+    template, tool_template = model.chat_template(), model.chat_template("tool_use")
+    if config.chat_template:
+        try:
+            template = Path(config.chat_template).expanduser().read_text(encoding="utf-8-sig")
+        except (OSError, UnicodeDecodeError) as error:
+            raise UserError(f"Cannot read chat_template {config.chat_template}: {error}") from None
+        tool_template = None
+    return ChatModel(model.vocabulary, template, tool_template, config.chat_template_kwargs)
+
+
+class Catalog:
+    """Finds the model that a request means."""
+
+    def __init__(self, models: list[ServedModel]) -> None:
+        self.models = models
+        self.by_name = {name: model for model in models for name in (model.name, *model.aliases)}
+
+    def find(self, name: str, task: Task | None = None) -> ServedModel:
+        model = self.by_name.get(name) or self._implied(name, task)
+        if task and model.task != task:
+            raise ApiError(
+                f"The model {model.name} is for {_PURPOSES[model.task]}, not {_PURPOSES[task]}",
+                "model",
+            )
+        return model
+
+    def _implied(self, name: str, task: Task | None) -> ServedModel:
+        if len(self.models) == 1:
+            return self.models[0]
+        if not name:  # llama-server's clients send none
+            return next((model for model in self.models if model.task == task), self.models[0])
+        raise ApiError(
+            f"The model {name[:200]!r} does not exist. Served here: {', '.join(self.by_name)}",
+            "model",
+            status=404,
+            code="model_not_found",
+        )

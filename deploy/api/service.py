@@ -1,0 +1,90 @@
+"""The way of a POST: read, parse, find the model, prepare in a thread, respond."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Any, Generic, TypeVar
+
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import Response
+
+from caravan.actors.specs import Task
+from caravan.deploy.api.body import B, parse, read_bytes
+from caravan.deploy.api.errors import ApiError
+from caravan.deploy.api.generation import Generation, Reply
+from caravan.deploy.api.job import GenerationBody, Job
+from caravan.deploy.api.served import Catalog, ServedModel
+from caravan.deploy.api.transport import ReplyResponse, StreamResponse, error_response
+from caravan.deploy.chat.model import ChatError
+from caravan.deploy.gateway import Gateway
+
+G = TypeVar("G", bound=GenerationBody)
+
+_LARGE_BODY_BYTES = 256 * 1024
+
+
+@dataclass(frozen=True)
+class Target:
+    """Where a request goes."""
+
+    gateway: Gateway
+    model: ServedModel
+    context_tokens: int  # zero for a route that needs no replica
+
+
+@dataclass(frozen=True)
+class Endpoint(Generic[B]):
+    path: str
+    summary: str
+    body: type[B]
+    prepare: Callable[[B, Target], Response]  # may block
+    task: Task | None = None  # None takes any model and needs no replica
+
+
+def generating(
+    path: str,
+    summary: str,
+    body: type[G],
+    plan: Callable[[G, ServedModel, int], Job],
+    reply: Callable[[Generation], Reply],
+) -> Endpoint[G]:
+    def prepare(request: G, target: Target) -> Response:
+        job = plan(request, target.model, target.context_tokens)
+        respond = StreamResponse if request.stream else ReplyResponse
+        return respond(target.gateway, reply(Generation(job, target.context_tokens)))
+
+    return Endpoint(path, summary, body, prepare, "generate")
+
+
+class Service:
+    def __init__(self, catalog: Catalog, gateway: Gateway) -> None:
+        self._catalog = catalog
+        self._gateway = gateway
+        # Large requests queue behind each other, and so never hold up the ordinary ones.
+        self._large = ThreadPoolExecutor(2, "caravan-large-request")
+        self._ordinary = ThreadPoolExecutor(8, "caravan-request")
+
+    def handler(self, endpoint: Endpoint[Any]) -> Callable[[Request], Awaitable[Response]]:
+        async def handle(request: Request) -> Response:
+            try:
+                return await self._respond(endpoint, await read_bytes(request))
+            except ClientDisconnect:
+                return Response(status_code=499)
+            except ChatError as error:
+                return error_response(ApiError(str(error), error.field), endpoint.path)
+            except Exception as error:
+                return error_response(error, endpoint.path)
+
+        return handle
+
+    async def _respond(self, endpoint: Endpoint[B], data: bytes) -> Response:
+        in_thread = asyncio.get_running_loop().run_in_executor
+        if len(data) > _LARGE_BODY_BYTES:
+            threads, body = self._large, await in_thread(self._large, parse, data, endpoint.body)
+        else:
+            threads, body = self._ordinary, parse(data, endpoint.body)
+        model = self._catalog.find(body.model, endpoint.task)
+        context_tokens = await self._gateway.context_tokens(model.name) if endpoint.task else 0
+        target = Target(self._gateway, model, context_tokens)
+        return await in_thread(threads, endpoint.prepare, body, target)

@@ -1,0 +1,72 @@
+"""The routes that describe the cluster: its models, its health and its replicas."""
+
+import time
+
+from fastapi import APIRouter
+from starlette.responses import Response
+
+from caravan.cluster.status import ReplicaStatus
+from caravan.deploy.api.errors import ApiError, Json
+from caravan.deploy.api.served import Catalog, ServedModel
+from caravan.deploy.api.transport import json_response
+from caravan.deploy.gateway import Gateway, RefusedError, UnavailableError
+
+
+def status_routes(catalog: Catalog, gateway: Gateway) -> APIRouter:
+    router = APIRouter()
+    created = int(time.time())
+
+    async def ready_targets() -> list[ReplicaStatus]:
+        replicas = (await gateway.status()).replicas
+        return [r for r in replicas if r.role == "target" and r.state == "ready"]
+
+    async def describe(models: dict[str, ServedModel]) -> list[Json]:
+        try:
+            targets = await ready_targets()
+        except RefusedError:
+            targets = []  # the names are known even while the cluster is not
+        return [_card(name, model, targets, created) for name, model in models.items()]
+
+    @router.get("/v1/models", summary="List the models and their aliases")
+    async def models() -> Response:
+        cards = await describe(catalog.by_name)
+        return json_response({"object": "list", "data": cards, "has_more": False})
+
+    @router.get("/v1/models/{name:path}", summary="Describe one model")
+    async def model(name: str) -> Response:
+        if name not in catalog.by_name and len(catalog.models) > 1:
+            message = f"The model {name!r} does not exist"
+            raise ApiError(message, "model", status=404, code="model_not_found")
+        found = catalog.find(name)
+        return json_response((await describe({name or found.name: found}))[0])
+
+    @router.get("/health", summary="200 once every model can serve, and 503 otherwise")
+    async def health() -> Response:
+        ready = {target.model for target in await ready_targets()}
+        if any(model.name not in ready for model in catalog.models):
+            raise UnavailableError("A model has no ready replica")
+        return json_response({"status": "ok"})
+
+    @router.get("/cluster", summary="The replicas and the router's queues")
+    async def cluster() -> Response:
+        return json_response(await gateway.status())
+
+    return router
+
+
+def _card(name: str, model: ServedModel, targets: list[ReplicaStatus], created: int) -> Json:
+    context_tokens = max((t.ctx_size for t in targets if t.model == model.name), default=None)
+    return {
+        "id": name,
+        "object": "model",
+        "created": created,
+        "owned_by": "caravan",
+        "root": model.name,
+        "task": model.task,
+        "context_length": context_tokens,
+        "max_model_len": context_tokens,
+        # What Anthropic's clients expect of the same route.
+        "type": "model",
+        "display_name": name,
+        "created_at": time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(created)),
+    }

@@ -3,8 +3,9 @@
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from caravan.cluster.routing.messages import Policy as Policy
+
 Task = Literal["generate", "embed", "rerank"]
-Policy = Literal["kv", "least-loaded", "round-robin"]
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -39,7 +39,7 @@ def sample(logits: Logits, settings: Sampling, position: int) -> int:
 def largest(logits: Logits, count: int) -> Ints:
     """The ids of the `count` largest logits, largest first, without sorting the vocabulary."""
     groups = max(4 * count, 256)
-    if 0 < count and 2 * groups <= len(logits):
+    if count > 0 and 2 * groups <= len(logits):
         # Each group's maximum is another token, so the count-th of them is a safe threshold.
         maxima = logits[: len(logits) // groups * groups].reshape(-1, groups).max(axis=0)
         tokens = np.flatnonzero(logits >= np.partition(maxima, -count)[-count])

@@ -1,0 +1,88 @@
+"""What target and draft actors have in common: a device, a worker thread and a reporter."""
+
+import asyncio
+import os
+from abc import ABC, abstractmethod
+from typing import Generic, TypeVar
+
+import ray
+from msgspec.structs import replace
+
+from caravan.actors.reporter import HEARTBEAT_S, Reporter
+from caravan.actors.specs import EngineSpec
+from caravan.actors.worker import Worker, clock_ms
+from caravan.cluster.routing.messages import Instructions, Report
+from caravan.cluster.scheduling.backend import Limits
+from caravan.cluster.status import ReplicaStatus, Role
+
+S = TypeVar("S", bound=EngineSpec)
+
+# A chunk of this many tokens never takes longer than as many steps of one.
+_LONGEST_STEP_TOKENS = 512
+
+
+def _die() -> None:
+    """Everyone who depends on this actor learns of its death at once, and goes elsewhere."""
+    os._exit(1)
+
+
+class EngineActor(ABC, Generic[S]):
+    role: Role
+
+    def __init__(self, spec: S) -> None:
+        self._spec = spec
+        self._worker = Worker(self._turn, _die)
+        self._reported_ms = 0.0
+
+    @abstractmethod
+    def _load(self) -> Limits: ...
+
+    @abstractmethod
+    def _turn(self) -> bool:
+        """One step, on the worker's thread. Returns whether there is more to do."""
+
+    @abstractmethod
+    def _report(self, snapshot: bool) -> Report:
+        """On the worker's thread."""
+
+    def _obey(self, instructions: Instructions) -> None:
+        if instructions.snapshot:
+            self._worker.post(lambda: self._publish(snapshot=True))
+
+    async def ready(self) -> None:
+        self._loop = asyncio.get_running_loop()
+        # Not on the worker's thread, whose watchdog knows nothing of slow disks.
+        limits = await asyncio.to_thread(self._load)
+        gpus = ",".join(map(str, ray.get_gpu_ids()))
+        self._identity = ReplicaStatus(
+            id=self._spec.id,
+            role=self.role,
+            model=self._spec.model,
+            node=ray.get_runtime_context().get_node_id(),
+            pid=os.getpid(),
+            device=f"gpu:{gpus}" if gpus else "cpu",
+            threads=self._spec.threads,
+            ctx_size=limits.ctx_size,
+            parallel=limits.parallel,
+        )
+        first = self._report(snapshot=True)
+        self._worker.expect_turns_of(_LONGEST_STEP_TOKENS * first.step_ms / 1000)
+        self._reporter = Reporter(self._spec.router, first, self._obey)
+        self._worker.start()
+
+    async def check(self) -> None:
+        self._worker.check()
+
+    async def status(self) -> ReplicaStatus:
+        return self._reporter.latest.status
+
+    def _announce_drain(self) -> None:
+        self._identity = replace(self._identity, state="draining")
+        self._reporter.post(Report(replace(self._reporter.latest.status, state="draining")))
+
+    def _publish(self, snapshot: bool = False) -> None:
+        self._reported_ms = clock_ms()
+        self._loop.call_soon_threadsafe(self._reporter.post, self._report(snapshot))
+
+    def _report_is_stale(self) -> bool:
+        return clock_ms() - self._reported_ms > 900 * HEARTBEAT_S

@@ -1,0 +1,76 @@
+"""A target's ways to a drafter: a draft actor, or a user's DraftModel on a thread."""
+
+import logging
+import pkgutil
+from concurrent.futures import ThreadPoolExecutor, wait
+from typing import Any
+
+import ray
+from msgspec import msgpack
+
+from caravan.actors.worker import clock_ms
+from caravan.cluster.speculation.client import Call, DrafterError
+from caravan.cluster.speculation.draft_model import DraftModel
+from caravan.cluster.speculation.drafters import PluginDrafter
+from caravan.cluster.speculation.messages import DraftReply, DraftRequest
+
+logger = logging.getLogger(__name__)
+
+_decode = msgpack.Decoder(DraftReply).decode
+
+
+class ActorLink:
+    def __init__(self, actor: Any, shares_device: bool) -> None:
+        self._actor = actor
+        self.shares_device = shares_device
+
+    def send(self, request: DraftRequest) -> Call:
+        reference = self._actor.draft.remote(msgpack.encode(request))
+
+        def result(timeout_ms: float) -> DraftReply | None:
+            try:
+                return _decode(ray.get(reference, timeout=timeout_ms / 1000))
+            except ray.exceptions.GetTimeoutError:
+                return None
+            except ray.exceptions.RayError as error:
+                raise DrafterError from error
+
+        return result
+
+
+class PluginLink:
+    shares_device = True
+
+    def __init__(self, model: DraftModel) -> None:
+        self._drafter = PluginDrafter(model, clock_ms)
+        self._thread = ThreadPoolExecutor(1, "drafter")
+        self._warned = False
+
+    def send(self, request: DraftRequest) -> Call:
+        future = self._thread.submit(self._drafter.draft, request)
+
+        def result(timeout_ms: float) -> DraftReply | None:
+            if not wait([future], timeout_ms / 1000).done:
+                return None
+            if (error := future.exception()) is None:
+                return future.result()
+            if not self._warned:
+                self._warned = True
+                logger.warning("the drafter raised %s", type(error).__name__, exc_info=error)
+            raise DrafterError from error
+
+        return result
+
+
+def load_drafter(path: str) -> DraftModel:
+    """`path` is "module:name", of a DraftModel or of something that returns one when called."""
+    try:
+        found = pkgutil.resolve_name(path)
+        if isinstance(found, type) or not hasattr(found, "draft_tokens"):
+            found = found()
+    except Exception as error:
+        raise ValueError(f"cannot load the drafter {path}: {error}") from error
+    if not hasattr(found, "draft_tokens"):
+        raise ValueError(f"the drafter {path} has no draft_tokens method")
+    model: DraftModel = found
+    return model

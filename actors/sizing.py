@@ -1,0 +1,109 @@
+"""Chooses the sizes that the settings leave open, from the model and its share of the device."""
+
+from typing import Any, NamedTuple
+
+from caravan.actors.host import available_memory_bytes
+from caravan.actors.llama.devices import list_devices
+from caravan.actors.llama.errors import OptionError
+from caravan.actors.llama.model import Model
+from caravan.actors.llama.options import MAX_SEQUENCES
+from caravan.actors.specs import EngineSpec, Task
+
+_BRANCHES = 2
+_IDS_PER_SEAT = 4  # a finished sequence keeps its id for as long as it stays cached
+_BATCH_TOKENS = 2048
+_LONGEST_EMBEDDING_TOKENS = 8192  # an encoder's buffers grow with the square of this
+_FEWEST_CELLS = 512
+_HOST_CELLS = 16_384  # llama.cpp touches the whole cache at start, so a host gets no more than use
+_HOST_KV_SHARE = 0.5
+_HOST_RAM_TIER_SHARE = 0.2
+_LARGEST_RAM_TIER_BYTES = 8 << 30
+_GPU_BUFFER_BYTES = 1 << 30
+
+
+class Sizes(NamedTuple):
+    options: dict[str, Any]  # for Context
+    ctx_size: int
+    parallel: int
+    branches: int = 0
+
+
+def choose_sizes(spec: EngineSpec, model: Model, task: Task, drafts: bool = False) -> Sizes:
+    given = {"n_threads": spec.threads} | spec.context_options
+    if not given.get("kv_unified", True):
+        raise OptionError("kv_unified cannot be off: sequences share one cache")
+    parallel = spec.parallel or (64 if spec.gpus or drafts else 32)
+    stretched = any(name.startswith(("rope_", "yarn_")) for name in given)
+    if spec.ctx_size and spec.ctx_size > model.n_ctx_train > 0 and not stretched:
+        raise OptionError(
+            f"ctx_size {spec.ctx_size} is more than the {model.n_ctx_train} tokens that the model "
+            "was trained on: lower it, or set RoPE scaling in the context options"
+        )
+    if spec.ctx_size and spec.kv_cells and spec.ctx_size > spec.kv_cells:
+        raise OptionError(f"ctx_size {spec.ctx_size} does not fit in kv_cells {spec.kv_cells}")
+    ctx_size = spec.ctx_size or model.n_ctx_train or _HOST_CELLS
+    if task != "generate":
+        return _for_encoder(spec, given, task, ctx_size, parallel)
+    if given.get("embeddings") or given.get("attention_type") == "non_causal":
+        raise OptionError("embeddings and non_causal attention need the task embed or rerank")
+
+    cells = spec.kv_cells or _cells_that_fit(spec, model, ctx_size, parallel)
+    batch_tokens = min(given.get("n_batch") or _BATCH_TOKENS, cells)
+    most_ids = min(MAX_SEQUENCES, batch_tokens, given.get("n_outputs_max") or batch_tokens)
+    if spec.parallel and parallel > most_ids:
+        raise OptionError(
+            f"parallel {parallel} is more than {most_ids}, the least of {MAX_SEQUENCES}, "
+            "kv_cells, n_batch and n_outputs_max"
+        )
+    parallel = min(parallel, most_ids)
+    # Any other memory spends a window or a state on every id.
+    rewindable = model.memory_kind == "attention"
+    ids = min(most_ids, _IDS_PER_SEAT * parallel + 16) if rewindable else parallel
+    options = {
+        "n_ctx": cells,
+        "n_batch": batch_tokens,
+        "n_seq_max": ids,
+        "n_outputs_max": min(batch_tokens, max(ids, _IDS_PER_SEAT * parallel, 64)),
+        "swa_full": False,
+    }
+    branches = 0 if drafts else min(_BRANCHES, ids - parallel)
+    return Sizes(options | given, min(ctx_size, cells), parallel, branches)
+
+
+def ram_tier_bytes(spec: EngineSpec) -> int:
+    share = available_memory_bytes() * spec.memory_share * _HOST_RAM_TIER_SHARE
+    return min(int(share), _LARGEST_RAM_TIER_BYTES)
+
+
+def _for_encoder(
+    spec: EngineSpec, given: dict[str, Any], task: Task, ctx_size: int, parallel: int
+) -> Sizes:
+    """An input is pooled in one micro-batch, so that is what limits its length."""
+    tokens = spec.kv_cells or spec.ctx_size or min(ctx_size, _LONGEST_EMBEDDING_TOKENS)
+    options = {"n_ctx": tokens, "n_batch": tokens, "n_ubatch": tokens, "embeddings": True} | given
+    if task == "rerank":
+        options.setdefault("pooling_type", "rank")
+    longest = min(ctx_size, options["n_ctx"], options["n_batch"], options["n_ubatch"])
+    if spec.ctx_size and longest < spec.ctx_size:
+        raise OptionError(f"ctx_size {spec.ctx_size} needs n_batch and n_ubatch of as many tokens")
+    parallel = min(parallel, longest, MAX_SEQUENCES)
+    return Sizes(options | {"n_seq_max": parallel}, longest, parallel)
+
+
+def _cells_that_fit(spec: EngineSpec, model: Model, ctx_size: int, parallel: int) -> int:
+    """Called with the weights loaded."""
+    gpus = [device for device in list_devices() if device.is_gpu]
+    if spec.gpus and gpus and spec.context_options.get("offload_kqv", True):
+        # A fraction of a card is a promise that only we keep.
+        share = min(spec.gpus, 1.0) * sum(gpu.total_bytes for gpu in gpus) - model.size_bytes
+        free = sum(gpu.free_bytes for gpu in gpus)
+        budget = 0.95 * (min(share, free) if spec.gpus < 1 else free)
+        budget -= _GPU_BUFFER_BYTES * len(gpus)
+        wanted = ctx_size * parallel
+    else:
+        budget = (available_memory_bytes() * spec.memory_share - model.size_bytes) * _HOST_KV_SHARE
+        wanted = min(ctx_size * parallel, max(ctx_size, _HOST_CELLS))
+    budget -= parallel * model.state_bytes_per_sequence()
+    types = (spec.context_options.get(name, "f16") for name in ("type_k", "type_v"))
+    fitting = int(budget // max(1, model.kv_bytes_per_cell(*types))) // 256 * 256
+    return max(min(wanted, fitting), spec.ctx_size or 0, _FEWEST_CELLS)

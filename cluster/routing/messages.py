@@ -1,0 +1,82 @@
+"""What passes between the router and everyone else."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+from caravan.cluster.messages import Sequence
+from caravan.cluster.scheduling.prefixes import Prefix
+from caravan.cluster.status import ReplicaStatus
+
+Policy = Literal["kv", "least-loaded", "round-robin"]
+
+# Most replies are far shorter than their `max_tokens`, and preemption covers the others.
+USUAL_OUTPUT_TOKENS = 128
+
+
+class Report(Struct):
+    """An actor's state, and what changed in its cache since the report before."""
+
+    status: ReplicaStatus
+    number: int = 0  # consecutive for one actor
+    snapshot: bool = False  # `added` is everything
+    added: list[int] = []
+    removed: list[int] = []
+    received: list[str] = []  # asks whose load is in this report, so their reservations end
+    owed_tokens: int = 0  # prefill ahead of a newcomer
+    step_ms: float = 0.0
+    token_ms: float = 0.0
+    bytes_per_cell: int = 0
+    fingerprint: str = ""
+
+
+class Instructions(Struct):
+    """The router's answer to a report."""
+
+    snapshot: bool = False  # it has missed something
+    drafter: ReplicaStatus | None = None
+    peers: int = 0  # other targets that could take over this one's sequences
+
+
+class Ask(Struct):
+    """A place is wanted for sequences that share a prompt, or only have it read."""
+
+    id: str
+    model: str
+    hashes: list[int]
+    prompt_tokens: int
+    output_tokens: int  # expected, for each sequence
+    ctx_size: int  # that would not cut it short
+    sequences: int = 1
+    priority: int = 0
+    begun: bool = False  # part of a request that was let in, so a full queue does not refuse it
+    resumed: bool = False  # has lost its target
+    alone: bool = False
+
+    @classmethod
+    def of(cls, ask_id: str, model: str, sequences: list[Sequence], begun: bool = False) -> "Ask":
+        first = max(sequences, key=lambda sequence: len(sequence.prompt))
+        prefix = Prefix(first.cache_salt, first.prompt + first.output)
+        return cls(
+            id=ask_id,
+            model=model,
+            hashes=prefix.hashes[1:],
+            prompt_tokens=len(prefix.tokens),
+            output_tokens=min(first.max_tokens - len(first.output), USUAL_OUTPUT_TOKENS),
+            ctx_size=len(first.prompt) + first.max_tokens,
+            sequences=len(sequences),
+            priority=first.priority,
+            begun=begun,
+            resumed=first.attempt > 0,
+            alone=first.alone,
+        )
+
+
+class Refusal(Struct, tag=True):
+    reason: str
+    queue_full: bool = False
+
+
+class Assignment(Struct, tag=True):
+    target: str
+    donor: str | None = None  # has KV that is quicker to fetch than to compute

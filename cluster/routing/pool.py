@@ -1,0 +1,214 @@
+"""One model's targets: what each holds, how busy it is, and which would serve an ask soonest."""
+
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from caravan.cluster.arrays import Floats
+from caravan.cluster.routing.messages import Ask, Assignment, Policy, Report
+from caravan.cluster.scheduling.prefixes import BLOCK_TOKENS
+
+_RESERVATION_MS = 10_000.0  # an ingress that died with an assignment never delivers it
+_MOVE_BYTES_PER_MS = 200_000.0  # save, object store, network and restore together
+_MOVE_OVERHEAD_MS = 20.0
+
+# Rows of the table, which has a column for each target. Reservations add to the first three.
+_SEQUENCES, _CELLS, _OWED, _SEATS, _TOTAL, _CACHED, _CTX, _STEP_MS, _TOKEN_MS, _READY = range(10)
+
+
+class _Reservation(NamedTuple):
+    target: "_Target"
+    load: tuple[int, int, int]
+    hashes: list[int]
+    expires_ms: float
+
+
+class _Target:
+    def __init__(self, column: int, report: Report) -> None:
+        self.column = column
+        self.bit = 1 << column
+        self.report = report
+        self.blocks: set[int] = set()
+        self.in_step = False  # no report has been missed
+
+
+class Pool:
+    def __init__(self, policy: Policy = "kv") -> None:
+        self._policy = policy
+        self._targets: dict[str, _Target] = {}
+        self._columns: list[_Target | None] = []
+        self._table: Floats = np.zeros((10, 0))
+        self._reserved: Floats = np.zeros((3, 0))
+        self._holders: dict[int, int] = {}  # block hash -> a bit for each target that has it
+        self._reservations: dict[str, _Reservation] = {}  # oldest first
+        self._turn = -1
+
+    @property
+    def known_blocks(self) -> int:
+        return len(self._holders)
+
+    def update(self, report: Report) -> bool:
+        """Take in a report. Returns False if its target has to send a snapshot."""
+        status = report.status
+        target = self._targets.get(status.id) or self._join(report)
+        follows = target.in_step and report.number == target.report.number + 1
+        target.report, target.in_step = report, report.snapshot or follows
+        gone = target.blocks.difference(report.added) if report.snapshot else report.removed
+        target.blocks.difference_update(gone)
+        self._withdraw(target, list(gone))
+        target.blocks.update(report.added)
+        self._announce(target, report.added)
+        for ask_id in report.received:
+            self.release(ask_id)
+        self._table[:, target.column] = (
+            status.running + status.waiting,
+            status.kv_used_cells + report.owed_tokens,
+            report.owed_tokens,
+            status.parallel,
+            status.kv_total_cells or np.inf,  # an encoder has no cache to fill
+            status.kv_cached_cells,
+            status.ctx_size,
+            report.step_ms,
+            report.token_ms,
+            status.state == "ready",
+        )
+        return target.in_step
+
+    def remove(self, target_id: str) -> None:
+        if target := self._targets.pop(target_id, None):
+            for ask_id in [i for i, r in self._reservations.items() if r.target is target]:
+                self.release(ask_id)
+            blocks, target.blocks = target.blocks, set()
+            self._withdraw(target, list(blocks))
+            self._columns[target.column] = None
+            self._table[_READY, target.column] = 0
+
+    def release(self, ask_id: str) -> None:
+        if reservation := self._reservations.pop(ask_id, None):
+            self._reserved[:, reservation.target.column] -= reservation.load
+            self._withdraw(reservation.target, reservation.hashes)
+
+    def expire(self, now_ms: float) -> None:
+        while self._reservations:
+            ask_id, oldest = next(iter(self._reservations.items()))
+            if oldest.expires_ms > now_ms:
+                break
+            self.release(ask_id)
+
+    def ready(self) -> NDArray[np.bool_]:
+        ready: NDArray[np.bool_] = self._table[_READY] > 0
+        return ready
+
+    def candidates(self, ask: Ask) -> NDArray[np.bool_]:
+        """Targets that could serve the ask, given time: those that cut it least short."""
+        able = self.ready()
+        contexts = self._table[_CTX]
+        needed = max(ask.prompt_tokens, min(ask.ctx_size, contexts.max(where=able, initial=0)))
+        fitting: NDArray[np.bool_] = able & (contexts >= needed)
+        return fitting
+
+    def assign(self, ask: Ask, able: NDArray[np.bool_], now_ms: float) -> Assignment | None:
+        """Choose among `able` and reserve, or return None while none of them has room."""
+        table = self._table
+        sequences, cells, owed = table[:3] + self._reserved
+        cached = self._cached_tokens(ask) if self._policy == "kv" else np.zeros(len(able))
+        missing = ask.prompt_tokens - cached
+        needed = missing + ask.sequences * ask.output_tokens
+        load = (cells + needed) / table[_TOTAL]
+        has_room = (sequences < table[_SEATS]) & (load <= 1) & (not ask.alone)
+        able = able & (has_room | (sequences == 0))
+        if not able.any():
+            return None
+
+        fetches, donor = np.zeros(len(able), bool), None
+        if self._policy == "round-robin":
+            cost = (np.arange(len(able)) - self._turn - 1.0) % len(able)
+        elif self._policy == "least-loaded":
+            cost = load
+        else:
+            prefill_ms = missing * table[_TOKEN_MS]
+            if cached.any():
+                donor, fetch_ms = self._fetch_ms(ask, cached)
+                fetches = fetch_ms < prefill_ms
+                prefill_ms = np.minimum(prefill_ms, fetch_ms)
+            step_ms = table[_STEP_MS] + sequences * table[_TOKEN_MS]
+            # Our prefill holds up those who are there, and a full cache preempts or evicts.
+            cost = prefill_ms * (1 + np.minimum(sequences, 4) / 2) + owed * table[_TOKEN_MS]
+            cost += (1 + ask.output_tokens) * step_ms * (1 + load * load)
+            cost *= 1 + 0.05 * table[_CACHED] / table[_TOTAL]
+        while True:
+            column = self._turn = int(np.where(able, cost, np.inf).argmin())
+            target = self._columns[column]
+            assert target is not None
+            if donor is None or not fetches[column] or self._compatible(donor, target):
+                break
+            fetches[column] = False
+            cost[column] += missing[column] * table[_TOKEN_MS, column]
+
+        promised = ask.hashes[int(cached[column]) // BLOCK_TOKENS :] if self._policy == "kv" else []
+        self._announce(target, promised)
+        taken = ask.sequences, int(needed[column]), int(missing[column])
+        self._reserved[:, column] += taken
+        self._reservations[ask.id] = _Reservation(target, taken, promised, now_ms + _RESERVATION_MS)
+        source = donor.report.status.id if donor is not None and fetches[column] else None
+        return Assignment(target.report.status.id, source)
+
+    def _cached_tokens(self, ask: Ask) -> Floats:
+        """How much of the prompt each target holds."""
+        cached = np.zeros(len(self._columns))
+        holders, depth = 0, 0
+        for block in ask.hashes:
+            still = self._holders.get(block, 0) & (holders or -1)
+            if still != holders and holders:
+                cached[self._unpack(holders)] = depth * BLOCK_TOKENS
+            holders = still
+            if not holders:
+                return cached
+            depth += 1
+        cached[self._unpack(holders)] = depth * BLOCK_TOKENS
+        return cached
+
+    def _unpack(self, bits: int) -> NDArray[np.bool_]:
+        n = len(self._columns)
+        packed = np.frombuffer(bits.to_bytes(n // 8 + 1, "little"), np.uint8)
+        return np.unpackbits(packed, count=n, bitorder="little").view(np.bool_)
+
+    def _fetch_ms(self, ask: Ask, cached: Floats) -> tuple[_Target, Floats]:
+        """The best cache, and each target's time to get the prompt's KV with its help."""
+        owed = self._table[_OWED] + self._reserved[_OWED]
+        column = int((cached - owed / (1 + owed)).argmax())
+        donor = self._columns[column]
+        assert donor is not None
+        # What the donor has announced it may still have to compute.
+        wait_ms = donor.report.step_ms + owed[column] * donor.report.token_ms
+        move_ms = cached[column] * donor.report.bytes_per_cell / _MOVE_BYTES_PER_MS
+        rest_ms = (ask.prompt_tokens - cached[column]) * self._table[_TOKEN_MS]
+        return donor, rest_ms + (_MOVE_OVERHEAD_MS + wait_ms + move_ms)
+
+    @staticmethod
+    def _compatible(donor: _Target, target: _Target) -> bool:
+        return donor.report.fingerprint == target.report.fingerprint
+
+    def _join(self, report: Report) -> _Target:
+        if None not in self._columns:
+            self._columns.append(None)
+            self._table = np.pad(self._table, ((0, 0), (0, 1)))
+            self._reserved = np.pad(self._reserved, ((0, 0), (0, 1)))
+        target = self._targets[report.status.id] = _Target(self._columns.index(None), report)
+        self._columns[target.column] = target
+        return target
+
+    def _announce(self, target: _Target, hashes: list[int]) -> None:
+        holders, bit = self._holders, target.bit
+        for block in hashes:
+            holders[block] = holders.get(block, 0) | bit
+
+    def _withdraw(self, target: _Target, hashes: list[int]) -> None:
+        """Of these, take back the ones that the target has not confirmed."""
+        holders, others = self._holders, ~target.bit
+        for block in set(hashes) - target.blocks:
+            if remaining := holders.get(block, 0) & others:
+                holders[block] = remaining
+            else:
+                holders.pop(block, None)

@@ -1,0 +1,118 @@
+"""The router: who is alive, who drafts for whom, and the queue of asks that bind late."""
+
+from bisect import insort
+from collections import Counter, defaultdict
+from typing import NamedTuple
+
+import numpy as np
+
+from caravan.cluster.routing.messages import Ask, Assignment, Instructions, Policy, Report
+from caravan.cluster.routing.pool import Pool
+from caravan.cluster.scheduling.running import PRIORITY_STEP_MS
+from caravan.cluster.status import ClusterStatus, ReplicaStatus
+
+SILENCE_MS = 6_000.0  # after which an actor counts as dead, until it reports again
+
+
+class QueueFullError(Exception):
+    pass
+
+
+class _Queued(NamedTuple):
+    rank: float
+    ask: Ask
+
+
+class Router:
+    """All of its state comes back from the actors' reports."""
+
+    def __init__(self, policy: Policy = "kv", max_queued: int = 1024) -> None:
+        self._max_queued = max_queued
+        self.pools: defaultdict[str, Pool] = defaultdict(lambda: Pool(policy))
+        self._queues: defaultdict[str, list[_Queued]] = defaultdict(list)
+        self._heard: dict[str, tuple[float, ReplicaStatus]] = {}  # longest silent first
+        self._ready: defaultdict[tuple[str, str], dict[str, ReplicaStatus]] = defaultdict(dict)
+        self._drafters: dict[str, str] = {}  # by target
+
+    def report(self, report: Report, now_ms: float) -> Instructions:
+        status = report.status
+        self._heard.pop(status.id, None)
+        self._heard[status.id] = now_ms, status
+        ready = self._ready[status.model, status.role]
+        ready.pop(status.id, None)
+        peers = len(ready)
+        if status.state == "ready":
+            ready[status.id] = status
+        if status.role == "draft":
+            return Instructions()
+        in_step = self.pools[status.model].update(report)
+        return Instructions(not in_step, self._drafter_for(status), peers)
+
+    def forget(self, actor_id: str) -> None:
+        if actor_id in self._heard:
+            _, status = self._heard.pop(actor_id)
+            self._ready[status.model, status.role].pop(actor_id, None)
+            self._drafters.pop(actor_id, None)
+            self.pools[status.model].remove(actor_id)
+
+    def expire(self, now_ms: float) -> None:
+        for actor_id, (heard_ms, _) in list(self._heard.items()):
+            if now_ms - heard_ms < SILENCE_MS:
+                break
+            self.forget(actor_id)
+        for pool in self.pools.values():
+            pool.expire(now_ms)
+
+    def ask(self, ask: Ask, now_ms: float) -> list[tuple[str, Assignment]]:
+        """Queue an ask, and return whatever can be assigned now."""
+        queue = self._queues[ask.model]
+        # A stream that has lost its target has waited its turn once already.
+        rank = -np.inf if ask.resumed else now_ms + ask.priority * PRIORITY_STEP_MS
+        insort(queue, _Queued(rank, ask), key=lambda queued: queued.rank)
+        assigned = self.dispatch(ask.model, now_ms)
+        if len(queue) > self._max_queued and not (ask.begun or assigned):
+            self.withdraw(ask.model, ask.id)
+            raise QueueFullError(f"{len(queue)} requests already wait for {ask.model}")
+        return assigned
+
+    def withdraw(self, model: str, ask_id: str) -> None:
+        queue = self._queues[model]
+        queue[:] = [queued for queued in queue if queued.ask.id != ask_id]
+        self.pools[model].release(ask_id)
+
+    def dispatch(self, model: str, now_ms: float) -> list[tuple[str, Assignment]]:
+        """An ask that finds no room keeps its candidates from those behind, lest it starve."""
+        pool, queue = self.pools[model], self._queues[model]
+        assigned = []
+        open_, index = pool.ready(), 0
+        while index < len(queue) and open_.any():
+            ask = queue[index].ask
+            able = pool.candidates(ask) & open_
+            if assignment := pool.assign(ask, able, now_ms):
+                assigned.append((ask.id, assignment))
+                del queue[index]
+            else:
+                open_ &= ~able
+                index += 1
+        return assigned
+
+    def context_tokens(self, model: str) -> int:
+        return max((status.ctx_size for status in self._ready[model, "target"].values()), default=0)
+
+    def status(self) -> ClusterStatus:
+        replicas = [status for _, status in self._heard.values()]
+        replicas.sort(key=lambda status: (status.model, status.role != "target", status.id))
+        return ClusterStatus(replicas, {model: len(queue) for model, queue in self._queues.items()})
+
+    def _drafter_for(self, target: ReplicaStatus) -> ReplicaStatus | None:
+        """A target keeps its drafter, which has its KV, unless another has two targets fewer."""
+        drafters = self._ready[target.model, "draft"]
+        current = self._drafters.pop(target.id, None)
+        if not drafters:
+            return None
+        load = Counter(self._drafters.values())
+        chosen = min(
+            drafters.values(), key=lambda d: (load[d.id], d.id != current, d.node != target.node)
+        )
+        self._drafters[target.id] = chosen.id
+        return chosen

@@ -1,0 +1,120 @@
+"""The batch builder: running sequences first, then prefill within the inter-token target."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from caravan.cluster.scheduling.backend import Limits
+from caravan.cluster.scheduling.batch import BatchEntry, BatchKind
+from caravan.cluster.scheduling.costs import CostCurve, Shape, shape_of
+from caravan.cluster.scheduling.running import Live
+from caravan.cluster.speculation.verifier import NO_DRAFT, Draft
+
+# Unless told otherwise, aim at this, but never cut chunks so small that prefill gets slower.
+_DEFAULT_INTER_TOKEN_MS = 100.0
+_EFFICIENT_CHUNK_TOKENS = 64
+# With no stream to stall, chunks only have to let newcomers and cancellations in.
+_UNHURRIED_CHUNK_TOKENS = 256
+_ROW_GROUP_TOKENS = 4
+# Shorter prompts overtake a long one until it has waited this many times what it has left to do.
+_PATIENCE = 8.0
+# Templates render the start of a reply differently once it is history, so a checkpoint at the
+# very end of a prompt would miss the next turn.
+_CHECKPOINT_MARGIN_TOKENS = 8
+
+
+class Work(NamedTuple):
+    sequence: Live
+    entry: BatchEntry
+    draft: Draft
+
+
+def checkpoint_at(sequence: Live) -> int:
+    return sequence.prompt_tokens - _CHECKPOINT_MARGIN_TOKENS
+
+
+def _work(sequence: Live, kind: BatchKind, n_known: int, rows: int, draft: Draft) -> Work:
+    assert sequence.slot is not None
+    cached = sequence.cached
+    tokens = sequence.tokens[cached : cached + n_known] + draft.tokens
+    entry = BatchEntry(sequence.slot.seq_id, kind, tokens, cached, rows, draft.branches)
+    return Work(sequence, entry, draft)
+
+
+class BatchBuilder:
+    def __init__(self, limits: Limits, costs: CostCurve, inter_token_ms: float | None) -> None:
+        self._limits = limits
+        self._costs = costs
+        self._inter_token_ms = inter_token_ms
+
+    def split(self, running: list[Live]) -> tuple[list[Live], list[Live]]:
+        """Those that take a decode step, and those with a run too long for one."""
+        longest = min(_EFFICIENT_CHUNK_TOKENS, self._limits.batch_tokens // self._limits.parallel)
+        stepping: list[Live] = []
+        prefilling: list[Live] = []
+        for sequence in running:
+            steps = sequence.generating and sequence.pending <= longest
+            (stepping if steps else prefilling).append(sequence)
+        return stepping, prefilling
+
+    def plan(
+        self, stepping: list[Live], drafts: list[Draft], prefilling: list[Live]
+    ) -> list[list[Work]]:
+        """The decodes of one step. Unequal runs attend over each other's cells, masked, so
+        prefill gets a decode of its own when that is quicker."""
+        steps = [
+            _work(s, BatchKind.DECODE_STEP, s.pending, 1 + len(draft.tokens), draft)
+            for s, draft in zip(stepping, drafts, strict=True)
+        ]
+        if not prefilling:
+            return [steps] if steps else []
+        token_ms = self._costs.prefill_token_ms()
+        queue = sorted(prefilling, key=lambda s: s.rank + _PATIENCE * s.pending * token_ms)
+        if not steps:
+            budget = max(self._fitting_tokens(queue[0], 0.0), _UNHURRIED_CHUNK_TOKENS)
+            return [self._chunks(queue, budget, [])]
+
+        steps_ms = self._time_ms(steps)
+        budget = self._fitting_tokens(queue[0], steps_ms)
+        apart, joined = self._chunks(queue, budget, []), self._chunks(queue, budget, steps)
+        if joined:
+            extra_tokens = _tokens(joined) - _tokens(apart)
+            apart_ms = steps_ms + self._time_ms(apart) + extra_tokens * token_ms
+            if self._time_ms(steps + joined) <= apart_ms:
+                return [steps + joined]
+        return [steps, apart]
+
+    def _time_ms(self, batch: list[Work]) -> float:
+        return float(self._costs.predict_ms(shape_of([work.entry for work in batch]))[0])
+
+    def _fitting_tokens(self, first: Live, spent_ms: float) -> int:
+        sizes = np.unique(np.geomspace(1, 512, 24).astype(np.int64)) * _ROW_GROUP_TOKENS
+        shape = Shape(sizes, 1, first.cached, sizes * (first.cached + sizes // 2))
+        target_ms = self._inter_token_ms or _DEFAULT_INTER_TOKEN_MS
+        fitting = sizes[self._costs.predict_ms(shape) <= target_ms - spent_ms]
+        least = _ROW_GROUP_TOKENS if self._inter_token_ms else _EFFICIENT_CHUNK_TOKENS
+        return int(fitting.max(initial=least))
+
+    def _chunks(self, queue: list[Live], budget: int, beside: list[Work]) -> list[Work]:
+        taken = _tokens(beside)
+        budget = min(budget - taken % _ROW_GROUP_TOKENS, self._limits.batch_tokens - taken)
+        rows = self._limits.output_rows - sum(work.entry.n_outputs for work in beside)
+        chunks = []
+        for sequence in queue:
+            if budget <= 0 or rows <= 0:
+                break
+            size = min(sequence.pending, budget)
+            if not self._limits.rewindable and sequence.cached < checkpoint_at(sequence):
+                size = min(size, checkpoint_at(sequence) - sequence.cached)
+            if sequence.scoring_prompt:
+                size = outputs = min(size, rows)
+            else:
+                outputs = int(size == sequence.pending)
+            chunks.append(_work(sequence, BatchKind.PREFILL_CHUNK, size, outputs, NO_DRAFT))
+            budget -= size
+            rows -= outputs
+        return chunks
+
+
+def _tokens(batch: list[Work]) -> int:
+    return sum(work.entry.n_tokens for work in batch)

@@ -1,0 +1,106 @@
+"""How often guesses come true, measured against what the drafters claim."""
+
+import math
+from collections.abc import Iterable
+
+from caravan.cluster.messages import Origin
+from caravan.cluster.speculation.lookup import LONGEST_MATCH_TOKENS
+
+PROBABILITY_BINS = 10
+_PRIOR_TRIES = 4.0
+_MEMORY_TRIES = 200.0
+
+
+def probability_bin(probability: float) -> int:
+    return min(int(probability * PROBABILITY_BINS), PROBABILITY_BINS - 1)
+
+
+class Rate:
+    """A chance of success: a prior that recent tries outweigh."""
+
+    def __init__(self, prior: float, memory_tries: float = _MEMORY_TRIES) -> None:
+        self.prior = self.chance = prior
+        self._memory_tries = memory_tries
+        self._hits = self._tries = 0.0
+
+    @property
+    def doubt(self) -> float:
+        return math.sqrt(self.chance * (1 - self.chance) / (self._tries + _PRIOR_TRIES))
+
+    def record(self, hit: bool) -> None:
+        self._hits += hit
+        self._tries += 1
+        self.fade(min(1.0, self._memory_tries / self._tries))
+
+    def fade(self, kept: float) -> None:
+        self._hits *= kept
+        self._tries *= kept
+        self.chance = (self._hits + _PRIOR_TRIES * self.prior) / (self._tries + _PRIOR_TRIES)
+
+
+def _by_probability(priors: Iterable[float]) -> list[Rate]:
+    return [Rate(prior) for prior in priors]
+
+
+class Acceptance:
+    """The rates for one way of sampling: greedy or not."""
+
+    def __init__(self) -> None:
+        middles = [(index + 0.5) / PROBABILITY_BINS for index in range(PROBABILITY_BINS)]
+        self.drafted = _by_probability(0.1 + 0.88 * middle for middle in middles)
+        self.runner_up = _by_probability(min(middle + 0.03, 0.35) for middle in middles)
+        self.model = Rate(0.7)  # of any drafted token, before its probability is known
+        edges = [1, 2, 3, 4, 6, 9, 16, LONGEST_MATCH_TOKENS]
+        rates = [Rate(prior) for prior in (0.15, 0.35, 0.5, 0.6, 0.75, 0.85, 0.92, 0.96)]
+        self._by_length = [
+            rates[sum(length >= edge for edge in edges[1:])]
+            for length in range(LONGEST_MATCH_TOKENS + 1)
+        ]
+
+    def copied(self, matched_tokens: int, n_tokens: int) -> list[Rate]:
+        """For each token of a lookup: those before it will have made the match longer."""
+        rates = self._by_length[matched_tokens : matched_tokens + n_tokens]
+        return rates + [self._by_length[-1]] * (n_tokens - len(rates))
+
+
+class Proposal:
+    """A drafter's guesses from position `start` on. It learns from every one that the sequence
+    reaches, verified or not, so an unused drafter is judged for free."""
+
+    def __init__(
+        self,
+        origin: Origin,
+        start: int,
+        tokens: list[int],
+        rates: list[Rate],
+        runners_up: list[tuple[int, Rate]] | None = None,
+        totals: tuple[Rate, ...] = (),
+    ) -> None:
+        self.origin = origin
+        self.start = start
+        self.tokens = tokens
+        self.rates = rates
+        self.runners_up = runners_up or []
+        self._totals = totals
+
+    def chances(self, n_tokens: int) -> list[float]:
+        """For each of the first tokens, the chance that it and all before it are accepted."""
+        chance, chances = 1.0, []
+        for rate in self.rates[:n_tokens]:
+            chance *= rate.chance
+            chances.append(chance)
+        return chances
+
+    def catch_up(self, tokens: list[int]) -> None:
+        """Drop what the sequence has passed, and everything once it has gone another way."""
+        for actual in tokens[self.start : self.start + len(self.tokens)]:
+            hit = self.tokens.pop(0) == actual
+            for rate in (self.rates.pop(0), *self._totals):
+                rate.record(hit)
+            if self.runners_up:
+                token, rate = self.runners_up.pop(0)
+                rate.record(token == actual)
+            self.start += 1
+            if not hit:
+                self.tokens, self.rates, self.runners_up = [], [], []
+                return

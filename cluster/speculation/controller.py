@@ -1,0 +1,143 @@
+"""How many guesses pay.
+
+Time has a price: the tokens that the target usually makes in it. A choice's surplus is the tokens
+that it should add, less the price of the time that it adds. Taking the largest surplus each step
+maximises tokens per second in the long run, and zero is a normal answer.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from caravan.cluster.arrays import Floats, Ints
+from caravan.cluster.scheduling.costs import CostCurve, Shape
+
+MOST_FILLERS = 3
+_OPTIMISM = 0.7  # standard deviations, so that untried batch sizes get tried
+_EVERY_SIZE_BELOW = 36
+_SMOOTHING = 0.04
+
+
+class Load(NamedTuple):
+    """A step before any guess is added."""
+
+    sequences: int
+    tokens: int
+    cells: int
+    ragged: bool
+    budget_tokens: int  # of guesses
+
+    def shape(self, extra_tokens: Ints, ragged: "np.ndarray | bool") -> Shape:
+        tokens = self.tokens + extra_tokens
+        pairs = tokens * (self.cells / self.sequences)
+        masked = (tokens * self.cells - pairs) * ragged
+        return Shape(tokens, self.sequences + extra_tokens, self.cells, pairs, masked)
+
+
+class DraftCosts(NamedTuple):
+    round_trip_ms: float
+    step_ms: float
+    token_ms: float
+
+    def each_token_ms(self, sequences: int) -> float:
+        return self.step_ms + (sequences - 1) * self.token_ms
+
+
+class Order(NamedTuple):
+    """What to ask of the draft model."""
+
+    sequences: list[int]
+    floors: list[float]
+    saving_ms: float  # for each token that one of those sequences makes
+
+
+class Choice(NamedTuple):
+    gammas: list[int]
+    branches: list[int]
+    verify_ms: float
+
+
+class GammaController:
+    def __init__(self, costs: CostCurve) -> None:
+        self._costs = costs
+        self._worth_ms = self._spent_ms = 1.0
+        self._plain_token_ms = 0.0
+
+    def observe(self, tokens: int, elapsed_ms: float) -> None:
+        """What the step of the last `choose` made, and its time with drafting."""
+        self._worth_ms += _SMOOTHING * (tokens * self._plain_token_ms - self._worth_ms)
+        self._spent_ms += _SMOOTHING * (elapsed_ms - self._spent_ms)
+
+    def _tokens_per_ms(self, load: Load, plain_ms: float) -> float:
+        return max(1.0, self._worth_ms / self._spent_ms) * load.sequences / plain_ms
+
+    def order(
+        self, load: Load, in_hand: Floats, acceptance: Floats, drafter: DraftCosts
+    ) -> Order | None:
+        """Which sequences the draft model should serve, and when it should stop.
+
+        `in_hand` has a row for each sequence, with the chances of the guesses that it already
+        has. `acceptance` is what each can expect of a drafted token.
+        """
+        depth = min(in_hand.shape[1], load.budget_tokens // load.sequences)
+        if depth < 1:
+            return None
+        gammas = np.arange(depth + 1)
+        extras = (gammas[:, None] * load.sequences + np.arange(MOST_FILLERS + 1)).ravel()
+        times = self._costs.predict_ms(load.shape(extras, load.ragged), _OPTIMISM)
+        rate = self._tokens_per_ms(load, times[0])
+        times = np.minimum.accumulate(times[::-1])[::-1][:: MOST_FILLERS + 1]
+        prices = rate * (times - times[0]) / load.sequences  # of each gamma, for one sequence
+
+        held = (in_hand[:, :depth].cumsum(axis=1) - prices[1:]).max(axis=1, initial=0.0)
+        gains = (acceptance[:, None] ** gammas[1:]).cumsum(axis=1) - prices[1:] - held[:, None]
+        asked = np.flatnonzero((gains - rate * drafter.token_ms * gammas[1:]).max(axis=1) > 0)
+        if not len(asked):
+            return None
+        token_price = rate * drafter.each_token_ms(len(asked)) / len(asked)
+        surplus = gains[asked].mean(axis=0) - token_price * gammas[1:]
+        best = surplus.max() - rate * drafter.round_trip_ms / len(asked)
+        if best <= 0:
+            return None
+
+        # Going on from depth j to any depth k must gain more than it costs.
+        runs = np.concatenate(([0.0], (acceptance[asked].mean() ** gammas[1:]).cumsum()))
+        totals = prices + token_price * gammas
+        further = gammas[None, 1:] - gammas[:-1, None]
+        needed = (totals[None, 1:] - totals[:-1, None]) / runs[np.maximum(further, 1)]
+        floors = np.where(further > 0, needed, np.inf).min(axis=1)
+        floors[0] = 0.0
+        return Order(
+            asked.tolist(), floors.tolist(), best / rate / (1 + runs[surplus.argmax() + 1])
+        )
+
+    def choose(self, load: Load, chances: Floats, branch_chances: list[float]) -> Choice:
+        """How many of each row's guesses to verify. A chance of zero marks a filler.
+
+        One gamma for all lets llama.cpp attend sequence by sequence, so that is weighed beside
+        the likeliest guesses of the whole batch.
+        """
+        n = load.sequences
+        flat = np.concatenate((chances.T.ravel(), branch_chances))
+        likeliest = np.argsort(-flat, kind="stable")
+        most = min(np.count_nonzero(flat) + MOST_FILLERS, len(flat), load.budget_tokens)
+        picks = np.arange(most + 1)
+        if most > _EVERY_SIZE_BELOW:
+            stride = 4 * (1 + most // 128)
+            picks = picks[(picks < 8) | ((picks + load.tokens) % stride == 0)]
+        gammas = np.arange(1, min(chances.shape[1], load.budget_tokens // n) + 1)
+
+        gains = np.concatenate(([0.0], flat[likeliest[:most]].cumsum()))[picks]
+        gains = np.concatenate((gains, chances.sum(axis=0).cumsum()[: len(gammas)]))
+        ragged = np.concatenate((picks > 0, np.zeros(len(gammas), bool))) | load.ragged
+        shape = load.shape(np.concatenate((picks, gammas * n)), ragged)
+        times = self._costs.predict_ms(shape, _OPTIMISM)
+        self._plain_token_ms = times[0] / n
+        best = int((gains - self._tokens_per_ms(load, times[0]) * times).argmax())
+
+        if best >= len(picks):
+            return Choice([int(gammas[best - len(picks)])] * n, [], times[best])
+        taken = likeliest[: picks[best]]
+        own = np.bincount(taken[taken < chances.size] % n, minlength=n)
+        branches = taken[taken >= chances.size] - chances.size
+        return Choice(own.tolist(), branches.tolist(), times[best])

@@ -1,0 +1,48 @@
+"""What passes between a target and its drafter: one request and one reply a step."""
+
+from msgspec import Struct
+
+from caravan.cluster.messages import Sampling
+
+Guess = tuple[int, float]  # a token and the drafter's probability for it
+
+
+class Opening(Struct, array_like=True):
+    """Sent once for a sequence, and again when the drafter has lost it."""
+
+    sampling: Sampling
+    salt: str
+    prompt_tokens: int
+
+
+class DraftItem(Struct, array_like=True):
+    id: str
+    start: int  # `tokens` replace whatever the drafter has from here on
+    tokens: list[int]
+    opening: Opening | None = None
+
+
+class DraftRequest(Struct, array_like=True):
+    target: str
+    items: list[DraftItem]
+    finished: list[str]
+    # One for each token to draft: go on to it only if the mean chance of all before it is above.
+    floors: list[float]
+    chances: list[float]  # measured acceptance, by equal bins of the drafter's probability
+    prefill_tokens: int  # the most that the drafter may catch up on in this call
+    runners_up: bool = False
+
+
+class Drafted(Struct, array_like=True):
+    id: str
+    guesses: list[Guess]
+    runners_up: list[Guess] = []  # the second choice at each position, when asked for
+    backlog_tokens: int = 0  # still to prefill before it can draft
+    lost: bool = False
+
+
+class DraftReply(Struct, array_like=True):
+    drafts: list[Drafted]
+    busy_ms: float
+    step_ms: float  # to draft one token for one sequence
+    token_ms: float  # for each further sequence, or each token of prefill

@@ -1,0 +1,264 @@
+"""Gathers each step's guesses: lookups always, the draft model where it should pay."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from caravan.cluster.arrays import Floats
+from caravan.cluster.messages import Origin
+from caravan.cluster.sampling.sampler import is_greedy
+from caravan.cluster.scheduling.backend import Limits
+from caravan.cluster.scheduling.batch import Branch
+from caravan.cluster.scheduling.costs import CostCurve
+from caravan.cluster.scheduling.running import Live
+from caravan.cluster.speculation.acceptance import Acceptance, Proposal, Rate, probability_bin
+from caravan.cluster.speculation.client import DraftClient
+from caravan.cluster.speculation.controller import DraftCosts, GammaController, Load, Order
+from caravan.cluster.speculation.lookup import Lookup, OutputStore, as_text
+from caravan.cluster.speculation.messages import Drafted
+from caravan.cluster.speculation.verifier import NO_DRAFT, Draft
+
+MAX_GAMMA = 31
+_CATCH_UP_TOKENS = 256  # in one call, since a drafter on our device holds up our streams
+_USUAL_REPLY_TOKENS = 128
+# Evidence against the draft model fades by this much each step, and that is what probes it.
+_FADING = 0.998
+_OWN_MEMORY_TRIES = 24.0
+
+
+class _Guesses:
+    """What speculation keeps for one sequence."""
+
+    def __init__(self, sequence: Live, acceptance: Acceptance, store: OutputStore) -> None:
+        self.sequence = sequence
+        self.acceptance = acceptance
+        self.lookup = Lookup(sequence.salt, sequence.request.prediction, store)
+        self.own = Rate(acceptance.model.chance, _OWN_MEMORY_TRIES)
+        self.copied = self.drafted = Proposal(Origin.LOOKUP, 0, [], [])
+        self.asked_at = 0
+        self.assumed: list[int] = []
+
+    def refresh(self, depth: int) -> None:
+        tokens = self.sequence.tokens
+        self.copied.catch_up(tokens)
+        self.drafted.catch_up(tokens)
+        found = self.lookup.find(tokens)
+        copied = found.continuation(depth) if found else []
+        rates = self.acceptance.copied(found.matched_tokens, len(copied)) if found else []
+        self.copied = Proposal(Origin.LOOKUP, len(tokens), copied, rates)
+
+    def receive(self, drafted: Drafted, vocabulary_size: int) -> None:
+        tokens, rates = self.sequence.tokens, self.acceptance
+        start = self.asked_at + len(self.assumed)
+        if len(tokens) < start or tokens[self.asked_at : start] != self.assumed:
+            return
+        last = vocabulary_size - 1  # a draft model's vocabulary may be padded further
+        self.drafted = Proposal(
+            Origin.DRAFT,
+            start,
+            [min(token, last) for token, _ in drafted.guesses],
+            [rates.drafted[probability_bin(p)] for _, p in drafted.guesses],
+            [(min(t, last), rates.runner_up[probability_bin(p)]) for t, p in drafted.runners_up],
+            totals=(rates.model, self.own),
+        )
+        self.drafted.catch_up(tokens)
+
+    def expectation(self) -> float:
+        """The hopeful chance of a token that is not drafted yet."""
+        shared = self.acceptance.model
+        self.own.prior = shared.chance
+        self.own.fade(0.98)
+        return min(0.98, (self.own.chance + shared.chance) / 2 + shared.doubt)
+
+    def best(self, depth: int) -> tuple[Proposal, list[float]]:
+        """The better drafter's guesses and their chances, as far as they can be of use."""
+        depth = min(depth, self.sequence.room - 1)
+        options = []
+        for proposal in (self.drafted, self.copied):
+            usable = depth
+            if self.sequence.grammar is not None and proposal.tokens:
+                usable = self.sequence.grammar.accepts(proposal.tokens[:depth])
+            options.append((proposal, proposal.chances(usable)))
+        return max(options, key=lambda option: sum(option[1]))
+
+
+class Speculator:
+    def __init__(
+        self, limits: Limits, costs: CostCurve, gamma: int | None, clock_ms: Callable[[], float]
+    ) -> None:
+        """A `gamma` fixes what the controller would otherwise choose."""
+        self.client: DraftClient | None = None
+        self.controller = GammaController(costs)
+        self._limits = limits
+        self._costs = costs
+        self._gamma = gamma
+        self._clock_ms = clock_ms
+        self._store = OutputStore()
+        self._acceptance = {greedy: Acceptance() for greedy in (True, False)}
+        self._guesses: dict[str, _Guesses] = {}
+        self.catch_up_ms = 0.0  # of the last `propose`, which says nothing about later steps
+
+    def forget(self, sequence: Live) -> None:
+        key = sequence.request.id
+        if self._guesses.pop(key, None) is not None:
+            self._store.add(sequence.salt, as_text(sequence.tokens[sequence.prompt_tokens :]))
+        if self.client is not None:
+            self.client.forget(key)
+
+    def rest(self) -> None:
+        """With nothing to verify, let the drafter release what has finished."""
+        self._collect()
+        if self.client is not None:
+            self.client.flush()
+
+    def propose(self, sequences: list[Live], budget_tokens: int, prompts_wait: bool) -> list[Draft]:
+        """A draft for each sequence, with at most `budget_tokens` guesses in all."""
+        longest = max(len(sequence.tokens) for sequence in sequences)
+        depth = min(self._gamma or MAX_GAMMA, self._limits.ctx_size - longest, budget_tokens)
+        if depth < 1:
+            return [NO_DRAFT] * len(sequences)
+        pending = [sequence.pending for sequence in sequences]
+        cells = sum(sequence.cached for sequence in sequences)
+        ragged = min(pending) != max(pending)
+        load = Load(len(sequences), sum(pending), cells, ragged, budget_tokens)
+        batch = [self._guesses_of(sequence) for sequence in sequences]
+        for guesses in batch:
+            guesses.refresh(depth)
+
+        self.catch_up_ms = 0.0
+        self._collect()
+        best = [guesses.best(depth) for guesses in batch]
+        if self._ask(batch, load, _matrix(best, depth), prompts_wait):
+            best = [guesses.best(depth) for guesses in batch]
+
+        options = self._branches(*best[0]) if len(batch) == 1 else []
+        if self._gamma:
+            share = budget_tokens // len(batch)
+            gammas, taken, verify_ms = [min(len(c), share) for _, c in best], [], np.inf
+        else:
+            chances = [chance for chance, _ in options]
+            gammas, taken, verify_ms = self.controller.choose(load, _matrix(best, depth), chances)
+
+        drafts = []
+        for sequence, (proposal, chances), gamma in zip(sequences, best, gammas, strict=True):
+            tokens = proposal.tokens[: min(gamma, len(chances))]
+            fillers = gamma - len(tokens)
+            origin = proposal.origin if tokens or taken else Origin.TARGET
+            branches = tuple(options[index][1] for index in taken)
+            drafts.append(Draft(tokens + sequence.tokens[-1:] * fillers, origin, branches, fillers))
+        self._ask_ahead(batch, drafts, depth, verify_ms)
+        return drafts
+
+    def _guesses_of(self, sequence: Live) -> _Guesses:
+        key = sequence.request.id
+        if key not in self._guesses:
+            acceptance = self._acceptance[is_greedy(sequence.sampling)]
+            self._guesses[key] = _Guesses(sequence, acceptance, self._store)
+        return self._guesses[key]
+
+    def _branches(self, proposal: Proposal, chances: list[float]) -> list[tuple[float, Branch]]:
+        """The likeliest second guesses. Only a lone sequence gets any: in a batch, free places
+        are better filled with the other sequences' first guesses."""
+        options = [
+            (reached * min(rate.chance, 0.5), Branch(proposal.start + depth, token))
+            for depth, ((token, rate), reached) in enumerate(
+                zip(proposal.runners_up[: len(chances)], [1.0, *chances], strict=False)
+            )
+        ]
+        return sorted(options, reverse=True)[: self._limits.branches]
+
+    def _draft_costs(self, client: DraftClient) -> DraftCosts:
+        return client.costs(self._costs.step_ms(), self._costs.prefill_token_ms())
+
+    def _collect(self, at_once: bool = False) -> None:
+        for drafted in self.client.collect(at_once) if self.client else []:
+            if drafted.id in self._guesses:
+                self._guesses[drafted.id].receive(drafted, self._limits.vocabulary_size)
+
+    def _ask(self, batch: list[_Guesses], load: Load, in_hand: Floats, prompts_wait: bool) -> bool:
+        """Call the draft model and wait for it, if that should pay."""
+        client = self.client
+        if client is None or not client.free:
+            return False
+        for acceptance in self._acceptance.values():
+            acceptance.model.fade(_FADING)
+        costs = self._draft_costs(client)
+        expected = np.array([guesses.expectation() for guesses in batch])
+        if self._gamma:
+            drafted = (expected[:, None] ** np.arange(1, in_hand.shape[1] + 1)).sum(axis=1)
+            short = np.flatnonzero(in_hand.sum(axis=1) < drafted).tolist()
+            order: Order | None = Order(short, [0.0] * in_hand.shape[1], np.inf)
+        else:
+            order = self.controller.order(load, in_hand, expected, costs)
+        if order is None:
+            client.flush()
+            return False
+
+        asked, backlog_tokens = [], 0
+        for guesses in (batch[index] for index in order.sequences):
+            sequence = guesses.sequence
+            backlog = client.backlog_tokens(sequence)
+            if backlog > 2 * MAX_GAMMA and client.link.shares_device:
+                made = len(sequence.tokens) - sequence.prompt_tokens
+                to_come = min(sequence.room, max(made, _USUAL_REPLY_TOKENS))
+                if prompts_wait or backlog * costs.token_ms > to_come * order.saving_ms:
+                    continue
+            asked.append(guesses)
+            backlog_tokens += backlog
+        if not asked:
+            return False
+        reading_ms = min(backlog_tokens, _CATCH_UP_TOKENS) * costs.token_ms
+        if not client.link.shares_device and backlog_tokens > _CATCH_UP_TOKENS:
+            self._send(client, [(guesses, []) for guesses in asked], [], backlog_tokens, None)
+            return False
+        depth = min(len(order.floors), 8)
+        expected_ms = costs.round_trip_ms + reading_ms + depth * costs.each_token_ms(len(asked))
+        self._send(client, [(g, []) for g in asked], order.floors, _CATCH_UP_TOKENS, expected_ms)
+        self._collect(at_once=True)
+        if backlog_tokens > 2 * MAX_GAMMA:
+            self.catch_up_ms = reading_ms
+        return True
+
+    def _ask_ahead(
+        self, batch: list[_Guesses], drafts: list[Draft], depth: int, verify_ms: float
+    ) -> None:
+        """On a device of its own, have the drafter go on as if this step's guesses will hold."""
+        client = self.client
+        if client is None or client.link.shares_device or not client.free:
+            return
+        asked = [
+            (guesses, draft.tokens[: len(draft.tokens) - draft.fillers])
+            for guesses, draft in zip(batch, drafts, strict=True)
+            if client.backlog_tokens(guesses.sequence) <= 2 * MAX_GAMMA
+        ]
+        if not asked:
+            return
+        costs = self._draft_costs(client)
+        token_ms = costs.each_token_ms(len(asked))
+        # The first of these can only confirm the token that this step adds of its own.
+        n_tokens = int(min(depth + 1, (verify_ms - costs.round_trip_ms) / token_ms))
+        if n_tokens >= 2:
+            expected_ms = costs.round_trip_ms + n_tokens * token_ms
+            self._send(client, asked, [0.0] * n_tokens, _CATCH_UP_TOKENS, expected_ms)
+
+    def _send(
+        self,
+        client: DraftClient,
+        asked: list[tuple[_Guesses, list[int]]],
+        floors: list[float],
+        prefill_tokens: int,
+        expected_ms: float | None,
+    ) -> None:
+        for guesses, assumed in asked:
+            guesses.asked_at, guesses.assumed = len(guesses.sequence.tokens), assumed
+        items = [client.item(guesses.sequence, assumed) for guesses, assumed in asked]
+        chances = [rate.chance for rate in asked[0][0].acceptance.drafted]
+        runners_up = len(self._guesses) == 1 and self._limits.branches > 0 and not self._gamma
+        client.send(items, floors, chances, prefill_tokens, runners_up, expected_ms)
+
+
+def _matrix(best: list[tuple[Proposal, list[float]]], depth: int) -> Floats:
+    matrix = np.zeros((len(best), depth))
+    for row, (_, chances) in zip(matrix, best, strict=True):
+        row[: len(chances)] = chances
+    return matrix

@@ -1,0 +1,116 @@
+"""One ingress's line to one target, which carries the events of all their sequences."""
+
+import asyncio
+import uuid
+from collections.abc import Callable, Coroutine
+from typing import Any, Protocol
+
+from msgspec import msgpack
+
+from caravan.actors.directory import UNREACHABLE, find
+from caravan.actors.outbox import LEASE_S, Key
+from caravan.cluster.messages import Progress, Sequence
+
+_SILENCE_S = LEASE_S + 5.0  # a target ends each lease on time, however long its step is
+_IDLE_LEASES = 20
+
+_decode = msgpack.Decoder(list[Progress]).decode
+
+
+class Listener(Protocol):
+    def receive(self, event: Progress) -> None: ...
+
+    def lose(self, sequence_id: str, crashed: bool) -> None:
+        """The sequence is no longer on this target."""
+
+
+class Channel:
+    def __init__(self, target: str, on_close: Callable[["Channel", bool], None]) -> None:
+        """`on_close` is told whether the target was lost, or only not needed."""
+        self.target = target
+        self._id = uuid.uuid4().hex
+        self._on_close = on_close
+        self._actor: Any = None
+        self._listeners: dict[Key, Listener] = {}
+        self._in_transit: set[Key] = set()
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._found = asyncio.Event()
+        self._closed = False
+        self._spawn(self._read())
+
+    def submit(
+        self, listener: Listener, ask_id: str, sequences: list[Sequence], donor: str | None
+    ) -> None:
+        keys = [(sequence.id, sequence.attempt) for sequence in sequences]
+        self._listeners.update(dict.fromkeys(keys, listener))
+        self._in_transit.update(keys)
+        self._spawn(self._submit(keys, ask_id, msgpack.encode(sequences), donor))
+
+    def cancel(self, keys: list[Key]) -> None:
+        # A cancellation could overtake its submission, so that one waits for `_submit`.
+        live = [key for key in keys if self._listeners.pop(key, None)]
+        if arrived := [key for key in live if key not in self._in_transit]:
+            self._actor.cancel.remote(arrived)
+
+    async def _submit(
+        self, keys: list[Key], ask_id: str, payload: bytes, donor: str | None
+    ) -> None:
+        await self._found.wait()
+        try:
+            taken = await self._actor.submit.remote(self._id, ask_id, payload, donor)
+        except UNREACHABLE:
+            self._close(lost=True)
+            return
+        self._in_transit.difference_update(keys)
+        if not taken:
+            for key in keys:
+                if listener := self._listeners.pop(key, None):
+                    listener.lose(key[0], crashed=False)
+        elif unwanted := [key for key in keys if key not in self._listeners]:
+            self._actor.cancel.remote(unwanted)
+
+    async def _read(self) -> None:
+        idle_leases = 0
+        try:
+            async with asyncio.timeout(_SILENCE_S):
+                self._actor = await find(self.target)
+            self._found.set()
+            while self._listeners or self._in_transit or idle_leases < _IDLE_LEASES:
+                idle_leases += 1
+                async with asyncio.timeout(_SILENCE_S):
+                    async for reference in self._actor.events.remote(self._id):
+                        idle_leases = 0
+                        self._dispatch(_decode(await reference))
+        except UNREACHABLE:
+            self._close(lost=True)
+        finally:
+            self._close(lost=False)
+
+    def _dispatch(self, events: list[Progress]) -> None:
+        for event in events:
+            key = event.id, event.attempt
+            listener = self._listeners.pop(key, None) if event.finish else self._listeners.get(key)
+            if listener is None:
+                continue  # cancelled, or from an attempt that was given up
+            if event.finish == "moved":
+                listener.lose(event.id, crashed=False)
+            else:
+                listener.receive(event)
+
+    def _close(self, lost: bool) -> None:
+        if self._closed:
+            return
+        self._closed = True
+        self._on_close(self, lost)
+        listeners, self._listeners = self._listeners, {}
+        if listeners and self._actor is not None:
+            self._actor.cancel.remote(list(listeners))  # in case it was only slow
+        for key, listener in listeners.items():
+            listener.lose(key[0], crashed=key not in self._in_transit)
+        for task in self._tasks:
+            task.cancel()
+
+    def _spawn(self, work: Coroutine[Any, Any, None]) -> None:
+        task = asyncio.create_task(work)
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)

@@ -1,0 +1,149 @@
+"""One request's sequences. Failover and drain are one operation: place them again."""
+
+import asyncio
+import uuid
+from collections.abc import Callable
+from itertools import takewhile
+
+from msgspec import msgpack
+from msgspec.structs import replace
+
+from caravan.cluster.messages import Progress, Sequence
+from caravan.cluster.routing.messages import Ask, Assignment, Refusal
+from caravan.deploy.client.channel import Channel
+from caravan.deploy.client.router import RouterClient
+from caravan.deploy.gateway import OverloadedError, UnavailableError
+
+# Crashes without progress: after the first number it runs alone, and only crashes alone count.
+_CRASHES_BEFORE_ALONE = 2
+_CRASHES_ALONE = 2
+_INPUTS_PER_ASK = 32
+
+_decode = msgpack.Decoder(Assignment | Refusal).decode
+
+
+class _Track:
+    def __init__(self, sequence: Sequence) -> None:
+        self.name = sequence.id  # the caller's; ours is unique in the cluster
+        self.sequence = replace(sequence, id=uuid.uuid4().hex, output=sequence.output.copy())
+        self.channel: Channel | None = None
+        self.begun = False
+        self.crashes = 0
+
+    def goes_with(self, other: "_Track") -> bool:
+        ours, theirs = self.sequence, other.sequence
+        if ours.alone or theirs.alone:
+            return self is other
+        only_read = not (ours.max_tokens or theirs.max_tokens or ours.prompt_logprobs)
+        return only_read or (ours.prompt == theirs.prompt and ours.output == theirs.output)
+
+
+class RayRun:
+    def __init__(
+        self,
+        model: str,
+        sequences: list[Sequence],
+        router: RouterClient,
+        channel_to: Callable[[str], Channel],
+    ) -> None:
+        self.replica = ""
+        self._model = model
+        self._router = router
+        self._channel_to = channel_to
+        self._unplaced = [_Track(sequence) for sequence in sequences]
+        self._tracks = {track.sequence.id: track for track in self._unplaced}
+        self._events: list[Progress] = []
+        self._changed = asyncio.Event()
+        self._failure: Exception | None = None
+        self._placing = asyncio.create_task(self._place())
+
+    async def placed(self) -> None:
+        while self._tracks and not self.replica:
+            await self._change()
+
+    async def next(self) -> list[Progress]:
+        while self._tracks and not self._events:
+            await self._change()
+        events, self._events = self._events, []
+        return events
+
+    def stop(self, sequence_id: str) -> None:
+        self._events = [event for event in self._events if event.id != sequence_id]
+        self._drop([track for track in self._tracks.values() if track.name == sequence_id])
+
+    def close(self) -> None:
+        self._drop(list(self._tracks.values()))
+        self._placing.cancel()
+
+    def receive(self, event: Progress) -> None:
+        track = self._tracks[event.id]
+        track.sequence.output += event.tokens
+        track.sequence.alone, track.crashes = False, 0
+        if event.finish:
+            del self._tracks[event.id]
+        if track.begun:  # what a resumed sequence says of its start is not the request's
+            event.cached_tokens, event.queue_ms = None, 0.0
+        track.begun, event.id = True, track.name
+        self._events.append(event)
+        self._changed.set()
+
+    def lose(self, sequence_id: str, crashed: bool) -> None:
+        track = self._tracks[sequence_id]
+        track.channel = None
+        track.crashes += crashed
+        if track.crashes >= _CRASHES_BEFORE_ALONE + _CRASHES_ALONE:
+            cause = "this request crashed every replica that ran it"
+            position = len(track.sequence.output)
+            self.receive(Progress(sequence_id, position=position, finish="error", error=cause))
+            return
+        track.sequence.attempt += 1
+        track.sequence.alone = track.crashes >= _CRASHES_BEFORE_ALONE
+        self._unplaced.append(track)
+        if self._placing.done():
+            self._placing = asyncio.create_task(self._place())
+
+    async def _change(self) -> None:
+        if self._failure:
+            raise self._failure
+        self._changed.clear()
+        await self._changed.wait()
+
+    def _drop(self, tracks: list[_Track]) -> None:
+        for track in tracks:
+            del self._tracks[track.sequence.id]
+            if track.channel:
+                track.channel.cancel([(track.sequence.id, track.sequence.attempt)])
+        self._unplaced = [track for track in self._unplaced if track.sequence.id in self._tracks]
+        self._changed.set()
+
+    async def _place(self) -> None:
+        """One ask at a time, so that a request takes one place in the queue however large it is."""
+        try:
+            while self._unplaced:
+                first = self._unplaced[0]
+                group = list(takewhile(first.goes_with, self._unplaced))
+                if not first.sequence.max_tokens:
+                    group = group[:_INPUTS_PER_ASK]
+                del self._unplaced[: len(group)]
+                await self._place_together(group)
+                self._changed.set()
+        except Exception as error:
+            self._failure = error
+            self._changed.set()
+
+    async def _place_together(self, group: list[_Track]) -> None:
+        sequences = [track.sequence for track in group]
+        ask = Ask.of(uuid.uuid4().hex, self._model, sequences, begun=bool(self.replica))
+        try:
+            answer = _decode(await self._router.call("assign", msgpack.encode(ask)))
+        except asyncio.CancelledError:
+            self._router.tell("withdraw", self._model, ask.id)
+            raise
+        if isinstance(answer, Refusal):
+            raise (OverloadedError if answer.queue_full else UnavailableError)(answer.reason)
+        self.replica = answer.target
+        channel = self._channel_to(answer.target)
+        if group := [track for track in group if track.sequence.id in self._tracks]:
+            for track in group:
+                track.channel = channel
+            channel.submit(self, ask.id, [track.sequence for track in group], answer.donor)

@@ -1,0 +1,68 @@
+"""The gateway to a cluster on Ray."""
+
+import asyncio
+import contextlib
+import time
+
+from msgspec import msgpack
+
+from caravan.cluster.messages import Sequence
+from caravan.cluster.status import ClusterStatus
+from caravan.deploy.client.channel import Channel
+from caravan.deploy.client.router import RESTART_S, RouterClient
+from caravan.deploy.client.run import RayRun
+from caravan.deploy.gateway import UnavailableError
+
+_CONTEXT_FRESH_S = 10.0
+_STATUS_TIMEOUT_S = 3.0
+_POLL_S = 0.1
+
+_decode_status = msgpack.Decoder(ClusterStatus).decode
+
+
+class RayGateway:
+    def __init__(self, router_name: str) -> None:
+        self._router = RouterClient(router_name)
+        self._channels: dict[str, Channel] = {}
+        self._contexts: dict[str, int] = {}
+        self._refreshes: dict[str, tuple[float, asyncio.Task[None]]] = {}
+
+    def start(self, model: str, sequences: list[Sequence]) -> RayRun:
+        return RayRun(model, sequences, self._router, self._channel_to)
+
+    async def context_tokens(self, model: str) -> int:
+        """Only the first request waits for the answer; later ones have the last that was heard."""
+        asked_s, task = self._refreshes.get(model, (0.0, None))
+        stale = model not in self._contexts or time.monotonic() - asked_s > _CONTEXT_FRESH_S
+        if task is None or (stale and task.done()):
+            task = asyncio.create_task(self._refresh(model))
+            self._refreshes[model] = time.monotonic(), task
+        if model not in self._contexts:
+            await asyncio.shield(task)
+        if model not in self._contexts:
+            raise UnavailableError(f"no replica of {model} is running")
+        return self._contexts[model]
+
+    async def status(self) -> ClusterStatus:
+        try:
+            async with asyncio.timeout(_STATUS_TIMEOUT_S):
+                return _decode_status(await self._router.call("status", patience_s=0))
+        except TimeoutError:
+            raise UnavailableError("the router does not answer") from None
+
+    async def _refresh(self, model: str) -> None:
+        with contextlib.suppress(UnavailableError, TimeoutError):
+            async with asyncio.timeout(RESTART_S):
+                while not (tokens := await self._router.call("context_tokens", model)):
+                    await asyncio.sleep(_POLL_S)
+                self._contexts[model] = tokens
+
+    def _channel_to(self, target: str) -> Channel:
+        if target not in self._channels:
+            self._channels[target] = Channel(target, self._closed)
+        return self._channels[target]
+
+    def _closed(self, channel: Channel, lost: bool) -> None:
+        del self._channels[channel.target]
+        if lost:
+            self._router.tell("lost", channel.target)

@@ -112,6 +112,8 @@ class PoolConfig(Section):
             for name, value in self.context.items()
             if value is not None
         }
+        if self.context.get("kv_unified") is False:
+            raise SettingError("cannot be off: sequences share one cache", "context", "kv_unified")
         for option, setting in _SIZES.items():
             if (value := self.context.pop(option, None)) is None:
                 continue

@@ -107,5 +107,6 @@ class _Reader:
 
     def _beside(self, source: str) -> str:
         """A relative path starts at the file's folder. What is not there may be a hub's name."""
-        neighbour = os.path.join(self._file.absolute().parent, source)
-        return neighbour if source and os.path.exists(neighbour) else source
+        folder = self._file.absolute().parent
+        names = filter(None, (source, source.rpartition(":")[0]))  # a folder may end in :QUANT
+        return str(folder / source) if any(os.path.exists(folder / n) for n in names) else source

@@ -7,7 +7,6 @@ import socket
 import sys
 from pathlib import Path
 
-from caravan.actors.specs import Task
 from caravan.deploy.config import Config, ModelConfig, PoolConfig
 from caravan.deploy.errors import UserError
 from caravan.deploy.models.inspect import check_draft, inspect_model
@@ -33,30 +32,28 @@ def fetch(pool: PoolConfig, offline: bool) -> Path:
     return resolve_model(pool.model, offline=offline, revision=pool.revision)
 
 
-def inspect_target(model: ModelConfig, offline: bool) -> tuple[Path, Task]:
-    """The model's GGUF on this node and its task, having checked that its draft suits it."""
+def on_this_node(model: ModelConfig, offline: bool) -> ModelConfig:
+    """Fetches and checks a model and its draft. The result has their paths, and a known task."""
     path = fetch(model, offline)
-    found = inspect_model(path).task
-    task = found if model.task == "auto" else model.task
+    task = inspect_model(path).task if model.task == "auto" else model.task
     if task != "generate" and (model.draft or model.drafter):
         raise UserError(f"{model.name} does not generate text, so a draft is of no use to it")
-    if model.draft:
-        check_draft(path, fetch(model.draft, offline))
-    return path, task
+    found = model.model_copy(deep=True, update={"model": str(path), "revision": None, "task": task})
+    if found.draft:
+        draft_path = fetch(found.draft, offline)
+        check_draft(path, draft_path)
+        found.draft.model, found.draft.revision = str(draft_path), None
+    return found
 
 
 def with_local_files(config: Config) -> Config:
-    """Fetches and checks every model, and returns the config with their paths as its sources."""
-    config = config.model_copy(deep=True)
     for model in config.models:
         if model.drafter:
             _check_drafter(model.drafter)
         if model.chat_template and not os.path.isfile(os.path.expanduser(model.chat_template)):
             raise UserError(f"chat_template {model.chat_template} is not a file")
-        for pool in filter(None, (model, model.draft)):
-            pool.model, pool.revision = str(fetch(pool, config.offline).absolute()), None
-        _, model.task = inspect_target(model, config.offline)
-    return config
+    models = [on_this_node(model, config.offline) for model in config.models]
+    return config.model_copy(update={"models": models})
 
 
 def _check_drafter(drafter: str) -> None:

@@ -1,0 +1,157 @@
+"""`caravan serve`: a cluster on this machine."""
+
+import argparse
+import contextlib
+import ipaddress
+import json
+import logging
+import shlex
+import time
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from caravan.deploy.cli.signals import Interrupts
+from caravan.deploy.errors import UserError
+
+if TYPE_CHECKING:
+    from caravan.deploy.config import Config
+
+_EXAMPLES = """examples:
+  caravan serve model.gguf
+  caravan serve HuggingFaceTB/SmolLM2-360M-Instruct --draft HuggingFaceTB/SmolLM2-135M-Instruct
+  caravan serve --config caravan.yaml --port 8080
+"""
+
+# The setting that each flag fills, its spellings (llama-server's among them), value and help.
+MODEL_FLAGS = {
+    "model": ("--model -m", "MODEL", "the same as giving MODEL"),
+    "name": ("--name --alias -a", "NAME", "the model's name in the API"),
+    "replicas": ("--replicas", "N", "targets (default: one for each GPU, or one)"),
+    "threads": ("--threads -t", "N", "for each target (default: its share of the cores)"),
+    "gpus": ("--gpus", "N", "for each target: a fraction, several, or 0 for the CPU"),
+    "n_gpu_layers": ("--n-gpu-layers -ngl", "N", "layers on the GPU (default: all)"),
+    "ctx_size": (
+        "--ctx-size -c",
+        "TOKENS",
+        "the longest sequence (default: as trained, if it fits)",
+    ),
+    "kv_cells": ("--kv-cells", "N", "each target's KV cache, in tokens"),
+    "parallel": ("--parallel -np", "N", "sequences that each target runs at once"),
+    "task": ("--task", "TASK", "auto, generate, embed or rerank (default: auto)"),
+    "chat_template": ("--chat-template-file", "FILE", "a Jinja template to use for chats"),
+    "draft.model": ("--draft --model-draft -md", "MODEL", "a small model that drafts tokens"),
+    "draft.replicas": ("--draft-replicas", "N", "draft actors (default: 1)"),
+    "speculation": ("--speculation", "auto|off|N", "tokens drafted each step (default: auto)"),
+    "drafter": ("--drafter", "MODULE:NAME", "a DraftModel of your own"),
+}
+CLUSTER_FLAGS = {
+    "host": ("--host", "HOST", "the address to listen on (default: 127.0.0.1)"),
+    "port": ("--port", "PORT", "default: 8000"),
+    "router.policy": ("--policy", "POLICY", "kv, least-loaded or round-robin (default: kv)"),
+}
+# What llama-server takes to mean "choose for me".
+_AUTOMATIC = {("ctx_size", "0"), ("threads", "-1"), ("parallel", "-1"), ("n_gpu_layers", "auto")}
+
+logger = logging.getLogger(__name__)
+
+
+def add_parser(commands: Any) -> argparse.ArgumentParser:
+    parser: argparse.ArgumentParser = commands.add_parser(
+        "serve",
+        help="serve models from this machine",
+        usage="caravan serve (MODEL | --config FILE) [options]",
+        description="Serve models from this machine, until Ctrl-C.",
+        epilog=_EXAMPLES,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+        allow_abbrev=False,
+    )
+    parser.add_argument(
+        "source",
+        nargs="?",
+        metavar="MODEL",
+        help="a GGUF file, a folder of safetensors, or a Hugging Face org/repo[:QUANT]",
+    )
+    parser.add_argument("--config", metavar="FILE", type=Path, help="a YAML file of settings")
+    parser.add_argument("--offline", action="store_true", help="download nothing")
+    for title, flags in (("the model", MODEL_FLAGS), ("the cluster", CLUSTER_FLAGS)):
+        group = parser.add_argument_group(title)
+        for setting, (spellings, value, description) in flags.items():
+            group.add_argument(*spellings.split(), dest=setting, metavar=value, help=description)
+    return parser
+
+
+def read_config(arguments: argparse.Namespace) -> "Config":
+    from caravan.deploy.config_errors import KeyPath, dotted, validate
+    from caravan.deploy.config_file import load_config
+
+    flags = {setting: row[0].split()[0] for setting, row in (MODEL_FLAGS | CLUSTER_FLAGS).items()}
+    given = {key: value for key in flags if (value := getattr(arguments, key)) is not None}
+    if arguments.source is not None:
+        if "model" in given:
+            raise UserError("give the model once: as MODEL or with --model")
+        given["model"] = arguments.source
+    if given.get("n_gpu_layers") == "all":
+        given["n_gpu_layers"] = "-1"
+
+    settings: dict[str, Any]
+    if arguments.config:
+        if clash := next((key for key in given if key in MODEL_FLAGS), None):
+            what = "MODEL" if clash == "model" else flags[clash]
+            raise UserError(f"{what} does not go with --config: set {clash} in the file")
+        settings = load_config(arguments.config).model_dump()
+    elif "model" not in given:
+        raise UserError("name a model, as in `caravan serve model.gguf`, or give --config FILE")
+    elif "draft.replicas" in given and "draft.model" not in given:
+        raise UserError("--draft-replicas needs --draft")
+    else:
+        settings = {"models": [{}]}
+    if arguments.offline:
+        settings["offline"] = True
+    for key, value in given.items():
+        if (key, value) not in _AUTOMATIC:
+            section = settings["models"][0] if key in MODEL_FLAGS else settings
+            parent, _, name = key.rpartition(".")
+            (section.setdefault(parent, {}) if parent else section)[name] = value
+
+    def locate(path: KeyPath) -> str:
+        return flags.get(dotted(path).removeprefix("models[0]."), dotted(path))
+
+    return validate(settings, locate)
+
+
+def run(arguments: argparse.Namespace) -> None:
+    interrupts = Interrupts()
+    with contextlib.ExitStack() as stack:
+        with interrupts.allowed():
+            config = read_config(arguments)
+            from caravan.deploy.local.cluster import LocalCluster
+
+            cluster = stack.enter_context(LocalCluster(config))
+        with contextlib.suppress(KeyboardInterrupt), interrupts.allowed():
+            _announce(cluster.config, cluster.url)
+            while True:
+                time.sleep(1)
+                cluster.check()
+        with interrupts.allowed():
+            logger.info("Finishing the requests under way. Ctrl-C again stops at once.")
+            cluster.drain()
+
+
+def _announce(config: "Config", url: str) -> None:
+    if not _is_loopback(config.host):
+        logger.warning("Warning: whoever can reach %s can use this server.", config.host)
+    model = config.models[0]
+    if model.task == "generate":
+        chat = {"model": model.name, "messages": [{"role": "user", "content": "Hello!"}]}
+        body = shlex.quote(json.dumps(chat))
+        example = f"{url}/v1/chat/completions -H 'Content-Type: application/json' -d {body}"
+    else:
+        example = f"{url}/v1/models"
+    print(f"Serving at {url}/v1\nTry: curl {example}", flush=True)
+
+
+def _is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host.strip("[]")).is_loopback
+    except ValueError:
+        return host == "localhost"

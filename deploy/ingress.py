@@ -1,0 +1,84 @@
+"""The Serve replica that answers HTTP: behind Serve's proxy, or on a port of its own."""
+
+import asyncio
+import contextlib
+from collections.abc import Iterator
+
+import uvicorn
+from fastapi import FastAPI
+from ray.serve.handle import DeploymentHandle
+
+from caravan.deploy.config import Config
+from caravan.deploy.preflight import fetch, listen
+from caravan.deploy.replicas import DRAIN_TIMEOUT_S, reporting_failure, router_name
+
+_KEEP_ALIVE_S = 90  # longer than clients keep an idle connection, so that they close it first
+
+
+async def _create_api(config: Config) -> FastAPI:
+    # Not at the top: whoever only builds the application has no use for these.
+    from caravan.deploy.api.app import create_app
+    from caravan.deploy.api.served import ServedModel
+    from caravan.deploy.ray_gateway import RayGateway
+
+    def load() -> list[ServedModel]:
+        return [ServedModel.load(model, fetch(model, config.offline)) for model in config.models]
+
+    return create_app(await asyncio.to_thread(load), RayGateway(router_name()))
+
+
+class ProxiedIngress:
+    def __init__(self, config: Config, parts: list[DeploymentHandle]) -> None:
+        """`parts` is never called: an application consists of what its ingress is bound to."""
+        self._config = config
+
+    async def __serve_build_asgi_app__(self) -> FastAPI:
+        with reporting_failure("the API"):
+            return await _create_api(self._config)
+
+
+class _Server(uvicorn.Server):
+    @contextlib.contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        yield  # they are Ray's
+
+
+class ListeningIngress:
+    """Spares each token the hop through a proxy, and the machine that proxy's process.
+
+    Serve's own direct ingress starts a proxy all the same, and cannot bind a port again for a
+    minute after a restart.
+    """
+
+    _server: _Server | None = None
+
+    async def __init__(  # type: ignore[misc]
+        self, config: Config, parts: list[DeploymentHandle]
+    ) -> None:
+        with reporting_failure("the API"):
+            settings = uvicorn.Config(
+                await _create_api(config),
+                access_log=False,
+                log_config=None,
+                proxy_headers=False,
+                server_header=False,
+                ws="none",
+                timeout_keep_alive=_KEEP_ALIVE_S,
+                timeout_graceful_shutdown=DRAIN_TIMEOUT_S,
+            )
+            listener = listen(config.host, config.port)
+        self._server = _Server(settings)
+        self._serving = asyncio.create_task(self._server.serve([listener]))
+
+    async def check_health(self) -> None:
+        if self._server and self._serving.done() and not self._server.should_exit:
+            raise RuntimeError("the HTTP server has stopped")
+
+    async def drain(self) -> None:
+        """Take no more connections, and return when the requests under way have been answered."""
+        if self._server:
+            self._server.should_exit = True
+            await asyncio.shield(self._serving)
+
+    async def __del__(self) -> None:
+        await self.drain()

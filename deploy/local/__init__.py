@@ -1,0 +1,1 @@
+"""Local mode: a private Ray on this machine, with the application running on it."""

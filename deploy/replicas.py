@@ -1,0 +1,194 @@
+"""The thin Serve replicas that each own one actor.
+
+Serve restarts and updates replicas, but cannot see the direct calls that their actors take. So a
+replica exits when its actor dies, kills one that stalls, and drains it before it stops.
+"""
+
+import asyncio
+import contextlib
+import logging
+import os
+from collections.abc import Iterator
+from typing import Any, NoReturn
+
+import ray
+from ray import serve
+from ray.exceptions import RayError, RayTaskError
+
+from caravan.actors.directory import NAMESPACE
+from caravan.actors.draft import DraftActor
+from caravan.actors.router import RouterActor
+from caravan.actors.specs import EngineSpec, RouterSpec, TargetSpec
+from caravan.actors.target import TargetActor
+from caravan.deploy.config import PoolConfig, RouterConfig
+from caravan.deploy.errors import UserError
+from caravan.deploy.machine import find_machine
+from caravan.deploy.placement import ENGINE_ENVIRONMENT, ModelPlacement, PoolPlacement
+from caravan.deploy.preflight import fetch, on_this_node
+
+DRAIN_TIMEOUT_S = 300
+CHECK_TIMEOUT_S = 15
+
+logger = logging.getLogger(__name__)
+start_logger = logging.getLogger("caravan.start")  # an error here is a replica that cannot start
+
+
+def router_name() -> str:
+    """One router for each Serve application."""
+    return f"router-{serve.get_replica_context().app_name}"
+
+
+def cause_of(error: BaseException) -> str:
+    while isinstance(error, RayTaskError):
+        error = error.cause
+    lines = str(error).strip().splitlines() or [type(error).__name__]
+    # Ray's own errors end with the cause, below a traceback or a preamble.
+    return lines[-1] if isinstance(error, RayError) else " ".join(lines)
+
+
+@contextlib.contextmanager
+def reporting_failure(what: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        message = f"{what} cannot start: {cause_of(error)}"
+        start_logger.error(message)
+        raise UserError(message) from error
+
+
+class _Watchable:
+    async def outlive(self) -> None:
+        """Never returns, so the call ends exactly when the actor does."""
+        await asyncio.Event().wait()
+
+
+class ActorOwner:
+    _actor: Any = None
+
+    async def own(self, actor_class: type, spec: object, name: str, **options: Any) -> None:
+        self._name = name
+        watchable = type(actor_class.__name__, (actor_class, _Watchable), {})
+        actor = (
+            ray.remote(watchable)
+            .options(name=name, namespace=NAMESPACE, max_concurrency=10_000, **options)
+            .remote(spec)
+        )
+        try:
+            await actor.ready.remote()  # type: ignore[attr-defined]
+        except BaseException:
+            ray.kill(actor)
+            raise
+        self._actor = actor
+        self._watcher = asyncio.create_task(self._watch())
+
+    async def _watch(self) -> None:
+        with contextlib.suppress(RayError):
+            await self._actor.outlive.remote()
+        self._exit("died")
+
+    async def check_health(self) -> None:
+        if self._actor is None:
+            return
+        try:
+            await asyncio.wait_for(self._actor.check.remote(), CHECK_TIMEOUT_S)
+        except TimeoutError:
+            self._exit(f"gave no answer for {CHECK_TIMEOUT_S} s")
+        except RayError as error:
+            self._exit(f"failed: {cause_of(error)}")
+
+    def _exit(self, reason: str) -> NoReturn:
+        """Serve would wait for three failed checks; a replica that is gone, it replaces at once."""
+        logger.warning("%s %s; replacing it", self._name, reason)
+        try:
+            ray.kill(self._actor)
+        finally:
+            os._exit(1)
+
+    async def __del__(self) -> None:
+        actor, self._actor = self._actor, None
+        if actor is not None:
+            self._watcher.cancel()
+            with contextlib.suppress(RayError, TimeoutError):
+                await asyncio.wait_for(actor.drain.remote(DRAIN_TIMEOUT_S), DRAIN_TIMEOUT_S + 1)
+            ray.kill(actor)
+
+
+class RouterReplica(ActorOwner):
+    async def __init__(self, config: RouterConfig) -> None:  # type: ignore[misc]
+        name = router_name()
+        with reporting_failure("the router"):
+            await _free(name)
+            await self.own(
+                RouterActor, RouterSpec(name=name, **config.model_dump()), name, num_cpus=0
+            )
+
+
+class TargetReplica(ActorOwner):
+    async def __init__(self, model: ModelPlacement, offline: bool) -> None:  # type: ignore[misc]
+        config = model.config
+        with reporting_failure(f"a target of {config.name}"):
+            config = await asyncio.to_thread(on_this_node, config, offline)
+            assert config.task != "auto"
+            spec = TargetSpec(
+                **_engine_fields("target", config.name, config, model.target),
+                path=config.model,
+                ctx_size=config.ctx_size,
+                task=config.task,
+                speculation=config.speculation,
+                drafter=config.drafter,
+                inter_token_ms=config.inter_token_ms,
+                ram_cache_mb=config.ram_cache_mb,
+            )
+            await self.own(
+                TargetActor, spec, spec.id, **await _engine_options(config, model.target)
+            )
+
+
+class DraftReplica(ActorOwner):
+    async def __init__(self, model: ModelPlacement, offline: bool) -> None:  # type: ignore[misc]
+        config, pool = model.config.draft, model.draft
+        assert config is not None
+        assert pool is not None
+        with reporting_failure(f"a draft of {model.config.name}"):
+            spec = EngineSpec(
+                **_engine_fields("draft", model.config.name, config, pool),
+                path=str(await asyncio.to_thread(fetch, config, offline)),
+            )
+            await self.own(DraftActor, spec, spec.id, **await _engine_options(config, pool))
+
+
+async def _free(name: str) -> None:
+    """The last replica's actor may still hold the name. It has only soft state."""
+    with contextlib.suppress(ValueError):  # no such actor
+        while True:
+            ray.kill(ray.get_actor(name, NAMESPACE))
+            await asyncio.sleep(0.05)
+
+
+def _engine_fields(
+    role: str, model: str, config: PoolConfig, pool: PoolPlacement
+) -> dict[str, Any]:
+    # Ray shows every GPU to an actor that has none.
+    on_cpu = {} if pool.gpus else {"n_gpu_layers": 0}
+    return {
+        "id": f"{role}-{serve.get_replica_context().replica_id.unique_id}",
+        "router": router_name(),
+        "model": model,
+        "threads": pool.threads,
+        "gpus": pool.gpus,
+        "memory_share": pool.memory_share,
+        "kv_cells": config.kv_cells,
+        "parallel": config.parallel,
+        "model_options": config.llama_model_options | on_cpu,
+        "context_options": config.context,
+    }
+
+
+async def _engine_options(config: PoolConfig, pool: PoolPlacement) -> dict[str, Any]:
+    if pool.gpus or config.n_gpu_layers:
+        (await asyncio.to_thread(find_machine)).require_gpu()
+    options: dict[str, Any] = {"num_cpus": pool.cpus, "num_gpus": pool.gpus}
+    # A runtime environment slows the start, so it carries only what the node does not set.
+    if unset := {k: v for k, v in ENGINE_ENVIRONMENT.items() if k not in os.environ}:
+        options["runtime_env"] = {"env_vars": unset}
+    return options

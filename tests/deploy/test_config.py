@@ -1,0 +1,178 @@
+import re
+from dataclasses import fields
+from pathlib import Path
+
+import pytest
+
+from caravan.actors.llama.options import ContextOptions
+from caravan.deploy.cli import serve
+from caravan.deploy.config import (
+    Config,
+    DraftConfig,
+    ModelConfig,
+    RouterConfig,
+    SamplingDefaults,
+)
+from caravan.deploy.config_errors import setting_paths, validate
+from caravan.deploy.config_file import load_config
+from caravan.deploy.errors import UserError
+
+MANUAL = (Path(__file__).parents[2] / "docs/config.md").read_text()
+CLEAN = """\
+port: 8080
+router:
+  policy: round-robin
+models:
+  - model: a.gguf
+    speculation: off
+    ctx_size: 512
+    context:
+      type_k: q8_0
+"""
+
+
+@pytest.fixture
+def load(tmp_path):
+    def load(content):
+        file = tmp_path / "c.yaml"
+        file.write_bytes(content.encode() if isinstance(content, str) else content)
+        return load_config(file)
+
+    return load
+
+
+def one_model(**settings):
+    return validate({"models": [{"model": "a.gguf", **settings}]}).models[0]
+
+
+def test_a_file_is_read(load):
+    config = load(CLEAN)
+    [model] = config.models
+    assert (config.port, config.router.policy) == (8080, "round-robin")
+    assert (model.name, model.speculation, model.ctx_size) == ("a", "off", 512)
+    assert model.context == {"type_k": "q8_0"}
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        CLEAN.encode("utf-8-sig"),
+        CLEAN.encode("utf-16"),
+        CLEAN.replace("\n", "\r\n"),
+        CLEAN.replace("\n", " \t\n\n"),
+        "---\n" + CLEAN.rstrip(),
+        CLEAN.replace("ctx_size", "Ctx-Size").replace("q8_0", "Q8_0").replace("round", "Round"),
+        CLEAN.replace("8080", '"8080"'),
+        CLEAN + "    draft:\n    aliases:\n",
+        CLEAN.replace("ctx_size: 512", "<<: {ctx_size: 512, speculation: 3}"),
+    ],
+)
+def test_ordinary_files_read_as_the_clean_one(load, content):
+    assert load(content).model_dump() == load(CLEAN).model_dump()
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ("ctx_size", "ctx_sise", "7: models[0].ctx_sise: unknown setting; did you mean ctx_size?"),
+        ("- model:", "- modl:", "5: models[0].modl: unknown setting; did you mean model?"),
+        ("policy", "polcy", "3: router.polcy: unknown setting; did you mean policy?"),
+        ("port", "replicas", "1: replicas: unknown setting; it belongs under models"),
+        ("type_k", "typek", "9: models[0].context.typek: unknown option 'typek'; did you mean"),
+        ("q8_0", "q9", "9: models[0].context.type_k: should be one of f16"),
+        ("512", "yes", "7: models[0].ctx_size: should be a number, not True"),
+        ("512", "0", "7: models[0].ctx_size: should be greater than or equal to 1, not 0"),
+        ("off", "-2", "6: models[0].speculation: should be auto, off or a number"),
+        ("speculation: off", "ctx_size: 9", "7: models[0].ctx_size: is given twice"),
+        ("  policy", "\tpolicy", "3: YAML is indented with spaces, not tabs"),
+        ("8080", "&a [*a]", "1: port[0][0][0]: is too large, or contains itself"),
+        ("8080", "!!python/name:os.getcwd ''", "1: could not determine a constructor"),
+        (CLEAN, "", "1: models: is required"),
+        (CLEAN, "- a", "1: the config: should hold `key: value` settings, not a list"),
+    ],
+)
+def test_a_mistake_is_reported_with_its_line(load, old, new, message):
+    with pytest.raises(UserError) as raised:
+        load(CLEAN.replace(old, new))
+    assert f"c.yaml:{message}" in str(raised.value)
+    assert "\n" not in str(raised.value)
+
+
+def test_text_is_kept_as_written(load):
+    [model] = load(
+        "models: [{model: o/r, name: 1.10, revision: 0123, aliases: [no],"
+        " chat_template_kwargs: {Name: 1, name: null}}]"
+    ).models
+    assert (model.name, model.revision, model.aliases) == ("1.10", "0123", ["no"])
+    assert model.chat_template_kwargs == {"Name": 1, "name": None}
+
+
+def test_relative_paths_start_at_the_file(load, tmp_path):
+    (tmp_path / "weights").mkdir()
+    [model] = load("models: [{model: 'weights:Q4_0', draft: {model: org/repo}}]").models
+    assert (model.model, model.draft.model) == (f"{tmp_path}/weights:Q4_0", "org/repo")
+
+
+@pytest.mark.parametrize(
+    ("source", "name"),
+    [("m/x-00001-of-00003.gguf", "x"), ("/m/folder/", "folder"), ("org/r:Q4_0", "org/r:Q4_0")],
+)
+def test_the_name_comes_from_the_source(source, name):
+    assert one_model(model=source).name == name
+
+
+def test_context_options_that_caravan_derives_become_its_settings():
+    context = {"n_ctx": 512, "n_seq_max": 4, "n_threads": 3, "embeddings": True, "n_ubatch": 64}
+    model = one_model(context=context, kv_cells=512)
+    assert (model.kv_cells, model.parallel, model.threads, model.task) == (512, 4, 3, "embed")
+    assert model.context == {"n_ubatch": 64}
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"kv_cells": 256, "context": {"n_ctx": 512}}, "n_ctx: is 512, but kv_cells is 256"),
+        ({"task": "generate", "context": {"embeddings": True}}, "contradicts task generate"),
+        ({"context": {"type_v": "q8_0", "flash_attn": "disabled"}}, "needs flash_attn"),
+        ({"ctx_size": 512, "kv_cells": 256}, "ctx_size: cannot exceed kv_cells"),
+        ({"gpus": 0, "n_gpu_layers": 9}, "n_gpu_layers: needs a GPU"),
+        ({"context": {"kv_unified": False}}, "kv_unified: cannot be off"),
+        ({"gpus": 1.5}, "gpus: should be a whole number"),
+        ({"tensor_split": [0, 0]}, "tensor_split: should be a list of shares"),
+        ({"task": "embed", "draft": {"model": "b.gguf"}}, "draft: is of no use"),
+        ({"drafter": "mine.py"}, "drafter: should be written module:name"),
+        ({"aliases": ["a"]}, "uses the name 'a' a second time"),
+    ],
+)
+def test_settings_that_cannot_hold_are_refused_by_name(settings, message):
+    with pytest.raises(UserError, match=message):
+        one_model(**settings)
+
+
+def test_the_manual_names_exactly_the_keys():
+    documented = {
+        section.partition("\n")[0]: keys
+        for section in MANUAL.split("\n## ")
+        if (keys := set(re.findall(r"^\| `(\w+)` \|", section, re.MULTILINE)))
+    }
+    assert documented == {
+        "The cluster": set(Config.model_fields),
+        "The router": set(RouterConfig.model_fields),
+        "A pool": set(DraftConfig.model_fields),
+        "A model": set(ModelConfig.model_fields) - set(DraftConfig.model_fields),
+        "Sampling defaults": set(SamplingDefaults.model_fields),
+        "Context options": {option.name for option in fields(ContextOptions)},
+    }
+    assert {path[-1] for path in setting_paths()} <= set().union(*documented.values())
+
+
+def test_the_manual_names_every_flag():
+    flags = {
+        f for row in (serve.MODEL_FLAGS | serve.CLUSTER_FLAGS).values() for f in row[0].split()
+    }
+    assert set(re.findall(r"`(--?[a-z-]+)`", MANUAL)) == flags | {"--offline"}
+
+
+def test_the_manuals_example_loads(load):
+    example = re.search(r"```yaml\n(.*?)```", MANUAL, re.DOTALL)[1]
+    assert [model.name for model in load(example).models] == ["chat", "embedder"]

@@ -132,12 +132,13 @@ class LlamaBatch(Closeable):
             arrays.logits[end - n_logits : end] = 1
         self._n_tokens = end
         self._n_outputs += n_logits
-        if count and seq_id > self._max_seq_id:
-            self._max_seq_id = seq_id
+        if count:
+            self._max_seq_id = max(self._max_seq_id, seq_id)
+            self._end_position = max(self._end_position, int(first_pos) + count)
 
     def clear(self) -> None:
         """Empty the batch and keep its memory."""
-        self._n_tokens = self._n_outputs = self._max_seq_id = 0
+        self._n_tokens = self._n_outputs = self._max_seq_id = self._end_position = 0
         self._has_shared_tokens = False
 
     def close(self) -> None:

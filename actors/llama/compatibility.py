@@ -1,4 +1,6 @@
-"""Refuses the pairs of model and context options that llama.cpp would not survive."""
+"""The pairs of model and context options that llama.cpp would not survive."""
+
+from dataclasses import replace
 
 from caravan.actors.host import total_memory_bytes
 from caravan.actors.llama.devices import supports_gpu
@@ -7,6 +9,7 @@ from caravan.actors.llama.library import lib
 from caravan.actors.llama.model import Model
 from caravan.actors.llama.native import Native
 from caravan.actors.llama.options import ContextOptions
+from caravan.actors.llama.params import POOLING_TYPES
 
 _QUANT_BLOCK_VALUES = 32
 
@@ -29,6 +32,27 @@ def check_compatible(model: Model, weights: Native, options: ContextOptions) -> 
                 f"{_QUANT_BLOCK_VALUES}, and this model's is {head_size}"
             )
     _check_fits(model, options)
+
+
+def round_for_pooling(model: Model, options: ContextOptions) -> ContextOptions:
+    """Sizes at which a mean can be pooled, as some rerankers do too.
+
+    llama.cpp aborts unless a micro-batch divides evenly among the sequences and can all be output.
+    """
+    own = model.metadata.get(f"{model.architecture}.pooling_type", "")
+    asked = options.pooling_type
+    pooling = int(own) if asked == "unspecified" and own else POOLING_TYPES[asked]
+    if not options.embeddings or pooling not in (POOLING_TYPES["mean"], POOLING_TYPES["rank"]):
+        return options
+    n_ubatch = min(options.n_ubatch, options.n_batch, options.n_ctx)
+    n_ubatch += -n_ubatch % options.n_seq_max
+    return replace(
+        options,
+        n_ubatch=n_ubatch,
+        n_batch=max(options.n_batch, n_ubatch),
+        n_ctx=max(options.n_ctx, n_ubatch),
+        n_outputs_max=max(options.n_outputs_max, n_ubatch),
+    )
 
 
 def _check_fits(model: Model, options: ContextOptions) -> None:

@@ -163,6 +163,12 @@ class Context(Memory):
             raise DecodeError(
                 f"sequence id {batch._max_seq_id} is out of range for n_seq_max {self.n_seq_max}"
             )
+        if limit := self.model.position_limit:
+            end = (
+                self.position_range(0)[1] + 1 + n_tokens if batch._borrowed else batch._end_position
+            )
+            if end > limit:
+                raise DecodeError(f"this model has only {limit} positions, not {end}")
         if batch._has_shared_tokens and not self.options.kv_unified:
             raise DecodeError("a token can be in several sequences only with kv_unified")
 

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from caravan.actors.llama.compatibility import check_compatible
+from caravan.actors.llama.compatibility import check_compatible, round_for_pooling
 from caravan.actors.llama.errors import LoadError, SequenceError
 from caravan.actors.llama.library import explain, forget_errors, lib
 from caravan.actors.llama.model import Model
@@ -26,7 +26,7 @@ class Memory(Owner):
 
     def __init__(self, model: Model, **options: Any) -> None:
         self.model = model
-        self.options = ContextOptions.from_mapping(options)
+        self.options = round_for_pooling(model, ContextOptions.from_mapping(options))
         self._lock = threading.RLock()
         weights = model._lend(self)
         check_compatible(model, weights, self.options)
@@ -37,7 +37,8 @@ class Memory(Owner):
         self._native = Native(pointer, lib.llama_free, parent=weights)
         self._memory = lib.llama_get_memory(pointer)  # null for an encoder, which llama.cpp allows
         self.n_ctx: int = lib.llama_n_ctx(pointer)
-        self.n_ctx_seq: int = lib.llama_n_ctx_seq(pointer)  # the most that one sequence can have
+        # The most tokens that one sequence can have.
+        self.n_ctx_seq: int = min(lib.llama_n_ctx_seq(pointer), model.position_limit or self.n_ctx)
         self.n_seq_max: int = lib.llama_n_seq_max(pointer)
         shaping = [x for x in vars(self.options).items() if x[0].startswith(_SHAPING_OPTIONS)]
         self.fingerprint = hashlib.sha256(f"{model.fingerprint}{shaping}".encode()).hexdigest()[:32]

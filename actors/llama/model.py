@@ -76,6 +76,11 @@ class Model(Owner):
     def has_rank_head(self) -> bool:
         return any(name.startswith("cls.") for name in self._header.tensor_bytes)
 
+    @property
+    def position_limit(self) -> int | None:
+        """Learned position embeddings, unlike RoPE, end with the trained context."""
+        return self.n_ctx_train if "position_embd.weight" in self._header.tensor_bytes else None
+
     @cached_property
     def fingerprint(self) -> str:
         """Of the architecture's settings and a sample of every tensor, whatever the file's name."""

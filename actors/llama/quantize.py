@@ -33,13 +33,14 @@ def quantize(source: Path, destination: Path, quant: str) -> None:
     """Write the floating-point GGUF `source` as `quant`, a key of BITS_PER_WEIGHT."""
     from llama_cpp import llama_cpp
 
-    from caravan.actors.llama.library import initialise
+    from caravan.actors.llama.library import explain, forget_errors, initialise
 
     initialise()
+    forget_errors()
     params = llama_cpp.llama_model_quantize_default_params()
     params.ftype = getattr(llama_cpp, f"LLAMA_FTYPE_MOSTLY_{quant}")
     params.nthread = usable_cpus()
     params.max_buf_size = _BUFFER_BYTES
     paths = os.fsencode(source), os.fsencode(destination)
     if llama_cpp.llama_model_quantize(*paths, ctypes.byref(params)) != 0:
-        raise LlamaError(f"llama.cpp could not quantise it to {quant}")
+        raise LlamaError(explain(f"llama.cpp could not quantise it to {quant}"))

@@ -28,7 +28,7 @@ def resolve_model(source: str, *, offline: bool = False, revision: str | None = 
     Downloads and converts as needed, unless the cache has the result. Raises UserError.
     """
     source = source.strip()
-    if not source or not source.isprintable():
+    if not source or re.search(r"[\0\r\n]", source):
         raise UserError(f"{source!r} does not name a model")
     name, quant = source, None
     if ":" in source and not os.path.exists(os.path.expanduser(source)):

@@ -1,6 +1,7 @@
 """Writes a checkpoint as a GGUF file, a block at a time, and has llama.cpp quantise it."""
 
 import math
+import struct
 import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, wait
@@ -154,7 +155,7 @@ def explained_errors(source: str) -> Iterator[None]:
         raise UserError(f"cannot convert {source}: {error}") from None
     except KeyError as error:
         raise UserError(f"cannot convert {source}: its settings lack {error}") from error
-    except (TypeError, ValueError, AttributeError, ArithmeticError) as error:
+    except (TypeError, ValueError, AttributeError, ArithmeticError, struct.error) as error:
         raise UserError(f"cannot convert {source}: its files are malformed ({error})") from error
 
 

@@ -13,13 +13,14 @@ _TEKKEN = (
     rf"{_LEAD}{_UPPER}*{_LOWER}+|{_LEAD}{_UPPER}+{_LOWER}*"
     r"|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
+_GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
 _THREE_DIGITS = "|".join((_CONTRACTIONS, _WORD, r"\p{N}{1,3}", _REST))
 _ONE_DIGIT = "|".join((_CONTRACTIONS, _WORD, r"\p{N}", _REST))
 
 # The splitting steps, and whether a word in the vocabulary is taken whole without merging.
 _NAMES: dict[tuple[tuple[str, ...], bool], str] = {
-    (("ByteLevel",), False): "gpt-2",
-    (("Digits", "ByteLevel"), False): "smollm",
+    ((_GPT2,), False): "gpt-2",
+    (("Digits", _GPT2), False): "smollm",
     ((_THREE_DIGITS,), True): "llama-bpe",
     ((_THREE_DIGITS,), False): "smaug-bpe",
     ((_ONE_DIGIT,), False): "qwen2",
@@ -48,13 +49,13 @@ def pretokenizer_name(tokenizer: dict[str, Any]) -> str:
 
 def _split_of(step: dict[str, Any]) -> str | None:
     if step["type"] == "ByteLevel" and not step.get("add_prefix_space"):
-        return "ByteLevel" if step.get("use_regex", True) else None
+        return _GPT2 if step.get("use_regex", True) else None
     if step["type"] == "Digits" and step["individual_digits"]:
         return "Digits"
-    # Isolating the matches and removing everything but the matches come to the same here.
-    if step["type"] == "Split" and (step["behavior"], step["invert"]) in (
-        ("Isolated", False),
-        ("Removed", True),
-    ):
-        return str(step["pattern"].get("Regex"))
+    if step["type"] == "Split":
+        manner = step.get("behavior", "Isolated"), step.get("invert", False)
+        # The known patterns match every character, so these two come to the same.
+        if manner in (("Isolated", False), ("Removed", True)):
+            regex = step["pattern"].get("Regex")
+            return str(regex["pattern"] if isinstance(regex, dict) else regex)
     return "unknown"

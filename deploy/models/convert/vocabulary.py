@@ -72,7 +72,7 @@ def read_vocabulary(folder: Path, config: dict[str, Any]) -> Vocabulary:
     added |= {token["id"]: token for token in tokenizer.get("added_tokens", [])}
     for token_id, token in added.items():
         text = token["content"]
-        if token.get("special") or _MARKER.fullmatch(text):
+        if token.get("special") or token.get("control") or _MARKER.fullmatch(text):
             vocabulary.tokens[token_id] = (text, TokenType.CONTROL)
         else:
             vocabulary.tokens[token_id] = (text.replace(_SPACE, " "), TokenType.USER_DEFINED)
@@ -116,11 +116,13 @@ def _scored_pieces(tokenizer: dict[str, Any], merges: list[list[str]]) -> Vocabu
     for rank, pair in enumerate(merges):
         vocabulary.scores.setdefault(ids["".join(pair)], -float(rank))
     prepends = "Prepend" in _normalizers(tokenizer, known={"Prepend", "Replace"})
+    steps = steps_of(tokenizer.get("pre_tokenizer")) + steps_of(tokenizer.get("piece_normalizer"))
+    if any(step["type"] != "Metaspace" for step in steps):
+        raise UnsupportedError("its tokenizer splits text in a way that is not known here")
     vocabulary.flags["add_space_prefix"] = prepends or any(
-        step["type"] == "Metaspace"
-        and step.get("prepend_scheme") != "never"
+        step.get("prepend_scheme", step.get("prepend")) != "never"
         and step.get("add_prefix_space", True)
-        for step in steps_of(tokenizer.get("pre_tokenizer"))
+        for step in steps
     )
     return vocabulary
 
@@ -201,12 +203,7 @@ def _read_framing(vocabulary: Vocabulary, tokenizer: dict[str, Any]) -> None:
     first = last = None
     for step in steps_of(tokenizer.get("post_processor")):
         if step["type"] == "TemplateProcessing":
-            first, last = (
-                step["special_tokens"][item["SpecialToken"]["id"]]["ids"][0]
-                if "SpecialToken" in item
-                else None
-                for item in (step["single"][0], step["single"][-1])
-            )
+            first, last = (_template_token(step, step["single"][end]) for end in (0, -1))
         elif step["type"] == "BertProcessing":
             first, last = step["cls"][1], step["sep"][1]
     roles = vocabulary.roles
@@ -221,3 +218,9 @@ def _read_framing(vocabulary: Vocabulary, tokenizer: dict[str, Any]) -> None:
     vocabulary.flags["add_bos_token"] = first is not None
     closing = "add_sep_token" if vocabulary.model == "bert" else "add_eos_token"
     vocabulary.flags[closing] = last is not None
+
+
+def _template_token(template: dict[str, Any], item: dict[str, Any]) -> int | None:
+    if "SpecialToken" in item:  # Version 1 of tokenizer.json refers to it by name.
+        item = template["special_tokens"][item["SpecialToken"]["id"]]
+    return int(item["ids"][0]) if "ids" in item else None

@@ -46,6 +46,14 @@ class LlamaBatch(Closeable):
     Whatever cannot be added raises BatchAddError and leaves the batch as it was.
     """
 
+    _arrays: _Arrays | None
+    _n_tokens: int
+    _n_outputs: int
+    # Kept as tokens are added, so that a context can check the batch without reading it.
+    _max_seq_id: int
+    _end_position: int
+    _has_shared_tokens: bool
+
     def __init__(self, n_tokens: int, n_seq_max: int = 1) -> None:
         if not 1 <= index(n_tokens) <= MAX_TOKENS:
             raise OptionError(f"n_tokens should be from 1 to {MAX_TOKENS}, not {n_tokens}")
@@ -157,7 +165,7 @@ class LlamaBatch(Closeable):
         )
 
     def _start(self, arrays: _Arrays, n_seq_max: int, *, borrowed: bool) -> None:
-        self._arrays: _Arrays | None = arrays
+        self._arrays = arrays
         self._n_seq_max = n_seq_max
         self._borrowed = borrowed
         self.clear()

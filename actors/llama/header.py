@@ -7,12 +7,13 @@ import re
 from ctypes import c_char_p, c_int, c_int64, c_size_t, c_void_p
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from caravan.actors.llama.errors import LoadError
 from caravan.actors.llama.library import explain, forget_errors, ggml
 
 _TYPE_ARRAY = 9
-_ELEMENT_TYPES = {4: ctypes.c_uint32, 5: ctypes.c_int32, 7: ctypes.c_bool}
+_ELEMENT_TYPES: dict[int, Any] = {4: ctypes.c_uint32, 5: ctypes.c_int32, 7: ctypes.c_bool}
 _SAMPLE_BYTES = 256
 
 

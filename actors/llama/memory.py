@@ -91,6 +91,9 @@ class Memory(Owner):
             if n_tokens > length:
                 raise SequenceError(f"sequence {src} has {length} tokens, not {n_tokens}")
             self._check_rewind(src, n_tokens)
+            copies_window = self.model.memory_kind == "window" and not self.options.kv_unified
+            if copies_window and 0 < n_tokens < length:
+                raise SequenceError("part of a sliding window can be shared only with kv_unified")
             self.truncate(dst, 0)
             if n_tokens and self.options.kv_unified:
                 lib.llama_memory_seq_cp(self._memory, src, dst, 0, n_tokens)

@@ -35,13 +35,13 @@ _FEED_FORWARD = 128
 _CONV, _STATE, _RANK = 4, 16, 8
 
 
-def write_tiny_model(path, kind, *, seed=0, heads=2, pre_tokenizer="gpt-2"):
-    """Write a model of one of KINDS or ENCODER_KINDS, and return its path.
+def write_tiny_model(path, kind, *, seed=0, heads=2, pre_tokenizer="gpt-2", shard_tensors=0):
+    """Write a model of one of KINDS or ENCODER_KINDS, and return its first shard's path.
 
     All have the same vocabulary. Another seed gives other weights. End tokens are never the
     likeliest, so a greedy reply runs to its limit.
     """
-    writer = gguf.GGUFWriter(path, _ARCHITECTURES[kind])
+    writer = gguf.GGUFWriter(path, _ARCHITECTURES[kind], split_max_tensors=shard_tensors)
     writer.add_name(f"tiny-{kind}")
     writer.add_context_length(CONTEXT_TOKENS)
     writer.add_embedding_length(WIDTH)
@@ -68,7 +68,7 @@ def write_tiny_model(path, kind, *, seed=0, heads=2, pre_tokenizer="gpt-2"):
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
     writer.close()
-    return Path(path)
+    return writer.format_shard_names(Path(path))[0]
 
 
 class _Weights:

@@ -29,7 +29,11 @@ def test_generate_returns_the_new_text_from_a_clear_sequence(model):
 
 
 def test_generate_stops_at_an_end_token(model):
-    chat = "<|im_start|>user\nWhat is the capital of France?<|im_end|>\n<|im_start|>assistant\n"
+    chat = (
+        "<|im_start|>system\nYou are a helpful AI assistant named SmolLM, trained by Hugging Face"
+        "<|im_end|>\n<|im_start|>user\nWhat is the capital of France?<|im_end|>\n"
+        "<|im_start|>assistant\n"
+    )
     context = Context(model, n_ctx=256, n_threads=1)
     prompt = model.tokenize(chat, parse_special=True)
     text = context.generate(GREEDY, prompt)

@@ -11,10 +11,10 @@ from collections.abc import Sequence
 from importlib.metadata import version
 from typing import NoReturn
 
-from caravan.deploy.cli import serve
+from caravan.deploy.cli import bench, serve
 from caravan.deploy.errors import UserError
 
-_COMMANDS = (serve,)
+_COMMANDS = (serve, bench)
 
 
 class _Parser(argparse.ArgumentParser):

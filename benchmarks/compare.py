@@ -1,0 +1,174 @@
+"""Runs Caravan and its peers in alternation, one server at a time, and compares them."""
+
+import argparse
+import asyncio
+import fnmatch
+import json
+import platform
+import signal
+import sys
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from benchmarks.llama_source import TOOLS
+from benchmarks.peers import Budget, Contender, serving
+from benchmarks.ratios import compare_runs
+from benchmarks.rows import DRAFT, ROWS, Row
+from benchmarks.useless_draft import useless_draft
+from caravan.actors.host import physical_cpus
+from caravan.deploy.bench.load import run_workload, warm_up
+from caravan.deploy.bench.plan import Objective, Settings
+from caravan.deploy.bench.report import FIGURES, format_figure, plot
+from caravan.deploy.bench.summary import Summary, summarize
+from caravan.deploy.bench.workloads import build_workload
+from caravan.deploy.errors import UserError
+from caravan.deploy.models.resolve import resolve_model
+
+_LOGS = TOOLS / "logs"
+
+
+class Comparison:
+    """Keeps the JSON file current after every run, so that an interruption loses one at most."""
+
+    def __init__(self, options: argparse.Namespace) -> None:
+        self.options = options
+        self.records: list[dict[str, Any]] = []
+        self.plotted: dict[str, dict[str, Summary]] = {}
+        self.complete = True
+
+    def run_row(self, row_name: str) -> None:
+        row = ROWS[row_name]
+        budget = self._budget(row)
+        contenders = list(_choose_contenders(row, self.options.only).items())
+        runs: dict[str, dict[int, Summary]] = {name: {} for name, _ in contenders}
+        for repeat in range(self.options.repeats):
+            # Every other repeat runs backwards, so that a drifting machine favours nobody.
+            for name, contender in contenders[:: -1 if repeat % 2 else 1]:
+                try:
+                    runs[name][repeat] = self._run(row_name, name, contender, budget, repeat)
+                except UserError as error:
+                    print(f"{row_name} {name}: {error}", flush=True)
+                    self.complete = False
+        print(f"\n{row_name}\n{compare_runs(runs, row.figures)}\n", flush=True)
+        if self.options.plot and any(runs.values()):
+            self.plotted[row_name] = {
+                name: _middle_run(list(repeats.values()), row.figures[0])
+                for name, repeats in runs.items()
+                if repeats
+            }
+            self.options.plot.write_text(plot(self.plotted), encoding="utf-8")
+
+    def _budget(self, row: Row) -> Budget:
+        draft = resolve_model(self.options.draft)
+        growth = max(1, round(self.options.scale)) if row.cells_follow_scale else 1
+        return Budget(
+            model=resolve_model(self.options.model or row.model),
+            draft=useless_draft(draft) if row.useless_draft else draft,
+            replicas=row.replicas,
+            threads=max(1, self.options.threads // row.replicas),
+            kv_cells=row.kv_cells * growth,
+        )
+
+    def _run(
+        self, row_name: str, name: str, contender: Contender, budget: Budget, repeat: int
+    ) -> Summary:
+        row = ROWS[row_name]
+        scale = row.scale * self.options.scale
+        settings = Settings(temperature=self.options.temperature, seed=self.options.seed + repeat)
+        workload = build_workload(row.workload, scale=scale, seed=settings.seed)
+        with serving(contender, budget, _LOGS / f"{row_name}.{name}.log") as urls:
+            asyncio.run(warm_up(urls, settings, clients=budget.replicas // len(urls)))
+            summary = summarize(asyncio.run(run_workload(urls, workload, settings)), Objective())
+        print(f"{row_name} {name} #{repeat + 1}: {_describe(summary, row)}", flush=True)
+        self.records.append(
+            {
+                "row": row_name,
+                "contender": name,
+                "commands": contender.commands(budget),
+                "scale": scale,
+                "seed": settings.seed,
+                "temperature": settings.temperature,
+                **asdict(summary),
+            }
+        )
+        if self.options.json:
+            machine = {"platform": platform.platform(), "cores": physical_cpus()}
+            document = json.dumps({"machine": machine, "runs": self.records}, indent=2)
+            self.options.json.write_text(document + "\n", encoding="utf-8")
+        return summary
+
+
+def _choose_contenders(row: Row, patterns: list[str]) -> dict[str, Contender]:
+    if not patterns:
+        return row.contenders
+    known = row.contenders | row.alternatives
+    return {name: known[name] for pattern in patterns for name in fnmatch.filter(known, pattern)}
+
+
+def _middle_run(runs: list[Summary], figure: str) -> Summary:
+    return sorted(runs, key=lambda run: getattr(run, figure) or 0)[len(runs) // 2]
+
+
+def _describe(summary: Summary, row: Row) -> str:
+    shown = dict.fromkeys([*row.figures, "first_token_median_ms", "cached_share", "duration_s"])
+    parts = [f"{FIGURES[name][0]} {format_figure(name, getattr(summary, name))}" for name in shown]
+    if summary.drafted_tokens:
+        parts.append(f"accepted {summary.accepted_tokens} of {summary.drafted_tokens}")
+    parts += [f"{times} FAILED: {error}" for error, times in summary.errors.items()]
+    return " | ".join(parts)
+
+
+def _parse_options() -> argparse.Namespace:
+    listing = [
+        f"  {name}: {' '.join(row.contenders)}"
+        f" [{' '.join(other for other in row.alternatives if other not in row.contenders)}]"
+        for name, row in ROWS.items()
+    ]
+    parser = argparse.ArgumentParser(
+        prog="python -m benchmarks.compare",
+        description=__doc__,
+        epilog="\n".join(["rows, their contenders, [and those that need --only]:", *listing]),
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    add = parser.add_argument
+    add("rows", nargs="+", choices=[*ROWS, "all"], metavar="ROW", help="a row below, or all")
+    add("--repeats", type=int, default=3, help="runs of each contender, each on other prompts")
+    add("--only", type=lambda text: text.split(","), default=[], help="as in caravan,llama-*")
+    add("--model", help="a target instead of the row's")
+    add("--draft", default=DRAFT, help="the draft model")
+    add("--threads", type=int, default=physical_cpus(), help="shared among the replicas")
+    add("--temperature", type=float, default=0.0)
+    add("--scale", type=float, default=1.0, help="multiplies the number of requests")
+    add("--seed", type=int, default=0, help="of the first repeat's prompts")
+    add("--json", type=Path, metavar="FILE", help="write every run's figures")
+    add("--plot", type=Path, metavar="FILE", help="draw each contender's median run as SVG")
+    options = parser.parse_args()
+    if min(options.repeats, options.threads, options.scale) <= 0:
+        parser.error("--repeats, --threads and --scale must be above zero")
+    if "all" in options.rows:
+        options.rows = list(ROWS)
+    for pattern in options.only:
+        if not any(_choose_contenders(ROWS[name], [pattern]) for name in options.rows):
+            parser.error(f"no contender of these rows matches {pattern!r}; --help lists them")
+    return options
+
+
+def main() -> int:
+    options = _parse_options()
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # unwinding stops the servers
+    _LOGS.mkdir(parents=True, exist_ok=True)
+    comparison = Comparison(options)
+    try:
+        for row_name in options.rows:
+            comparison.run_row(row_name)
+    except UserError as error:
+        print(f"error: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 130
+    return 0 if comparison.complete else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())

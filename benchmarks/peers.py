@@ -1,0 +1,131 @@
+"""The servers that are compared, each started fresh on loopback and stopped by process id."""
+
+import json
+import socket
+import subprocess
+import sys
+import time
+import urllib.request
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+
+from benchmarks.llama_source import llama_server
+from caravan.deploy.errors import UserError
+
+_HOST = "127.0.0.1"
+_START_TIMEOUT_S = 600
+_STOP_TIMEOUT_S = 30
+_CONTEXT_TOKENS = 2048
+_direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+
+
+@dataclass(frozen=True)
+class Budget:
+    """What every contender of a row is given. Threads and cells are for each replica."""
+
+    model: Path
+    draft: Path
+    replicas: int
+    threads: int
+    kv_cells: int
+
+
+@dataclass(frozen=True)
+class Caravan:
+    flags: str = ""
+    drafts: bool = True
+
+    def commands(self, budget: Budget) -> list[list[str]]:
+        command = [str(Path(sys.executable).with_name("caravan")), "serve", str(budget.model)]
+        command += ["--replicas", str(budget.replicas), "--threads", str(budget.threads)]
+        command += ["--kv-cells", str(budget.kv_cells), "--parallel", "16"]
+        command += ["--ctx-size", str(min(budget.kv_cells, _CONTEXT_TOKENS)), *self.flags.split()]
+        return [command + ["--draft", str(budget.draft)] * self.drafts]
+
+    def is_ready(self, url: str, budget: Budget) -> bool:
+        # /health turns 200 with the first target, while the others may still be loading.
+        _get(f"{url}/health")
+        roles = [replica["role"] for replica in json.loads(_get(f"{url}/cluster"))["replicas"]]
+        return roles.count("target") >= budget.replicas and ("draft" in roles or not self.drafts)
+
+
+@dataclass(frozen=True)
+class LlamaServer:
+    flags: str
+
+    def commands(self, budget: Budget) -> list[list[str]]:
+        command = [str(llama_server()), "-m", str(budget.model), "--offline", "-fa", "on"]
+        command += ["-t", str(budget.threads), "-c", str(budget.kv_cells), *self.flags.split()]
+        # The same distribution as Caravan's order gives, with the cheap cut first.
+        command += ["--samplers", "top_k;temperature;top_p;min_p"]
+        if "draft-simple" in self.flags:
+            command += ["-md", str(budget.draft)]
+        return [command] * budget.replicas
+
+    def is_ready(self, url: str, budget: Budget) -> bool:
+        _get(f"{url}/health")
+        return True
+
+
+Contender = Caravan | LlamaServer
+
+
+@contextmanager
+def serving(contender: Contender, budget: Budget, log: Path) -> Iterator[list[str]]:
+    """The contender's URLs, once it is ready. No process of it outlives the block."""
+    with ExitStack() as stack:
+        output = stack.enter_context(log.open("wb"))
+        urls = []
+        for command in contender.commands(budget):
+            port = _free_port()
+            process = subprocess.Popen(
+                [*command, "--host", _HOST, "--port", str(port)],
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=subprocess.STDOUT,
+                start_new_session=True,  # so that Ctrl-C reaches it once, through _stop
+            )
+            stack.callback(_stop, process)
+            urls.append(f"http://{_HOST}:{port}")
+            deadline_s = time.monotonic() + _START_TIMEOUT_S
+            while not _is_ready(contender, urls[-1], budget):
+                if process.poll() is not None or time.monotonic() > deadline_s:
+                    raise UserError(f"the server did not start; its output is in {log}")
+                time.sleep(0.2)
+        yield urls
+
+
+def _is_ready(contender: Contender, url: str, budget: Budget) -> bool:
+    try:
+        return contender.is_ready(url, budget)
+    except OSError:
+        return False
+
+
+def _get(url: str) -> bytes:
+    with _direct.open(url, timeout=5) as response:
+        return bytes(response.read())
+
+
+def _free_port() -> int:
+    with socket.create_server((_HOST, 0)) as listener:
+        return int(listener.getsockname()[1])
+
+
+def _stop(process: subprocess.Popen[bytes]) -> None:
+    if process.poll() is not None:
+        return
+    descendants = psutil.Process(process.pid).children(recursive=True)
+    process.terminate()
+    with suppress(subprocess.TimeoutExpired):
+        process.wait(_STOP_TIMEOUT_S)
+    process.kill()
+    process.wait()
+    # A straggler would take CPU from the next contender.
+    for descendant in descendants:
+        with suppress(psutil.NoSuchProcess):
+            descendant.kill()

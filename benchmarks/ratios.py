@@ -1,0 +1,58 @@
+"""A row's runs, set against each other."""
+
+from collections.abc import Mapping, Sequence
+from statistics import median
+
+from caravan.deploy.bench.report import FIGURES, align, format_figure
+from caravan.deploy.bench.summary import Summary
+
+# By contender, then by repeat: the runs of one repeat had the same prompts.
+Runs = Mapping[str, Mapping[int, Summary]]
+
+
+def compare_runs(runs: Runs, figures: Sequence[str]) -> str:
+    """Each contender's figures, then Caravan's ratios, as `median (lowest to highest)`."""
+    rows = [["", *(FIGURES[figure][0] for figure in figures)]]
+    for name, repeats in runs.items():
+        failures = sum(summary.failures for summary in repeats.values())
+        title = f"{name} [{failures} failed]" if failures else name
+        rows.append([title, *(_spread(_values(repeats, f), f) for f in figures)])
+    for baseline in (best_peer(runs, figures[0]), "caravan-off"):
+        for name in runs:
+            if baseline in runs and name.startswith("caravan") and name != baseline:
+                cells = (_spread(paired_ratios(runs[name], runs[baseline], f)) for f in figures)
+                rows.append([f"{name} / {baseline}", *cells])
+    return align(rows)
+
+
+def best_peer(runs: Runs, figure: str) -> str | None:
+    """The peer with the best median, among those that failed the fewest requests in a run."""
+    sign = 1 if figure.endswith("_ms") else -1
+    ranks = {
+        name: (max(summary.failures for summary in repeats.values()), sign * median(values))
+        for name, repeats in runs.items()
+        if not name.startswith("caravan") and (values := _values(repeats, figure))
+    }
+    return min(ranks, key=ranks.__getitem__, default=None)
+
+
+def paired_ratios(
+    ours: Mapping[int, Summary], theirs: Mapping[int, Summary], figure: str
+) -> list[float]:
+    """Ratios within each repeat, in which the prompts and the machine's drift cancel."""
+    pairs = ((getattr(ours[r], figure), getattr(theirs[r], figure)) for r in ours if r in theirs)
+    return [over / under for over, under in pairs if over is not None and under]
+
+
+def _values(repeats: Mapping[int, Summary], figure: str) -> list[float]:
+    return [value for run in repeats.values() if (value := getattr(run, figure)) is not None]
+
+
+def _spread(values: Sequence[float], figure: str | None = None) -> str:
+    if not values:
+        return "-"
+    middle, low, high = (
+        format_figure(figure, value) if figure else f"{value:.2f}x"
+        for value in (median(values), min(values), max(values))
+    )
+    return middle if len(values) == 1 else f"{middle} ({low} to {high})"

@@ -1,0 +1,1 @@
+"""`caravan bench`: a load generator for any OpenAI-compatible server."""

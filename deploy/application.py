@@ -40,11 +40,11 @@ def build_app(args: dict[str, Any]) -> Application:
 
     `args` is a whole config, or `config=FILE`, or one model's settings such as `model=SOURCE`.
     """
-    config = _read_arguments(args)
+    config = read_arguments(args)
     return assemble(config, place(config, find_machine()), listen=False)
 
 
-def _read_arguments(args: dict[str, Any]) -> Config:
+def read_arguments(args: dict[str, Any]) -> Config:
     if "config" in args:
         if others := sorted(args.keys() - {"config"}):
             raise UserError(f"config names a file, so {others[0]} belongs in that file")

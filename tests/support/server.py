@@ -1,6 +1,7 @@
 """Runs `caravan serve`, or another command that serves, as a user would: in its own process."""
 
 import contextlib
+import json
 import signal
 import socket
 import subprocess
@@ -29,6 +30,13 @@ def wait_until(condition, timeout_s=120):
         assert time.monotonic() < deadline, f"still false after {timeout_s} s: {condition}"
         time.sleep(0.05)
     return value
+
+
+def title(process):
+    try:
+        return " ".join(process.cmdline()).strip()
+    except psutil.NoSuchProcess:
+        return ""
 
 
 class Server:
@@ -83,6 +91,16 @@ class Server:
         wait_until(lambda: self.process.poll() is not None or "Serving at" in self.output, 300)
         wait_until(self.healthy)
 
+    def wait_exit(self):
+        """Returns the exit status, having noted every process that was started meanwhile."""
+
+        def exited():
+            self.processes()
+            return self.process.poll() is not None
+
+        wait_until(exited)
+        return self.process.returncode
+
     def stop(self):
         self.processes()
         self.process.send_signal(signal.SIGTERM)
@@ -107,3 +125,38 @@ def serve(*arguments, port=None, wait=True, caravan=CARAVAN, **popen_options):
         yield server
     finally:
         server.stop()
+
+
+def say_hello(server):
+    """The text of one short chat."""
+    body = {"messages": [{"role": "user", "content": "Hello!"}], "max_tokens": 8, "temperature": 0}
+    reply = httpx.post(f"{server.url}/v1/chat/completions", json=body, timeout=120, trust_env=False)
+    assert reply.status_code == 200, reply.text
+    return reply.json()["choices"][0]["message"]["content"]
+
+
+@contextlib.contextmanager
+def streaming(server, n_tokens):
+    """Waits for the first event of a completion, and yields a function that reads the rest.
+
+    That function returns how many tokens the server says it generated.
+    """
+    body = {
+        "prompt": "Once upon a time",
+        "max_tokens": n_tokens,
+        "ignore_eos": True,
+        "stream": True,
+        "stream_options": {"include_usage": True},
+    }
+    url = f"{server.url}/v1/completions"
+    with httpx.stream("POST", url, json=body, timeout=120, trust_env=False) as reply:
+        assert reply.status_code == 200, reply.read()
+        events = (line[6:] for line in reply.iter_lines() if line.startswith("data: "))
+        next(events)
+
+        def finish():
+            *_, usage, done = events
+            assert done == "[DONE]"
+            return json.loads(usage)["usage"]["completion_tokens"]
+
+        yield finish

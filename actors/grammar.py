@@ -1,5 +1,6 @@
 """Holds a sequence to a grammar, token by token, with llguidance."""
 
+import re
 from collections.abc import Sequence
 from functools import lru_cache
 from typing import TYPE_CHECKING
@@ -10,6 +11,9 @@ from numpy.typing import NDArray
 
 if TYPE_CHECKING:
     from caravan.actors.llama.vocabulary import Vocabulary
+
+# An endless grammar forces text up to llguidance's own limits, which takes a second each step.
+MAX_FORCED_BYTES = 10_000
 
 _CACHED_GRAMMARS = 32
 # Verbose errors quote the text so far, which must not reach a log.
@@ -35,6 +39,7 @@ class Grammar:
             allowed = np.zeros(len(logits), np.uint8)
             allowed[list(self._end_tokens)] = 1
         else:
+            self._check_forced()
             bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
             self._raise_error()
             allowed = np.unpackbits(bits, count=len(logits), bitorder="little")
@@ -53,7 +58,10 @@ class Grammar:
 
     def forced(self) -> list[int]:
         """The tokens that must come next. Does not advance."""
-        return [] if self.done else self._matcher.compute_ff_tokens()
+        if self.done:
+            return []
+        self._check_forced()
+        return self._matcher.compute_ff_tokens()
 
     def accepts(self, tokens: Sequence[int]) -> int:
         """How many of `tokens` could follow, in order. Does not advance."""
@@ -71,13 +79,20 @@ class Grammar:
             self._matcher.rollback(n_tokens)
             self._raise_error()
 
+    def _check_forced(self) -> None:
+        if len(self._matcher.compute_ff_bytes()) > MAX_FORCED_BYTES:
+            raise ValueError(f"the grammar forces more than {MAX_FORCED_BYTES} bytes in a row")
+
     def _raise_error(self) -> None:
         if self._matcher.is_error():
-            raise ValueError(_cause(self._matcher))
+            raise ValueError(describe_error(self._matcher.get_error()))
 
 
 class GrammarCompiler:
-    """Compiles grammars for one vocabulary. Thread-safe; building it reads every token."""
+    """Compiles grammars for one vocabulary. Thread-safe; building it reads every token.
+
+    llguidance can crash on a hostile grammar, so a client's must first pass the ingress's trial.
+    """
 
     def __init__(self, vocabulary: "Vocabulary") -> None:
         self._end_tokens = vocabulary.end_tokens
@@ -96,7 +111,7 @@ class GrammarCompiler:
         # builds are then there for every copy.
         matcher.compute_bitmask()
         if matcher.is_error():
-            raise ValueError(_cause(matcher))
+            raise ValueError(describe_error(matcher.get_error()))
         return matcher
 
 
@@ -128,5 +143,11 @@ class _Tokens:
         return tokenize_continuation(self._vocabulary, text)
 
 
-def _cause(matcher: LLMatcher) -> str:
-    return matcher.get_error().strip().partition("\n")[0][:300]
+def describe_error(error: str) -> str:
+    """One line from an error of llguidance, which quotes the grammar below the cause."""
+    if error.startswith("NoExtension"):
+        return "no text matches it"
+    if regex_cause := re.search(r"^error: (.*)", error, re.MULTILINE):
+        return f"invalid regular expression: {regex_cause[1][:300]}"
+    first_line = error.strip().partition("\n")[0]
+    return re.sub(r"^at .*?: failed to compile JSON schema: ", "", first_line)[:300]

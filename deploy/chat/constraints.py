@@ -13,6 +13,7 @@ __all__ = ["Constraint", "check_size", "lark_of"]
 
 MAX_SCHEMA_CHARACTERS = 500_000  # also for a list of choices, and for all constrained tools
 MAX_GRAMMAR_CHARACTERS = 100_000  # also for a regular expression
+MAX_GBNF_RULES = 1000
 
 _EXPECTED = {
     "json_schema": "a JSON schema that allows some value",
@@ -59,6 +60,8 @@ def check_size(value: Any, field: str) -> None:
 def _from_gbnf(text: str, field: str) -> str:
     try:
         rules = gbnf_to_lark.GrammarParser().parse(_ESCAPE.sub(_plain_escape, text))
+        if len(rules) > MAX_GBNF_RULES:  # resolving them takes quadratic time
+            raise ValueError(f"it has {len(rules)} rules; the limit is {MAX_GBNF_RULES}")
         gbnf_to_lark.resolve(rules)
         pending: list[gbnf_to_lark.ASTNode] = list(rules.values())
         while pending:
@@ -73,7 +76,9 @@ def _from_gbnf(text: str, field: str) -> str:
         start.name = "START"
         return "\n".join(["start: START", *map(str, rules.values())])
     except Exception as error:  # the converter raises bare Exceptions
-        raise ChatError(f"{field} is neither GBNF nor Lark: {str(error)[:300]}", field) from None
+        raise ChatError(
+            f"{field} cannot be read as GBNF or Lark: {str(error)[:300]}", field
+        ) from None
 
 
 def _plain_escape(escape: re.Match[str]) -> str:

@@ -27,11 +27,7 @@ def normalised(messages: Sequence[Message], dialect: Dialect) -> list[Message]:
             if calls := [_call(call, dialect) for call in given.get("tool_calls") or ()]:
                 message["tool_calls"] = calls
                 names.update((call["id"], call["function"]["name"]) for call in calls)
-            if reasoning := given.get("reasoning_content"):
-                message["reasoning_content"] = reasoning
-                # gpt-oss reads `thinking`, and refuses it beside both content and a call.
-                if dialect.format.name == "harmony" and not (calls and message["content"]):
-                    message["thinking"] = reasoning
+            _add_reasoning(message, given.get("reasoning_content") or "", dialect)
         elif given["role"] == "tool":
             call_id = message["tool_call_id"] = _call_id(given.get("tool_call_id"), dialect)
             message["name"] = names.get(call_id) or message.get("name", "")
@@ -45,8 +41,17 @@ def fitted(messages: list[Message], tools: Sequence[Tool], dialect: Dialect) -> 
     elif not dialect.several_calls:
         messages = _one_call_each(messages)
     if not dialect.later_system:
-        messages = _fold_system(messages, keep_first=dialect.first_system)
+        is_lost = messages[-1]["role"] == "tool" and not dialect.system_after_result
+        messages = _fold_system(messages, keep_first=dialect.first_system and not is_lost)
     return _alternating(messages) if dialect.alternates else messages
+
+
+def _add_reasoning(message: Message, reasoning: str, dialect: Dialect) -> None:
+    if "tool_calls" in message and dialect.format.calls_exclude_content:
+        reasoning = "\n\n".join(filter(None, [reasoning, message["content"]]))
+        message["content"] = ""
+    if reasoning:
+        message["reasoning_content"] = message["thinking"] = reasoning  # gpt-oss reads the second
 
 
 def _call(call: dict[str, Any], dialect: Dialect) -> dict[str, Any]:

@@ -30,6 +30,7 @@ class Dialect:
     format: formats.Format
     tags: ThinkTags | None
     first_system: bool  # it shows a system message that opens the conversation
+    system_after_result: bool  # it still does when a tool's result comes last
     later_system: bool  # it shows a later one, where it stands
     alternates: bool  # it refuses two user messages in a row
     several_calls: bool  # it shows more than one call in a message
@@ -49,6 +50,8 @@ def probe(template: Template) -> Dialect:
         _format(template, user),
         formats.think_tags(template.source),
         first_system,
+        system_after_result="probe_system"
+        in _render(template, [system, user, *_calls(1)], tools=_TOOLS),
         later_system=first_system and -1 not in positions and positions == sorted(positions),
         alternates=not _render(template, [user, again]),
         several_calls="probe_value_0" in several and "probe_value_1" in several,

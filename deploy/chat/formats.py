@@ -27,6 +27,7 @@ class Format:
     read: Callable[[Layout, Reader, Reply], Reading[None]] = read_reply
     is_native: bool = True  # the template shows tools and calls; otherwise we write them as text
     short_ids: bool = False  # the template demands call ids of nine letters and digits
+    calls_exclude_content: bool = False  # its template can show only thinking before a call
 
 
 _HERMES = Format(
@@ -83,6 +84,7 @@ _NATIVE_FORMATS = (
         markers="<|start|> <|channel|> <|constrain|> <|message|> <|end|>",
         answer_header="<|channel|>final<|message|>",
         read=read_harmony,
+        calls_exclude_content=True,
     ),
     Format(
         "gemma",
@@ -91,6 +93,7 @@ _NATIVE_FORMATS = (
         call_grammars.gemma,
         trigger="<|tool_call>",
         markers=f"<tool_call|> {gemma.QUOTE}",
+        calls_exclude_content=True,
     ),
 )
 GENERIC = replace(_HERMES, name="generic", is_native=False)

@@ -1,12 +1,12 @@
 """Turns a conversation into a prompt, a grammar and a parser for the reply."""
 
+import json
 import logging
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from caravan.actors.grammar import GrammarCompiler
 from caravan.cluster.text.calls.syntax import Layout, Start
 from caravan.cluster.text.replies import ReplyParser
 from caravan.deploy.chat.constraints import check_size, lark_of
@@ -21,6 +21,7 @@ from caravan.deploy.chat.schemas import for_arguments
 from caravan.deploy.chat.template import CHATML, Template
 from caravan.deploy.chat.tokens import PromptTokenizer
 from caravan.deploy.chat.tools import offered_tools
+from caravan.deploy.chat.trial import GrammarTrials
 
 if TYPE_CHECKING:
     from caravan.actors.llama.vocabulary import Vocabulary
@@ -50,7 +51,7 @@ class ChatModel:
             probe(Template(tool_template, variables)) if tool_template else self._plain
         )
         self._tokenizer = PromptTokenizer(vocabulary, template + (tool_template or ""))
-        self._compiler = GrammarCompiler(vocabulary)
+        self._trials = GrammarTrials(vocabulary.size, self._tokenizer.control)
         self._end_tokens = vocabulary.end_tokens
         self.format_name = self._with_tools.format.name
         if self._with_tools.format is UNRECOGNISED:
@@ -65,7 +66,10 @@ class ChatModel:
         uses_tools = tools or any(message.get("tool_calls") for message in request.messages)
         dialect = self._with_tools if uses_tools else self._plain
         protect = self._tokenizer.protect
-        variables = protect(request.template_kwargs, "chat_template_kwargs")
+        variables = {
+            name: protect(value, "chat_template_kwargs")
+            for name, value in request.template_kwargs.items()
+        }
         shown = protect(tools, "tools")
         if shown and dialect.format.is_native:
             variables["tools"] = shown
@@ -86,12 +90,11 @@ class ChatModel:
 
     def compile(self, constraint: Constraint) -> str:
         """The grammar of a raw completion."""
-        grammar = lark_of(constraint)
         try:
-            self._compiler.compile(grammar)
-        except ValueError as error:
-            field = constraint.field
-            raise ChatError(f"{field} cannot be enforced: {error}", field) from None
+            grammar = lark_of(constraint)
+            self._trials.check(grammar)
+        except (ValueError, RecursionError) as error:
+            raise _unenforceable(constraint.field, error) from None
         return grammar
 
     def _grammar(
@@ -122,11 +125,13 @@ class ChatModel:
                     for name, schema in shape.tools.items()
                 }
                 grammar = reply_grammar(replace(shape, tools=tools), dialect, Lark(self._tokenizer))
-                self._compiler.compile(grammar)
+                self._trials.check(grammar)
                 return grammar
             except (ValueError, RecursionError) as error:
-                cause = str(error)
-        raise ChatError(f"{field} cannot be enforced: {cause}", field)
+                refusal = _unenforceable(field, error)
+                if '"pattern"' not in json.dumps(shape.tools):
+                    break
+        raise refusal
 
     def _visible_tokens(self, dialect: Dialect, has_tools: bool) -> frozenset[int]:
         form = dialect.format
@@ -135,6 +140,11 @@ class ChatModel:
             tags += [form.lead, form.trigger, form.markers]
         controls = self._tokenizer.split(" ".join(tags))[1::2]
         return frozenset(self._tokenizer.control[text] for text in controls) - self._end_tokens
+
+
+def _unenforceable(field: str, error: Exception) -> ChatError:
+    cause = "it is nested too deeply" if isinstance(error, RecursionError) else error
+    return ChatError(f"{field} cannot be enforced: {cause}", field)
 
 
 def _check(request: ChatRequest) -> None:

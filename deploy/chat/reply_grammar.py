@@ -7,6 +7,7 @@ from typing import Literal
 from caravan.cluster.text.calls.syntax import Start
 from caravan.deploy.chat.call_grammars import Tools
 from caravan.deploy.chat.dialect import Dialect
+from caravan.deploy.chat.formats import Format
 from caravan.deploy.chat.lark import ANY_TEXT, Lark, either
 
 
@@ -29,7 +30,7 @@ def reply_grammar(shape: ReplyShape, dialect: Dialect, lark: Lark) -> str:
     if shape.tools:
         opening = lark.markup(form.lead + form.trigger)
         if shape.answer == "free" and form.trigger:
-            opening = lark.text_through(form.trigger)
+            opening = _text_then_call(form, lark)
         options.append(f"{opening} {form.grammar(lark, shape.tools, shape.parallel)}")
     if shape.answer == "free":
         # Where a call has no tag, text that starts like one must be one.
@@ -41,6 +42,14 @@ def reply_grammar(shape: ReplyShape, dialect: Dialect, lark: Lark) -> str:
     if shape.answer == "constrained":
         grammars.append({"name": "answer", "lark_grammar": shape.answer_grammar})
     return json.dumps({"grammars": grammars})
+
+
+def _text_then_call(form: Format, lark: Lark) -> str:
+    options = [lark.text_through(form.trigger)]
+    if tag := form.lead.rstrip():
+        rest = form.lead.removeprefix(tag) + form.trigger
+        options.append(f"{lark.text_through(tag)} {lark.markup(rest)}")
+    return either(options)
 
 
 def _thinking(start: Start, dialect: Dialect, lark: Lark) -> str:

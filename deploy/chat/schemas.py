@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
-from caravan.cluster.text.calls.values import Schema, properties
+from caravan.cluster.text.calls.values import Schema, follow, properties
 
 # With one spelling for each document, keys and punctuation are forced text, and a model has no
 # blanks to loop on. This is the spelling of `json.dumps`, which models know best.
@@ -39,6 +39,8 @@ def for_generation(schema: Schema) -> Schema:
     JSON Schema allows others by default, and a small model then invents them without end.
     """
     copy: Schema = json.loads(json.dumps(schema))
+    if _is_endless(copy):
+        raise ValueError("it must contain itself, so no value of it ever ends")
     nodes = list(_subschemas(copy))
     can_close = not any(map(_combines_objects, nodes))
     for node in nodes:
@@ -60,6 +62,38 @@ def for_arguments(schema: Schema, *, strict: bool, patterns: bool) -> Schema:
         for node in _subschemas(copy):
             node.pop("pattern", None)
     return copy | {_OPTIONS: {"lenient": not strict}}
+
+
+def _is_endless(root: Schema) -> bool:
+    """llguidance accepts such a schema, and the model then writes until it is cut off."""
+    finite: set[str] = set()  # references known to have a value that ends
+    visited: set[str] = set()
+
+    def ends(node: Any) -> bool:
+        if not isinstance(node, dict):
+            return True
+        if isinstance(reference := node.get("$ref"), str) and reference not in finite:
+            if reference in visited:
+                return False
+            visited.add(reference)
+            if not ends(follow(reference, root)):
+                return False
+            finite.add(reference)
+        needed = list(node["allOf"]) if isinstance(node.get("allOf"), list) else []
+        if node.get("type") == "object":
+            needed += [value for value, required in properties(node).values() if required]
+        elif node.get("type") == "array" and node.get("minItems") and "prefixItems" not in node:
+            needed.append(node.get("items"))
+        options = node.get("anyOf") or node.get("oneOf")
+        return all(map(ends, needed)) and (not isinstance(options, list) or any(map(ends, options)))
+
+    known = -1
+    while known < len(finite):
+        known = len(finite)
+        visited.clear()
+        if ends(root):
+            return False
+    return True
 
 
 def _combines_objects(node: Schema) -> bool:

@@ -23,6 +23,12 @@ CURSOR = "\udb73"  # where a continued message ends
 # tells them from <think> and <tool_call>, which clients write on purpose and templates look for.
 _TURN_MARKER = re.compile(r"<[|\uff5c][^<>\s]+>|<[^<>\s]+[|\uff5c]>")
 _UNKNOWN_TOKENS = ("<unk>", "[UNK]")
+# Templates look these up, so they stay whole even in a vocabulary that has, say, <function>.
+_STRUCTURAL_KEYS = frozenset(
+    {"role", "content", "reasoning_content", "thinking", "tool_calls", "tool_call_id", "id"}
+    | {"function", "name", "description", "arguments", "parameters"}
+    | {"type", "properties", "required", "items", "enum"}
+)
 
 
 class PromptTokenizer:
@@ -85,7 +91,7 @@ class PromptTokenizer:
     def _protect_key(self, key: str) -> Any:
         # Some templates write a schema's keys as tags.
         for tag in (f"<{key}>", f"</{key}>"):
-            if tag in self._special:
+            if tag in self._special and key not in _STRUCTURAL_KEYS:
                 return key[:1] + (_TYPED if tag in self.control else _SPLIT) + key[1:]
         return self._protect(key)
 

@@ -33,7 +33,7 @@ def alternatives(schema: Any, root: Schema) -> list[Schema]:
         node = pending.pop()
         node = dict(node) if isinstance(node, dict) else {}
         if isinstance(reference := node.pop("$ref", None), str):
-            pending.append(_merge(_follow(reference, root), node))
+            pending.append(_merge(follow(reference, root), node))
         elif isinstance(parts := node.pop("allOf", None), list) and parts:
             pending.append({**_merge(parts[0], node), "allOf": parts[1:]})
         elif isinstance(options := node.pop("anyOf", None) or node.pop("oneOf", None), list):
@@ -83,7 +83,10 @@ def _refuse(constant: str) -> NoReturn:
     raise ValueError(f"{constant} is not JSON")
 
 
-def _follow(reference: str, root: Schema) -> Any:
+def follow(reference: str, root: Schema) -> Any:
+    """What a `$ref` into the same schema points at; None if nothing."""
+    if not (reference == "#" or reference.startswith("#/")):
+        return None
     node: Any = root
     for step in reference.split("/")[1:]:
         key = step.replace("~1", "/").replace("~0", "~")

@@ -1,0 +1,73 @@
+"""Tries a client's grammar in a process of its own, before any engine compiles it.
+
+llguidance overflows its stack on a long chain of rules or references, and spends minutes on some
+small patterns. Neither can be caught or stopped inside the process that it happens in.
+"""
+
+import json
+import signal
+import subprocess
+import sys
+import threading
+import weakref
+from contextlib import suppress
+from functools import lru_cache
+from pathlib import Path
+
+from caravan.actors.grammar import MAX_FORCED_BYTES, describe_error
+
+CPU_LIMIT_S = 0.5
+_MAX_WORKERS = 4
+_REMEMBERED_GRAMMARS = 64
+
+_Worker = subprocess.Popen[str]
+
+
+class GrammarTrials:
+    """Thread-safe. Workers start on demand and stay, so most trials cost a millisecond or two."""
+
+    def __init__(self, vocabulary_size: int, control_tokens: dict[str, int]) -> None:
+        self._setup = json.dumps([vocabulary_size, control_tokens, CPU_LIMIT_S, MAX_FORCED_BYTES])
+        self._idle: list[_Worker] = []
+        self._slots = threading.Semaphore(_MAX_WORKERS)
+        self._fault = lru_cache(_REMEMBERED_GRAMMARS)(self._try)
+        weakref.finalize(self, _close_all, self._idle)
+
+    def check(self, grammar: str) -> None:
+        """Raises ValueError, with the cause, unless an engine can follow the grammar."""
+        if fault := self._fault(grammar):
+            raise ValueError(fault)
+
+    def _try(self, grammar: str) -> str:
+        with self._slots:
+            worker, setup = self._worker()
+            assert worker.stdin is not None
+            assert worker.stdout is not None
+            with suppress(BrokenPipeError):
+                print(*setup, json.dumps(grammar), sep="\n", file=worker.stdin, flush=True)
+            if answer := worker.stdout.readline():
+                self._idle.append(worker)
+                return describe_error(json.loads(answer))
+        _close_all([worker])
+        if worker.returncode == -signal.SIGPROF:
+            return f"it is too complex to compile in {CPU_LIMIT_S} s"
+        if -worker.returncode in (signal.SIGSEGV, signal.SIGBUS, signal.SIGABRT, signal.SIGILL):
+            return "its rules or references are nested too deeply"
+        raise RuntimeError(f"the process that checks grammars ended with {worker.returncode}")
+
+    def _worker(self) -> tuple[_Worker, list[str]]:
+        """A live worker, and the lines that it must be sent first."""
+        with suppress(IndexError):
+            while (worker := self._idle.pop()).poll() is not None:
+                _close_all([worker])
+            return worker, []
+        command = [sys.executable, "-P", str(Path(__file__).with_name("trial_worker.py"))]
+        pipe = subprocess.PIPE
+        return subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True), [self._setup]
+
+
+def _close_all(workers: list[_Worker]) -> None:
+    for worker in workers:
+        worker.kill()
+        with suppress(BrokenPipeError), worker:  # closes its pipes and waits for it
+            pass

@@ -1,41 +1,33 @@
 """The ASGI application: every route, on any gateway."""
 
-from typing import Any
+from functools import cache
+from importlib.metadata import version
 
 from fastapi import FastAPI
+from fastapi_offline import FastAPIOffline
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import Response
 
-from caravan.deploy.api import chat_completions, completions
+from caravan.deploy.api.endpoints import ENDPOINTS
 from caravan.deploy.api.errors import ApiError
+from caravan.deploy.api.openapi import with_endpoints
 from caravan.deploy.api.request_id import RequestIdMiddleware
 from caravan.deploy.api.served import Catalog, ServedModel
-from caravan.deploy.api.service import Endpoint, Service, generating
+from caravan.deploy.api.service import Service
 from caravan.deploy.api.status import status_routes
 from caravan.deploy.api.transport import error_response
 from caravan.deploy.gateway import Gateway, RefusedError
 
-ENDPOINTS: list[Endpoint[Any]] = [
-    generating(
-        "/v1/chat/completions",
-        "OpenAI chat completions",
-        chat_completions.ChatBody,
-        chat_completions.plan,
-        chat_completions.ChatReply,
-    ),
-    generating(
-        "/v1/completions",
-        "OpenAI text completions",
-        completions.CompletionBody,
-        completions.plan,
-        completions.CompletionReply,
-    ),
-]
-
 
 def create_app(models: list[ServedModel], gateway: Gateway) -> FastAPI:
-    app = FastAPI(title="Caravan", docs_url=None, redoc_url=None)
+    app = FastAPIOffline(
+        title="Caravan",
+        version=version("llama-caravan"),
+        redoc_url=None,
+        static_url="/docs/static",
+        swagger_ui_parameters={"validatorUrl": None},  # it would send the spec to swagger.io
+    )
     catalog = Catalog(models)
     service = Service(catalog, gateway)
     for endpoint in ENDPOINTS:
@@ -44,6 +36,8 @@ def create_app(models: list[ServedModel], gateway: Gateway) -> FastAPI:
     for kind in (ApiError, RefusedError, HTTPException):
         app.add_exception_handler(kind, _on_error)
     app.add_middleware(RequestIdMiddleware)
+    own_spec = app.openapi
+    app.openapi = cache(lambda: with_endpoints(own_spec(), ENDPOINTS))  # type: ignore[method-assign]
     return app
 
 

@@ -7,10 +7,11 @@ from msgspec import Struct
 
 from caravan.cluster.text.replies import CallStart, Content, Delta, Reasoning
 from caravan.deploy.api import conversation
+from caravan.deploy.api.blocks import blocks_of
 from caravan.deploy.api.choice import Choice, Update
-from caravan.deploy.api.conversation import Effort, Name, Part, Thinking, Turn
+from caravan.deploy.api.conversation import Effort, Name, Part, Thinking
 from caravan.deploy.api.errors import ApiError, Json
-from caravan.deploy.api.generation import encode, new_id
+from caravan.deploy.api.generation import new_id
 from caravan.deploy.api.job import Amount, Job, TopLogprobs
 from caravan.deploy.api.logprobs import chat_logprobs
 from caravan.deploy.api.openai import OpenAIBody, OpenAIReply
@@ -22,6 +23,7 @@ class Function(Struct):
     name: Name
     description: str | None = None
     parameters: Json | None = None
+    strict: bool | None = None
 
 
 class Tool(Struct):
@@ -83,8 +85,8 @@ def plan(body: ChatBody, model: ServedModel, context_tokens: int) -> Job:
     request = ChatRequest(
         messages=[_message(m, f"messages[{i}]") for i, m in enumerate(body.messages)],
         tools=[
-            conversation.function_tool(function.name, function.description, function.parameters)
-            for function in (tool.function for tool in body.tools)
+            conversation.function_tool(f.name, f.description, f.parameters, f.strict)
+            for f in (tool.function for tool in body.tools)
         ],
         tool_choice=choice if isinstance(choice, str) else Named(choice.function.name),
         parallel_tool_calls=body.parallel_tool_calls,
@@ -128,19 +130,16 @@ def _message(message: Message, field: str) -> Json:
     text = conversation.flatten(message.content, f"{field}.content")
     result = conversation.text_message(message.role, text)
     if message.tool_calls:
-        result["tool_calls"] = [_past_call(call) for call in message.tool_calls]
+        result["tool_calls"] = [
+            conversation.tool_call(call.id or "", call.function.name, call.function.arguments or {})
+            for call in message.tool_calls
+        ]
     optional = {
         "name": message.name,
         "tool_call_id": message.tool_call_id,
         "reasoning_content": message.reasoning_content or message.reasoning,
     }
     return result | {name: value for name, value in optional.items() if value}
-
-
-def _past_call(call: ToolCall) -> Json:
-    arguments = call.function.arguments or {}
-    text = arguments if isinstance(arguments, str) else encode(arguments).decode()
-    return conversation.tool_call(call.id or "", call.function.name, text)
 
 
 class ChatReply(OpenAIReply):
@@ -166,15 +165,15 @@ class ChatReply(OpenAIReply):
         return self.document([self._whole_choice(update) for update in updates])
 
     def _whole_choice(self, update: Update) -> Json:
-        turn = Turn.of(update.deltas)
-        message: Json = {"role": "assistant", "content": turn.content}
-        if turn.reasoning:
-            message["reasoning_content"] = turn.reasoning
-        if turn.calls:
-            message["content"] = turn.content or None
+        blocks = blocks_of(update.deltas)
+        content = "".join(block.text for block in blocks if block.kind == "text")
+        message: Json = {"role": "assistant", "content": content}
+        if reasoning := "".join(block.text for block in blocks if block.kind == "reasoning"):
+            message["reasoning_content"] = reasoning
+        if calls := [block for block in blocks if block.kind == "call"]:
+            message["content"] = content or None
             message["tool_calls"] = [
-                conversation.tool_call(new_id("call_"), call.name, call.arguments)
-                for call in turn.calls
+                conversation.tool_call(new_id("call_"), call.name, call.text) for call in calls
             ]
         return {
             "index": update.choice.index,
@@ -191,8 +190,7 @@ class ChatReply(OpenAIReply):
         )
 
     def _logprobs(self, update: Update) -> Json:
-        vocabulary = self.generation.job.model.vocabulary
-        return {"content": chat_logprobs(vocabulary, update.scored), "refusal": None}
+        return {"content": chat_logprobs(self.generation.job.model, update.scored), "refusal": None}
 
 
 def _delta_fields(delta: Delta) -> Json:

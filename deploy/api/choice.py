@@ -7,7 +7,7 @@ from msgspec import Struct
 
 from caravan.cluster.messages import Logprob, Origin, Progress, Sequence
 from caravan.cluster.text.decoding import Utf8Decoder
-from caravan.cluster.text.replies import CallStart, Content, Delta
+from caravan.cluster.text.replies import CallStart, Content, Delta, Reasoning, merged
 from caravan.cluster.text.stops import StopFilter
 from caravan.deploy.api.job import Job
 
@@ -43,6 +43,7 @@ class Choice:
         self.tokens: list[int] = []
         self.prompt_logprobs: list[Logprob] = []
         self.cached_tokens = 0
+        self.reasoning_tokens = 0
         self.accepted_tokens = 0
         self.rejected_tokens = 0
         self._piece = job.model.piece
@@ -51,6 +52,7 @@ class Choice:
         self._visible = job.chat.visible_tokens if job.chat else frozenset()
         self._show_special = not job.body.skip_special_tokens
         self._parser = job.chat.new_parser() if job.chat else None
+        self._cutoff = job.new_cutoff() if job.new_cutoff else None
         self._decoder = Utf8Decoder()
         self._stops = StopFilter(job.stops)
         self._decoded_chars = 0
@@ -65,37 +67,54 @@ class Choice:
             self.prompt_logprobs = progress.prompt_logprobs
         self.rejected_tokens += progress.rejected_tokens
         known_tokens = len(self.tokens)
-        text = self._read(progress)
-        if self.finish is None and progress.finish is not None:
-            self.finish = "stop" if progress.finish == "stop" else "length"
-        if self.finish:
-            text += self._stops.feed(self._decoder.finish()) + self._stops.finish()
-        self._released_chars += len(text)
-        scored = self._release_scored() if self._held else []
-        return Update(self, self._parse(text), scored, self.tokens[known_tokens:])
-
-    def _read(self, progress: Progress) -> str:
-        """Take tokens up to the one that completes a stop; a target may have run past it."""
-        released = ""
+        deltas: list[Delta] = []
         for i, token in enumerate(progress.tokens):
             self.tokens.append(token)
             self.accepted_tokens += progress.origins[i] in _PREDICTED
-            visible = token in self._visible
-            if token in self._stop_tokens or (token in self._end_tokens and not visible):
-                self.finish, self.stop_string = "stop", self._stop_tokens.get(token)
+            deltas += self._release(self._read(token, progress.logprobs[i : i + 1]))
+            if self.finish:  # a target may have run past it
                 break
-            piece = self._piece(token, special=visible or self._show_special)
-            text = self._decoder.feed(piece)
-            if progress.logprobs:
-                start = self._decoded_chars
-                self._decoded_chars += len(text)
-                end = self._decoded_chars + bool(self._decoder.pending)
-                self._held.append(Scored(token, piece, progress.logprobs[i], start, end))
-            released += self._stops.feed(text)
-            if self._stops.matched is not None:
-                self.finish, self.stop_string = "stop", self._stops.matched
-                break
-        return released
+        if self.finish is None and progress.finish is not None:
+            self.finish = "stop" if progress.finish == "stop" else "length"
+        if self.finish:
+            deltas += self._release(self._stops.feed(self._decoder.finish()) + self._stops.finish())
+            deltas += self._noted(self._parser.finish()) if self._parser else []
+        scored = self._release_scored() if self._held else []
+        deltas = merged(deltas) if len(deltas) > 1 else deltas
+        return Update(self, deltas, scored, self.tokens[known_tokens:])
+
+    def _read(self, token: int, logprobs: list[Logprob]) -> str:
+        """Return the text that the token lets through the stop strings."""
+        if token in self._end_tokens or token in self._stop_tokens:
+            self.finish, self.stop_string = "stop", self._stop_tokens.get(token)
+            return ""
+        piece = self._piece(token, special=self._show_special or token in self._visible)
+        text = self._decoder.feed(piece)
+        if logprobs:
+            start = self._decoded_chars
+            self._decoded_chars += len(text)
+            end = self._decoded_chars + bool(self._decoder.pending)
+            self._held.append(Scored(token, piece, logprobs[0], start, end))
+        if self._cutoff and (kept := self._cutoff(text)) is not None:
+            self.finish, text = "length", text[:kept]
+        text = self._stops.feed(text)
+        if self._stops.matched is not None:
+            self.finish, self.stop_string = "stop", self._stops.matched
+        return text
+
+    def _release(self, text: str) -> list[Delta]:
+        if not text:
+            return []
+        self._released_chars += len(text)
+        return self._noted(self._parser.feed(text)) if self._parser else [Content(text)]
+
+    def _noted(self, deltas: list[Delta]) -> list[Delta]:
+        for delta in deltas:
+            if isinstance(delta, Reasoning):
+                self.reasoning_tokens = len(self.tokens)
+            elif isinstance(delta, CallStart):
+                self.has_calls = True
+        return deltas
 
     def _release_scored(self) -> list[Scored]:
         scored = []
@@ -106,17 +125,6 @@ class Choice:
             cut.piece = _first_chars(cut.piece, self._released_chars - cut.start)
             scored.append(cut)
         return scored
-
-    def _parse(self, text: str) -> list[Delta]:
-        if self._parser is None:
-            return [Content(text)] if text else []
-        deltas = self._parser.feed(text) if text else []
-        if self.finish:
-            deltas = [*deltas, *self._parser.finish()]
-        for delta in deltas:
-            if isinstance(delta, CallStart):
-                self.has_calls = True
-        return deltas
 
 
 def _first_chars(piece: bytes, chars: int) -> bytes:

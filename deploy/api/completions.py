@@ -17,6 +17,7 @@ from caravan.deploy.api.prompts import (
     split_prompts,
 )
 from caravan.deploy.api.served import ServedModel
+from caravan.deploy.chat.model import ChatError
 
 _DEFAULT_MAX_TOKENS = 16  # OpenAI's
 
@@ -53,7 +54,10 @@ def plan(body: CompletionBody, model: ServedModel, context_tokens: int) -> Job:
 def raw_grammar(body: ConstrainedBody, model: ServedModel) -> str | None:
     assert model.chat is not None
     constraint = body.constraint()
-    return model.chat.compile(constraint) if constraint else None
+    try:
+        return model.chat.compile(constraint) if constraint else None
+    except ChatError as error:
+        raise ApiError(str(error), error.field) from None
 
 
 def text_of(update: Update) -> str:
@@ -86,9 +90,8 @@ class CompletionReply(OpenAIReply):
         super().__init__(generation)
         job = generation.job
         assert isinstance(job.body, CompletionBody)
-        self._vocabulary = job.model.vocabulary
         self._echoes = [
-            prompt if isinstance(prompt, str) else self._vocabulary.detokenize(prompt, special=True)
+            prompt if isinstance(prompt, str) else job.model.text_of(prompt)
             for prompt in (split_prompts(job.body.prompt, "prompt") if job.body.echo else [])
         ]
         self._not_echoed = {choice.index for choice in generation.choices if self._echoes}
@@ -105,7 +108,7 @@ class CompletionReply(OpenAIReply):
         choice, text, logprobs = update.choice, text_of(update), None
         echo = self._echoes[choice.index // self.generation.job.n] if self._echoes else ""
         if self.generation.job.logprobs is not None:
-            logprobs = completion_logprobs(self._vocabulary, update.scored, len(echo))
+            logprobs = completion_logprobs(self.generation.job.model, update.scored, len(echo))
         if choice.index in self._not_echoed:
             self._not_echoed.remove(choice.index)
             text = echo + text
@@ -118,5 +121,7 @@ class CompletionReply(OpenAIReply):
         }
 
     def _after_prompt(self, choice: Choice, logprobs: Json) -> Json:
-        before = prompt_logprobs(self._vocabulary, choice.sequence.prompt, choice.prompt_logprobs)
+        before = prompt_logprobs(
+            self.generation.job.model, choice.sequence.prompt, choice.prompt_logprobs
+        )
         return {name: before[name] + values for name, values in logprobs.items()}

@@ -1,17 +1,16 @@
 """What the three chat APIs share: a conversation in, reasoning, text and calls out."""
 
 import re
-from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal
 
+import msgspec
 from msgspec import Meta, Struct
 
-from caravan.cluster.text.replies import CallArguments, CallStart, Content, Delta, Reasoning
 from caravan.deploy.api import limits
 from caravan.deploy.api.errors import ApiError, Json, unsupported
-from caravan.deploy.api.prompts import refuse_huge
+from caravan.deploy.api.prompts import check_countable, refuse_huge
 from caravan.deploy.api.served import ServedModel
-from caravan.deploy.chat.model import ChatRequest, PreparedChat
+from caravan.deploy.chat.model import ChatError, ChatRequest, PreparedChat
 
 SomeMessages = Meta(min_length=1, max_length=limits.MESSAGES)
 SomeTools = Meta(max_length=limits.TOOLS)
@@ -30,16 +29,16 @@ class Part(Struct):
 
 
 class Thinking(Struct):
-    type: Literal["enabled", "adaptive", "disabled"]
+    type: Literal["enabled", "adaptive", "between_tools", "disabled"]
 
 
 def flatten(content: str | list[Part] | None, field: str) -> str:
     if content is None or isinstance(content, str):
         return content or ""
-    return "\n".join(_text_of(part, f"{field}[{i}]") for i, part in enumerate(content))
+    return "\n".join(text_of_part(part, f"{field}[{i}]") for i, part in enumerate(content))
 
 
-def _text_of(part: Part, field: str) -> str:
+def text_of_part(part: Part, field: str) -> str:
     if part.type == "refusal":
         return part.refusal or ""
     if part.type not in _TEXT_PARTS:
@@ -55,15 +54,20 @@ def text_message(role: str, text: str | None) -> Json:
     return {"role": "system", "content": _BILLING_LINE.sub("", text or "")}
 
 
-def tool_call(call_id: str, name: str, arguments: str) -> Json:
+def tool_call(call_id: str, name: str, arguments: str | Json) -> Json:
+    if not isinstance(arguments, str):
+        arguments = msgspec.json.encode(arguments).decode()
     return {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
 
 
-def function_tool(name: str, description: str | None, parameters: Json | None) -> Json:
+def function_tool(
+    name: str, description: str | None, parameters: Json | None, strict: bool | None = None
+) -> Json:
     function = {
         "name": name,
-        "description": description or "",
-        "parameters": parameters or {"type": "object", "properties": {}},
+        "description": description,
+        "parameters": parameters,
+        "strict": strict,
     }
     return {"type": "function", "function": function}
 
@@ -78,36 +82,31 @@ def thinking_kwargs(effort: str | None, thinking: Thinking | None = None) -> dic
 
 
 def prepare(
-    model: ServedModel, request: ChatRequest, context_tokens: int, field: str
+    model: ServedModel, request: ChatRequest, context_tokens: int | None, field: str
 ) -> PreparedChat:
+    """Without `context_tokens` the prompt is only for counting, and may be of any length."""
     assert model.chat is not None
     text = "".join(message["content"] or "" for message in request.messages)
-    refuse_huge(model.vocabulary, text, context_tokens, field)
-    return model.chat.prepare(request)
+    if request.tools and request.tool_choice != "none":
+        text += msgspec.json.encode(request.tools).decode()
+    for message in request.messages:
+        text += "".join(call["function"]["arguments"] for call in message.get("tool_calls", ()))
+    if context_tokens is None:
+        check_countable(len(text), field)
+    else:
+        refuse_huge(model.vocabulary, text, context_tokens, field)
+    try:
+        return model.chat.prepare(request)
+    except ChatError as error:
+        raise ApiError(str(error), field if error.field == "messages" else error.field) from None
 
 
-@dataclass
-class Call:
-    name: str
-    arguments: str = ""
-
-
-@dataclass
-class Turn:
-    """A whole reply, sorted by kind."""
-
-    reasoning: str = ""
-    content: str = ""
-    calls: list[Call] = field(default_factory=list)
-
-    @classmethod
-    def of(cls, deltas: list[Delta]) -> "Turn":
-        calls = {d.index: Call(d.name) for d in deltas if isinstance(d, CallStart)}
-        for delta in deltas:
-            if isinstance(delta, CallArguments):
-                calls[delta.index].arguments += delta.text
-        return cls(
-            "".join(d.text for d in deltas if isinstance(d, Reasoning)),
-            "".join(d.text for d in deltas if isinstance(d, Content)),
-            list(calls.values()),
-        )
+def add_assistant(messages: list[Json], key: str, value: str | Json) -> None:
+    """Responses and Messages list a turn's thinking, text and calls apart; templates want one."""
+    if not messages or messages[-1]["role"] != "assistant":
+        messages.append({"role": "assistant", "content": ""})
+    turn = messages[-1]
+    if isinstance(value, str):
+        turn[key] = "\n".join(filter(None, [turn.get(key), value]))
+    else:
+        turn.setdefault(key, []).append(value)

@@ -23,7 +23,7 @@ def event(payload: object) -> bytes:
     return b"data: %b\n\n" % encode(payload)
 
 
-def named_event(name: str, **fields: object) -> bytes:
+def named_event(name: str, /, **fields: object) -> bytes:
     return b"event: %b\ndata: %b\n\n" % (name.encode(), encode({"type": name, **fields}))
 
 
@@ -36,6 +36,8 @@ class Generation:
     def __init__(self, job: Job, context_tokens: int) -> None:
         self.job = job
         self.created = int(time.time())
+        self.started_at = time.monotonic()
+        self.first_event_at = 0.0
         self.sequences: list[Sequence] = job.sequences(context_tokens)
         self.choices = [Choice(i, sequence, job) for i, sequence in enumerate(self.sequences)]
         self.running = {choice.sequence.id: choice for choice in self.choices}
@@ -45,6 +47,7 @@ class Generation:
         if choice is None:  # already on its way when a stop string ended the choice
             return None
         raise_if_failed(progress)
+        self.first_event_at = self.first_event_at or time.monotonic()
         update = choice.advance(progress)
         if choice.finish:
             del self.running[progress.id]
@@ -72,6 +75,7 @@ class Generation:
             "total_tokens": self.prompt_tokens + self.completion_tokens,
             "prompt_tokens_details": {"cached_tokens": self.cached_tokens},
             "completion_tokens_details": {
+                "reasoning_tokens": sum(c.reasoning_tokens for c in self.choices),
                 "accepted_prediction_tokens": sum(c.accepted_tokens for c in self.choices),
                 "rejected_prediction_tokens": sum(c.rejected_tokens for c in self.choices),
             },

@@ -3,11 +3,12 @@
 import hashlib
 import math
 import secrets
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Annotated, Any, ClassVar
 
 import msgspec
-from msgspec import Meta, Struct, structs
+from msgspec import Meta, structs
 
 from caravan.cluster.messages import Sampling, Sequence
 from caravan.deploy.api import limits
@@ -17,7 +18,7 @@ from caravan.deploy.api.prompts import check_tokens
 from caravan.deploy.api.served import ServedModel
 from caravan.deploy.chat.model import PreparedChat
 
-Int32 = Annotated[int, Meta(ge=-(2**31), lt=2**31)]
+Priority = Annotated[int, Meta(ge=-(2**31), lt=2**31, description="Lower goes first.")]
 Amount = Annotated[int, Meta(ge=-1, lt=2**63 - 1, description="-1 means no limit.")]
 Fraction = Annotated[float, Meta(ge=0, le=1)]
 Penalty = Annotated[float, Meta(ge=-2, le=2)]
@@ -84,12 +85,8 @@ class GenerationBody(Body, kw_only=True):
     )
     ignore_eos: bool = False
     skip_special_tokens: bool = True
-    priority: Annotated[Int32, Meta(description="Lower goes first.")] = 0
+    priority: Priority = 0
     cache_salt: Annotated[str, Meta(max_length=1024)] = ""
-
-
-class StreamOptions(Struct):
-    include_usage: bool | None = None
 
 
 @dataclass(kw_only=True)
@@ -108,6 +105,8 @@ class Job:
     prediction: list[int] = field(default_factory=list)
     chat: PreparedChat | None = None  # reads reasoning and tool calls out of the reply
     stops: list[str] = field(default_factory=list)  # beside the body's own
+    # Makes what sees each piece of a choice's text, and ends it by saying how much of one to keep.
+    new_cutoff: Callable[[], Callable[[str], int | None]] | None = None
 
     def __post_init__(self) -> None:
         stop, vocabulary = self.body.stop, self.model.vocabulary

@@ -11,4 +11,4 @@ STOPS = 64
 STOP_CHARS = 1024
 TOP_LOGPROBS = 20
 LOGIT_BIASES = 16_384
-TOKENIZE_CHARS = 4 * 2**20
+TOKENIZED_CHARS = 4_000_000  # for the routes that only count or tokenise

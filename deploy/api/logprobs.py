@@ -1,19 +1,19 @@
 """Logprobs in the two shapes that OpenAI has for them."""
 
-from caravan.actors.llama.vocabulary import Vocabulary
 from caravan.cluster.messages import Logprob
 from caravan.deploy.api.choice import Scored
 from caravan.deploy.api.errors import Json
+from caravan.deploy.api.served import ServedModel
 
 _FLOOR = -9999.0  # JSON has no -inf; this is OpenAI's stand-in
 
 
-def chat_logprobs(vocabulary: Vocabulary, scored: list[Scored]) -> list[Json]:
+def chat_logprobs(model: ServedModel, scored: list[Scored]) -> list[Json]:
     return [
         _entry(item.token, item.piece, item.logprob.value)
         | {
             "top_logprobs": [
-                _entry(token, _alternative(vocabulary, token, item), value)
+                _entry(token, _alternative(model, token, item), value)
                 for token, value in item.logprob.top
             ]
         }
@@ -21,24 +21,24 @@ def chat_logprobs(vocabulary: Vocabulary, scored: list[Scored]) -> list[Json]:
     ]
 
 
-def completion_logprobs(vocabulary: Vocabulary, scored: list[Scored], offset_chars: int) -> Json:
+def completion_logprobs(model: ServedModel, scored: list[Scored], offset_chars: int) -> Json:
     return {
         "tokens": [_spelling(item.piece) for item in scored],
         "token_logprobs": [_finite(item.logprob.value) for item in scored],
-        "top_logprobs": [_top(vocabulary, item) for item in scored],
+        "top_logprobs": [_top(model, item) for item in scored],
         "text_offset": [offset_chars + item.start for item in scored],
     }
 
 
-def prompt_logprobs(vocabulary: Vocabulary, prompt: list[int], logprobs: list[Logprob]) -> Json:
-    scored, chars = [], 0
+def prompt_logprobs(model: ServedModel, prompt: list[int], logprobs: list[Logprob]) -> Json:
+    scored: list[Scored] = []
+    chars = 0
     for token, logprob in zip(prompt, [Logprob(0.0, []), *logprobs], strict=True):
-        start = chars
-        if scored or token != vocabulary.bos or not vocabulary.adds_bos:
-            piece = vocabulary.piece(token, special=True)
+        start, piece = chars, model.piece(token, special=True)
+        if scored or token != model.vocabulary.bos or not model.vocabulary.adds_bos:  # not echoed
             chars += sum(byte & 0xC0 != 0x80 for byte in piece)
-        scored.append(Scored(token, vocabulary.piece(token, special=True), logprob, start, chars))
-    result = completion_logprobs(vocabulary, scored, 0)
+        scored.append(Scored(token, piece, logprob, start, chars))
+    result = completion_logprobs(model, scored, 0)
     result["token_logprobs"][0] = result["top_logprobs"][0] = None  # nothing predicts the first
     return result
 
@@ -52,15 +52,15 @@ def _entry(token: int, piece: bytes, value: float) -> Json:
     return {"id": token, "token": text, "logprob": _finite(value), "bytes": list(piece)}
 
 
-def _alternative(vocabulary: Vocabulary, token: int, chosen: Scored) -> bytes:
-    return chosen.piece if token == chosen.token else vocabulary.piece(token, special=True)
+def _alternative(model: ServedModel, token: int, chosen: Scored) -> bytes:
+    return chosen.piece if token == chosen.token else model.piece(token, special=True)
 
 
-def _top(vocabulary: Vocabulary, item: Scored) -> dict[str, float]:
+def _top(model: ServedModel, item: Scored) -> dict[str, float]:
     """The alternatives, and the chosen token even when it is not among them."""
     top: dict[str, float] = {}
     for token, value in [*item.logprob.top, (item.token, item.logprob.value)]:
-        top.setdefault(_spelling(_alternative(vocabulary, token, item)), _finite(value))
+        top.setdefault(_spelling(_alternative(model, token, item)), _finite(value))
     return top
 
 

@@ -8,10 +8,14 @@ from caravan.deploy.api.constraints import ConstrainedBody
 from caravan.deploy.api.conversation import Part, flatten
 from caravan.deploy.api.errors import Json
 from caravan.deploy.api.generation import Generation, Reply, encode, event, new_id
-from caravan.deploy.api.job import Amount, Choices, StreamOptions
+from caravan.deploy.api.job import Amount, Choices
 from caravan.deploy.api.served import ServedModel
 
 _PREDICTION_CHARS_PER_TOKEN = 8
+
+
+class StreamOptions(Struct):
+    include_usage: bool | None = None
 
 
 class Prediction(Struct):

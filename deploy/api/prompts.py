@@ -63,6 +63,11 @@ def check_tokens(vocabulary: Vocabulary, tokens: list[int], field: str) -> None:
             )
 
 
+def check_countable(chars: int, field: str) -> None:
+    if chars > limits.TOKENIZED_CHARS:
+        raise ApiError(f"is over the limit of {limits.TOKENIZED_CHARS} characters", field)
+
+
 def refuse_huge(vocabulary: Vocabulary, text: str, context_tokens: int, field: str) -> None:
     """Megabytes take seconds to tokenise, so stop as soon as they plainly cannot fit."""
     if len(text) <= max(_ALWAYS_COUNTED_CHARS, 2 * context_tokens):

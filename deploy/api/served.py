@@ -11,6 +11,7 @@ from caravan.actors.llama.model import Model
 from caravan.actors.llama.vocabulary import Vocabulary
 from caravan.actors.specs import Task
 from caravan.deploy.api.errors import ApiError
+from caravan.deploy.api.pairs import PairEncoder
 from caravan.deploy.chat.model import ChatModel
 from caravan.deploy.config import ModelConfig, SamplingDefaults
 from caravan.deploy.errors import UserError
@@ -34,12 +35,16 @@ class ServedModel:
     vocabulary: Vocabulary
     chat: ChatModel | None = None  # every model that generates has one
     sampling: dict[str, Any]  # fields of `Sampling`, for requests that leave them out
-    rerank_template: str | None = None
+    pairs: PairEncoder | None = None  # every reranker has one
 
     @cached_property
     def piece(self) -> Callable[..., bytes]:
         """`Vocabulary.piece` without a native call for each token of each stream."""
         return cache(self.vocabulary.piece)
+
+    def text_of(self, tokens: list[int]) -> str:
+        pieces = (self.piece(token, special=True) for token in tokens)
+        return b"".join(pieces).decode(errors="replace")
 
     @classmethod
     def load(cls, config: ModelConfig, path: Path) -> Self:
@@ -52,7 +57,7 @@ class ServedModel:
             vocabulary=model.vocabulary,
             chat=_load_chat(config, model) if task == "generate" else None,
             sampling=sampling_defaults(config.sampling, model.metadata),
-            rerank_template=model.chat_template("rerank"),
+            pairs=PairEncoder(model.vocabulary, model.metadata) if task == "rerank" else None,
         )
 
 

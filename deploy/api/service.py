@@ -11,12 +11,11 @@ from starlette.responses import Response
 
 from caravan.actors.specs import Task
 from caravan.deploy.api.body import B, parse, read_bytes
-from caravan.deploy.api.errors import ApiError
+from caravan.deploy.api.errors import Json
 from caravan.deploy.api.generation import Generation, Reply
 from caravan.deploy.api.job import GenerationBody, Job
 from caravan.deploy.api.served import Catalog, ServedModel
 from caravan.deploy.api.transport import ReplyResponse, StreamResponse, error_response
-from caravan.deploy.chat.model import ChatError
 from caravan.deploy.gateway import Gateway
 
 G = TypeVar("G", bound=GenerationBody)
@@ -39,7 +38,9 @@ class Endpoint(Generic[B]):
     summary: str
     body: type[B]
     prepare: Callable[[B, Target], Response]  # may block
-    task: Task | None = None  # None takes any model and needs no replica
+    task: Task | None  # None takes any model
+    example: Json
+    needs_replica: bool = True
 
 
 def generating(
@@ -48,13 +49,14 @@ def generating(
     body: type[G],
     plan: Callable[[G, ServedModel, int], Job],
     reply: Callable[[Generation], Reply],
+    example: Json,
 ) -> Endpoint[G]:
     def prepare(request: G, target: Target) -> Response:
         job = plan(request, target.model, target.context_tokens)
         respond = StreamResponse if request.stream else ReplyResponse
         return respond(target.gateway, reply(Generation(job, target.context_tokens)))
 
-    return Endpoint(path, summary, body, prepare, "generate")
+    return Endpoint(path, summary, body, prepare, "generate", example)
 
 
 class Service:
@@ -71,8 +73,6 @@ class Service:
                 return await self._respond(endpoint, await read_bytes(request))
             except ClientDisconnect:
                 return Response(status_code=499)
-            except ChatError as error:
-                return error_response(ApiError(str(error), error.field), endpoint.path)
             except Exception as error:
                 return error_response(error, endpoint.path)
 
@@ -85,6 +85,8 @@ class Service:
         else:
             threads, body = self._ordinary, parse(data, endpoint.body)
         model = self._catalog.find(body.model, endpoint.task)
-        context_tokens = await self._gateway.context_tokens(model.name) if endpoint.task else 0
+        context_tokens = 0
+        if endpoint.needs_replica:
+            context_tokens = await self._gateway.context_tokens(model.name)
         target = Target(self._gateway, model, context_tokens)
         return await in_thread(threads, endpoint.prepare, body, target)

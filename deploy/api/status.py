@@ -68,5 +68,7 @@ def _card(name: str, model: ServedModel, targets: list[ReplicaStatus], created: 
         # What Anthropic's clients expect of the same route.
         "type": "model",
         "display_name": name,
+        "lifecycle": "active",
+        "max_input_tokens": context_tokens,
         "created_at": time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(created)),
     }

@@ -5,6 +5,7 @@ import logging
 import traceback
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from functools import partial
 from time import monotonic
 from urllib.parse import quote
 
@@ -50,7 +51,7 @@ class RunResponse(Response, ABC):
 
     def __init__(self, gateway: Gateway, model: str, sequences: list[Sequence]) -> None:
         super().__init__()
-        self._start = lambda: gateway.start(model, sequences)
+        self._start = partial(gateway.start, model, sequences)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:

@@ -3,17 +3,27 @@
 import json
 import socket
 import threading
-import time
 from contextlib import contextmanager
 
 import uvicorn
+
+from tests.support.server import wait_until
 
 HI = [{"role": "user", "content": "Hi"}]
 # The smallest valid request to each route that generates.
 GENERATING = {
     "/v1/chat/completions": {"messages": HI},
     "/v1/completions": {"prompt": "Hi"},
+    "/v1/responses": {"input": "Hi"},
+    "/v1/messages": {"messages": HI, "max_tokens": 64},
+    "/completion": {"prompt": "Hi"},
 }
+WEATHER = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
+
+
+def call_text(name, **arguments):
+    """A call as the generic format and Qwen3 write it."""
+    return f"<tool_call>\n{json.dumps({'name': name, 'arguments': arguments})}\n</tool_call>"
 
 
 @contextmanager
@@ -31,13 +41,6 @@ def listening(app):
         finally:
             server.should_exit = True
             thread.join()
-
-
-def wait_until(condition):
-    deadline = time.monotonic() + 30
-    while not condition():
-        assert time.monotonic() < deadline, "the condition never came true"
-        time.sleep(0.005)
 
 
 def events_of(response):

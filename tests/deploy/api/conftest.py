@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import anthropic
 import httpx
 import openai
@@ -6,14 +8,22 @@ import pytest
 from caravan.actors.grammar import GrammarCompiler
 from caravan.deploy.api.app import create_app
 from caravan.deploy.api.served import ServedModel
+from caravan.deploy.chat.model import ChatModel
 from caravan.deploy.config import ModelConfig
 from tests.support.api import listening
 from tests.support.gateway import ScriptedGateway
+from tests.support.templates import real_template
 
 
 @pytest.fixture(scope="session")
 def served(small_model):
     return ServedModel.load(ModelConfig(model=str(small_model), name="small"), small_model)
+
+
+@pytest.fixture(scope="session")
+def thinker(served):
+    """The same vocabulary under a template that has tools and thinking."""
+    return replace(served, chat=ChatModel(served.vocabulary, real_template("Qwen-Qwen3-0.6B")))
 
 
 @pytest.fixture(scope="session")

@@ -1,0 +1,169 @@
+"""From a Responses request to a job."""
+
+import base64
+from typing import Annotated, Any, ClassVar, Literal
+
+from msgspec import Struct
+
+from caravan.deploy.api import conversation, limits
+from caravan.deploy.api.constraints import Format
+from caravan.deploy.api.conversation import Effort, Part, add_assistant, flatten
+from caravan.deploy.api.errors import ApiError, Json, unsupported
+from caravan.deploy.api.job import Amount, GenerationBody, Job
+from caravan.deploy.api.responses.tools import Offered, ResponsesTool, by_flat_name, flat_name
+from caravan.deploy.api.served import ServedModel
+from caravan.deploy.chat.request import ChatRequest, Named, ToolChoice
+
+_PACKED = "caravan:"
+# Items that tools of OpenAI's own left in a history, and those that only bring tools.
+_SKIPPED_ENDINGS = ("_call", "_output", "_tools", "_approval_request", "_approval_response")
+
+
+class Item(Struct):
+    type: str | None = None
+    role: Literal["system", "developer", "user", "assistant"] | None = None
+    content: str | list[Part] | None = None
+    summary: list[Part] | None = None
+    encrypted_content: str | None = None
+    call_id: str | None = None
+    name: str | None = None
+    namespace: str | None = None
+    arguments: str | Json | None = None
+    input: str | None = None
+    output: str | list[Part] | Json | None = None
+    tools: list[ResponsesTool] | None = None
+
+
+class ChosenTool(Struct, omit_defaults=True):
+    type: Literal["function", "custom"]
+    name: str
+    namespace: str | None = None
+
+
+class ReasoningOptions(Struct):
+    effort: Effort | None = None
+
+
+class TextOptions(Struct):
+    format: Format | None = None
+
+
+class ResponsesBody(GenerationBody, kw_only=True):
+    refused: ClassVar[dict[str, tuple[Any, ...]]] = GenerationBody.refused | {
+        "background": (False,),
+        "conversation": (),
+        "previous_response_id": (),
+        "prompt": (),
+        "top_logprobs": (0,),
+    }
+
+    input: str | Annotated[list[Item], conversation.SomeMessages]
+    instructions: str | None = None
+    max_output_tokens: Amount | None = None
+    tools: Annotated[list[ResponsesTool], conversation.SomeTools] | None = None
+    tool_choice: Literal["auto", "none", "required"] | ChosenTool = "auto"
+    parallel_tool_calls: bool = True
+    reasoning: ReasoningOptions | None = None
+    text: TextOptions | None = None
+    include: list[str] | None = None
+    metadata: dict[str, str] | None = None
+    chat_template_kwargs: Json | None = None
+
+    def items(self) -> list[Item]:
+        return (
+            [Item(role="user", content=self.input)] if isinstance(self.input, str) else self.input
+        )
+
+    def offered(self) -> dict[str, Offered]:
+        """Codex lists its tools in an item of the input."""
+        in_items = [tool for item in self.items() for tool in item.tools or ()]
+        offered = by_flat_name([*(self.tools or ()), *in_items])
+        if len(offered) > limits.TOOLS:
+            raise ApiError(f"there are more than the limit of {limits.TOOLS}", "tools")
+        return offered
+
+
+def pack_reasoning(text: str) -> str:
+    """Some clients send back only `encrypted_content`. Nothing here is secret from them."""
+    return _PACKED + base64.b64encode(text.encode()).decode()
+
+
+def plan(body: ResponsesBody, model: ServedModel, context_tokens: int) -> Job:
+    if "message.output_text.logprobs" in (body.include or ()):
+        raise unsupported("include", "message.output_text.logprobs")
+    answer = body.text and body.text.format
+    kwargs = conversation.thinking_kwargs(body.reasoning.effort if body.reasoning else None)
+    request = ChatRequest(
+        messages=_messages(body),
+        tools=[offered.as_function(name) for name, offered in body.offered().items()],
+        tool_choice=_tool_choice(body.tool_choice),
+        parallel_tool_calls=body.parallel_tool_calls,
+        template_kwargs=kwargs | (body.chat_template_kwargs or {}),
+        constraint=answer.constraint("text.format") if answer else None,
+    )
+    chat = conversation.prepare(model, request, context_tokens, "input")
+    return Job(
+        model=model,
+        body=body,
+        prompts=[chat.prompt],
+        prompt_field="input",
+        max_tokens=body.max_output_tokens,
+        grammar=chat.grammar,
+        chat=chat,
+    )
+
+
+def _tool_choice(choice: Literal["auto", "none", "required"] | ChosenTool) -> ToolChoice:
+    return choice if isinstance(choice, str) else Named(flat_name(choice.namespace, choice.name))
+
+
+def _messages(body: ResponsesBody) -> list[Json]:
+    messages: list[Json] = []
+    for i, item in enumerate(body.items() if body.input else []):
+        _add_item(messages, item, f"input[{i}]")
+    if not messages:
+        raise ApiError("must not be empty", "input")
+    if body.instructions:
+        messages.insert(0, conversation.text_message("system", body.instructions))
+    return messages
+
+
+def _add_item(messages: list[Json], item: Item, field: str) -> None:
+    match item.type or "message":
+        case "message":
+            if item.role is None or item.content is None:
+                raise ApiError("a message needs a role and content", field)
+            text = flatten(item.content, f"{field}.content")
+            if item.role == "assistant":
+                add_assistant(messages, "content", text)
+            else:
+                messages.append(conversation.text_message(item.role, text))
+        case "reasoning":
+            if text := _reasoning(item, field):
+                add_assistant(messages, "reasoning_content", text)
+        case "function_call" | "custom_tool_call":
+            if not item.name:
+                raise ApiError("this field is required", f"{field}.name")
+            custom = item.type == "custom_tool_call"
+            arguments = {"input": item.input or ""} if custom else item.arguments or {}
+            name = flat_name(item.namespace, item.name)
+            call = conversation.tool_call(item.call_id or "", name, arguments)
+            add_assistant(messages, "tool_calls", call)
+        case "function_call_output" | "custom_tool_call_output":
+            if isinstance(item.output, dict):
+                raise ApiError("must be text or a list of parts", f"{field}.output")
+            result = conversation.text_message("tool", flatten(item.output, f"{field}.output"))
+            messages.append(result | {"tool_call_id": item.call_id})
+        case other if not other.endswith(_SKIPPED_ENDINGS):
+            raise unsupported(f"{field}.type", f"an item of type {other!r}")
+
+
+def _reasoning(item: Item, field: str) -> str:
+    if item.content:
+        return flatten(item.content, f"{field}.content")
+    if item.encrypted_content and item.encrypted_content.startswith(_PACKED):
+        try:
+            return base64.b64decode(item.encrypted_content.removeprefix(_PACKED)).decode()
+        except ValueError:
+            raise ApiError("is damaged", f"{field}.encrypted_content") from None
+    return flatten(item.summary, f"{field}.summary")

@@ -26,9 +26,10 @@ class DraftActor(EngineActor[EngineSpec]):
 
     async def draft(self, payload: bytes) -> bytes:
         """Calls that arrive during a turn are drafted together in the next."""
-        call = _decode(payload), self._loop.create_future()
-        self._worker.post(lambda: self._waiting.append(call))
-        return await call[1]
+        reply: asyncio.Future[bytes] = self._loop.create_future()
+        request = _decode(payload)
+        self._worker.post(lambda: self._waiting.append((request, reply)))
+        return await reply
 
     async def drain(self, timeout_s: float) -> None:
         """Nothing is lost with a drafter."""

@@ -140,8 +140,8 @@ class TargetActor(EngineActor[TargetSpec]):
         with contextlib.suppress(*UNREACHABLE):
             async with asyncio.timeout(_FETCH_TIMEOUT_S):
                 tokens = sequence.prompt + sequence.output
-                saved: Saved | None
-                saved = await (await find(donor)).export.remote(sequence.cache_salt, tokens)
+                actor = await find(donor)
+                saved: Saved | None = await actor.export.remote(sequence.cache_salt, tokens)
                 return saved
         return None
 

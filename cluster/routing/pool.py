@@ -1,6 +1,7 @@
 """One model's targets: what each holds, how busy it is, and which would serve an ask soonest."""
 
 from typing import NamedTuple
+from zlib import crc32
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,7 +15,8 @@ _MOVE_BYTES_PER_MS = 200_000.0  # save, object store, network and restore togeth
 _MOVE_OVERHEAD_MS = 20.0
 
 # Rows of the table, which has a column for each target. Reservations add to the first three.
-_SEQUENCES, _CELLS, _OWED, _SEATS, _TOTAL, _CACHED, _CTX, _STEP_MS, _TOKEN_MS, _READY = range(10)
+_SEQUENCES, _CELLS, _OWED, _SEATS, _TOTAL, _CACHED = range(6)
+_CTX, _STEP_MS, _TOKEN_MS, _KIND, _READY = range(6, 11)
 
 
 class _Reservation(NamedTuple):
@@ -38,7 +40,7 @@ class Pool:
         self._policy = policy
         self._targets: dict[str, _Target] = {}
         self._columns: list[_Target | None] = []
-        self._table: Floats = np.zeros((10, 0))
+        self._table: Floats = np.zeros((_READY + 1, 0))
         self._reserved: Floats = np.zeros((3, 0))
         self._holders: dict[int, int] = {}  # block hash -> a bit for each target that has it
         self._reservations: dict[str, _Reservation] = {}  # oldest first
@@ -71,6 +73,7 @@ class Pool:
             status.ctx_size,
             report.step_ms,
             report.token_ms,
+            crc32(report.fingerprint.encode()),  # a hint: the target checks the whole of it
             status.state == "ready",
         )
         return target.in_step
@@ -121,38 +124,37 @@ class Pool:
         if not able.any():
             return None
 
-        fetches, donor = np.zeros(len(able), bool), None
+        donor = self._columns[int(cached.argmax())] if cached.any() else None
         if self._policy == "round-robin":
             cost = (np.arange(len(able)) - self._turn - 1.0) % len(able)
         elif self._policy == "least-loaded":
             cost = load
         else:
             prefill_ms = missing * table[_TOKEN_MS]
-            if cached.any():
-                donor, fetch_ms = self._fetch_ms(ask, cached)
-                fetches = fetch_ms < prefill_ms
-                prefill_ms = np.minimum(prefill_ms, fetch_ms)
+            if donor is not None:
+                # A target announces a prompt before it has computed it.
+                held = max(0.0, cached[donor.column] - owed[donor.column])
+                prefill_ms = np.minimum(prefill_ms, self._fetch_ms(ask, donor, held))
             step_ms = table[_STEP_MS] + sequences * table[_TOKEN_MS]
-            # Our prefill holds up those who are there, and a full cache preempts or evicts.
-            cost = prefill_ms * (1 + np.minimum(sequences, 4) / 2) + owed * table[_TOKEN_MS]
+            # Prefill counts for its own wait, for the device's time, and for those it holds up.
+            cost = prefill_ms * (2 + np.minimum(sequences, 4) / 2) + owed * table[_TOKEN_MS]
+            # A full cache preempts, and a cache of idle prefixes evicts.
             cost += (1 + ask.output_tokens) * step_ms * (1 + load * load)
             cost *= 1 + 0.05 * table[_CACHED] / table[_TOTAL]
-        while True:
-            column = self._turn = int(np.where(able, cost, np.inf).argmin())
-            target = self._columns[column]
-            assert target is not None
-            if donor is None or not fetches[column] or self._compatible(donor, target):
-                break
-            fetches[column] = False
-            cost[column] += missing[column] * table[_TOKEN_MS, column]
+        column = self._turn = int(np.where(able, cost, np.inf).argmin())
+        target = self._columns[column]
+        assert target is not None
 
         promised = ask.hashes[int(cached[column]) // BLOCK_TOKENS :] if self._policy == "kv" else []
         self._announce(target, promised)
         taken = ask.sequences, int(needed[column]), int(missing[column])
         self._reserved[:, column] += taken
         self._reservations[ask.id] = _Reservation(target, taken, promised, now_ms + _RESERVATION_MS)
-        source = donor.report.status.id if donor is not None and fetches[column] else None
-        return Assignment(target.report.status.id, source)
+        if donor is not None and donor is not target:
+            fetch_ms = self._fetch_ms(ask, donor, cached[donor.column])[column]
+            if fetch_ms < missing[column] * table[_TOKEN_MS, column]:
+                return Assignment(target.report.status.id, donor.report.status.id)
+        return Assignment(target.report.status.id)
 
     def _cached_tokens(self, ask: Ask) -> Floats:
         """How much of the prompt each target holds."""
@@ -174,21 +176,13 @@ class Pool:
         packed = np.frombuffer(bits.to_bytes(n // 8 + 1, "little"), np.uint8)
         return np.unpackbits(packed, count=n, bitorder="little").view(np.bool_)
 
-    def _fetch_ms(self, ask: Ask, cached: Floats) -> tuple[_Target, Floats]:
-        """The best cache, and each target's time to get the prompt's KV with its help."""
-        owed = self._table[_OWED] + self._reserved[_OWED]
-        column = int((cached - owed / (1 + owed)).argmax())
-        donor = self._columns[column]
-        assert donor is not None
-        # What the donor has announced it may still have to compute.
-        wait_ms = donor.report.step_ms + owed[column] * donor.report.token_ms
-        move_ms = cached[column] * donor.report.bytes_per_cell / _MOVE_BYTES_PER_MS
-        rest_ms = (ask.prompt_tokens - cached[column]) * self._table[_TOKEN_MS]
-        return donor, rest_ms + (_MOVE_OVERHEAD_MS + wait_ms + move_ms)
-
-    @staticmethod
-    def _compatible(donor: _Target, target: _Target) -> bool:
-        return donor.report.fingerprint == target.report.fingerprint
+    def _fetch_ms(self, ask: Ask, donor: _Target, held_tokens: float) -> Floats:
+        """Each target's time to have the prompt's KV, if the donor sends what it holds."""
+        move_ms = held_tokens * donor.report.bytes_per_cell / _MOVE_BYTES_PER_MS
+        move_ms += _MOVE_OVERHEAD_MS + donor.report.step_ms
+        rest_ms = (ask.prompt_tokens - held_tokens) * self._table[_TOKEN_MS]
+        compatible = self._table[_KIND] == self._table[_KIND, donor.column]
+        return np.where(compatible, move_ms + rest_ms, np.inf)
 
     def _join(self, report: Report) -> _Target:
         if None not in self._columns:

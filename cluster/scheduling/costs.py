@@ -78,14 +78,18 @@ def _features(shape: Shape) -> Floats:
 class CostCurve:
     def __init__(self) -> None:
         self.observations = 0
+        self._last: Floats = _features(Shape(1, 1))[0]
         self._start(10.0)
 
     def predict_ms(self, shape: Shape, optimism: float = 0.0) -> Floats:
-        """Expected times, less `optimism` standard deviations of their ratio to the first."""
+        """Expected times, less `optimism` standard deviations.
+
+        The doubt is about a shape's ratio to the last one seen, so trying the shape removes it.
+        """
         rows = _features(shape)
         expected: Floats = np.maximum(rows @ self._mean, 1e-3)
         if optimism:
-            apart = rows - np.outer(expected / expected[0], rows[0])
+            apart = rows - np.outer(expected / max(self._last @ self._mean, 1e-3), self._last)
             doubt = np.sqrt(np.abs(((apart @ self._covariance) * apart).sum(axis=1)))
             expected = np.maximum(expected - optimism * doubt, expected / 2)
         return expected
@@ -98,7 +102,7 @@ class CostCurve:
         return max(1e-4, float(self._mean[0] / tokens + self._mean[1] + self._mean[5] * tokens))
 
     def observe(self, shape: Shape, elapsed_ms: float) -> None:
-        row = _features(shape)[0]
+        row = self._last = _features(shape)[0]
         elapsed_ms = max(elapsed_ms, 1e-3)
         if not self.observations:
             self._start(elapsed_ms / float(row @ _PRIOR_MEAN))

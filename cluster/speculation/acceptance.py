@@ -18,10 +18,13 @@ def probability_bin(probability: float) -> int:
 class Rate:
     """A chance of success: a prior that recent tries outweigh."""
 
-    def __init__(self, prior: float, memory_tries: float = _MEMORY_TRIES) -> None:
+    def __init__(
+        self, prior: float, memory_tries: float = _MEMORY_TRIES, credit_tries: float = 0.0
+    ) -> None:
+        """`credit_tries` agree with the prior, and unlike it are forgotten."""
         self.prior = self.chance = prior
         self._memory_tries = memory_tries
-        self._hits = self._tries = 0.0
+        self._hits, self._tries = prior * credit_tries, credit_tries
 
     @property
     def doubt(self) -> float:
@@ -49,7 +52,8 @@ class Acceptance:
         middles = [(index + 0.5) / PROBABILITY_BINS for index in range(PROBABILITY_BINS)]
         self.drafted = _by_probability(0.1 + 0.88 * middle for middle in middles)
         self.runner_up = _by_probability(min(middle + 0.03, 0.35) for middle in middles)
-        self.model = Rate(0.7)  # of any drafted token, before its probability is known
+        # Of any drafted token, before its probability is known. A few early misses prove nothing.
+        self.model = Rate(0.7, credit_tries=8)
         edges = [1, 2, 3, 4, 6, 9, 16, LONGEST_MATCH_TOKENS]
         rates = [Rate(prior) for prior in (0.15, 0.35, 0.5, 0.6, 0.75, 0.85, 0.92, 0.96)]
         self._by_length = [

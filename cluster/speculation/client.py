@@ -17,6 +17,7 @@ _DEADLINE_FACTOR = 3.0
 _DEADLINE_SLACK_MS = 100.0
 _RETRY_MS = 1000.0
 _ROUND_TRIP_MS = 2.0
+_LONGEST_TRUST_STEPS = 1000
 _FIRST_GUESS = 0.1  # a draft model's time as a part of the target's, until it reports its own
 
 
@@ -48,16 +49,22 @@ class DraftClient:
         self._finished: list[str] = []
         self._call: Call | None = None
         self._sent_ms = self._due_ms = self._retry_ms = 0.0
-        self._round_trip_ms = _ROUND_TRIP_MS
-        self._reported: tuple[float, float] | None = None
+        self._measured = DraftCosts(_ROUND_TRIP_MS, 0.0, 0.0)
+        self._replies = 0
+        self._trust = 0.0  # in what was measured, where it is worse than our first guess
 
     @property
     def free(self) -> bool:
         return self._call is None and self._clock_ms() >= self._retry_ms
 
     def costs(self, target_step_ms: float, target_token_ms: float) -> DraftCosts:
-        guess = _FIRST_GUESS * target_step_ms, _FIRST_GUESS * target_token_ms
-        return DraftCosts(self._round_trip_ms, *(self._reported or guess))
+        guess = DraftCosts(
+            _ROUND_TRIP_MS, _FIRST_GUESS * target_step_ms, _FIRST_GUESS * target_token_ms
+        )
+        if not self._replies:
+            return guess
+        pairs = zip(self._measured, guess, strict=True)
+        return DraftCosts(*(min(ms, hope + self._trust * (ms - hope)) for ms, hope in pairs))
 
     def backlog_tokens(self, sequence: Live) -> int:
         """What the drafter has yet to read. It has probably cached what the target had."""
@@ -98,20 +105,25 @@ class DraftClient:
         `at_once` says that nothing has happened since `send`, so the wait is the drafter's doing.
         """
         if self._call is None:
-            # A round trip measured at a bad moment must not put speculation off for good.
-            self._round_trip_ms += 0.002 * min(0.0, _ROUND_TRIP_MS - self._round_trip_ms)
+            # Times measured at a bad moment must not put speculation off for good.
+            self._trust *= 1 - 1 / min(_LONGEST_TRUST_STEPS, 10 * (1 + self._replies))
             return []
         try:
             reply = self._call(max(0.0, self._due_ms - self._clock_ms()))
         except DrafterError:
             self._call, self._retry_ms = None, self._clock_ms() + _RETRY_MS
             return []
+        round_trip_ms = self._measured.round_trip_ms
         if at_once:
             idle_ms = self._clock_ms() - self._sent_ms - (reply.busy_ms if reply else 0.0)
-            self._round_trip_ms += 0.05 * (idle_ms - self._round_trip_ms)
+            round_trip_ms += 0.1 * (idle_ms - round_trip_ms)
+            self._measured = self._measured._replace(round_trip_ms=round_trip_ms)
         if reply is None:
             return []
-        self._call, self._reported = None, (reply.step_ms, reply.token_ms)
+        self._call = None
+        if any(drafted.guesses for drafted in reply.drafts):
+            self._measured = DraftCosts(round_trip_ms, reply.step_ms, reply.token_ms)
+            self._replies, self._trust = self._replies + 1, 1.0
         drafts = [drafted for drafted in reply.drafts if drafted.id in self._known]
         for drafted in drafts:
             self._backlog[drafted.id] = drafted.backlog_tokens

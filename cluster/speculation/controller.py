@@ -8,6 +8,7 @@ maximises tokens per second in the long run, and zero is a normal answer.
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from caravan.cluster.arrays import Floats, Ints
 from caravan.cluster.scheduling.costs import CostCurve, Shape
@@ -27,7 +28,7 @@ class Load(NamedTuple):
     ragged: bool
     budget_tokens: int  # of guesses
 
-    def shape(self, extra_tokens: Ints, ragged: "np.ndarray | bool") -> Shape:
+    def shape(self, extra_tokens: Ints, ragged: NDArray[np.bool_] | bool) -> Shape:
         tokens = self.tokens + extra_tokens
         pairs = tokens * (self.cells / self.sequences)
         masked = (tokens * self.cells - pairs) * ragged
@@ -120,7 +121,7 @@ class GammaController:
         n = load.sequences
         flat = np.concatenate((chances.T.ravel(), branch_chances))
         likeliest = np.argsort(-flat, kind="stable")
-        most = min(np.count_nonzero(flat) + MOST_FILLERS, len(flat), load.budget_tokens)
+        most = min(int(np.count_nonzero(flat)) + MOST_FILLERS, len(flat), load.budget_tokens)
         picks = np.arange(most + 1)
         if most > _EVERY_SIZE_BELOW:
             stride = 4 * (1 + most // 128)

@@ -13,7 +13,7 @@ from caravan.cluster.scheduling.costs import CostCurve
 from caravan.cluster.scheduling.running import Live
 from caravan.cluster.speculation.acceptance import Acceptance, Proposal, Rate, probability_bin
 from caravan.cluster.speculation.client import DraftClient
-from caravan.cluster.speculation.controller import DraftCosts, GammaController, Load, Order
+from caravan.cluster.speculation.controller import Choice, DraftCosts, GammaController, Load, Order
 from caravan.cluster.speculation.lookup import Lookup, OutputStore, as_text
 from caravan.cluster.speculation.messages import Drafted
 from caravan.cluster.speculation.verifier import NO_DRAFT, Draft
@@ -134,10 +134,11 @@ class Speculator:
         options = self._branches(*best[0]) if len(batch) == 1 else []
         if self._gamma:
             share = budget_tokens // len(batch)
-            gammas, taken, verify_ms = [min(len(c), share) for _, c in best], [], np.inf
+            choice = Choice([min(len(chances), share) for _, chances in best], [], np.inf)
         else:
             chances = [chance for chance, _ in options]
-            gammas, taken, verify_ms = self.controller.choose(load, _matrix(best, depth), chances)
+            choice = self.controller.choose(load, _matrix(best, depth), chances)
+        gammas, taken, verify_ms = choice
 
         drafts = []
         for sequence, (proposal, chances), gamma in zip(sequences, best, gammas, strict=True):

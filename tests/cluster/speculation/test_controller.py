@@ -1,0 +1,133 @@
+"""What speculation gains, on the scripted backend's own clock."""
+
+import pytest
+
+from caravan import SimpleDraftModel
+from caravan.cluster.messages import Sampling, Sequence
+from caravan.cluster.speculation.messages import DraftItem, DraftRequest, Opening
+from tests.support.drafting import draft_engine, link_engine, link_plugin
+from tests.support.scripted import Harness, Script, ScriptedBackend
+
+TARGET = Script(vocabulary=512, habit=0)
+GOOD, USELESS = Script(vocabulary=512, habit=0, blur=0.5), Script(vocabulary=512, blur=50)
+
+
+def staircase(shape):
+    """Four-bit weights on a CPU: four rows cost less than two or three."""
+    return 9 + 46 * (shape.tokens // 4) + 24 * (shape.tokens % 4)
+
+
+def flat(shape):
+    return 10 + 0.03 * shape.tokens
+
+
+def compute_bound(shape):
+    return 2 + 10 * shape.tokens
+
+
+def target(cost, speculation="auto", drafter=GOOD, **link):
+    harness = Harness(ScriptedBackend(TARGET, cost=cost), speculation=speculation)
+    if speculation != "off":
+        engine = draft_engine(drafter, lambda shape: 0.1 * cost(shape))
+        harness.link = link_engine(harness, *engine, **link)
+    return harness
+
+
+def time_ms(harness, streams=1, tokens=200, rounds=3):
+    started_ms = harness.clock()
+    for turn in range(rounds):
+        names = [f"{started_ms}-{turn}-{n}" for n in range(streams)]
+        prompts = [[1 + int(started_ms) % 500, turn + 1, n + 1] for n in range(streams)]
+        greedy = Sampling(temperature=0)
+        harness.run(*(Sequence(n, p, tokens, greedy) for n, p in zip(names, prompts, strict=True)))
+    return harness.clock() - started_ms
+
+
+@pytest.mark.parametrize("cost", [staircase, flat])
+def test_auto_is_as_good_as_the_best_fixed_gamma(cost):
+    fixed = min(time_ms(target(cost, gamma)) for gamma in (1, 2, 3, 5, 7))
+    assert time_ms(target(cost)) < 1.05 * fixed
+    assert fixed < time_ms(target(cost, "off")) / 1.1
+
+
+@pytest.mark.parametrize(
+    ("cost", "drafter", "streams"),
+    [(staircase, USELESS, 1), (flat, USELESS, 1), (staircase, GOOD, 16), (compute_bound, GOOD, 1)],
+)
+def test_auto_does_not_lose_where_drafts_cannot_pay(cost, drafter, streams):
+    work = {"streams": streams, "rounds": 5 if streams == 1 else 1}
+    assert 0.97 * time_ms(target(cost, "auto", drafter), **work) < time_ms(
+        target(cost, "off"), **work
+    )
+
+
+def test_a_confident_drafter_that_is_always_wrong_is_found_out():
+    harness = target(staircase)
+    link_plugin(harness, SimpleDraftModel([5], 0.99))
+    assert 0.97 * time_ms(harness) < time_ms(target(staircase, "off"))
+
+
+def test_free_places_are_filled():
+    harness = Harness(ScriptedBackend(TARGET, cost=staircase))
+    assert time_ms(harness, streams=3) < 0.75 * time_ms(target(staircase, "off"), streams=3)
+
+
+def test_drafting_on_another_device_overlaps_verification():
+    assert time_ms(target(flat, shares_device=False)) < 0.97 * time_ms(target(flat))
+
+
+def test_a_first_token_never_waits_for_the_drafter():
+    harness = target(flat)
+    harness.add(Sequence("r", list(range(1, 400)), 10))
+    while not harness.outputs["r"]:
+        harness.engine.step()
+    assert not harness.link.requests
+
+
+def test_a_slow_drafter_costs_one_deadline_and_is_used_when_it_is_back():
+    harness, plain_ms = target(flat), time_ms(target(flat, "off"), rounds=1)
+    harness.link.round_trip_ms = 1.5 * plain_ms
+    assert plain_ms < time_ms(harness, rounds=1) < plain_ms + 200
+    assert len(harness.link.requests) == 1
+    harness.link.round_trip_ms = 1.0
+    time_ms(harness, rounds=1)
+    assert time_ms(harness, rounds=1) < plain_ms / 1.5
+
+
+def test_a_drafter_that_dies_and_restarts_empty_is_told_everything_again():
+    harness = target(flat)
+    request = Sequence("r", [1, 2, 3], 900, Sampling(seed=1))
+    harness.add(request)
+    for dead in (False, True):
+        harness.link.dead = dead
+        for _ in range(30):
+            harness.engine.step()
+    accepted = harness.engine.totals.accepted_prediction_tokens
+    fresh, _ = draft_engine(GOOD)
+    harness.link.dead, harness.link._draft = False, lambda r: fresh.draft([r])[0]
+    harness.run()
+    assert harness.outputs["r"] == TARGET.continuation(request)
+    assert harness.engine.totals.accepted_prediction_tokens > accepted + 200
+
+
+def asking(target_name, tokens, floors, salt=""):
+    item = DraftItem("s", 0, tokens, Opening(Sampling(temperature=0), salt, len(tokens)))
+    return DraftRequest(target_name, [item], [], floors, [0.5] * 10, 1000)
+
+
+def test_one_drafter_batches_targets_and_shares_their_prefixes():
+    engine, backend = draft_engine()
+    prefix = [1 + n % 60 for n in range(200)]
+    replies = engine.draft(
+        [asking(name, [*prefix, 61 + n], [0] * 4) for n, name in enumerate("ab")]
+    )
+    assert [len(reply.drafts[0].guesses) for reply in replies] == [4, 4]
+    assert (backend.decoded_tokens, engine.steps) == (200 + 2 * 4, 1 + 4)
+    engine.draft([asking("c", [*prefix, 61], [0], salt="another tenant")])
+    assert backend.decoded_tokens == 208 + 201
+
+
+def test_a_draft_stops_when_its_chance_falls_below_the_floor():
+    engine, _ = draft_engine()
+    (reply,) = engine.draft([asking("a", [1, 2], [0.2] * 10)])
+    assert len(reply.drafts[0].guesses) == 3  # 0.5 and 0.25 go on, and 0.125 does not

@@ -1,0 +1,239 @@
+"""A backend whose logits are a script, with llama.cpp's cells and limits and a clock of its own.
+
+Logits depend on the tokens that a sequence's cells really hold, so any slip in sharing, rolling
+back or restoring changes the output. Whatever llama.cpp would refuse or abort on is an assertion.
+"""
+
+import numpy as np
+
+from caravan.cluster.engine import Engine
+from caravan.cluster.sampling.penalties import adjust
+from caravan.cluster.sampling.sampler import sample
+from caravan.cluster.scheduling.backend import Limits
+from caravan.cluster.scheduling.costs import shape_of
+from caravan.cluster.speculation.client import DrafterError
+
+END = 0
+_ROWS = 509
+
+
+class Clock:
+    def __init__(self):
+        self.now_ms = 0.0
+
+    def __call__(self):
+        return self.now_ms
+
+
+class Script:
+    """`blur` makes a draft model of it. `habit` is how often the last token alone decides."""
+
+    def __init__(self, vocabulary=64, blur=0.0, habit=0.5, end_bias=-30.0, rows=_ROWS):
+        self.vocabulary = vocabulary
+        self._habit = habit
+        self._table = 3 * np.random.default_rng(0).standard_normal((rows, vocabulary), np.float32)
+        if blur:
+            self._table += blur * np.random.default_rng(1).standard_normal(self._table.shape)
+        self._table[:, END] += end_bias
+
+    @staticmethod
+    def digest(before, token):
+        return (before * 6364136223846793005 + token + 1442695040888963407) % (2**61 - 1)
+
+    def row(self, digest, token):
+        return (token if digest % 1000 < 1000 * self._habit else digest >> 10) % len(self._table)
+
+    def logits(self, rows):
+        return self._table[rows]
+
+    def continuation(self, request, ctx_size=1 << 30):
+        """What the request gives alone, with no cache and no speculation."""
+        tokens, digest = list(request.prompt), 0
+        for token in tokens:
+            digest = self.digest(digest, token)
+        while len(tokens) < min(len(request.prompt) + request.max_tokens, ctx_size):
+            logits = self.logits([self.row(digest, tokens[-1])])[0]
+            adjust(logits, request.sampling, tokens, len(request.prompt))
+            if request.ignore_eos:
+                logits[END] = -np.inf
+            tokens.append(sample(logits, request.sampling, len(tokens)))
+            digest = self.digest(digest, tokens[-1])
+            if tokens[-1] == END:
+                break
+        return tokens[len(request.prompt) :]
+
+
+def linear_cost(shape):
+    return 10.0 + shape.tokens
+
+
+class _Cell:
+    __slots__ = ("digest", "holders")
+
+    def __init__(self, digest):
+        self.digest = digest
+        self.holders = 0
+
+
+class ScriptedBackend:
+    def __init__(self, script=None, clock=None, cost=linear_cost, **limits):
+        self.script = script or Script()
+        self.clock = clock or Clock()
+        self.cost = cost
+        defaults = {
+            "cells": 4096,
+            "sequence_ids": 32,
+            "ctx_size": limits.get("cells", 4096),
+            "parallel": min(16, limits.get("sequence_ids", 32)),
+            "batch_tokens": 512,
+            "output_rows": 128,
+            "branches": 2,
+            "bytes_per_cell": 8,
+            "fingerprint": "script",
+        }
+        self.limits = Limits(
+            vocabulary_size=self.script.vocabulary, end_tokens=frozenset({END}), **defaults | limits
+        )
+        self.sequences = [[] for _ in range(self.limits.sequence_ids)]
+        self.used_cells = self.decoded_tokens = self.restores = self.grafts = 0
+        self.last_batch = []
+        self._branches = []
+
+    def decode(self, entries):
+        shape, limits = shape_of(entries), self.limits
+        assert 0 < shape.tokens <= limits.batch_tokens
+        assert shape.outputs <= limits.output_rows
+        assert self.used_cells + shape.tokens <= limits.cells
+        assert len({entry.seq_id for entry in entries}) == len(entries)
+        assert not self._branches
+        rows = []
+        for entry in entries:
+            cells = self.sequences[entry.seq_id]
+            assert entry.cached_len == len(cells)
+            assert entry.cached_len + len(entry.input_tokens) <= limits.ctx_size
+            assert len(entry.branches) <= limits.branches
+            own = []
+            for token in entry.input_tokens:
+                cells.append(self._fill(cells[-1].digest if cells else 0, token))
+                own.append(self.script.row(cells[-1].digest, token))
+            rows += own[len(own) - entry.output_rows :]
+            for position, token in entry.branches:
+                self._branches.append((position, self._fill(cells[position - 1].digest, token)))
+                rows.append(self.script.row(self._branches[-1][1].digest, token))
+        self.decoded_tokens += shape.tokens
+        self.last_batch = entries
+        self.spend(self.cost(shape))
+        return self.script.logits(rows)
+
+    def spend(self, elapsed_ms):
+        self.clock.now_ms += elapsed_ms
+
+    def share(self, source, destination, n_tokens):
+        assert self.limits.rewindable
+        assert not self.sequences[destination]
+        assert n_tokens <= len(self.sequences[source])
+        self.sequences[destination] = self.sequences[source][:n_tokens]
+        self._hold(self.sequences[destination], 1)
+
+    def truncate(self, seq_id, n_tokens):
+        cells = self.sequences[seq_id]
+        assert self.limits.rewindable or n_tokens in (0, len(cells))
+        self._hold(cells[n_tokens:], -1)
+        del cells[n_tokens:]
+
+    def graft(self, seq_id, branch):
+        if branch is not None:
+            position, cell = self._branches.pop(branch)
+            assert position == len(self.sequences[seq_id])
+            self.sequences[seq_id].append(cell)
+            self.grafts += 1
+        self._hold([cell for _, cell in self._branches], -1)
+        self._branches = []
+
+    def save(self, seq_id):
+        return np.array([cell.digest for cell in self.sequences[seq_id]], np.uint64).view(np.uint8)
+
+    def restore(self, seq_id, state):
+        self.truncate(seq_id, 0)
+        self.sequences[seq_id] = [_Cell(digest) for digest in state.view(np.uint64).tolist()]
+        self._hold(self.sequences[seq_id], 1)
+        assert self.used_cells <= self.limits.cells
+        self.restores += 1
+
+    def _fill(self, before, token):
+        assert 0 <= token < self.limits.vocabulary_size
+        cell = _Cell(self.script.digest(before, token))
+        cell.holders = 1
+        self.used_cells += 1
+        return cell
+
+    def _hold(self, cells, change):
+        for cell in cells:
+            self.used_cells += (cell.holders + change > 0) - (cell.holders > 0)
+            cell.holders += change
+
+
+class ScriptedLink:
+    """To a drafter that has a clock of its own. `draft` takes a request and returns its reply."""
+
+    def __init__(self, draft, clock, drafter_clock, shares_device=True, round_trip_ms=1.0):
+        self._draft = draft
+        self._clock = clock
+        self._drafter_clock = drafter_clock
+        self.shares_device = shares_device
+        self.round_trip_ms = round_trip_ms
+        self.dead = False
+        self.requests = []
+
+    def send(self, request):
+        self.requests.append(request)
+        self._drafter_clock.now_ms = self._clock.now_ms
+        reply = None if self.dead else self._draft(request)
+        ready_ms = self._drafter_clock.now_ms + self.round_trip_ms
+
+        def result(timeout_ms):
+            if reply is None:
+                raise DrafterError
+            now_ms = self._clock.now_ms
+            self._clock.now_ms = max(now_ms, min(ready_ms, now_ms + timeout_ms))
+            return reply if self._clock.now_ms >= ready_ms else None
+
+        return result
+
+
+class Harness:
+    """An engine, and what it has emitted for each sequence."""
+
+    def __init__(self, backend=None, clock=None, **settings):
+        self.backend = backend or ScriptedBackend()
+        self.clock = clock or self.backend.clock
+        self.engine = Engine(self.backend, self._receive, self.clock, **settings)
+        self.events, self.outputs, self.times_ms, self.finished = {}, {}, {}, {}
+
+    def run(self, *requests, most_steps=100_000):
+        for request in requests:
+            self.add(request)
+        for _ in range(most_steps):
+            if not self.engine.sequences:
+                return [self.outputs[request.id] for request in requests]
+            self.engine.step()
+        raise AssertionError("the engine never finished")
+
+    def add(self, request, **extras):
+        self.events[request.id], self.times_ms[request.id] = [], []
+        self.outputs[request.id] = list(request.output)
+        self.finished.pop(request.id, None)
+        self.engine.add(request, **extras)
+
+    def cached_tokens(self, sequence_id):
+        return self.events[sequence_id][0].cached_tokens
+
+    def _receive(self, events):
+        for event in events:
+            assert event.id not in self.finished
+            assert event.error or event.position == len(self.outputs[event.id])
+            self.events[event.id].append(event)
+            self.times_ms[event.id].append(self.clock())
+            self.outputs[event.id] += event.tokens
+            if event.finish:
+                self.finished[event.id] = event.finish

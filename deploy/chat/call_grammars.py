@@ -62,7 +62,7 @@ def qwen_xml(lark: Lark, tools: Tools, parallel: bool) -> str:
             parts = [quote(f"{name}>\n")]
             for key, (schema, required) in properties(variant).items():
                 value = either([_xml_value(lark, one, root) for one in alternatives(schema, root)])
-                parameter = " ".join([quote(f"<parameter={key}>\n"), value, quote("\n")])
+                parameter = " ".join([quote(f"<parameter={key}>\n"), lark.rule(value), quote("\n")])
                 parts.append(parameter if required else f"({parameter})?")
             calls.append(" ".join(parts))
     call = f"{either(calls)} " + lark.markup("</function>\n</tool_call>")
@@ -121,7 +121,7 @@ class _GemmaValues:
         if key not in self._rules:
             name = self._rules[key] = self._lark.new_name()  # named first: schemas may recurse
             options = [self.plain(one) for one in alternatives(schema, self._root)]
-            self._lark.define(name, either(options))
+            self._lark.define(name, self._lark.rule(either(options)))
         return self._rules[key]
 
     def plain(self, schema: Schema) -> str:

@@ -1,12 +1,14 @@
 """Builds a Lark grammar rule by rule, for one vocabulary."""
 
 import json
+import time
 
 from llguidance import regex_to_lark
 
 from caravan.cluster.text.calls.values import Schema
 from caravan.deploy.chat.schemas import json_grammar
 from caravan.deploy.chat.tokens import PromptTokenizer
+from caravan.deploy.chat.trial import CPU_LIMIT_S, TOO_COMPLEX
 
 ANY_TEXT = "/(?s:.*)/"
 
@@ -19,6 +21,7 @@ class Lark:
         self._rules: list[str] = []
         self._names: dict[str, str] = {}
         self._count = 0
+        self._deadline_s = time.thread_time() + CPU_LIMIT_S
 
     def finish(self, start: str) -> str:
         return "\n".join([f"start: {start}", *self._rules])
@@ -31,6 +34,9 @@ class Lark:
         self._rules.append(f"{name}: {body}")
 
     def rule(self, body: str, attribute: str = "") -> str:
+        # References let a small schema stand for a huge grammar.
+        if time.thread_time() > self._deadline_s:
+            raise ValueError(TOO_COMPLEX)
         if attribute + body not in self._names:
             name = self._names[attribute + body] = self.new_name()
             self.define(name + attribute, body)

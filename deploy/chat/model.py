@@ -21,7 +21,7 @@ from caravan.deploy.chat.schemas import for_arguments
 from caravan.deploy.chat.template import CHATML, Template
 from caravan.deploy.chat.tokens import PromptTokenizer
 from caravan.deploy.chat.tools import offered_tools
-from caravan.deploy.chat.trial import GrammarTrials
+from caravan.deploy.chat.trial import TOO_COMPLEX, GrammarTrials
 
 if TYPE_CHECKING:
     from caravan.actors.llama.vocabulary import Vocabulary
@@ -129,7 +129,7 @@ class ChatModel:
                 return grammar
             except (ValueError, RecursionError) as error:
                 refusal = _unenforceable(field, error)
-                if '"pattern"' not in json.dumps(shape.tools):
+                if str(error) == TOO_COMPLEX or '"pattern"' not in json.dumps(shape.tools):
                     break
         raise refusal
 

@@ -12,9 +12,9 @@ You can call these functions:
 {tools}
 </tools>
 
-To call one, write its name and arguments as JSON between <tool_call></tool_call> tags:
+To call one, reply with its name and the values of its arguments, in this form:
 <tool_call>
-{{"name": <function-name>, "arguments": <args-json-object>}}
+{{"name": "function_name", "arguments": {{"argument_name": "value"}}}}
 </tool_call>"""
 
 
@@ -56,7 +56,7 @@ def as_plain_text(messages: Sequence[Message], tools: Sequence[Tool]) -> list[Me
             )
         follows_result = message["role"] == "tool"
     if tools:
-        listed = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
+        listed = "\n".join(json.dumps(tool, ensure_ascii=False) for tool in tools)
         system = [plain.pop(0)["content"]] if plain[0]["role"] == "system" else []
         text = "\n\n".join([*system, _INSTRUCTIONS.format(tools=listed)])
         plain.insert(0, {"role": "system", "content": text})

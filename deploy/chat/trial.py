@@ -17,6 +17,7 @@ from pathlib import Path
 from caravan.actors.grammar import MAX_FORCED_BYTES, describe_error
 
 CPU_LIMIT_S = 0.5
+TOO_COMPLEX = f"it is too complex to compile in {CPU_LIMIT_S} s"
 _MAX_WORKERS = 4
 _REMEMBERED_GRAMMARS = 64
 
@@ -50,7 +51,7 @@ class GrammarTrials:
                 return describe_error(json.loads(answer))
         _close_all([worker])
         if worker.returncode == -signal.SIGPROF:
-            return f"it is too complex to compile in {CPU_LIMIT_S} s"
+            return TOO_COMPLEX
         if -worker.returncode in (signal.SIGSEGV, signal.SIGBUS, signal.SIGABRT, signal.SIGILL):
             return "its rules or references are nested too deeply"
         raise RuntimeError(f"the process that checks grammars ended with {worker.returncode}")

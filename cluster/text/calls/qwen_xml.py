@@ -11,7 +11,7 @@ value
 
 from caravan.cluster.text.calls.reader import Reader, Reading
 from caravan.cluster.text.calls.syntax import NAME, CallSyntax
-from caravan.cluster.text.calls.values import Schema, alternatives, as_json, properties, quoted
+from caravan.cluster.text.calls.values import Schema, alternatives, as_json, quoted
 from caravan.cluster.text.replies import Reply
 
 _FUNCTION = "<function="
@@ -30,7 +30,8 @@ def _read_call(reader: Reader, reply: Reply, opener: str) -> Reading[bool]:
         return False
     reply.call(name)
     reply.arguments("{")
-    types = _parameter_types(reply.tools.get(name, {}))
+    schema = reply.tools.get(name, {})
+    variants = alternatives(schema, schema)
     separator = ""
     yield from reader.blanks()
     while (yield from reader.take("<parameter=")):
@@ -40,7 +41,7 @@ def _read_call(reader: Reader, reply: Reply, opener: str) -> Reading[bool]:
         key = "".join(parts)
         reply.arguments(f"{separator}{quoted(key)}: ")
         separator = ", "
-        if not (yield from _read_value(reader, reply, types.get(key, {None}))):
+        if not (yield from _read_value(reader, reply, _types_of(key, variants, schema))):
             return True  # cut short: the arguments must not look complete
         yield from reader.blanks()
     if (yield from reader.take("</function>", "</tool_call>")):
@@ -65,14 +66,12 @@ def _read_value(reader: Reader, reply: Reply, types: set[str | None]) -> Reading
     return bool(end)
 
 
-def _parameter_types(schema: Schema) -> dict[str, set[str | None]]:
-    types: dict[str, set[str | None]] = {}
-    for variant in alternatives(schema, schema):
-        for key, (value, _) in properties(variant).items():
-            types.setdefault(key, set()).update(
-                one.get("type") for one in alternatives(value, schema)
-            )
-    return types
+def _types_of(key: str, variants: list[Schema], root: Schema) -> set[str | None]:
+    """What the first variant of the tool's schema that has this parameter allows in it."""
+    for variant in variants:
+        if isinstance(listed := variant.get("properties"), dict) and key in listed:
+            return {one.get("type") for one in alternatives(listed[key], root)}
+    return {None}
 
 
 # Qwen3-Coder often leaves out the outer tag.

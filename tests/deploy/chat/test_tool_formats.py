@@ -227,6 +227,13 @@ def test_the_system_message_is_still_there_after_a_result(template):
     assert "Be brief." in prompt_text(chat_model(template).prepare(ChatRequest(history, TOOLS)))
 
 
+def test_a_schema_whose_references_multiply_is_refused():
+    listed = {f"p{i}": {"$ref": "#/$defs/big"} for i in range(3000)}
+    schema = {"properties": listed, "$defs": {"big": {"enum": list(range(20_000))}}}
+    with pytest.raises(ChatError, match="too complex"):
+        chat_model("Qwen3-Coder").prepare(ChatRequest(ASK, [tool("f", schema)], "required"))
+
+
 def test_a_separate_tool_template_serves_only_requests_with_tools():
     model = ChatModel(ADDED_TAGS, None, real_template("Qwen3-Coder"))
     assert model.format_name == "qwen-xml"

@@ -63,6 +63,8 @@ class _Reader:
         except UnicodeDecodeError as error:
             line = data.count(b"\n", 0, error.start) + 1
             raise UserError(f"{self._file}:{line}: this is not UTF-8; save it as UTF-8") from None
+        # Text pasted from a web page has no-break spaces where YAML needs plain ones.
+        text = re.sub(r"(?m)(^|(?<=[:-]))[ \xa0]+", lambda gap: " " * len(gap[0]), text)
         # YAML refuses a tab even at the end of a line, and Ctrl-Z, which old tools append.
         return re.sub(r"(?<![ \t])[ \t]+(?=[\r\n]|\Z)", "", text.rstrip("\x1a"))
 

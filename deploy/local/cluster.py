@@ -86,9 +86,9 @@ class LocalCluster:
             from caravan.deploy.application import assemble
             from caravan.deploy.local.node import PrivateRay, slow_serve_controller
 
-        self._cleanup.callback(LogReceiver(folder).close)
         self._ray = PrivateRay(folder, self._nursery.worker_command)
         self._cleanup.callback(self._ray.stop)
+        self._cleanup.callback(LogReceiver(folder).close)  # first: replicas would report the end
         cpus = math.ceil(sum(pool.cpus * pool.replicas for pool in pools(placements)))
         self._ray.start(max(cpus, machine.cpus), machine.gpus)
 

@@ -5,7 +5,6 @@ leave them out. So this uses the private `Node` behind it, which is why Ray's ve
 """
 
 import logging
-import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -18,10 +17,12 @@ from ray._private.node import Node
 from ray._private.parameter import RayParams
 from ray.serve.context import _get_global_client
 
+from caravan.actors.host import total_memory_bytes
 from caravan.deploy.errors import UserError
 from caravan.deploy.local.processes import kill_tree
 
-_OBJECT_STORE_BYTES = 256 << 20  # only messages above 100 kB pass through it
+# It carries cached prefixes from one target to another, and takes memory only as it is used.
+_MAX_OBJECT_STORE_BYTES = 2 << 30
 _AGENT_FLAGS = ("--dashboard_agent_command=", "--runtime_env_agent_command=")
 
 
@@ -31,13 +32,14 @@ class _BareNode(Node):
 
     def start_raylet(self, *args: Any, **kwargs: Any) -> None:
         # The raylet waits for its agents to publish their ports; -1 says that there is none.
+        native: Any = _raylet
         for port in (
-            _raylet.METRICS_AGENT_PORT_NAME,
-            _raylet.METRICS_EXPORT_PORT_NAME,
-            _raylet.DASHBOARD_AGENT_LISTEN_PORT_NAME,
-            _raylet.RUNTIME_ENV_AGENT_PORT_NAME,
+            native.METRICS_AGENT_PORT_NAME,
+            native.METRICS_EXPORT_PORT_NAME,
+            native.DASHBOARD_AGENT_LISTEN_PORT_NAME,
+            native.RUNTIME_ENV_AGENT_PORT_NAME,
         ):
-            _raylet.persist_port(self.get_session_dir_path(), self.node_id, port, -1)
+            native.persist_port(self._session_dir, self.node_id, port, -1)
         # That check imports a web framework, to choose a flag for an agent that is not started.
         with patch("ray._private.utils.get_dashboard_dependency_error", lambda: None):
             super().start_raylet(*args, **kwargs)
@@ -77,10 +79,10 @@ class PrivateRay:
             num_cpus=cpus,
             num_gpus=gpus,
             resources={"TPU": 0},  # on finding one, Ray would ask the cloud about it
-            object_store_memory=_OBJECT_STORE_BYTES,
+            object_store_memory=min(_MAX_OBJECT_STORE_BYTES, total_memory_bytes() // 8),
             temp_dir=str(self._folder),
             no_monitor=True,
-            include_log_monitor=False,
+            include_log_monitor=False,  # type: ignore[arg-type]
             include_dashboard=False,
         )
         for name in ("ray", "ray.serve"):
@@ -88,13 +90,12 @@ class PrivateRay:
         logging.getLogger("ray").setLevel(logging.CRITICAL)
         with patch("ray._private.services.ConsolePopen", self._launch):
             node = _BareNode(parameters, head=True, shutdown_at_exit=False)
-        on_terminate = signal.getsignal(signal.SIGTERM)
-        try:
+        with (
             # That listener prints a paragraph for each dead worker, where a replica logs a line.
-            with patch("ray._private.worker.listen_error_messages", lambda *_: None):
-                ray.init(address=node.address, log_to_driver=False, logging_level="CRITICAL")
-        finally:
-            signal.signal(signal.SIGTERM, on_terminate)  # Ray sets its own
+            patch("ray._private.worker.listen_error_messages", lambda *_: None),
+            patch("ray._private.utils.set_sigterm_handler", lambda _: None),
+        ):
+            ray.init(address=node.address, log_to_driver=False, logging_level=logging.CRITICAL)
 
     def _launch(self, command: list[str], **options: Any) -> subprocess.Popen[bytes]:
         # On Linux, keep signals sent to our process group from stopping Ray in mid-drain.

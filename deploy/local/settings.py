@@ -15,6 +15,7 @@ _PRIVATE = {
     "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",  # or `uv run` uploads the working directory
     # Serve opens a port on every interface for each replica. Only the token guards it.
     "RAY_AUTH_MODE": "token",
+    "RAY_DISABLE_FAILURE_SIGNAL_HANDLER": "1",  # it prints a stack dump on SIGTERM
     # The agents that these would talk to are not started.
     "RAY_enable_metrics_collection": "0",
     "RAY_enable_ray_event": "0",

@@ -58,6 +58,7 @@ def test_a_file_is_read(load):
     [
         CLEAN.encode("utf-8-sig"),
         CLEAN.encode("utf-16"),
+        CLEAN.replace(" ", "\xa0"),
         CLEAN.replace("\n", "\r\n"),
         CLEAN.replace("\n", " \t\n\n"),
         "---\n" + CLEAN.rstrip(),

@@ -131,6 +131,7 @@ def test_a_second_one_runs_beside_it_and_drains_on_sigterm(server, small_model, 
             assert finish() == 200
         assert second.process.wait(60) == 0
         assert second.processes() == []
+        assert second.output.splitlines()[-1].startswith("Finishing the requests")
     assert say_hello(server)
 
 

@@ -59,6 +59,15 @@ def test_a_signal_during_the_start(small_model, stage, number):
         assert "Traceback" not in server.output
 
 
+def test_the_death_of_ray_ends_the_command(small_model):
+    with serve(small_model, *SMALL) as server:
+        [gcs] = [process for process in server.processes() if process.name() == "gcs_server"]
+        gcs.kill()
+        assert server.wait_exit() == 1
+        assert server.output.splitlines()[-1].startswith("caravan: one of Ray's own processes")
+        assert server.processes() == []
+
+
 def test_a_replica_that_cannot_load_ends_the_command_with_its_cause(small_model):
     with serve(
         small_model, "--threads", 1, "--ctx-size", 9000, "--name", "m", wait=False

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 
 from caravan.actors.llama.vocabulary import Vocabulary
 from caravan.deploy.chat.tokens import PromptTokenizer
+from caravan.deploy.models.pairs import second_segment
 
 _PLACE = re.compile(r"\{(query|document)\}")
 
@@ -12,6 +13,7 @@ _PLACE = re.compile(r"\{(query|document)\}")
 class PairEncoder:
     def __init__(self, vocabulary: Vocabulary, metadata: Mapping[str, str]) -> None:
         self._vocabulary = vocabulary
+        self._metadata = metadata
         self._template = metadata.get("tokenizer.chat_template.rerank", "")
         self._tokenizer = PromptTokenizer(vocabulary, self._template) if self._template else None
         frame = vocabulary.tokenize("", add_special=True)
@@ -26,7 +28,8 @@ class PairEncoder:
         if self._tokenizer:
             return [self._filled(self._tokenizer, query, document) for document in documents]
         start = [*self._before, *self._vocabulary.tokenize(query), *self._between]
-        return [[*start, *self._vocabulary.tokenize(text), *self._after] for text in documents]
+        ends = (self._vocabulary.tokenize(text) + self._after for text in documents)
+        return [start + second_segment(end, self._metadata) for end in ends]
 
     def _filled(self, tokenizer: PromptTokenizer, query: str, document: str) -> list[int]:
         texts = tokenizer.protect({"query": query, "document": document}, "documents")

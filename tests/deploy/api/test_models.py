@@ -13,6 +13,7 @@ from caravan.deploy.api.pairs import PairEncoder
 from caravan.deploy.api.served import ServedModel, sampling_defaults
 from caravan.deploy.config import ModelConfig, SamplingDefaults
 from caravan.deploy.errors import UserError
+from caravan.deploy.models.pairs import SECOND_SEGMENT_KEY
 from tests.support.api import HI
 from tests.support.gateway import vector_of
 from tests.support.templates import real_vocabulary
@@ -118,6 +119,12 @@ def test_documents_are_ranked_by_their_scores(http, bert):
         {"index": i, "relevance_score": scores[i], "document": {"text": texts[i]}}
         for i in np.argsort(scores)[:0:-1]
     ]
+
+
+def test_a_converted_berts_document_is_in_its_second_segment(bert):
+    [plain] = PairEncoder(bert, {}).encode("pets", ["cats"])
+    [pair] = PairEncoder(bert, {SECOND_SEGMENT_KEY: "100000"}).encode("pets", ["cats"])
+    assert np.subtract(pair, plain).tolist() == [0, 0, 0, 100_000, 100_000]
 
 
 def test_a_rerank_template_is_filled_with_plain_text(vocabulary):

@@ -2,6 +2,7 @@
 
 import ctypes
 import hashlib
+import unicodedata
 from collections.abc import Iterable, Mapping
 from functools import cached_property
 from numbers import Integral
@@ -29,6 +30,8 @@ class Vocabulary(Owner):
         self._pointer = pointer = lib.llama_model_get_vocab(model.pointer)
         kind = lib.llama_vocab_type(pointer)
         self._is_bpe = kind == lib.LLAMA_VOCAB_TYPE_BPE
+        # llama.cpp's BPE does not compose accents, even where the GGUF asks for it.
+        self._composes = metadata.get("tokenizer.ggml.normalizer.nfc") == "true"
         self.size: int = lib.llama_vocab_n_tokens(pointer)
         self.bos = self._known(lib.llama_vocab_bos(pointer))
         self.eos = self._known(lib.llama_vocab_eos(pointer))
@@ -72,6 +75,8 @@ class Vocabulary(Owner):
 
         `parse_special` reads the text of a control token as that token: not for users' text.
         """
+        if self._composes:
+            text = unicodedata.normalize("NFC", text)
         parts = cut_long_words(text) if self._is_bpe else [text]
         if len(parts) == 1:
             return self._tokenize(text, add_special, parse_special)

@@ -49,7 +49,7 @@ def inspect_model(path: Path) -> ModelInfo:
 def check_draft(target: Path, draft: Path) -> None:
     """Raise UserError unless a token id means the same text to both models."""
     ours, theirs = (read_header(_shards(path)[0]).metadata for path in (target, draft))
-    tokens, drafted = (m.get("tokenizer.ggml.tokens", []) for m in (ours, theirs))
+    tokens, drafted = (_unpadded(m.get("tokenizer.ggml.tokens", [])) for m in (ours, theirs))
     kind, draft_kind = (m.get("tokenizer.ggml.model") for m in (ours, theirs))
     if len(tokens) != len(drafted):
         difference = f"{len(drafted):,} tokens against {len(tokens):,}"
@@ -65,6 +65,14 @@ def check_draft(target: Path, draft: Path) -> None:
         f"the draft {draft.name} has another vocabulary than {target.name} ({difference}); "
         "choose a draft of the same model family"
     )
+
+
+def _unpadded(tokens: list[bytes]) -> list[bytes]:
+    """Sizes of one family are padded to different lengths, with tokens that no text has."""
+    length = len(tokens)
+    while length and tokens[length - 1] == b"[PAD%d]" % (length - 1):
+        length -= 1
+    return tokens[:length]
 
 
 def _shards(path: Path) -> list[Path]:

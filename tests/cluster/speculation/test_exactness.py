@@ -34,6 +34,8 @@ DRAFTERS = {
     "good": lambda harness: link_engine(harness, *draft_engine()),
     "overlapped": lambda harness: link_engine(harness, *draft_engine(), shares_device=False),
     "full": lambda harness: link_engine(harness, *draft_engine(cells=40, sequence_ids=2)),
+    "unpadded": lambda harness: link_engine(harness, *draft_engine(Script(vocabulary=60))),
+    "padded": lambda harness: link_engine(harness, *draft_engine(Script(vocabulary=70))),
     "simple": lambda harness: link_plugin(harness, SimpleDraftModel([5, 9, 2], 0.9)),
     "hostile": lambda harness: link_plugin(harness, Hostile()),
 }

@@ -39,6 +39,15 @@ def test_draft_with_other_tokens(tmp_path):
         check_draft(target, draft)
 
 
+def test_a_draft_may_differ_in_padding_only(tmp_path):
+    (target,) = write_gguf(tmp_path, "target.gguf", tokens=["a", "b", "[PAD2]", "[PAD3]"])
+    (padded,) = write_gguf(tmp_path, "padded.gguf", tokens=["a", "b", "[PAD2]"])
+    (longer,) = write_gguf(tmp_path, "longer.gguf", tokens="abc")
+    check_draft(target, padded)
+    with pytest.raises(UserError, match="3 tokens against 2"):
+        check_draft(target, longer)
+
+
 def test_every_truncation_is_found(tmp_path):
     (path,) = write_gguf(tmp_path)
     for size_bytes in range(path.stat().st_size - 1, 3, -1):

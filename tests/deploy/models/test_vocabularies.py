@@ -140,9 +140,7 @@ def test_byte_level_bpe(folder, pattern, whole_words, adds_bos, composes):
     if adds_bos:
         published["post_processor"] = {"type": "Sequence", "processors": [BYTE_LEVEL, ADDS_BOS]}
 
-    extra = ["unmerged", "a<think>b</s> c<|fim_prefix|>"]
-    if not composes:  # llama.cpp's BPE does not compose accents, whatever the GGUF asks.
-        extra.append("cafe\u0301")
+    extra = ["unmerged", "a<think>b</s> c<|fim_prefix|>", "cafe\u0301"]
     assert_both_formats_convert(folder, published, TEXTS + extra)
     with Model(resolve_model(f"{folder}:F16"), vocab_only=True) as model:
         assert {"</s>", "<|fim_prefix|>"} <= model.vocabulary.special_tokens.keys()

@@ -72,17 +72,22 @@ class EngineActor(ABC, Generic[S]):
 
     async def check(self) -> None:
         self._worker.check()
+        self._reporter.check()
 
     async def status(self) -> ReplicaStatus:
         return self._reporter.latest.status
 
     def _announce_drain(self) -> None:
         self._identity = replace(self._identity, state="draining")
-        self._reporter.post(Report(replace(self._reporter.latest.status, state="draining")))
+        self._post(Report(replace(self._reporter.latest.status)))
+
+    def _post(self, report: Report) -> None:
+        report.status.state = self._identity.state  # a drain may have begun since it was written
+        self._reporter.post(report)
 
     def _publish(self, snapshot: bool = False) -> None:
         self._reported_ms = clock_ms()
-        self._loop.call_soon_threadsafe(self._reporter.post, self._report(snapshot))
+        self._loop.call_soon_threadsafe(self._post, self._report(snapshot))
 
     def _report_is_stale(self) -> bool:
         return clock_ms() - self._reported_ms > 900 * HEARTBEAT_S

@@ -40,7 +40,7 @@ class Outbox:
         return not self.owners and not any(c.events for c in self._channels.values())
 
     def expect(self, channel_id: str, keys: list[Key]) -> None:
-        self.owners.update(dict.fromkeys(keys, self._renew(channel_id)))
+        self.owners.update(dict.fromkeys(keys, self.renew(channel_id)))
 
     def deliver(self, events: list[Progress]) -> None:
         for event in events:
@@ -51,7 +51,7 @@ class Outbox:
                 channel.arrived.set()
 
     async def read(self, channel_id: str) -> AsyncIterator[bytes]:
-        channel, loop = self._renew(channel_id), asyncio.get_running_loop()
+        channel, loop = self.renew(channel_id), asyncio.get_running_loop()
         ends = loop.time() + LEASE_S
         alarm = loop.call_at(ends, channel.arrived.set)
         while loop.time() < ends - 0.01:
@@ -63,7 +63,7 @@ class Outbox:
                 await channel.arrived.wait()
         alarm.cancel()
 
-    def _renew(self, channel_id: str) -> _Channel:
+    def renew(self, channel_id: str) -> _Channel:
         if channel_id not in self._channels and channel_id in self._expired:
             raise ExpiredError(channel_id)
         channel = self._channels.setdefault(channel_id, _Channel())

@@ -34,6 +34,11 @@ class Reporter:
     def latest(self) -> Report:
         return self._unsent
 
+    def check(self) -> None:
+        """An actor that has stopped reporting would never get work again."""
+        if self._task.done():
+            self._task.result()
+
     def post(self, report: Report) -> None:
         """Reports that come faster than the router answers are merged."""
         unsent = self._unsent

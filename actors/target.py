@@ -30,7 +30,9 @@ if TYPE_CHECKING:
     from caravan.actors.grammar import GrammarCompiler
 
 _FETCH_TIMEOUT_S = 10.0
+_LONGEST_INPUT_S = 600.0
 _FINISH_BEFORE_MOVING_S = 1.0
+_LEND_KV_S = 1.0  # after a move, so that the next target may fetch the KV and not compute it
 _DRAIN_POLL_S = 0.05
 
 _decode = msgpack.Decoder(list[Sequence]).decode
@@ -48,6 +50,9 @@ class TargetActor(EngineActor[TargetSpec]):
         self._attempts: dict[str, int] = {}
         self._received: list[str] = []
         self._changed = False
+
+    async def open(self, channel: str) -> None:
+        self._outbox.renew(channel)
 
     async def submit(self, channel: str, ask_id: str, payload: bytes, donor: str | None) -> bool:
         """Take sequences whose events go to `channel`. False means that they must go elsewhere."""
@@ -78,14 +83,15 @@ class TargetActor(EngineActor[TargetSpec]):
     async def drain(self, timeout_s: float) -> None:
         """Sequences finish here, or move as soon as another target can have them."""
         self._announce_drain()
-        started_s = self._loop.time()
+        started_s, linger_s = self._loop.time(), _DRAIN_POLL_S  # for the last message to leave
         while not self._outbox.flushed and self._loop.time() < started_s + timeout_s:
             await asyncio.sleep(_DRAIN_POLL_S)
             if self._peers and self._loop.time() > started_s + _FINISH_BEFORE_MOVING_S:
                 keys = list(self._outbox.owners)
                 self._outbox.deliver([Progress(*key, finish="moved") for key in keys])
                 self._cancel(keys)
-        await asyncio.sleep(_DRAIN_POLL_S)  # for the last message to leave
+                linger_s = _LEND_KV_S
+        await asyncio.sleep(linger_s)
 
     def _open_backend(self) -> "LlamaBackend":
         # Here and not at the top: whoever creates this actor need not load llama.cpp.
@@ -100,7 +106,11 @@ class TargetActor(EngineActor[TargetSpec]):
         self._backend = backend = self._open_backend()
         self._engine: Engine | EmbeddingEngine
         if spec.task != "generate":
+            started_ms = clock_ms()
             backend.embed([[0]])  # a model that cannot pool fails here, not on a request
+            # An input is read in one step, however long it is.
+            token_s = (clock_ms() - started_ms) / 1000
+            self._worker.expect_turns_of(min(token_s * backend.limits.ctx_size, _LONGEST_INPUT_S))
             self._engine = EmbeddingEngine(backend, self._emit, clock_ms)
             return backend.limits
         self._engine = engine = Engine(
@@ -183,6 +193,10 @@ class TargetActor(EngineActor[TargetSpec]):
     ) -> None:
         self._received.append(ask_id)
         for sequence, grammar in zip(sequences, grammars, strict=True):
+            if self._attempts.get(sequence.id, 0) > sequence.attempt:
+                # Given up while it was on its way, and overtaken by the next attempt.
+                self._loop.call_soon_threadsafe(self._cancel, [(sequence.id, sequence.attempt)])
+                continue
             self._attempts[sequence.id] = sequence.attempt
             if isinstance(grammar, ValueError):
                 failure = Progress(

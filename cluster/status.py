@@ -38,6 +38,17 @@ class ReplicaStatus(Struct):
     gamma: float = 0.0  # drafted tokens per sequence and step, lately
 
 
+class StartFailure(Struct):
+    """A replica that keeps failing to start, and is tried again."""
+
+    role: Role
+    model: str
+    cause: str  # of the last attempt
+    attempts: int = 1
+    backoff_s: float = 0.0  # between the last attempt and the next
+
+
 class ClusterStatus(Struct):
     replicas: list[ReplicaStatus]
     queued: dict[str, int]  # requests that wait in the router, by model
+    failures: list[StartFailure] = []

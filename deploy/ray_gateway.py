@@ -46,7 +46,7 @@ class RayGateway:
     async def status(self) -> ClusterStatus:
         try:
             async with asyncio.timeout(_STATUS_TIMEOUT_S):
-                return _decode_status(await self._router.call("status", patience_s=0))
+                return _decode_status(await self._router.call_once("status"))
         except TimeoutError:
             raise UnavailableError("the router does not answer") from None
 

@@ -109,6 +109,9 @@ class Pool:
         contexts = self._table[_CTX]
         needed = max(ask.prompt_tokens, min(ask.ctx_size, contexts.max(where=able, initial=0)))
         fitting: NDArray[np.bool_] = able & (contexts >= needed)
+        if ask.alone:  # it waits for a target to empty, and must not keep the queue from the rest
+            sequences = self._table[_SEQUENCES] + self._reserved[_SEQUENCES]
+            fitting &= np.arange(len(able)) == np.where(fitting, sequences, np.inf).argmin()
         return fitting
 
     def assign(self, ask: Ask, able: NDArray[np.bool_], now_ms: float) -> Assignment | None:

@@ -11,7 +11,7 @@ from caravan.actors.directory import UNREACHABLE, find
 from caravan.actors.outbox import LEASE_S, Key
 from caravan.cluster.messages import Progress, Sequence
 
-_SILENCE_S = LEASE_S + 5.0  # a target ends each lease on time, however long its step is
+_SILENCE_S = LEASE_S + 3.0  # a target ends each lease on time, however long its step is
 _IDLE_LEASES = 20
 
 _decode = msgpack.Decoder(list[Progress]).decode
@@ -34,7 +34,7 @@ class Channel:
         self._listeners: dict[Key, Listener] = {}
         self._in_transit: set[Key] = set()
         self._tasks: set[asyncio.Task[None]] = set()
-        self._found = asyncio.Event()
+        self._open = asyncio.Event()  # the target has answered, so it was alive
         self._closed = False
         self._spawn(self._read())
 
@@ -55,7 +55,7 @@ class Channel:
     async def _submit(
         self, keys: list[Key], ask_id: str, payload: bytes, donor: str | None
     ) -> None:
-        await self._found.wait()
+        await self._open.wait()
         try:
             taken = await self._actor.submit.remote(self._id, ask_id, payload, donor)
         except UNREACHABLE:
@@ -71,15 +71,18 @@ class Channel:
 
     async def _read(self) -> None:
         idle_leases = 0
+        now_s = asyncio.get_running_loop().time
         try:
             async with asyncio.timeout(_SILENCE_S):
                 self._actor = await find(self.target)
-            self._found.set()
+                await self._actor.open.remote(self._id)
+            self._open.set()
             while self._listeners or self._in_transit or idle_leases < _IDLE_LEASES:
                 idle_leases += 1
-                async with asyncio.timeout(_SILENCE_S):
+                async with asyncio.timeout(_SILENCE_S) as silence:
                     async for reference in self._actor.events.remote(self._id):
                         idle_leases = 0
+                        silence.reschedule(now_s() + _SILENCE_S)
                         self._dispatch(_decode(await reference))
         except UNREACHABLE:
             self._close(lost=True)
@@ -106,7 +109,8 @@ class Channel:
         if listeners and self._actor is not None:
             self._actor.cancel.remote(list(listeners))  # in case it was only slow
         for key, listener in listeners.items():
-            listener.lose(key[0], crashed=key not in self._in_transit)
+            # A sequence can crash its target before the receipt is out, so all sent ones count.
+            listener.lose(key[0], crashed=self._open.is_set())
         for task in self._tasks:
             task.cancel()
 

@@ -5,11 +5,10 @@ import uuid
 from collections.abc import Callable
 from itertools import takewhile
 
-from msgspec import msgpack
 from msgspec.structs import replace
 
 from caravan.cluster.messages import Progress, Sequence
-from caravan.cluster.routing.messages import Ask, Assignment, Refusal
+from caravan.cluster.routing.messages import Ask, Refusal
 from caravan.deploy.client.channel import Channel
 from caravan.deploy.client.router import RouterClient
 from caravan.deploy.gateway import OverloadedError, UnavailableError
@@ -18,8 +17,8 @@ from caravan.deploy.gateway import OverloadedError, UnavailableError
 _CRASHES_BEFORE_ALONE = 2
 _CRASHES_ALONE = 2
 _INPUTS_PER_ASK = 32
-
-_decode = msgpack.Decoder(Assignment | Refusal).decode
+# Beyond this many, a client has stopped reading, and its sequences give up their places.
+_UNREAD_EVENTS = 2048
 
 
 class _Track:
@@ -52,6 +51,7 @@ class RayRun:
         self._channel_to = channel_to
         self._unplaced = [_Track(sequence) for sequence in sequences]
         self._tracks = {track.sequence.id: track for track in self._unplaced}
+        self._parked: list[_Track] = []
         self._events: list[Progress] = []
         self._changed = asyncio.Event()
         self._failure: Exception | None = None
@@ -62,6 +62,8 @@ class RayRun:
             await self._change()
 
     async def next(self) -> list[Progress]:
+        while self._parked:
+            self._place_again(self._parked.pop())
         while self._tracks and not self._events:
             await self._change()
         events, self._events = self._events, []
@@ -77,10 +79,23 @@ class RayRun:
 
     def receive(self, event: Progress) -> None:
         track = self._tracks[event.id]
-        track.sequence.output += event.tokens
-        track.sequence.alone, track.crashes = False, 0
+        sequence = track.sequence
+        if event.tokens and event.position != len(sequence.output):
+            self._recall(track)  # a message went missing
+            self.lose(event.id, crashed=True)
+            return
+        sequence.output += event.tokens
         if event.finish:
             del self._tracks[event.id]
+        elif event.cached_tokens is None:
+            # Only a decode step is progress: every attempt gets one token from its prefill.
+            track.crashes = 0
+            if sequence.alone:  # cleared, and the next suspect needs this target empty
+                self._recall(track)
+                self._place_again(track)
+            elif len(self._events) >= _UNREAD_EVENTS:
+                self._recall(track)
+                self._parked.append(track)
         if track.begun:  # what a resumed sequence says of its start is not the request's
             event.cached_tokens, event.queue_ms = None, 0.0
         track.begun, event.id = True, track.name
@@ -91,11 +106,23 @@ class RayRun:
         track = self._tracks[sequence_id]
         track.channel = None
         track.crashes += crashed
-        if track.crashes >= _CRASHES_BEFORE_ALONE + _CRASHES_ALONE:
+        if track.sequence.alone and self._crashes_alone() >= _CRASHES_ALONE:
             cause = "this request crashed every replica that ran it"
             position = len(track.sequence.output)
             self.receive(Progress(sequence_id, position=position, finish="error", error=cause))
-            return
+        else:
+            self._place_again(track)
+
+    def _crashes_alone(self) -> int:
+        """Of the whole request, or each of its choices would get to crash a target."""
+        return sum(max(0, t.crashes - _CRASHES_BEFORE_ALONE) for t in self._tracks.values())
+
+    def _recall(self, track: _Track) -> None:
+        if track.channel:
+            track.channel.cancel([(track.sequence.id, track.sequence.attempt)])
+            track.channel = None
+
+    def _place_again(self, track: _Track) -> None:
         track.sequence.attempt += 1
         track.sequence.alone = track.crashes >= _CRASHES_BEFORE_ALONE
         self._unplaced.append(track)
@@ -111,10 +138,12 @@ class RayRun:
     def _drop(self, tracks: list[_Track]) -> None:
         for track in tracks:
             del self._tracks[track.sequence.id]
-            if track.channel:
-                track.channel.cancel([(track.sequence.id, track.sequence.attempt)])
-        self._unplaced = [track for track in self._unplaced if track.sequence.id in self._tracks]
+            self._recall(track)
+        self._unplaced, self._parked = self._wanted(self._unplaced), self._wanted(self._parked)
         self._changed.set()
+
+    def _wanted(self, tracks: list[_Track]) -> list[_Track]:
+        return [track for track in tracks if track.sequence.id in self._tracks]
 
     async def _place(self) -> None:
         """One ask at a time, so that a request takes one place in the queue however large it is."""
@@ -134,16 +163,14 @@ class RayRun:
     async def _place_together(self, group: list[_Track]) -> None:
         sequences = [track.sequence for track in group]
         ask = Ask.of(uuid.uuid4().hex, self._model, sequences, begun=bool(self.replica))
-        try:
-            answer = _decode(await self._router.call("assign", msgpack.encode(ask)))
-        except asyncio.CancelledError:
-            self._router.tell("withdraw", self._model, ask.id)
-            raise
+        answer = await self._router.assign(ask)
+        if not (group := self._wanted(group)):
+            self._router.withdraw(ask)
+            return
         if isinstance(answer, Refusal):
             raise (OverloadedError if answer.queue_full else UnavailableError)(answer.reason)
         self.replica = answer.target
         channel = self._channel_to(answer.target)
-        if group := [track for track in group if track.sequence.id in self._tracks]:
-            for track in group:
-                track.channel = channel
-            channel.submit(self, ask.id, [track.sequence for track in group], answer.donor)
+        for track in group:
+            track.channel = channel
+        channel.submit(self, ask.id, [track.sequence for track in group], answer.donor)

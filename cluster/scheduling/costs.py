@@ -56,7 +56,7 @@ _SLOPES = [
     (5e-6, 1e-5),  # a masked pair
     (5e-6, 2e-5),  # a masked pair, tiled
 ]
-_STAIRS = [(0.0, 0.5)] * 3 + [(0.0, 0.2 + 0.015 * size) for size in range(1, _OWN_TERMS + 1)]
+_STAIRS = [(0.0, 0.5)] * 3 + [(0.0, 0.25)] * 8 + [(0.0, 0.12)] * (_OWN_TERMS - 8)
 _PRIOR_MEAN, _PRIOR_SPREAD = np.array(_SLOPES + _STAIRS).T
 
 

@@ -68,6 +68,20 @@ class SamplingDefaults(Section):
     frequency_penalty: Annotated[Number, Field(ge=-2, le=2)] | None = None
 
 
+class AliasConfig(Section):
+    """Another name for a model's replicas. What it sets overrides the model's own settings."""
+
+    name: Text
+    chat_template: Text | None = None
+    chat_template_kwargs: dict[str, Any] = {}
+    sampling: SamplingDefaults = SamplingDefaults()
+
+    @model_validator(mode="before")
+    @classmethod
+    def _read_plain_name(cls, value: object) -> object:
+        return {"name": value} if isinstance(value, str | int | float) else value
+
+
 class PoolConfig(Section):
     """Replicas of one GGUF. A size left as None is chosen from the machine and the model."""
 
@@ -137,7 +151,7 @@ class DraftConfig(PoolConfig):
 
 class ModelConfig(PoolConfig):
     name: str = ""
-    aliases: list[Text] = []
+    aliases: list[AliasConfig] = []
     task: Annotated[Literal["auto", Task], AnyCase] = "auto"
     chat_template: Text | None = None
     chat_template_kwargs: dict[str, Any] = {}
@@ -202,7 +216,7 @@ class Config(Section):
     def _check_names(self) -> Self:
         seen: Counter[str] = Counter()
         for index, model in enumerate(self.models):
-            seen.update((model.name, *model.aliases))
+            seen.update((model.name, *(alias.name for alias in model.aliases)))
             name, uses = seen.most_common(1)[0]
             if uses > 1:
                 raise SettingError(f"uses the name {name!r} a second time", "models", index)

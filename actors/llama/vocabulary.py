@@ -11,8 +11,13 @@ from caravan.actors.llama.errors import LlamaError, TokenError
 from caravan.actors.llama.library import lib
 from caravan.actors.llama.long_words import cut_long_words
 from caravan.actors.llama.native import Native, Owner
+from caravan.actors.llama.special_tokens import SpecialTokens
 
 _MAX_TEXT_BYTES = 2**28  # llama.cpp counts in 32 bits, and normalising can lengthen a text
+_UNCUT_CHARS = 8192  # too few for the number of special tokens to matter
+_ALWAYS_PARSED = lib.LLAMA_TOKEN_ATTR_USER_DEFINED
+_PARSED_IF_ASKED = lib.LLAMA_TOKEN_ATTR_CONTROL | lib.LLAMA_TOKEN_ATTR_UNKNOWN
+_STRIPPING = lib.LLAMA_TOKEN_ATTR_LSTRIP | lib.LLAMA_TOKEN_ATTR_RSTRIP
 _FIM_GETTERS = {
     "prefix": lib.llama_vocab_fim_pre,
     "suffix": lib.llama_vocab_fim_suf,
@@ -43,6 +48,7 @@ class Vocabulary(Owner):
         )
         fim = {name: self._known(get(pointer)) for name, get in _FIM_GETTERS.items()}
         self.fim_tokens = {name: token for name, token in fim.items() if token is not None}
+        self._finders: dict[bool, SpecialTokens] = {}
 
     @cached_property
     def end_tokens(self) -> frozenset[int]:
@@ -54,11 +60,10 @@ class Vocabulary(Owner):
     @cached_property
     def special_tokens(self) -> dict[str, int]:
         """The control tokens, by their text."""
-        _model = self._hold()
         return {
-            lib.llama_vocab_get_text(self._pointer, token).decode(errors="replace"): token
-            for token in range(self.size)
-            if lib.llama_vocab_is_control(self._pointer, token)
+            text: token
+            for token, text, attributes in self._specials
+            if attributes & lib.LLAMA_TOKEN_ATTR_CONTROL
         }
 
     @cached_property
@@ -78,9 +83,9 @@ class Vocabulary(Owner):
         if self._composes:
             text = unicodedata.normalize("NFC", text)
         parts = cut_long_words(text) if self._is_bpe else [text]
-        if len(parts) == 1:
+        if len(parts) == 1 and len(text) <= _UNCUT_CHARS:
             return self._tokenize(text, add_special, parse_special)
-        tokens = [token for part in parts for token in self._tokenize(part, False, parse_special)]
+        tokens = [token for part in parts for token in self._tokenize_long(part, parse_special)]
         frame = self._tokenize("", add_special, False)
         return frame[: self.adds_bos] + tokens + frame[self.adds_bos :]
 
@@ -99,6 +104,34 @@ class Vocabulary(Owner):
         """The pieces joined, as a stream would show them: no space is added or removed."""
         pieces = (self.piece(token, special=special) for token in tokens)
         return b"".join(pieces).decode(errors="replace")
+
+    @cached_property
+    def _specials(self) -> list[tuple[int, str, int]]:
+        """The id, text and attributes of each token that llama.cpp looks for before splitting."""
+        _model = self._hold()
+        attributes_of, pointer = lib.llama_vocab_get_attr, self._pointer
+        return [
+            (token, lib.llama_vocab_get_text(pointer, token).decode(errors="replace"), attributes)
+            for token in range(self.size)
+            if (attributes := attributes_of(pointer, token)) & (_ALWAYS_PARSED | _PARSED_IF_ASKED)
+        ]
+
+    def _finder(self, parse_special: bool) -> SpecialTokens:
+        if parse_special not in self._finders:
+            parsed = {
+                text: attributes
+                for _, text, attributes in self._specials
+                if text and (parse_special or not attributes & _PARSED_IF_ASKED)
+            }
+            strips = any(attributes & _STRIPPING for attributes in parsed.values())
+            self._finders[parse_special] = SpecialTokens(parsed, blanks_are_stripped=strips)
+        return self._finders[parse_special]
+
+    def _tokenize_long(self, text: str, parse_special: bool) -> list[int]:
+        tokens: list[int] = []
+        for part in self._finder(parse_special).parts(text):
+            tokens[-1:] = self._tokenize(part, False, parse_special)  # parts overlap by a token
+        return tokens
 
     def _tokenize(self, text: str, add_special: bool, parse_special: bool) -> list[int]:
         _model = self._hold()

@@ -55,6 +55,7 @@ class Message(Struct):
 
 class ChatBody(OpenAIBody, kw_only=True):
     refused: ClassVar[dict[str, tuple[Any, ...]]] = OpenAIBody.refused | {
+        "add_special_tokens": (False,),
         "audio": (),
         "chat_template": (),
         "documents": ([],),

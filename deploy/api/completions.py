@@ -1,5 +1,7 @@
 """/v1/completions"""
 
+from typing import Any, ClassVar
+
 from caravan.cluster.text.replies import Content
 from caravan.deploy.api.choice import Choice, Update
 from caravan.deploy.api.constraints import ConstrainedBody
@@ -23,6 +25,10 @@ _DEFAULT_MAX_TOKENS = 16  # OpenAI's
 
 
 class CompletionBody(OpenAIBody, kw_only=True):
+    refused: ClassVar[dict[str, tuple[Any, ...]]] = OpenAIBody.refused | {
+        "add_special_tokens": (True,),
+    }
+
     prompt: Prompts
     suffix: str = ""
     echo: bool = False

@@ -20,6 +20,7 @@ Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 # Claude Code begins its system prompt with this line, and changes it with every request.
 _BILLING_LINE = re.compile(r"^x-anthropic-billing-header:.*\n*", re.MULTILINE)
 _TEXT_PARTS = ("text", "input_text", "output_text", "summary_text", "reasoning_text")
+_MAYBE_SHOWN = ("reasoning_content", "name", "tool_call_id")
 
 
 class Part(Struct):
@@ -86,19 +87,30 @@ def prepare(
 ) -> PreparedChat:
     """Without `context_tokens` the prompt is only for counting, and may be of any length."""
     assert model.chat is not None
-    text = "".join(message["content"] or "" for message in request.messages)
-    if request.tools and request.tool_choice != "none":
-        text += msgspec.json.encode(request.tools).decode()
-    for message in request.messages:
-        text += "".join(call["function"]["arguments"] for call in message.get("tool_calls", ()))
-    if context_tokens is None:
-        check_countable(len(text), field)
-    else:
-        refuse_huge(model.vocabulary, text, context_tokens, field)
+
+    def check(text: str) -> None:
+        if context_tokens is None:
+            check_countable(len(text), field)
+        else:
+            refuse_huge(model.vocabulary, text, context_tokens, field)
+
+    check(_always_shown(request))
+    # A template may drop these, earlier reasoning above all, so only its output tells what fits.
+    check_countable(sum(len(m.get(k) or "") for m in request.messages for k in _MAYBE_SHOWN), field)
+    check_countable(len(msgspec.json.encode(request.template_kwargs)), "chat_template_kwargs")
     try:
-        return model.chat.prepare(request)
+        return model.chat.prepare(request, check)
     except ChatError as error:
         raise ApiError(str(error), field if error.field == "messages" else error.field) from None
+
+
+def _always_shown(request: ChatRequest) -> str:
+    texts = [message["content"] or "" for message in request.messages]
+    if request.tools and request.tool_choice != "none":
+        texts.append(msgspec.json.encode(request.tools).decode())
+    for message in request.messages:
+        texts += [call["function"]["arguments"] for call in message.get("tool_calls", ())]
+    return "".join(texts)
 
 
 def add_assistant(messages: list[Json], key: str, value: str | Json) -> None:

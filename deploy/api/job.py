@@ -15,6 +15,7 @@ from caravan.deploy.api import limits
 from caravan.deploy.api.body import Body
 from caravan.deploy.api.errors import ApiError, TooLongError
 from caravan.deploy.api.prompts import check_tokens
+from caravan.deploy.api.samplers import through_samplers
 from caravan.deploy.api.served import ServedModel
 from caravan.deploy.chat.model import PreparedChat
 
@@ -47,6 +48,7 @@ _SAMPLING_FIELDS = (
 
 class GenerationBody(Body, kw_only=True):
     refused: ClassVar[dict[str, tuple[Any, ...]]] = {
+        "adaptive_target": (-1,),
         "allowed_token_ids": ([],),
         "bad_words": ([],),
         "best_of": (1,),
@@ -56,10 +58,15 @@ class GenerationBody(Body, kw_only=True):
         "include_stop_str_in_output": (False,),
         "length_penalty": (1,),
         "lora": ([],),
+        "min_keep": (0, 1),
         "min_tokens": (0,),
         "mirostat": (0,),
+        "no_repeat_ngram_size": (0,),
         "prompt_logprobs": (),
+        "reasoning_budget_tokens": (-1,),
         "tfs_z": (1,),
+        "thinking_budget_tokens": (-1,),
+        "top_a": (0,),
         "top_n_sigma": (-1, 0),
         "truncate_prompt_tokens": (),
         "typical_p": (1,),
@@ -78,6 +85,7 @@ class GenerationBody(Body, kw_only=True):
     repeat_penalty: Factor | None = None
     repetition_penalty: Factor | None = None
     repeat_last_n: Annotated[int, Meta(ge=-1, lt=2**31)] | None = None
+    samplers: Annotated[list[str], Meta(max_length=64)] | None = None
     logit_bias: Biases | None = None
     stop: Stop | Stops = msgspec.field(default_factory=list)
     stop_token_ids: Annotated[list[int], Meta(max_length=limits.STOPS)] = msgspec.field(
@@ -127,7 +135,7 @@ class Job:
         request_id = secrets.token_hex(8)
         sequences: list[Sequence] = []
         for prompt in self.prompts:
-            max_tokens = self._room_after(prompt, context_tokens)
+            max_tokens = self.room_after(prompt, context_tokens)
             for choice in range(self.n):
                 sequence = Sequence(
                     id=f"{request_id}-{len(sequences)}",
@@ -145,7 +153,7 @@ class Job:
                 sequences.append(sequence)
         return sequences
 
-    def _room_after(self, prompt: list[int], context_tokens: int) -> int:
+    def room_after(self, prompt: list[int], context_tokens: int) -> int:
         if not prompt:
             raise ApiError("must not be empty", self.prompt_field)
         room = context_tokens - len(prompt)
@@ -171,6 +179,8 @@ def _sampling(body: GenerationBody, model: ServedModel) -> Sampling:
     values |= {name: v for name in _SAMPLING_FIELDS if (v := getattr(body, name)) is not None}
     if values.get("top_k") == -1:
         values["top_k"] = 0
+    if body.samplers is not None:
+        values = through_samplers(values, body.samplers)
     if values.get("top_p") == 0:  # the smallest nucleus
         values |= {"top_p": 1.0, "top_k": 1}
     return Sampling(**values, logit_bias=_logit_bias(body, model))

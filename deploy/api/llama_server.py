@@ -32,7 +32,8 @@ class LlamaBody(ConstrainedBody, kw_only=True):
 
     n_predict: Amount | None = None
     max_tokens: Amount | None = None
-    n_cmpl: Choices = 1
+    n: Choices = 1
+    n_cmpl: Choices | None = None
     n_probs: TopLogprobs = 0
     n_indent: Annotated[int, Meta(ge=0)] = 0
     t_max_predict_ms: Amount = 0
@@ -101,7 +102,7 @@ def _job(body: LlamaBody, model: ServedModel, prompts: list[list[int]], field: s
         prompts=prompts,
         prompt_field=field,
         max_tokens=body.max_tokens if body.n_predict is None else body.n_predict,
-        n=body.n_cmpl,
+        n=body.n_cmpl or body.n,
         logprobs=body.n_probs or None,
         grammar=raw_grammar(body, model),
         new_cutoff=partial(LineCutoff, body.n_indent, body.t_max_predict_ms) if by_lines else None,

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import cache, cached_property
 from pathlib import Path
 from typing import Any, Self
@@ -13,7 +13,7 @@ from caravan.actors.specs import Task
 from caravan.deploy.api.errors import ApiError
 from caravan.deploy.api.pairs import PairEncoder
 from caravan.deploy.chat.model import ChatModel
-from caravan.deploy.config import ModelConfig, SamplingDefaults
+from caravan.deploy.config import AliasConfig, ModelConfig, SamplingDefaults
 from caravan.deploy.errors import UserError
 from caravan.deploy.models.inspect import inspect_model
 
@@ -30,9 +30,11 @@ _PURPOSES = {"generate": "text generation", "embed": "embeddings", "rerank": "re
 @dataclass(frozen=True, kw_only=True)
 class ServedModel:
     name: str
-    aliases: tuple[str, ...] = ()
+    # The model as each alias presents it. Its `name` stays, since the replicas go by that.
+    aliases: "dict[str, ServedModel]" = field(default_factory=dict)
     task: Task = "generate"
     vocabulary: Vocabulary
+    expected_context_tokens: int  # until a replica says what it has
     chat: ChatModel | None = None  # every model that generates has one
     sampling: dict[str, Any]  # fields of `Sampling`, for requests that leave them out
     pairs: PairEncoder | None = None  # every reranker has one
@@ -50,15 +52,17 @@ class ServedModel:
     def load(cls, config: ModelConfig, path: Path) -> Self:
         model = Model(path, vocab_only=True)
         task = inspect_model(path).task if config.task == "auto" else config.task
-        return cls(
+        served = cls(
             name=config.name,
-            aliases=tuple(config.aliases),
             task=task,
             vocabulary=model.vocabulary,
+            expected_context_tokens=config.ctx_size or model.n_ctx_train,
             chat=_load_chat(config, model) if task == "generate" else None,
             sampling=sampling_defaults(config.sampling, model.metadata),
             pairs=PairEncoder(model.vocabulary, model.metadata) if task == "rerank" else None,
         )
+        aliases = {alias.name: _as_alias(served, alias, config, model) for alias in config.aliases}
+        return replace(served, aliases=aliases)
 
 
 def sampling_defaults(configured: SamplingDefaults, metadata: dict[str, str]) -> dict[str, Any]:
@@ -72,6 +76,21 @@ def sampling_defaults(configured: SamplingDefaults, metadata: dict[str, str]) ->
     return defaults | configured.model_dump(exclude_none=True)
 
 
+def _as_alias(
+    served: ServedModel, alias: AliasConfig, config: ModelConfig, model: Model
+) -> ServedModel:
+    chat = served.chat
+    if chat and (alias.chat_template or alias.chat_template_kwargs):
+        own = {
+            "name": alias.name,
+            "chat_template": alias.chat_template or config.chat_template,
+            "chat_template_kwargs": config.chat_template_kwargs | alias.chat_template_kwargs,
+        }
+        chat = _load_chat(config.model_copy(update=own), model)
+    sampling = served.sampling | alias.sampling.model_dump(exclude_none=True)
+    return replace(served, chat=chat, sampling=sampling)
+
+
 def _load_chat(config: ModelConfig, model: Model) -> ChatModel:
     template, tool_template = model.chat_template(), model.chat_template("tool_use")
     if config.chat_template:
@@ -80,7 +99,8 @@ def _load_chat(config: ModelConfig, model: Model) -> ChatModel:
         except (OSError, UnicodeDecodeError) as error:
             raise UserError(f"Cannot read chat_template {config.chat_template}: {error}") from None
         tool_template = None
-    return ChatModel(model.vocabulary, template, tool_template, config.chat_template_kwargs)
+    kwargs = config.chat_template_kwargs
+    return ChatModel(model.vocabulary, template, tool_template, kwargs, config.name)
 
 
 class Catalog:
@@ -88,7 +108,9 @@ class Catalog:
 
     def __init__(self, models: list[ServedModel]) -> None:
         self.models = models
-        self.by_name = {name: model for model in models for name in (model.name, *model.aliases)}
+        self.by_name: dict[str, ServedModel] = {}
+        for model in models:
+            self.by_name |= {model.name: model} | model.aliases
 
     def find(self, name: str, task: Task | None = None) -> ServedModel:
         model = self.by_name.get(name) or self._implied(name, task)

@@ -21,6 +21,7 @@ from caravan.deploy.gateway import Gateway
 G = TypeVar("G", bound=GenerationBody)
 
 _LARGE_BODY_BYTES = 256 * 1024
+_CONTEXT_WAIT_S = 1.0
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,7 @@ class Target:
     gateway: Gateway
     model: ServedModel
     context_tokens: int  # zero for a route that needs no replica
+    context_is_guessed: bool = False
 
 
 @dataclass(frozen=True)
@@ -53,8 +55,10 @@ def generating(
 ) -> Endpoint[G]:
     def prepare(request: G, target: Target) -> Response:
         job = plan(request, target.model, target.context_tokens)
-        respond = StreamResponse if request.stream else ReplyResponse
-        return respond(target.gateway, reply(Generation(job, target.context_tokens)))
+        writer = reply(Generation(job, target.context_tokens))
+        if request.stream:
+            return StreamResponse(target.gateway, writer, target.context_is_guessed)
+        return ReplyResponse(target.gateway, writer)
 
     return Endpoint(path, summary, body, prepare, "generate", example)
 
@@ -85,8 +89,17 @@ class Service:
         else:
             threads, body = self._ordinary, parse(data, endpoint.body)
         model = self._catalog.find(body.model, endpoint.task)
-        context_tokens = 0
+        target = Target(self._gateway, model, 0)
         if endpoint.needs_replica:
-            context_tokens = await self._gateway.context_tokens(model.name)
-        target = Target(self._gateway, model, context_tokens)
+            target = await _with_context(target, isinstance(body, GenerationBody) and body.stream)
         return await in_thread(threads, endpoint.prepare, body, target)
+
+
+async def _with_context(target: Target, streams: bool) -> Target:
+    """A model's first replica may take minutes to load, and a stream owes heartbeats meanwhile."""
+    gateway, model = target.gateway, target.model
+    try:
+        async with asyncio.timeout(_CONTEXT_WAIT_S if streams else None):
+            return Target(gateway, model, await gateway.context_tokens(model.name))
+    except TimeoutError:
+        return Target(gateway, model, model.expected_context_tokens, context_is_guessed=True)

@@ -151,8 +151,10 @@ class ReplyResponse(RunResponse):
 class StreamResponse(ReplyResponse):
     """One write for each batch of events, and one timer for the whole stream."""
 
-    def __init__(self, gateway: Gateway, reply: Reply) -> None:
+    def __init__(self, gateway: Gateway, reply: Reply, context_is_guessed: bool) -> None:
         super().__init__(gateway, reply)
+        self._gateway = gateway
+        self._context_is_guessed = context_is_guessed
         self._started = False
         self._opened = False
         self._ended = False
@@ -162,6 +164,10 @@ class StreamResponse(ReplyResponse):
     async def _respond(self, run: Run, send: Send) -> None:
         out: list[bytes] = []
         try:
+            if self._context_is_guessed:
+                job = self._generation.job
+                context_tokens = await self._gateway.context_tokens(job.model.name)
+                job.room_after(max(job.prompts, key=len), context_tokens)
             await run.placed()
             if not self._started:
                 await self._write(run, send, b"")

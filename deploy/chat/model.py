@@ -2,7 +2,7 @@
 
 import json
 import logging
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -40,10 +40,11 @@ class ChatModel:
         template: str | None,
         tool_template: str | None = None,
         kwargs: Mapping[str, Any] | None = None,
+        name: str = "the model",
     ) -> None:
         variables = {
-            name: "" if token is None else vocabulary.piece(token, special=True).decode()
-            for name, token in (("bos_token", vocabulary.bos), ("eos_token", vocabulary.eos))
+            key: "" if token is None else vocabulary.piece(token, special=True).decode()
+            for key, token in (("bos_token", vocabulary.bos), ("eos_token", vocabulary.eos))
         } | dict(kwargs or {})
         template = template or CHATML
         self._plain = probe(Template(template, variables))
@@ -56,11 +57,15 @@ class ChatModel:
         self.format_name = self._with_tools.format.name
         if self._with_tools.format is UNRECOGNISED:
             logger.warning(
-                "The chat template's tool-call format is unrecognised, so tools use the generic "
-                "format, which the model may follow less well."
+                "The tool-call format in the chat template of %s is unrecognised, so tools use the "
+                "generic format, which the model may follow less well.",
+                name,
             )
 
-    def prepare(self, request: ChatRequest) -> PreparedChat:
+    def prepare(
+        self, request: ChatRequest, check_text: Callable[[str], None] | None = None
+    ) -> PreparedChat:
+        """`check_text` sees the rendered prompt first, and may raise to spare the slow work."""
         _check(request)
         tools = offered_tools(request)
         uses_tools = tools or any(message.get("tool_calls") for message in request.messages)
@@ -77,6 +82,8 @@ class ChatModel:
         text, start = render_prompt(
             fitted(messages, shown, dialect), variables, dialect, request.continue_final_message
         )
+        if check_text:
+            check_text(text)
         schemas = {tool["function"]["name"]: tool["function"]["parameters"] for tool in tools}
         grammar = self._grammar(request, dialect, start, schemas)
         prompt = self._tokenizer.tokenize(text)

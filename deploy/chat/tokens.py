@@ -10,6 +10,7 @@ from itertools import groupby
 from typing import TYPE_CHECKING, Any
 
 from caravan.actors.grammar import tokenize_continuation
+from caravan.actors.llama.special_tokens import by_first, longest_of
 from caravan.deploy.chat.request import ChatError
 
 if TYPE_CHECKING:
@@ -45,7 +46,7 @@ class PromptTokenizer:
                     self.control[text] = tokens[0]
         self.control.pop("", None)
         self._special = {*self.control, *added}
-        self._control = re.compile(f"({_trie(self.control)})(?!{_TYPED})")
+        self._control = re.compile(f"({longest_of(self.control)})(?!{_TYPED})")
         self._starts = [(_starts(self.control), _TYPED), (_starts(added), _SPLIT)]
 
     def split(self, text: str) -> list[str]:
@@ -115,21 +116,5 @@ class PromptTokenizer:
 
 def _starts(texts: Iterable[str]) -> re.Pattern[str]:
     """Matches the first character of each of `texts`, so that overlapping ones are all found."""
-    branches = [f"{re.escape(first)}(?={_trie(rests)})" for first, rests in _by_first(texts)]
+    branches = [f"{re.escape(first)}(?={longest_of(rests)})" for first, rests in by_first(texts)]
     return re.compile("|".join(branches) or "(?!)")
-
-
-def _trie(texts: Iterable[str]) -> str:
-    """A pattern for the longest of `texts`. A flat list of thousands would be tried one by one."""
-    texts = list(texts)
-    if len(texts) == 1:
-        return re.escape(texts[0])
-    branches = [re.escape(first) + _trie(rests) for first, rests in _by_first(texts)]
-    if "" in texts:
-        branches.append("")
-    return f"(?:{'|'.join(branches)})" if branches else "(?!)"
-
-
-def _by_first(texts: Iterable[str]) -> list[tuple[str, list[str]]]:
-    groups = groupby(sorted(filter(None, texts)), lambda text: text[0])
-    return [(first, [text[1:] for text in group]) for first, group in groups]

@@ -64,7 +64,11 @@ class GrammarTrials:
             return worker, []
         command = [sys.executable, "-P", str(Path(__file__).with_name("trial_worker.py"))]
         pipe = subprocess.PIPE
-        return subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True), [self._setup]
+        # Its stderr would be a log, and a panic in llguidance may quote the grammar.
+        started = subprocess.Popen(
+            command, stdin=pipe, stdout=pipe, stderr=subprocess.DEVNULL, text=True
+        )
+        return started, [self._setup]
 
 
 def _close_all(workers: list[_Worker]) -> None:

@@ -7,6 +7,7 @@ import pytest
 from caravan.actors.llama.options import ContextOptions
 from caravan.deploy.cli import serve
 from caravan.deploy.config import (
+    AliasConfig,
     Config,
     DraftConfig,
     ModelConfig,
@@ -104,7 +105,7 @@ def test_text_is_kept_as_written(load):
         "models: [{model: o/r, name: 1.10, revision: 0123, aliases: [no],"
         " chat_template_kwargs: {Name: 1, name: null}}]"
     ).models
-    assert (model.name, model.revision, model.aliases) == ("1.10", "0123", ["no"])
+    assert (model.name, model.revision, model.aliases[0].name) == ("1.10", "0123", "no")
     assert model.chat_template_kwargs == {"Name": 1, "name": None}
 
 
@@ -143,6 +144,8 @@ def test_context_options_that_caravan_derives_become_its_settings():
         ({"task": "embed", "draft": {"model": "b.gguf"}}, "draft: is of no use"),
         ({"drafter": "mine.py"}, "drafter: should be written module:name"),
         ({"aliases": ["a"]}, "uses the name 'a' a second time"),
+        ({"aliases": ["b", {"name": "b"}]}, "uses the name 'b' a second time"),
+        ({"aliases": [{"name": "b", "samplng": {}}]}, "did you mean sampling"),
     ],
 )
 def test_settings_that_cannot_hold_are_refused_by_name(settings, message):
@@ -161,6 +164,7 @@ def test_the_manual_names_exactly_the_keys():
         "The router": set(RouterConfig.model_fields),
         "A pool": set(DraftConfig.model_fields),
         "A model": set(ModelConfig.model_fields) - set(DraftConfig.model_fields),
+        "An alias": set(AliasConfig.model_fields),
         "Sampling defaults": set(SamplingDefaults.model_fields),
         "Context options": {option.name for option in fields(ContextOptions)},
     }

@@ -24,7 +24,7 @@ class ScriptedGateway:
         self.tokens_per_step = 1  # all but the last of a step count as accepted drafts
         self.rejected_per_step = 0
         self.cached_tokens = 0
-        self.context = 2048
+        self.context = 2048  # None while no replica has said
         self.ready = True
         self.refusal = None  # raised in place of placing a request
         self.fail_after = None  # steps
@@ -44,6 +44,8 @@ class ScriptedGateway:
         return self.runs[-1]
 
     async def context_tokens(self, model):
+        while self.context is None:
+            await asyncio.sleep(0.005)
         return self.context
 
     async def status(self):

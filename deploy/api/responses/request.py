@@ -8,7 +8,7 @@ from msgspec import Struct
 from caravan.deploy.api import conversation, limits
 from caravan.deploy.api.constraints import Format
 from caravan.deploy.api.conversation import Effort, Part, add_assistant, flatten
-from caravan.deploy.api.errors import ApiError, Json, unsupported
+from caravan.deploy.api.errors import ApiError, Json, TooLongError, unsupported
 from caravan.deploy.api.job import Amount, GenerationBody, Job
 from caravan.deploy.api.responses.tools import Offered, ResponsesTool, by_flat_name, flat_name
 from caravan.deploy.api.served import ServedModel
@@ -65,6 +65,7 @@ class ResponsesBody(GenerationBody, kw_only=True):
     parallel_tool_calls: bool = True
     reasoning: ReasoningOptions | None = None
     text: TextOptions | None = None
+    truncation: Literal["auto", "disabled"] = "disabled"
     include: list[str] | None = None
     metadata: dict[str, str] | None = None
     chat_template_kwargs: Json | None = None
@@ -101,16 +102,24 @@ def plan(body: ResponsesBody, model: ServedModel, context_tokens: int) -> Job:
         template_kwargs=kwargs | (body.chat_template_kwargs or {}),
         constraint=answer.constraint("text.format") if answer else None,
     )
-    chat = conversation.prepare(model, request, context_tokens, "input")
-    return Job(
-        model=model,
-        body=body,
-        prompts=[chat.prompt],
-        prompt_field="input",
-        max_tokens=body.max_output_tokens,
-        grammar=chat.grammar,
-        chat=chat,
-    )
+    try:
+        chat = conversation.prepare(model, request, context_tokens, "input")
+        job = Job(
+            model=model,
+            body=body,
+            prompts=[chat.prompt],
+            prompt_field="input",
+            max_tokens=body.max_output_tokens,
+            grammar=chat.grammar,
+            chat=chat,
+        )
+        job.room_after(chat.prompt, context_tokens)
+    except TooLongError as error:
+        if body.truncation == "disabled":
+            raise
+        message = f'{error.message} A prompt is never cut: truncation "auto" is not supported.'
+        raise ApiError(message, "truncation", code=error.code) from None
+    return job
 
 
 def _tool_choice(choice: Literal["auto", "none", "required"] | ChosenTool) -> ToolChoice:

@@ -1,14 +1,22 @@
 import json
 import re
+from dataclasses import replace
 
 import pytest
 
 from caravan.deploy.api import limits
+from caravan.deploy.chat.model import ChatModel
 from tests.support.api import GENERATING, HI
 
 CHAT, TEXT, RESPONSES, MESSAGES, LLAMA = GENERATING
 IMAGE = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "data:,"}}]}]
 IMPOSSIBLE = {"type": "integer", "minimum": 2, "maximum": 1}
+
+
+@pytest.fixture(scope="module")
+def models(served, thinker):
+    noting = ChatModel(served.vocabulary, "{{ note }}{{ messages[-1].content }}")
+    return [served, replace(thinker, name="thinker"), replace(served, name="noting", chat=noting)]
 
 
 def message_of(response, status=400):
@@ -58,6 +66,10 @@ def message_of(response, status=400):
         (MESSAGES, {"messages": IMAGE}, "messages[0].content[0]"),
         (MESSAGES, {"tools": [{"type": "bash_20250124", "name": "bash"}]}, "tools[0].type"),
         (LLAMA, {"prompt": ["a", -1]}, "prompt"),
+        (LLAMA, {"samplers": ["magic"]}, "samplers"),
+        (LLAMA, {"samplers": ["top_p", "temperature"], "top_p": 0.9, "temperature": 2}, "samplers"),
+        (RESPONSES, {"input": "cat " * 3000, "truncation": "auto"}, "truncation"),
+        (TEXT, {"add_special_tokens": False}, "add_special_tokens"),
     ],
     ids=lambda value: json.dumps(value)[:40],
 )
@@ -118,7 +130,21 @@ def test_a_prompt_must_leave_room_for_a_reply(http, gateway, path):
     assert http.post(path, json=GENERATING[path]).status_code == 200
 
 
-def test_a_huge_prompt_is_refused_from_its_beginning(http, vocabulary, monkeypatch):
+def thought(words):
+    return {"role": "assistant", "content": "So.", "reasoning_content": "cat " * words}
+
+
+@pytest.mark.parametrize(
+    ("fields", "length"),
+    [
+        ({"messages": [HI[0] | {"content": "cat " * 2_000_000}]}, "about 200"),
+        ({"messages": HI * limits.MESSAGES}, "about "),
+        ({"messages": [*HI, thought(500_000)], "model": "thinker"}, "about "),
+        ({"chat_template_kwargs": {"note": "cat " * 500_000}, "model": "noting"}, "about 50"),
+    ],
+    ids=["content", "messages", "reasoning", "kwargs"],
+)
+def test_a_huge_prompt_is_refused_from_its_beginning(http, vocabulary, monkeypatch, fields, length):
     read_chars, tokenize = [], vocabulary.tokenize
 
     def counting(text, **options):
@@ -126,9 +152,16 @@ def test_a_huge_prompt_is_refused_from_its_beginning(http, vocabulary, monkeypat
         return tokenize(text, **options)
 
     monkeypatch.setattr(vocabulary, "tokenize", counting)
-    huge = [HI[0] | {"content": "cat " * 2_000_000}]
-    assert "about 200" in message_of(http.post(CHAT, json={"messages": huge}))
+    assert length in message_of(http.post(CHAT, json={"messages": HI} | fields))
     assert 0 < sum(read_chars) < 100_000
+
+
+def test_reasoning_that_the_template_drops_counts_only_against_a_fixed_limit(http):
+    def send(words):
+        return http.post(CHAT, json={"model": "thinker", "messages": [*HI, thought(words), *HI]})
+
+    assert send(100_000).status_code == 200
+    assert str(limits.TOKENIZED_CHARS) in message_of(send(limits.TOKENIZED_CHARS // 4 + 1))
 
 
 def test_unknown_routes_and_methods_get_an_error_body(http):

@@ -178,3 +178,18 @@ def test_tokenize_and_detokenize_are_inverses(http, vocabulary):
     pieces = http.post("/tokenize", json={"content": text, "with_pieces": True}).json()["tokens"]
     assert pieces[1] == {"id": tokens[1], "piece": "Hi"}
     assert pieces[-1]["piece"][-1] == text.encode()[-1]
+
+
+@pytest.mark.parametrize(
+    ("samplers", "temperature", "expected"),
+    [
+        (["top_k", "top_p", "infill"], 0.5, (1, 40, 0.9, 0)),
+        (["dry", "top_k", "temperature", "min_p"], 0.5, (0.5, 40, 1, 0.1)),
+        (["penalties", "top_k", "top_p", "min_p", "temperature"], 0, (0, 40, 0.9, 0.1)),
+    ],
+)
+def test_only_the_listed_samplers_apply(http, gateway, samplers, temperature, expected):
+    body = {"prompt": "Hi", "top_k": 40, "top_p": 0.9, "min_p": 0.1, "temperature": temperature}
+    assert http.post("/completion", json=body | {"samplers": samplers}).status_code == 200
+    sampling = gateway.sequence.sampling
+    assert (sampling.temperature, sampling.top_k, sampling.top_p, sampling.min_p) == expected

@@ -16,7 +16,7 @@ from caravan.deploy.errors import UserError
 from caravan.deploy.models.pairs import SECOND_SEGMENT_KEY
 from tests.support.api import HI
 from tests.support.gateway import vector_of
-from tests.support.templates import real_vocabulary
+from tests.support.templates import real_template, real_vocabulary
 
 
 @pytest.fixture(scope="module")
@@ -31,10 +31,16 @@ def models(served, small_model, bert, tmp_path_factory):
         "{{ mood }} {{ reasoning_effort }}\r\n{% for m in messages %}{{ m.content }}{% endfor %}"
     )
     template.write_text(source, encoding="utf-8-sig", newline="")
+    terse = template.with_name("terse.jinja")
+    terse.write_text("{{ messages[-1].content }}, {{ mood }}")
     config = ModelConfig(
         model=str(small_model),
         name="org/tuned",
-        aliases=["gpt-4o"],
+        aliases=[
+            "gpt-4o",
+            {"name": "wild", "chat_template_kwargs": {"mood": "wild"}, "sampling": {"top_k": 9}},
+            {"name": "terse", "chat_template": str(terse)},
+        ],
         chat_template=str(template),
         chat_template_kwargs={"mood": "calm"},
         sampling={"temperature": 0.3, "top_k": 5},
@@ -51,7 +57,7 @@ def models(served, small_model, bert, tmp_path_factory):
 def test_models_and_aliases_are_listed_with_their_context(http, client, gateway):
     cards = http.get("/v1/models").json()["data"]
     names = [Model.model_validate(card).id for card in cards]
-    assert names == ["embedder", "ranker", "small", "org/tuned", "gpt-4o"]
+    assert names == ["embedder", "ranker", "small", "org/tuned", "gpt-4o", "wild", "terse"]
     assert {card["context_length"] for card in cards} == {gateway.context}
     assert ModelInfo.model_validate(cards[0]).max_input_tokens == gateway.context
     assert client.models.retrieve("org/tuned").id == "org/tuned"
@@ -65,6 +71,22 @@ def test_an_alias_has_its_models_template_and_defaults(client, gateway, prompt_t
     )
     assert (gateway.runs[0].model.name, prompt_text()) == ("org/tuned", "calm low\nHi")
     assert (gateway.sequence.sampling.temperature, gateway.sequence.sampling.top_k) == (0, 5)
+
+
+@pytest.mark.parametrize(
+    ("name", "prompt", "top_k"),
+    [("org/tuned", "calm \nHi", 5), ("wild", "wild \nHi", 9), ("terse", "Hi, calm", 5)],
+)
+def test_an_alias_overrides_only_what_it_sets(client, gateway, prompt_text, name, prompt, top_k):
+    client.chat.completions.create(model=name, messages=HI)
+    assert (gateway.runs[0].model.name, prompt_text()) == ("org/tuned", prompt)
+    assert (gateway.sequence.sampling.temperature, gateway.sequence.sampling.top_k) == (0.3, top_k)
+
+
+def test_an_unrecognised_tool_format_is_warned_of_by_its_models_name(small_model, tmp_path, caplog):
+    (tmp_path / "t").write_text(real_template("moonshotai-Kimi-K2"), encoding="utf-8")
+    ServedModel.load(ModelConfig(model="kimi", chat_template=str(tmp_path / "t")), small_model)
+    assert "template of kimi is unrecognised" in caplog.text
 
 
 def test_the_model_must_exist_and_suit_the_route(client, http):

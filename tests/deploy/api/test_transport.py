@@ -9,7 +9,7 @@ import httpx
 import openai
 import pytest
 
-from caravan.deploy.api import transport
+from caravan.deploy.api import service, transport
 from caravan.deploy.api.app import create_app
 from caravan.deploy.gateway import OverloadedError, UnavailableError
 from tests.support.api import GENERATING, HI, events_of
@@ -79,6 +79,23 @@ def test_a_late_refusal_is_an_error_event(http, gateway, path):
         read_heartbeats(lines, path)
         gateway.release()
         assert '"message":"waited too long"' in "\n".join(lines)
+
+
+@every_route
+@pytest.mark.parametrize("fits", [True, False])
+@pytest.mark.usefixtures("quick_heartbeats")
+def test_heartbeats_begin_before_the_first_replica_has_loaded(
+    http, gateway, monkeypatch, path, fits
+):
+    monkeypatch.setattr(service, "_CONTEXT_WAIT_S", 0.01)
+    gateway.context = None
+    with http.stream("POST", path, json=GENERATING[path] | {"stream": True}) as response:
+        lines = response.iter_lines()
+        read_heartbeats(lines, path)
+        gateway.context = len(gateway.sequence.prompt) + fits
+        rest = "\n".join(lines)
+    assert any(ending in rest for ending in ENDINGS) == fits
+    assert ("maximum" in rest) != fits
 
 
 @every_route

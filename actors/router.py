@@ -19,8 +19,8 @@ ATTEND_S = 2.0  # how often an ingress that has asks in the queue says that it i
 
 _TIDY_S = 1.0
 _SETTLING_MS = 2000 * HEARTBEAT_S  # by then every target has found a restarted router
-# `queue_timeout_s` sheds new work. A stream under way may have to wait for a model to load.
-_RESUMED_TIMEOUT_S = 600.0
+# `queue_timeout_s` sheds new work. A request under way may have to wait for a model to load.
+_BEGUN_TIMEOUT_S = 600.0
 
 _decode_ask = msgpack.Decoder(Ask).decode
 _decode_report = msgpack.Decoder(Report).decode
@@ -59,7 +59,7 @@ class RouterActor:
         answer: asyncio.Future[bytes] = asyncio.get_running_loop().create_future()
         self._waiting[ask.id] = _Waiting(ask.model, ingress, answer)
         now_ms = self._attended_ms[ingress] = clock_ms()
-        timeout_s = max(self._spec.queue_timeout_s, _RESUMED_TIMEOUT_S if ask.resumed else 0)
+        timeout_s = max(self._spec.queue_timeout_s, _BEGUN_TIMEOUT_S if ask.begun else 0)
         try:
             self._answer(self._router.ask(ask, now_ms))
         except QueueFullError as error:
@@ -90,9 +90,9 @@ class RouterActor:
         self._answer(self._router.dispatch(report.status.model, clock_ms()))
         return msgpack.encode(instructions)
 
-    async def lost(self, target_id: str) -> None:
-        """An ingress cannot reach this target. If it lives, its next report brings it back."""
-        self._router.forget(target_id)
+    async def lost(self, actor_id: str) -> None:
+        """Someone cannot reach this actor. If it lives, its next report brings it back."""
+        self._router.forget(actor_id)
 
     async def failed_to_start(self, role: Role, model: str, cause: str) -> float:
         """Returns the seconds that the replica should wait before another takes its place."""

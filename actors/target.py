@@ -48,6 +48,7 @@ class TargetActor(EngineActor[TargetSpec]):
         self._peers = 0
         # These belong to the worker's thread.
         self._attempts: dict[str, int] = {}
+        self._suspect: Key = "", 0  # the last that was sent to run alone
         self._received: list[str] = []
         self._changed = False
 
@@ -198,6 +199,8 @@ class TargetActor(EngineActor[TargetSpec]):
                 self._loop.call_soon_threadsafe(self._cancel, [(sequence.id, sequence.attempt)])
                 continue
             self._attempts[sequence.id] = sequence.attempt
+            if sequence.alone:
+                self._suspect = sequence.id, sequence.attempt
             if isinstance(grammar, ValueError):
                 failure = Progress(
                     sequence.id, sequence.attempt, finish="error", error=str(grammar)
@@ -235,5 +238,6 @@ class TargetActor(EngineActor[TargetSpec]):
 
     def _report(self, snapshot: bool) -> Report:
         report = self._engine.report(self._identity, snapshot)
+        report.isolating = self._attempts.get(self._suspect[0]) == self._suspect[1]
         report.received, self._received = self._received, []
         return report

@@ -8,18 +8,19 @@ import asyncio
 import contextlib
 import logging
 import os
-from collections.abc import Iterator
+from collections.abc import AsyncIterator, Iterator
 from typing import Any, NoReturn
 
 import ray
 from ray import serve
 from ray.exceptions import RayError, RayTaskError
 
-from caravan.actors.directory import NAMESPACE
+from caravan.actors.directory import NAMESPACE, UNREACHABLE, find
 from caravan.actors.draft import DraftActor
 from caravan.actors.router import RouterActor
 from caravan.actors.specs import EngineSpec, RouterSpec, TargetSpec
 from caravan.actors.target import TargetActor
+from caravan.cluster.status import Role
 from caravan.deploy.config import PoolConfig, RouterConfig
 from caravan.deploy.errors import UserError
 from caravan.deploy.machine import find_machine
@@ -28,6 +29,8 @@ from caravan.deploy.preflight import fetch, on_this_node
 
 DRAIN_TIMEOUT_S = 300
 CHECK_TIMEOUT_S = 15
+_ROUTER_TIMEOUT_S = 2
+_BACKOFF_WITHOUT_ROUTER_S = 2
 
 logger = logging.getLogger(__name__)
 start_logger = logging.getLogger("caravan.start")  # an error here is a replica that cannot start
@@ -54,6 +57,26 @@ def reporting_failure(what: str) -> Iterator[None]:
         message = f"{what} cannot start: {cause_of(error)}"
         start_logger.error(message)
         raise UserError(message) from error
+
+
+@contextlib.asynccontextmanager
+async def backing_off(role: Role, model: str) -> AsyncIterator[None]:
+    """Serve replaces a replica that fails to start at once, and for ever, so this one lingers."""
+    try:
+        with reporting_failure(f"a {role} of {model}"):
+            yield
+    except UserError as error:
+        backoff_s = await _tell_router("failed_to_start", role, model, str(error))
+        await asyncio.sleep(backoff_s or _BACKOFF_WITHOUT_ROUTER_S)
+        raise
+
+
+async def _tell_router(method: str, *arguments: object) -> Any:
+    """Returns its answer, or None when it is away."""
+    with contextlib.suppress(*UNREACHABLE):
+        async with asyncio.timeout(_ROUTER_TIMEOUT_S):
+            return await getattr(await find(router_name()), method).remote(*arguments)
+    return None
 
 
 class _Watchable:
@@ -84,7 +107,7 @@ class ActorOwner:
     async def _watch(self) -> None:
         with contextlib.suppress(RayError):
             await self._actor.outlive.remote()
-        self._exit("died")
+        await self._exit("died")
 
     async def check_health(self) -> None:
         if self._actor is None:
@@ -92,14 +115,15 @@ class ActorOwner:
         try:
             await asyncio.wait_for(self._actor.check.remote(), CHECK_TIMEOUT_S)
         except TimeoutError:
-            self._exit(f"gave no answer for {CHECK_TIMEOUT_S} s")
+            await self._exit(f"gave no answer for {CHECK_TIMEOUT_S} s")
         except RayError as error:
-            self._exit(f"failed: {cause_of(error)}")
+            await self._exit(f"failed: {cause_of(error)}")
 
-    def _exit(self, reason: str) -> NoReturn:
+    async def _exit(self, reason: str) -> NoReturn:
         """Serve would wait for three failed checks; a replica that is gone, it replaces at once."""
         logger.warning("%s %s; replacing it", self._name, reason)
         try:
+            await _tell_router("lost", self._name)
             ray.kill(self._actor)
         finally:
             os._exit(1)
@@ -111,6 +135,7 @@ class ActorOwner:
             with contextlib.suppress(RayError, TimeoutError):
                 await asyncio.wait_for(actor.drain.remote(DRAIN_TIMEOUT_S), DRAIN_TIMEOUT_S + 1)
             ray.kill(actor)
+            await _tell_router("lost", self._name)
 
 
 class RouterReplica(ActorOwner):
@@ -126,7 +151,7 @@ class RouterReplica(ActorOwner):
 class TargetReplica(ActorOwner):
     async def __init__(self, model: ModelPlacement, offline: bool) -> None:  # type: ignore[misc]
         config = model.config
-        with reporting_failure(f"a target of {config.name}"):
+        async with backing_off("target", config.name):
             config = await asyncio.to_thread(on_this_node, config, offline)
             assert config.task != "auto"
             spec = TargetSpec(
@@ -149,7 +174,7 @@ class DraftReplica(ActorOwner):
         config, pool = model.config.draft, model.draft
         assert config is not None
         assert pool is not None
-        with reporting_failure(f"a draft of {model.config.name}"):
+        async with backing_off("draft", model.config.name):
             spec = EngineSpec(
                 **_engine_fields("draft", model.config.name, config, pool),
                 path=str(await asyncio.to_thread(fetch, config, offline)),

@@ -28,6 +28,7 @@ class Report(Struct):
     token_ms: float = 0.0
     bytes_per_cell: int = 0
     fingerprint: str = ""
+    isolating: bool = False  # runs a sequence alone, so nothing else may come
 
 
 class Instructions(Struct):

@@ -67,7 +67,7 @@ class Pool:
             status.running + status.waiting,
             status.kv_used_cells + report.owed_tokens,
             report.owed_tokens,
-            status.parallel,
+            0 if report.isolating else status.parallel,
             status.kv_total_cells or np.inf,  # an encoder has no cache to fill
             status.kv_cached_cells,
             status.ctx_size,
@@ -150,7 +150,8 @@ class Pool:
 
         promised = ask.hashes[int(cached[column]) // BLOCK_TOKENS :] if self._policy == "kv" else []
         self._announce(target, promised)
-        taken = ask.sequences, int(needed[column]), int(missing[column])
+        seats = int(table[_SEATS, column]) if ask.alone else ask.sequences
+        taken = seats, int(needed[column]), int(missing[column])
         self._reserved[:, column] += taken
         self._reservations[ask.id] = _Reservation(target, taken, promised, now_ms + _RESERVATION_MS)
         if donor is not None and donor is not target:

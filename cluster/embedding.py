@@ -43,7 +43,7 @@ class EmbeddingEngine:
         if cause := refusal(request, self.limits):
             self._emit([Progress(request.id, request.attempt, finish="error", error=cause)])
         else:
-            rank = self._clock_ms() + request.priority * PRIORITY_STEP_MS
+            rank = self._clock_ms() + request.shared_priority * PRIORITY_STEP_MS
             self.sequences[request.id] = rank, request
 
     def cancel(self, sequence_id: str) -> None:

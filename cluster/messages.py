@@ -26,7 +26,7 @@ class Sampling(Struct, frozen=True, omit_defaults=True):
 class Sequence(Struct, omit_defaults=True):
     """One choice of one request. Any target can continue it from this data alone.
 
-    For an embedding or reranking model only `id`, `prompt` and `priority` matter.
+    For an embedding or reranking model only `id`, `prompt`, `priority` and `tenant` matter.
     """
 
     id: str
@@ -39,10 +39,16 @@ class Sequence(Struct, omit_defaults=True):
     grammar: str | None = None  # in llguidance's serialised form
     prediction: list[int] = []  # text that the reply is expected to repeat
     priority: int = 0  # lower goes first
+    tenant: str = ""  # tenants take turns in the router's queue
     cache_salt: str = ""  # sequences share cache and drafts only under one salt
     output: list[int] = []
     attempt: int = 0
     alone: bool = False  # suspected of crashing targets, so it gets no batch-mates
+
+    @property
+    def shared_priority(self) -> int:
+        """Among all that a target has. A tenant may give way to others, but not pass them."""
+        return max(self.priority, 0) if self.tenant else self.priority
 
 
 class Origin(IntEnum):

@@ -6,7 +6,15 @@ from collections import Counter
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_validator, model_validator
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    PrivateAttr,
+    field_validator,
+    model_validator,
+)
 
 from caravan.actors.llama.errors import OptionError
 from caravan.actors.llama.options import (
@@ -18,6 +26,7 @@ from caravan.actors.llama.options import (
     SplitMode,
 )
 from caravan.actors.specs import Policy, RouterSpec, Task
+from caravan.deploy.config_keys import keys_in_environment, keys_in_file
 
 MAX_GAMMA = 64
 MAX_REPLICAS = 1024
@@ -205,11 +214,52 @@ class RouterConfig(Section):
     queue_timeout_s: Annotated[Number, Field(gt=0)] = RouterSpec.queue_timeout_s
 
 
+class AccessConfig(Section):
+    """Keys are not settings: a config is shown, logged and committed in too many places."""
+
+    api_key_file: Text | None = None
+    requests_per_minute: Count | None = None
+    concurrent_requests: Count | None = None
+    share_cache: bool = False
+    cors_origins: list[str] = []
+    _digests: frozenset[bytes] = PrivateAttr(frozenset())
+
+    @property
+    def key_digests(self) -> frozenset[bytes]:
+        return self._digests
+
+    def add_keys(self, digests: frozenset[bytes]) -> None:
+        self._digests |= digests
+
+    @field_validator("cors_origins", mode="before")
+    @classmethod
+    def _split_origins(cls, origins: object) -> object:
+        return origins.split(",") if isinstance(origins, str) else origins
+
+    @field_validator("cors_origins")
+    @classmethod
+    def _as_browsers_send_them(cls, given: list[str]) -> list[str]:
+        origins = [origin.strip().lower().removesuffix("/") for origin in given]
+        for origin in origins:
+            if not re.fullmatch(r"\*|[a-z][a-z0-9+.-]*://[a-z0-9_.:\[\]-]+", origin):
+                raise SettingError(f"{origin!r} should be * or like https://example.com:8443")
+        return [re.sub(r"^(http://.*):80$|^(https://.*):443$", r"\1\2", o) for o in origins]
+
+    @model_validator(mode="after")
+    def _read_keys(self) -> Self:
+        """Here and not in the ingress, whose node may have neither the file nor the variable."""
+        self.add_keys(keys_in_environment())
+        if self.api_key_file:
+            self.add_keys(keys_in_file(self.api_key_file))
+        return self
+
+
 class Config(Section):
     host: Text = "127.0.0.1"
     port: Annotated[Integer, Field(ge=1, le=65535)] = 8000
     offline: bool = False
     router: RouterConfig = RouterConfig()
+    access: AccessConfig = Field(default_factory=AccessConfig)
     models: Annotated[list[ModelConfig], Field(min_length=1)]
 
     @model_validator(mode="after")

@@ -8,6 +8,7 @@ from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
 from caravan.deploy.config import Config, SettingError
+from caravan.deploy.config_keys import KEYS_VARIABLE
 from caravan.deploy.errors import UserError
 
 KeyPath = tuple[str | int, ...]
@@ -55,6 +56,8 @@ def _suggest(path: KeyPath) -> str:
         if isinstance(step, str):
             section = _section_in(section.model_fields[step].annotation) or section
     key, known = str(path[-1]).lower().replace("-", "_"), list(section.model_fields)
+    if key in ("api_key", "api_keys"):
+        return f"give keys in access.api_key_file or in the variable {KEYS_VARIABLE}"
     if key not in known and (homes := [p for p in setting_paths() if p[-1] == key]):
         return f"it belongs under {'.'.join(homes[0][:-1]) or 'the top level'}"
     return f"did you mean {difflib.get_close_matches(key, known, n=1, cutoff=0)[0]}?"

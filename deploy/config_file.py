@@ -16,7 +16,8 @@ _MAX_BYTES = 1 << 20
 _MAX_VALUES = 100_000  # aliases can make a small file stand for a vast one
 _MAX_DEPTH = 32
 _VERBATIM = "chat_template_kwargs"  # its keys and values are the template's business
-_TEXT_KEYS = {"model", "name", "aliases", "revision", "host", "chat_template"}
+_PATH_KEYS = {"model", "chat_template", "api_key_file"}
+_TEXT_KEYS = {*_PATH_KEYS, "name", "aliases", "revision", "host"}
 
 
 def load_config(file: Path) -> Config:
@@ -81,7 +82,7 @@ class _Reader:
         key = next((step for step in reversed(path) if isinstance(step, str)), None)
         if key in _TEXT_KEYS and _VERBATIM not in path and not node.tag.endswith(":null"):
             # As written: a name of 1.10 or a revision of 0123 is not a number.
-            return self._beside(node.value) if key in ("model", "chat_template") else node.value
+            return self._beside(node.value) if key in _PATH_KEYS else node.value
         return self._loader.construct_object(node)
 
     def _mapping(self, node: yaml.MappingNode, path: KeyPath) -> dict[str, Any]:

@@ -2,17 +2,22 @@
 
 import asyncio
 import contextlib
+import logging
 from collections.abc import Iterator
+from typing import Any
 
 import uvicorn
 from fastapi import FastAPI
 from ray.serve.handle import DeploymentHandle
 
 from caravan.deploy.config import Config
+from caravan.deploy.config_keys import keys_in_environment
 from caravan.deploy.preflight import fetch, listen
 from caravan.deploy.replicas import DRAIN_TIMEOUT_S, reporting_failure, router_name
 
 _KEEP_ALIVE_S = 90  # longer than clients keep an idle connection, so that they close it first
+
+logger = logging.getLogger(__name__)
 
 
 async def _create_api(config: Config) -> FastAPI:
@@ -24,16 +29,20 @@ async def _create_api(config: Config) -> FastAPI:
     def load() -> list[ServedModel]:
         return [ServedModel.load(model, fetch(model, config.offline)) for model in config.models]
 
-    return create_app(await asyncio.to_thread(load), RayGateway(router_name()))
+    return create_app(await asyncio.to_thread(load), RayGateway(router_name()), config.access)
 
 
 class ProxiedIngress:
-    def __init__(self, config: Config, parts: list[DeploymentHandle]) -> None:
+    def __init__(self, config: Config, parts: list["DeploymentHandle[Any]"]) -> None:
         """`parts` is never called: an application consists of what its ingress is bound to."""
         self._config = config
 
     async def __serve_build_asgi_app__(self) -> FastAPI:
         with reporting_failure("the API"):
+            # A pod's secret may be set only here, and not where the application was built.
+            self._config.access.add_keys(keys_in_environment())
+            if not self._config.access.key_digests:
+                logger.warning("There is no API key: whoever can reach Serve's port can use it.")
             return await _create_api(self._config)
 
 
@@ -53,7 +62,7 @@ class ListeningIngress:
     _server: _Server | None = None
 
     async def __init__(  # type: ignore[misc]
-        self, config: Config, parts: list[DeploymentHandle]
+        self, config: Config, parts: list["DeploymentHandle[Any]"]
     ) -> None:
         with reporting_failure("the API"):
             settings = uvicorn.Config(

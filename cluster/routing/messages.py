@@ -50,6 +50,7 @@ class Ask(Struct):
     ctx_size: int  # that would not cut it short
     sequences: int = 1
     priority: int = 0
+    tenant: str = ""
     begun: bool = False  # part of a request that was let in, so a full queue does not refuse it
     resumed: bool = False  # has lost its target
     alone: bool = False
@@ -67,6 +68,7 @@ class Ask(Struct):
             ctx_size=len(first.prompt) + first.max_tokens,
             sequences=len(sequences),
             priority=first.priority,
+            tenant=first.tenant,
             begun=begun,
             resumed=first.attempt > 0,
             alone=first.alone,

@@ -1,14 +1,10 @@
 """The router: who is alive, who drafts for whom, and the queue of asks that bind late."""
 
-from bisect import insort
 from collections import Counter, defaultdict
-from typing import NamedTuple
-
-import numpy as np
 
 from caravan.cluster.routing.messages import Ask, Assignment, Instructions, Policy, Report
 from caravan.cluster.routing.pool import Pool
-from caravan.cluster.scheduling.running import PRIORITY_STEP_MS
+from caravan.cluster.routing.queue import FairQueue
 from caravan.cluster.status import ClusterStatus, ReplicaStatus
 
 SILENCE_MS = 6_000.0  # after which an actor counts as dead, until it reports again
@@ -18,18 +14,13 @@ class QueueFullError(Exception):
     pass
 
 
-class _Queued(NamedTuple):
-    rank: float
-    ask: Ask
-
-
 class Router:
     """All of its state comes back from the actors' reports."""
 
     def __init__(self, policy: Policy = "kv", max_queued: int = 1024) -> None:
         self._max_queued = max_queued
         self.pools: defaultdict[str, Pool] = defaultdict(lambda: Pool(policy))
-        self._queues: defaultdict[str, list[_Queued]] = defaultdict(list)
+        self._queues: defaultdict[str, FairQueue] = defaultdict(FairQueue)
         self._heard: dict[str, tuple[float, ReplicaStatus]] = {}  # longest silent first
         self._ready: defaultdict[tuple[str, str], dict[str, ReplicaStatus]] = defaultdict(dict)
         self._drafters: dict[str, str] = {}  # by target
@@ -66,34 +57,31 @@ class Router:
     def ask(self, ask: Ask, now_ms: float) -> list[tuple[str, Assignment]]:
         """Queue an ask, and return whatever can be assigned now."""
         queue = self._queues[ask.model]
-        # A stream that has lost its target has waited its turn once already.
-        rank = -np.inf if ask.resumed else now_ms + ask.priority * PRIORITY_STEP_MS
-        insort(queue, _Queued(rank, ask), key=lambda queued: queued.rank)
+        queue.add(ask, now_ms)
         assigned = self.dispatch(ask.model, now_ms)
-        if len(queue) > self._max_queued and not (ask.begun or assigned):
+        if queue.is_over(self._max_queued, ask.tenant) and not (ask.begun or assigned):
             self.withdraw(ask.model, ask.id)
             raise QueueFullError(f"{len(queue)} requests already wait for {ask.model}")
         return assigned
 
     def withdraw(self, model: str, ask_id: str) -> None:
-        queue = self._queues[model]
-        queue[:] = [queued for queued in queue if queued.ask.id != ask_id]
+        self._queues[model].remove(ask_id)
         self.pools[model].release(ask_id)
 
     def dispatch(self, model: str, now_ms: float) -> list[tuple[str, Assignment]]:
         """An ask that finds no room keeps its candidates from those behind, lest it starve."""
         pool, queue = self.pools[model], self._queues[model]
         assigned = []
-        open_, index = pool.ready(), 0
-        while index < len(queue) and open_.any():
-            ask = queue[index].ask
+        open_ = pool.ready()
+        for ask in queue.in_turn():
+            if not open_.any():
+                break
             able = pool.candidates(ask) & open_
             if assignment := pool.assign(ask, able, now_ms):
                 assigned.append((ask.id, assignment))
-                del queue[index]
+                queue.take(ask)
             else:
                 open_ &= ~able
-                index += 1
         return assigned
 
     def context_tokens(self, model: str) -> int:

@@ -36,7 +36,7 @@ class Live(Prefix):
         self.prompt_tokens = len(request.prompt)
         self.max_length = min(self.prompt_tokens + request.max_tokens, limits.ctx_size)
         self.arrived_ms = arrived_ms
-        self.rank = arrived_ms + request.priority * PRIORITY_STEP_MS
+        self.rank = arrived_ms + request.shared_priority * PRIORITY_STEP_MS
         self.alone = request.alone
 
         self.slot: Slot | None = None

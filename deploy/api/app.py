@@ -6,21 +6,29 @@ from importlib.metadata import version
 from fastapi import FastAPI
 from fastapi_offline import FastAPIOffline
 from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import Request
 from starlette.responses import Response
 
+from caravan.deploy.api.access import AccessMiddleware
 from caravan.deploy.api.endpoints import ENDPOINTS
-from caravan.deploy.api.errors import ApiError
-from caravan.deploy.api.openapi import with_endpoints
+from caravan.deploy.api.errors import ApiError, Json
+from caravan.deploy.api.openapi import with_endpoints, with_keys
 from caravan.deploy.api.request_id import RequestIdMiddleware
 from caravan.deploy.api.served import Catalog, ServedModel
 from caravan.deploy.api.service import Service
 from caravan.deploy.api.status import status_routes
 from caravan.deploy.api.transport import error_response
+from caravan.deploy.config import AccessConfig
 from caravan.deploy.gateway import Gateway, RefusedError
 
+_HEADERS_FOR_PAGES = ["retry-after", "x-request-id", "request-id", "x-caravan-replica"]
 
-def create_app(models: list[ServedModel], gateway: Gateway) -> FastAPI:
+
+def create_app(
+    models: list[ServedModel], gateway: Gateway, access: AccessConfig | None = None
+) -> FastAPI:
+    access = access or AccessConfig()
     app = FastAPIOffline(
         title="Caravan",
         version=version("llama-caravan"),
@@ -35,9 +43,23 @@ def create_app(models: list[ServedModel], gateway: Gateway) -> FastAPI:
     app.include_router(status_routes(catalog, gateway))
     for kind in (ApiError, RefusedError, HTTPException):
         app.add_exception_handler(kind, _on_error)
+    app.add_middleware(AccessMiddleware, access)
+    if access.cors_origins:  # outside the guard: a preflight has no key, and a page may read a 401
+        app.add_middleware(
+            CORSMiddleware,
+            allow_origins=access.cors_origins,
+            allow_methods=["GET", "POST"],
+            allow_headers=["*"],
+            expose_headers=_HEADERS_FOR_PAGES,
+        )
     app.add_middleware(RequestIdMiddleware)
     own_spec = app.openapi
-    app.openapi = cache(lambda: with_endpoints(own_spec(), ENDPOINTS))  # type: ignore[method-assign]
+
+    def spec() -> Json:
+        whole = with_endpoints(own_spec(), ENDPOINTS)
+        return with_keys(whole) if access.key_digests else whole
+
+    app.openapi = cache(spec)  # type: ignore[method-assign]
     return app
 
 
@@ -46,4 +68,4 @@ async def _on_error(request: Request, error: Exception) -> Response:
     if isinstance(error, HTTPException):
         message = f"{error.detail}: {request.method} {path}"
         error = ApiError(message, status=error.status_code, headers=dict(error.headers or {}))
-    return error_response(error, path)
+    return error_response(error, request.scope)

@@ -15,7 +15,12 @@ _ANTHROPIC_TYPES = {
     500: "api_error",
     503: "overloaded_error",
 }
-_OPENAI_TYPES = {429: "rate_limit_error", 500: "server_error", 503: "server_error"}
+_OPENAI_TYPES = {
+    401: "authentication_error",
+    429: "rate_limit_error",
+    500: "server_error",
+    503: "server_error",
+}
 
 
 class ApiError(Exception):
@@ -46,9 +51,6 @@ class ApiError(Exception):
     def for_anthropic(self) -> Json:
         kind = _ANTHROPIC_TYPES.get(self.status, "invalid_request_error")
         return {"type": "error", "error": {"type": kind, "message": self.message}}
-
-    def for_path(self, path: str) -> Json:
-        return self.for_anthropic() if "/v1/messages" in path else self.for_openai()
 
 
 class TooLongError(ApiError):

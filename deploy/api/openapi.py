@@ -4,15 +4,17 @@ from typing import Any
 
 import msgspec
 
+from caravan.deploy.api.access import OPEN_PATH
 from caravan.deploy.api.errors import Json
 from caravan.deploy.api.job import GenerationBody
 from caravan.deploy.api.service import Endpoint
 
 _ERRORS = {
     "400": "The request is wrong. The message names the field.",
+    "401": "The server has API keys, and the request has none of them.",
     "404": "There is no such model.",
     "413": "The body is too large.",
-    "429": "The queue is full. See Retry-After.",
+    "429": "The queue is full, or the key is over its limit. See Retry-After.",
     "503": "No replica took the request in time. See Retry-After.",
 }
 
@@ -26,6 +28,19 @@ def with_endpoints(spec: Json, endpoints: list[Endpoint[Any]]) -> Json:
     return spec | {
         "paths": paths | spec["paths"],
         "components": known | {"schemas": known.get("schemas", {}) | components},
+    }
+
+
+def with_keys(spec: Json) -> Json:
+    schemes = {
+        "bearer": {"type": "http", "scheme": "bearer"},
+        "header": {"type": "apiKey", "in": "header", "name": "x-api-key"},
+    }
+    unguarded = {"get": spec["paths"][OPEN_PATH]["get"] | {"security": []}}
+    return spec | {
+        "security": [{name: []} for name in schemes],
+        "paths": spec["paths"] | {OPEN_PATH: unguarded},
+        "components": spec["components"] | {"securitySchemes": schemes},
     }
 
 

@@ -10,7 +10,9 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 
 from caravan.actors.specs import Task
+from caravan.deploy.api.access import CALLER
 from caravan.deploy.api.body import B, parse, read_bytes
+from caravan.deploy.api.callers import CallerGateway
 from caravan.deploy.api.errors import Json
 from caravan.deploy.api.generation import Generation, Reply
 from caravan.deploy.api.job import GenerationBody, Job
@@ -73,23 +75,25 @@ class Service:
 
     def handler(self, endpoint: Endpoint[Any]) -> Callable[[Request], Awaitable[Response]]:
         async def handle(request: Request) -> Response:
+            caller = request.scope[CALLER]
+            gateway = CallerGateway(self._gateway, caller) if caller.tenant else self._gateway
             try:
-                return await self._respond(endpoint, await read_bytes(request))
+                return await self._respond(endpoint, gateway, await read_bytes(request))
             except ClientDisconnect:
                 return Response(status_code=499)
             except Exception as error:
-                return error_response(error, endpoint.path)
+                return error_response(error, request.scope)
 
         return handle
 
-    async def _respond(self, endpoint: Endpoint[B], data: bytes) -> Response:
+    async def _respond(self, endpoint: Endpoint[B], gateway: Gateway, data: bytes) -> Response:
         in_thread = asyncio.get_running_loop().run_in_executor
         if len(data) > _LARGE_BODY_BYTES:
             threads, body = self._large, await in_thread(self._large, parse, data, endpoint.body)
         else:
             threads, body = self._ordinary, parse(data, endpoint.body)
         model = self._catalog.find(body.model, endpoint.task)
-        target = Target(self._gateway, model, 0)
+        target = Target(gateway, model, 0)
         if endpoint.needs_replica:
             target = await _with_context(target, isinstance(body, GenerationBody) and body.stream)
         return await in_thread(threads, endpoint.prepare, body, target)

@@ -30,9 +30,14 @@ def json_response(
     return Response(encode(content), status, headers, "application/json")
 
 
-def error_response(error: Exception, path: str) -> Response:
-    known = as_api_error(error)
-    return json_response(known.for_path(path), known.status, known.headers)
+def error_response(error: Exception, scope: Scope) -> Response:
+    known, path = as_api_error(error), scope["path"]
+    # Both APIs have /v1/models, so there the client's own header decides.
+    is_anthropic = "/v1/messages" in path or (
+        "/v1/models" in path and b"anthropic-version" in dict(scope["headers"])
+    )
+    body = known.for_anthropic() if is_anthropic else known.for_openai()
+    return json_response(body, known.status, known.headers)
 
 
 def as_api_error(error: Exception) -> ApiError:
@@ -57,7 +62,7 @@ class RunResponse(Response, ABC):
         try:
             run = self._start()
         except Exception as error:
-            return await error_response(error, scope["path"])(scope, receive, send)
+            return await error_response(error, scope)(scope, receive, send)
         work = asyncio.create_task(self._answer(run, scope, receive, send))
         gone = asyncio.create_task(_disconnect(receive))
         try:
@@ -78,7 +83,7 @@ class RunResponse(Response, ABC):
         try:
             response = await self._respond(run, send)
         except Exception as error:
-            response = error_response(error, scope["path"])
+            response = error_response(error, scope)
         if response is not None:
             response.raw_headers += _replica_header(run)
             await response(scope, receive, send)

@@ -5,12 +5,15 @@ import contextlib
 import ipaddress
 import json
 import logging
+import os
 import shlex
 import time
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from caravan.deploy.cli.signals import Interrupts
+from caravan.deploy.cli.titles import hide_values
+from caravan.deploy.config_keys import KEYS_VARIABLE, keys_in_list
 from caravan.deploy.errors import UserError
 
 if TYPE_CHECKING:
@@ -48,6 +51,8 @@ CLUSTER_FLAGS = {
     "host": ("--host", "HOST", "the address to listen on (default: 127.0.0.1)"),
     "port": ("--port", "PORT", "default: 8000"),
     "router.policy": ("--policy", "POLICY", "kv, least-loaded or round-robin (default: kv)"),
+    "access.api_key_file": ("--api-key-file", "FILE", "keys that clients may use, one on a line"),
+    "access.cors_origins": ("--cors-origins", "URL,...", "web pages that may call (default: none)"),
 }
 # What llama-server takes to mean "choose for me".
 _AUTOMATIC = {("ctx_size", "0"), ("threads", "-1"), ("parallel", "-1"), ("n_gpu_layers", "auto")}
@@ -73,6 +78,13 @@ def add_parser(commands: Any) -> argparse.ArgumentParser:
     )
     parser.add_argument("--config", metavar="FILE", type=Path, help="a YAML file of settings")
     parser.add_argument("--offline", action="store_true", help="download nothing")
+    parser.add_argument(
+        "--api-key",
+        action="append",
+        default=[],
+        metavar="KEY,...",
+        help=f"keys that clients may use; also read from {KEYS_VARIABLE}",
+    )
     for title, flags in (("the model", MODEL_FLAGS), ("the cluster", CLUSTER_FLAGS)):
         group = parser.add_argument_group(title)
         for setting, (spellings, value, description) in flags.items():
@@ -116,14 +128,20 @@ def read_config(arguments: argparse.Namespace) -> "Config":
     def locate(path: KeyPath) -> str:
         return flags.get(dotted(path).removeprefix("models[0]."), dotted(path))
 
-    return validate(settings, locate)
+    config = validate(settings, locate)
+    for keys in arguments.api_key:
+        config.access.add_keys(keys_in_list(keys, "--api-key"))
+    return config
 
 
 def run(arguments: argparse.Namespace) -> None:
     interrupts = Interrupts()
+    if arguments.api_key:
+        hide_values("--api-key")
     with contextlib.ExitStack() as stack:
         with interrupts.allowed():
             config = read_config(arguments)
+            os.environ.pop(KEYS_VARIABLE, None)  # or every process of Ray's would inherit it
             from caravan.deploy.local.cluster import LocalCluster
 
             cluster = stack.enter_context(LocalCluster(config))
@@ -138,8 +156,11 @@ def run(arguments: argparse.Namespace) -> None:
 
 
 def _announce(config: "Config", url: str) -> None:
-    if not _is_loopback(config.host):
-        logger.warning("Warning: whoever can reach %s can use this server.", config.host)
+    if not (config.access.key_digests or _is_loopback(config.host)):
+        logger.warning(
+            "Warning: whoever can reach %s can use this server. Guard it with --api-key.",
+            config.host,
+        )
     model = config.models[0]
     if model.task == "generate":
         chat = {"model": model.name, "messages": [{"role": "user", "content": "Hello!"}]}
@@ -147,6 +168,8 @@ def _announce(config: "Config", url: str) -> None:
         example = f"{url}/v1/chat/completions -H 'Content-Type: application/json' -d {body}"
     else:
         example = f"{url}/v1/models"
+    if config.access.key_digests:
+        example += f' -H "Authorization: Bearer ${KEYS_VARIABLE}"'
     print(f"Serving at {url}/v1\nTry: curl {example}", flush=True)
 
 

@@ -1,6 +1,7 @@
 """`caravan:build_app` under `serve run`, on a Ray with its own defaults."""
 
 import os
+import re
 import sys
 import tempfile
 from pathlib import Path
@@ -46,6 +47,7 @@ def test_serve_run_answers(small_model, tmp_path):
     (tmp_path / "ray_bootstrap_config.yaml").write_text("{}")
     with tempfile.TemporaryDirectory(dir="/tmp") as short_folder:
         environment = {k: v for k, v in os.environ.items() if not k.startswith("RAY_")} | {
+            "CARAVAN_API_KEY": "sk-secret",
             "HOME": str(tmp_path),
             "RAY_TMPDIR": short_folder,
             "RAY_ADDRESS": "local",
@@ -57,8 +59,14 @@ def test_serve_run_answers(small_model, tmp_path):
         command = [Path(sys.executable).with_name("serve"), "run", "serve.yaml"]
         server = Server(command, port, cwd=tmp_path, env=environment)
         try:
-            wait_until(lambda: server.healthy() and server.replicas("draft"), 300)
+            wait_until(server.healthy, 300)
+            assert server.get("/cluster").status_code == 401
+            server.headers = {"x-api-key": "sk-secret"}
+            wait_until(lambda: server.replicas("draft"), 300)
             assert say_hello(server)
+            logs = [path for path in Path(short_folder).rglob("*") if path.is_file()]
+            assert any("proxy" in path.name for path in logs)
+            assert not [path for path in logs if re.search(b"sk-secret|Hello!", path.read_bytes())]
         finally:
             server.stop()
             print(server.output)  # shown if the test fails

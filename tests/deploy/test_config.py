@@ -7,6 +7,7 @@ import pytest
 from caravan.actors.llama.options import ContextOptions
 from caravan.deploy.cli import serve
 from caravan.deploy.config import (
+    AccessConfig,
     AliasConfig,
     Config,
     DraftConfig,
@@ -162,6 +163,7 @@ def test_the_manual_names_exactly_the_keys():
     assert documented == {
         "The cluster": set(Config.model_fields),
         "The router": set(RouterConfig.model_fields),
+        "Access": set(AccessConfig.model_fields),
         "A pool": set(DraftConfig.model_fields),
         "A model": set(ModelConfig.model_fields) - set(DraftConfig.model_fields),
         "An alias": set(AliasConfig.model_fields),
@@ -175,7 +177,7 @@ def test_the_manual_names_every_flag():
     flags = {
         f for row in (serve.MODEL_FLAGS | serve.CLUSTER_FLAGS).values() for f in row[0].split()
     }
-    assert set(re.findall(r"`(--?[a-z-]+)`", MANUAL)) == flags | {"--offline"}
+    assert set(re.findall(r"`(--?[a-z-]+)`", MANUAL)) == flags | {"--offline", "--api-key"}
 
 
 def test_the_manuals_example_loads(load):

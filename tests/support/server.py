@@ -45,6 +45,7 @@ class Server:
     def __init__(self, command, port, **popen_options):
         self.port = port
         self.url = f"http://127.0.0.1:{port}"
+        self.headers = {}  # for `get` and `say_hello`
         self._folder = tempfile.TemporaryDirectory()
         self._log = Path(self._folder.name, "output")
         self._final_output = None
@@ -73,7 +74,7 @@ class Server:
         return [process for process in self._seen if is_running(process)]
 
     def get(self, path):
-        return httpx.get(self.url + path, timeout=60, trust_env=False)
+        return httpx.get(self.url + path, headers=self.headers, timeout=60, trust_env=False)
 
     def replicas(self, role=None):
         found = self.get("/cluster").json().get("replicas", [])
@@ -130,7 +131,8 @@ def serve(*arguments, port=None, wait=True, caravan=CARAVAN, **popen_options):
 def say_hello(server):
     """The text of one short chat."""
     body = {"messages": [{"role": "user", "content": "Hello!"}], "max_tokens": 8, "temperature": 0}
-    reply = httpx.post(f"{server.url}/v1/chat/completions", json=body, timeout=120, trust_env=False)
+    url = f"{server.url}/v1/chat/completions"
+    reply = httpx.post(url, json=body, headers=server.headers, timeout=120, trust_env=False)
     assert reply.status_code == 200, reply.text
     return reply.json()["choices"][0]["message"]["content"]
 

@@ -14,6 +14,7 @@ from typing import Any, NoReturn
 import ray
 from ray import serve
 from ray.exceptions import RayError, RayTaskError
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from caravan.actors.directory import NAMESPACE, UNREACHABLE, find
 from caravan.actors.draft import DraftActor
@@ -143,9 +144,10 @@ class RouterReplica(ActorOwner):
         name = router_name()
         with reporting_failure("the router"):
             await _free(name)
-            await self.own(
-                RouterActor, RouterSpec(name=name, **config.model_dump()), name, num_cpus=0
-            )
+            # On another node than its replica, the loss of either would take it away.
+            here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), False)
+            spec = RouterSpec(name=name, **config.model_dump())
+            await self.own(RouterActor, spec, name, num_cpus=0, scheduling_strategy=here)
 
 
 class TargetReplica(ActorOwner):

@@ -20,6 +20,7 @@ Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 # Claude Code begins its system prompt with this line, and changes it with every request.
 _BILLING_LINE = re.compile(r"^x-anthropic-billing-header:.*\n*", re.MULTILINE)
 _TEXT_PARTS = ("text", "input_text", "output_text", "summary_text", "reasoning_text")
+_ALWAYS_RENDERED_CHARS = 1_000_000
 _MAYBE_SHOWN = ("reasoning_content", "name", "tool_call_id")
 
 
@@ -94,7 +95,8 @@ def prepare(
         else:
             refuse_huge(model.vocabulary, text, context_tokens, field)
 
-    check(_always_shown(request))
+    if len(shown := _always_shown(request)) > _ALWAYS_RENDERED_CHARS:
+        check(shown)
     # A template may drop these, earlier reasoning above all, so only its output tells what fits.
     check_countable(sum(len(m.get(k) or "") for m in request.messages for k in _MAYBE_SHOWN), field)
     check_countable(len(msgspec.json.encode(request.template_kwargs)), "chat_template_kwargs")

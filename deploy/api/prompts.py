@@ -14,7 +14,7 @@ Prompts = Annotated[
 ]
 
 _SLICE_CHARS = 32_768
-_ALWAYS_COUNTED_CHARS = 262_144
+_ALWAYS_COUNTED_CHARS = 65_536
 
 
 def split_prompts(value: Prompts, field: str) -> list[str | list[int]]:

@@ -90,9 +90,11 @@ class PromptTokenizer:
         return value
 
     def _protect_key(self, key: str) -> Any:
+        if key in _STRUCTURAL_KEYS:
+            return key
         # Some templates write a schema's keys as tags.
         for tag in (f"<{key}>", f"</{key}>"):
-            if tag in self._special and key not in _STRUCTURAL_KEYS:
+            if tag in self._special:
                 return key[:1] + (_TYPED if tag in self.control else _SPLIT) + key[1:]
         return self._protect(key)
 

@@ -10,7 +10,7 @@ from caravan.cluster.messages import Progress
 
 # An ingress reads for this long at a time, and one that does not come back has died.
 LEASE_S = 3.0
-_ABANDONED_S = 15.0
+_ABANDONED_S = 10.0
 
 Key = tuple[str, int]  # a sequence's id and attempt
 

@@ -3,6 +3,7 @@
 import asyncio
 import os
 from abc import ABC, abstractmethod
+from concurrent.futures import ThreadPoolExecutor
 from typing import Generic, TypeVar
 
 import ray
@@ -52,7 +53,10 @@ class EngineActor(ABC, Generic[S]):
     async def ready(self) -> None:
         self._loop = asyncio.get_running_loop()
         # Not on the worker's thread, whose watchdog knows nothing of slow disks.
-        limits = await asyncio.to_thread(self._load)
+        # And on one that then ends: OpenMP keeps a team for each thread that has decoded, and
+        # with more threads than cores they sleep at every barrier, and decoding slows.
+        with ThreadPoolExecutor(1) as loader:
+            limits = await self._loop.run_in_executor(loader, self._load)
         gpus = ",".join(map(str, ray.get_gpu_ids()))
         self._identity = ReplicaStatus(
             id=self._spec.id,

@@ -9,7 +9,7 @@ from caravan.deploy.machine import Machine
 
 # How long OpenMP's threads spin before they sleep: across llama.cpp's barriers, but not across the
 # gap between steps, when a draft actor or the ingress wants the core. Read when llama.cpp loads.
-ENGINE_ENVIRONMENT = {"GOMP_SPINCOUNT": "20000"}
+ENGINE_ENVIRONMENT = {"GOMP_SPINCOUNT": "50000"}
 
 # All drafts together fit beside any one target, so no order of packing can strand a replica.
 _DRAFTS_GPU_SHARE = 0.2
@@ -62,14 +62,16 @@ def place(config: Config, machine: Machine) -> list[ModelPlacement]:
             gpus=_gpus(model, target_gpus),
             memory_share=1 / weights,
         )
-        draft = model.draft and PoolPlacement(
-            replicas=model.draft.replicas or 1,
-            # A target waits while its draft is made, so the draft runs on the target's cores.
-            threads=model.draft.threads or threads,
-            cpus=0,
-            gpus=_gpus(model.draft, draft_gpus if target.gpus else 0.0),
-            memory_share=_DRAFT_MEMORY_WEIGHT / weights,
-        )
+        draft = None
+        if model.draft:
+            draft = PoolPlacement(
+                replicas=model.draft.replicas or 1,
+                # A target waits while its draft is made, so the draft runs on the target's cores.
+                threads=model.draft.threads or threads,
+                cpus=0,
+                gpus=_gpus(model.draft, draft_gpus if target.gpus else 0.0),
+                memory_share=_DRAFT_MEMORY_WEIGHT / weights,
+            )
         placements.append(ModelPlacement(model, target, draft))
     return placements
 

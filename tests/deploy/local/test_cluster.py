@@ -124,7 +124,7 @@ def test_a_second_one_runs_beside_it_and_drains_on_sigterm(server, small_model, 
     environment = {name: value for name, value in os.environ.items() if name != "GOMP_SPINCOUNT"}
     arguments = (small_model, "--drafter", "deploy:drafter", *SMALL)
     with serve(*arguments, cwd=tmp_path, env=environment) as second:
-        assert (tmp_path / "spin").read_text() == "20000"
+        assert (tmp_path / "spin").read_text() == "50000"
         assert second.processes()
         with streaming(second, 200) as finish:
             os.killpg(second.process.pid, signal.SIGTERM)  # the whole group, as `timeout` does

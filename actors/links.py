@@ -56,7 +56,9 @@ class PluginLink:
                 return future.result()
             if not self._warned:
                 self._warned = True
-                logger.warning("the drafter raised %s", type(error).__name__, exc_info=error)
+                logger.warning(
+                    "the drafter raised %s", type(error).__name__
+                )  # its text may quote tokens
             raise DrafterError from error
 
         return result

@@ -84,8 +84,9 @@ def _for_encoder(
     if task == "rerank":
         options.setdefault("pooling_type", "rank")
     longest = min(ctx_size, options["n_ctx"], options["n_batch"], options["n_ubatch"])
+    longest = min(longest, options.get("n_outputs_max", longest))  # every token is an output
     if spec.ctx_size and longest < spec.ctx_size:
-        raise OptionError(f"ctx_size {spec.ctx_size} needs n_batch and n_ubatch of as many tokens")
+        raise OptionError(f"ctx_size {spec.ctx_size} is above n_batch, n_ubatch or n_outputs_max")
     parallel = min(parallel, longest, MAX_SEQUENCES)
     return Sizes(options | {"n_seq_max": parallel}, longest, parallel)
 

@@ -151,7 +151,7 @@ def _asks(count: int, prompt_tokens: int) -> Iterator[bytes]:
     shared = rng.integers(1 << 62, size=(500, half)).tolist()
     for n in range(count):
         hashes = shared[rng.integers(500)] + rng.integers(1 << 62, size=half + 1).tolist()
-        yield msgpack.encode(Ask(str(n), "m", hashes, prompt_tokens, 128, prompt_tokens + 128))
+        yield msgpack.encode(Ask(str(n), "m", hashes, prompt_tokens, 128))
 
 
 def router_speed(replicas: int = 256, count: int = 20_000, prompt_tokens: int = 4000) -> str:

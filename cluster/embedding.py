@@ -51,7 +51,7 @@ class EmbeddingEngine:
 
     def step(self) -> None:
         batch: list[Sequence] = []
-        tokens, budget = 0, min(_BATCH_TOKENS, self.limits.batch_tokens)
+        tokens, budget = 0, min(_BATCH_TOKENS, self.limits.ctx_size)
         for _, request in sorted(self.sequences.values(), key=lambda ranked: ranked[0]):
             full = len(batch) == self.limits.parallel or tokens + len(request.prompt) > budget
             if batch and (full or request.alone or batch[0].alone):

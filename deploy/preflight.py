@@ -50,8 +50,9 @@ def with_local_files(config: Config) -> Config:
     for model in config.models:
         if model.drafter:
             _check_drafter(model.drafter)
-        if model.chat_template and not os.path.isfile(os.path.expanduser(model.chat_template)):
-            raise UserError(f"chat_template {model.chat_template} is not a file")
+        for template in (model.chat_template, *(alias.chat_template for alias in model.aliases)):
+            if template and not os.path.isfile(os.path.expanduser(template)):
+                raise UserError(f"chat_template {template} is not a file")
     models = [on_this_node(model, config.offline) for model in config.models]
     return config.model_copy(update={"models": models})
 

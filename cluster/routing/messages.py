@@ -47,7 +47,6 @@ class Ask(Struct):
     hashes: list[int]
     prompt_tokens: int
     output_tokens: int  # expected, for each sequence
-    ctx_size: int  # that would not cut it short
     sequences: int = 1
     priority: int = 0
     tenant: str = ""
@@ -65,7 +64,6 @@ class Ask(Struct):
             hashes=prefix.hashes[1:],
             prompt_tokens=len(prefix.tokens),
             output_tokens=min(first.max_tokens - len(first.output), USUAL_OUTPUT_TOKENS),
-            ctx_size=len(first.prompt) + first.max_tokens,
             sequences=len(sequences),
             priority=first.priority,
             tenant=first.tenant,

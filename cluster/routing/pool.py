@@ -99,30 +99,36 @@ class Pool:
                 break
             self.release(ask_id)
 
-    def ready(self) -> NDArray[np.bool_]:
-        ready: NDArray[np.bool_] = self._table[_READY] > 0
-        return ready
+    def open(self) -> NDArray[np.bool_]:
+        """The targets that have a free seat."""
+        sequences = self._table[_SEQUENCES] + self._reserved[_SEQUENCES]
+        free: NDArray[np.bool_] = (self._table[_READY] > 0) & (sequences < self._table[_SEATS])
+        return free
 
     def candidates(self, ask: Ask) -> NDArray[np.bool_]:
-        """Targets that could serve the ask, given time: those that cut it least short."""
-        able = self.ready()
-        contexts = self._table[_CTX]
-        needed = max(ask.prompt_tokens, min(ask.ctx_size, contexts.max(where=able, initial=0)))
-        fitting: NDArray[np.bool_] = able & (contexts >= needed)
-        if ask.alone:  # it waits for a target to empty, and must not keep the queue from the rest
-            sequences = self._table[_SEQUENCES] + self._reserved[_SEQUENCES]
-            fitting &= np.arange(len(able)) == np.where(fitting, sequences, np.inf).argmin()
+        """Targets whose context holds the expected reply, or as much of it as any does.
+
+        A reply that outgrows its target's context moves on to a longer one.
+        """
+        ready, contexts = self._table[_READY] > 0, self._table[_CTX]
+        wanted = min(ask.prompt_tokens + ask.output_tokens, contexts.max(where=ready, initial=0))
+        fitting: NDArray[np.bool_] = ready & (contexts >= max(ask.prompt_tokens, wanted))
         return fitting
 
+    def emptiest(self, among: NDArray[np.bool_]) -> int:
+        sequences, cells = self._table[:2] + self._reserved[:2]
+        fullness = cells / self._table[_TOTAL] + sequences / self._table[_SEATS]
+        return int(np.where(among, fullness, np.inf).argmin())
+
     def assign(self, ask: Ask, able: NDArray[np.bool_], now_ms: float) -> Assignment | None:
-        """Choose among `able` and reserve, or return None while none of them has room."""
+        """Choose among `able`, which are open, and reserve. None means that none has room."""
         table = self._table
         sequences, cells, owed = table[:3] + self._reserved
         cached = self._cached_tokens(ask) if self._policy == "kv" else np.zeros(len(able))
         missing = ask.prompt_tokens - cached
         needed = missing + ask.sequences * ask.output_tokens
         load = (cells + needed) / table[_TOTAL]
-        has_room = (sequences < table[_SEATS]) & (load <= 1) & (not ask.alone)
+        has_room = (load <= 1) & (not ask.alone)
         able = able & (has_room | (sequences == 0))
         if not able.any():
             return None

@@ -57,6 +57,7 @@ class Router:
     def ask(self, ask: Ask, now_ms: float) -> list[tuple[str, Assignment]]:
         """Queue an ask, and return whatever can be assigned now."""
         queue = self._queues[ask.model]
+        self.pools[ask.model].release(ask.id)  # asked again, if the answer was lost
         queue.add(ask, now_ms)
         assigned = self.dispatch(ask.model, now_ms)
         if queue.is_over(self._max_queued, ask.tenant) and not (ask.begun or assigned):
@@ -69,10 +70,10 @@ class Router:
         self.pools[model].release(ask_id)
 
     def dispatch(self, model: str, now_ms: float) -> list[tuple[str, Assignment]]:
-        """An ask that finds no room keeps its candidates from those behind, lest it starve."""
+        """An ask that finds no room keeps one target from those behind, lest it starve."""
         pool, queue = self.pools[model], self._queues[model]
         assigned = []
-        open_ = pool.ready()
+        open_ = pool.open()
         for ask in queue.in_turn():
             if not open_.any():
                 break
@@ -80,8 +81,9 @@ class Router:
             if assignment := pool.assign(ask, able, now_ms):
                 assigned.append((ask.id, assignment))
                 queue.take(ask)
-            else:
-                open_ &= ~able
+                open_ &= pool.open()
+            elif able.any():
+                open_[pool.emptiest(able)] = False
         return assigned
 
     def context_tokens(self, model: str) -> int:

@@ -41,7 +41,8 @@ class Backend(Protocol):
 
     def save(self, seq_id: int) -> Bytes: ...
 
-    def restore(self, seq_id: int, state: Bytes) -> None: ...
+    def restore(self, seq_id: int, state: Bytes) -> None:
+        """A state that it cannot use raises ValueError, and leaves the sequence empty."""
 
 
 class Grammar(Protocol):

@@ -93,20 +93,17 @@ class KvCache:
             self._free_an_id()
             self._idle[source] = None
         else:
+            if isinstance(source, Saved):
+                self.ram.touch(source)  # before evictions can push it out
             self._free_an_id()
 
         if isinstance(source, Slot):
             slot = Slot(self.ledger.fork(source.seq_id, n_tokens), salt, source.tokens[:n_tokens])
             self._backend.share(source.seq_id, slot.seq_id, n_tokens)
         else:
-            slot = Slot(self.ledger.open(), salt, source.tokens if source else [])
-            if source:
-                self.ram.touch(source)
-                self.make_room(len(source.tokens))
-                self.ledger.grow(slot.seq_id, len(source.tokens))
-                started_ms = self._clock_ms()
-                self._backend.restore(slot.seq_id, source.state)
-                self._time_copy(source.state.nbytes, started_ms)
+            seq_id = self.ledger.open()
+            tokens = source.tokens if source and self._restore(seq_id, source) else []
+            slot = Slot(seq_id, salt, tokens)
         self._tree.add(slot, slot.hashes)
         self.rewind(slot, n_tokens)
         return slot
@@ -158,6 +155,18 @@ class KvCache:
         found, n_tokens = tree.longest_whole(prompt, limit)
         busy = isinstance(found, Slot) and found not in self._idle
         return (None, 0) if busy else (found, n_tokens)
+
+    def _restore(self, seq_id: int, saved: Saved) -> bool:
+        self.make_room(len(saved.tokens))
+        started_ms = self._clock_ms()
+        try:
+            self._backend.restore(seq_id, saved.state)
+        except ValueError:
+            self.ram.drop(saved)
+            return False
+        self._time_copy(saved.state.nbytes, started_ms)
+        self.ledger.grow(seq_id, len(saved.tokens))
+        return True
 
     def _free_an_id(self) -> None:
         if not self.ledger.free_ids:

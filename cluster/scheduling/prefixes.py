@@ -3,9 +3,12 @@
 from array import array
 from collections.abc import Iterable
 from hashlib import blake2b
+from itertools import islice
 from typing import Generic, TypeVar
 
 BLOCK_TOKENS = 32
+# Of the members that share a last block, the newest. It is every slot, but bounds a RAM tier.
+_MOST_COMPARED = 256
 
 
 def common_length(a: list[int], b: list[int], start: int = 0) -> int:
@@ -113,7 +116,7 @@ class PrefixTree(Generic[P]):
             own = member.tokens[start : start + len(tail)]
             return common_length(own, tail), -len(member.tokens)
 
-        best = max(self._members[prompt.hashes[depth]], key=merit)
+        best = max(islice(reversed(self._members[prompt.hashes[depth]]), _MOST_COMPARED), key=merit)
         # The tokens have the last word, so a hash collision can cost time but never an answer.
         length = reusable(best, prompt, limit)
         return (best, length) if length else (None, 0)

@@ -38,6 +38,7 @@ class RamTier:
             self._by_age[saved] = self._by_age.pop(saved)
 
     def drop(self, saved: Saved) -> None:
-        del self._by_age[saved]
-        self.tree.remove(saved, saved.hashes)
-        self.used_bytes -= saved.size_bytes
+        if saved in self._by_age:
+            del self._by_age[saved]
+            self.tree.remove(saved, saved.hashes)
+            self.used_bytes -= saved.size_bytes

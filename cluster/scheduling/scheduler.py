@@ -73,7 +73,7 @@ class Scheduler:
             sequence.slot = self._cache.acquire(sequence.salt, match)
             sequence.offered = None
             if sequence.cached_tokens is None:
-                sequence.cached_tokens = min(match.n_tokens, sequence.prompt_tokens)
+                sequence.cached_tokens = min(sequence.cached, sequence.prompt_tokens)
                 sequence.queue_ms = now_ms - sequence.arrived_ms
             insort(self.running, sequence, key=_rank)
 

@@ -16,6 +16,8 @@ from caravan.cluster.speculation.messages import (
 _DEADLINE_FACTOR = 3.0
 _DEADLINE_SLACK_MS = 100.0
 _RETRY_MS = 1000.0
+_REFUSAL_MS = 10_000.0
+_REST_AFTER_LATE = 30  # times the wait that was lost
 _ROUND_TRIP_MS = 2.0
 _LONGEST_TRUST_STEPS = 1000
 _FIRST_GUESS = 0.1  # a draft model's time as a part of the target's, until it reports its own
@@ -46,6 +48,7 @@ class DraftClient:
         self._clock_ms = clock_ms
         self._known: dict[str, int] = {}  # how many of a sequence's own tokens the drafter has
         self._backlog: dict[str, int] = {}
+        self._refused_ms: dict[str, float] = {}
         self._finished: list[str] = []
         self._call: Call | None = None
         self._sent_ms = self._due_ms = self._retry_ms = 0.0
@@ -65,6 +68,10 @@ class DraftClient:
             return guess
         pairs = zip(self._measured, guess, strict=True)
         return DraftCosts(*(min(ms, hope + self._trust * (ms - hope)) for ms, hope in pairs))
+
+    def takes(self, sequence: Live) -> bool:
+        refused_ms = self._refused_ms.get(sequence.request.id)
+        return refused_ms is None or self._clock_ms() > refused_ms + _REFUSAL_MS
 
     def backlog_tokens(self, sequence: Live) -> int:
         """What the drafter has yet to read. It has probably cached what the target had."""
@@ -119,20 +126,27 @@ class DraftClient:
             round_trip_ms += 0.1 * (idle_ms - round_trip_ms)
             self._measured = self._measured._replace(round_trip_ms=round_trip_ms)
         if reply is None:
+            if at_once:
+                self._retry_ms = self._clock_ms() + _REST_AFTER_LATE * (
+                    self._due_ms - self._sent_ms
+                )
             return []
         self._call = None
-        if any(drafted.guesses for drafted in reply.drafts):
+        if any(drafted.answered for drafted in reply.drafts):
             self._measured = DraftCosts(round_trip_ms, reply.step_ms, reply.token_ms)
             self._replies, self._trust = self._replies + 1, 1.0
         drafts = [drafted for drafted in reply.drafts if drafted.id in self._known]
         for drafted in drafts:
             self._backlog[drafted.id] = drafted.backlog_tokens
+            if drafted.refused:
+                self._refused_ms[drafted.id] = self._clock_ms()
             if drafted.lost:
                 del self._known[drafted.id], self._backlog[drafted.id]
         return drafts
 
     def forget(self, sequence_id: str) -> None:
         self._backlog.pop(sequence_id, None)
+        self._refused_ms.pop(sequence_id, None)
         if self._known.pop(sequence_id, None) is not None:
             self._finished.append(sequence_id)
 

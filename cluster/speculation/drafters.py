@@ -101,6 +101,9 @@ class DraftEngine:
     def _prepare(self, job: _Job, item: DraftItem, budget: int, busy: dict[_Followed, int]) -> int:
         """Bring one sequence up to date, and return how many tokens that decoded."""
         key = job.request.target, item.id
+        if self.followed.get(key) in busy:  # a call that its target gave up on came first
+            job.drafts.append(Drafted(item.id, [], lost=True))
+            return 0
         if item.opening is not None:
             self._drop(key)
             self.followed[key] = _Followed(item.opening)
@@ -130,7 +133,7 @@ class DraftEngine:
             if followed.pending <= riding:
                 job.active.append((followed, drafted))
                 return decoded
-        drafted.backlog_tokens = followed.pending
+        drafted.backlog_tokens, drafted.refused = followed.pending, followed not in busy
         return decoded
 
     def _seat(self, followed: _Followed, depth: int, busy: dict[_Followed, int]) -> bool:
@@ -150,6 +153,7 @@ class DraftEngine:
         needed = followed.pending + depth
         while needed + sum(busy.values()) > self.cache.available_cells:
             if not spare:
+                self._unseat(followed)  # what it has pinned may be promised to others
                 return False
             self._unseat(spare.pop())
         busy[followed] = needed
@@ -236,6 +240,7 @@ class PluginDrafter:
             checked = [(max(0, index(t)), min(1.0, max(0.0, float(p)))) for t, p in guesses]
             drafts.append(Drafted(item.id, checked))
         busy_ms = self._clock_ms() - started_ms
-        if drafts and gamma:
-            self._token_ms += 0.2 * (busy_ms / len(drafts) / gamma - self._token_ms)
+        if not (guessed := sum(len(drafted.guesses) for drafted in drafts)):
+            return DraftReply(drafts, 0.0, self._token_ms, 0.0)  # its time goes to the round trip
+        self._token_ms += 0.2 * (busy_ms / guessed - self._token_ms)
         return DraftReply(drafts, busy_ms, self._token_ms, 0.0)

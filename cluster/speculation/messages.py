@@ -39,6 +39,11 @@ class Drafted(Struct, array_like=True):
     runners_up: list[Guess] = []  # the second choice at each position, when asked for
     backlog_tokens: int = 0  # still to prefill before it can draft
     lost: bool = False
+    refused: bool = False  # it has no room for this sequence
+
+    @property
+    def answered(self) -> bool:
+        return not (self.backlog_tokens or self.lost)
 
 
 class DraftReply(Struct, array_like=True):

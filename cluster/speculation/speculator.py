@@ -20,6 +20,7 @@ from caravan.cluster.speculation.verifier import NO_DRAFT, Draft
 
 MAX_GAMMA = 31
 _CATCH_UP_TOKENS = 256  # in one call, since a drafter on our device holds up our streams
+_BACKGROUND_TOKENS = 1024  # one on its own device holds up only its other targets
 _USUAL_REPLY_TOKENS = 128
 # Evidence against the draft model fades by this much each step, and that is what probes it.
 _FADING = 0.998
@@ -52,6 +53,8 @@ class _Guesses:
         start = self.asked_at + len(self.assumed)
         if len(tokens) < start or tokens[self.asked_at : start] != self.assumed:
             return
+        if drafted.answered and not drafted.guesses:
+            rates.model.record(False)
         last = vocabulary_size - 1  # a draft model's vocabulary may be padded further
         self.drafted = Proposal(
             Origin.DRAFT,
@@ -198,6 +201,8 @@ class Speculator:
         asked, backlog_tokens = [], 0
         for guesses in (batch[index] for index in order.sequences):
             sequence = guesses.sequence
+            if not client.takes(sequence):
+                continue
             backlog = client.backlog_tokens(sequence)
             if backlog > 2 * MAX_GAMMA and client.link.shares_device:
                 made = len(sequence.tokens) - sequence.prompt_tokens
@@ -210,10 +215,13 @@ class Speculator:
             return False
         reading_ms = min(backlog_tokens, _CATCH_UP_TOKENS) * costs.token_ms
         if not client.link.shares_device and backlog_tokens > _CATCH_UP_TOKENS:
-            self._send(client, [(guesses, []) for guesses in asked], [], backlog_tokens, None)
+            self._send(client, [(g, []) for g in asked], [0.0], _BACKGROUND_TOKENS, None)
             return False
         depth = min(len(order.floors), 8)
-        expected_ms = costs.round_trip_ms + reading_ms + depth * costs.each_token_ms(len(asked))
+        drafting_ms = costs.round_trip_ms + depth * costs.each_token_ms(len(asked))
+        # However slow it has been, a drafter is late once it is far slower than the target.
+        target_ms = self._costs.step_ms() + len(asked) * self._costs.prefill_token_ms()
+        expected_ms = reading_ms + min(drafting_ms, 2 * target_ms)
         self._send(client, [(g, []) for g in asked], order.floors, _CATCH_UP_TOKENS, expected_ms)
         self._collect(at_once=True)
         if backlog_tokens > 2 * MAX_GAMMA:
@@ -230,7 +238,8 @@ class Speculator:
         asked = [
             (guesses, draft.tokens[: len(draft.tokens) - draft.fillers])
             for guesses, draft in zip(batch, drafts, strict=True)
-            if client.backlog_tokens(guesses.sequence) <= 2 * MAX_GAMMA
+            if client.takes(guesses.sequence)
+            and client.backlog_tokens(guesses.sequence) <= 2 * MAX_GAMMA
         ]
         if not asked:
             return

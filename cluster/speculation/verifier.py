@@ -4,6 +4,8 @@ Drafts only decide how many rows of logits a step has. They never enter the choi
 the output is the same whatever the drafter does.
 """
 
+import math
+from itertools import takewhile
 from typing import NamedTuple
 
 from caravan.cluster.arrays import Logits
@@ -47,7 +49,8 @@ def verify(sequence: Live, rows: Logits, draft: Draft, end_tokens: frozenset[int
             elif (guess := Branch(len(sequence.tokens), token)) in draft.branches:
                 branch = draft.branches.index(guess)
                 row = len(draft.tokens) + 1 + branch
-        if row is not None and origin is Origin.TARGET:
+        guessed = branch is not None or accepted <= len(draft.tokens) - draft.fillers
+        if row is not None and guessed and origin is Origin.TARGET:
             origin = draft.origin
         _append(sequence, token, origin, end_tokens)
         forced = forced or _forced(sequence)
@@ -82,7 +85,8 @@ def _forced(sequence: Live) -> list[int]:
     needs_every_row = request.logprobs is not None or request.prompt_logprobs
     if sequence.grammar is None or sequence.finish or needs_every_row:
         return []
-    return sequence.grammar.forced()
+    bias = sequence.sampling.logit_bias
+    return list(takewhile(lambda token: bias.get(token) != -math.inf, sequence.grammar.forced()))
 
 
 def _append_forced(sequence: Live, forced: list[int], end_tokens: frozenset[int]) -> None:

@@ -19,7 +19,7 @@ from caravan.deploy.api.samplers import through_samplers
 from caravan.deploy.api.served import ServedModel
 from caravan.deploy.chat.model import PreparedChat
 
-Priority = Annotated[int, Meta(ge=-(2**31), lt=2**31, description="Lower goes first.")]
+Priority = Annotated[int, Meta(ge=-100, le=100, description="Lower goes first.")]
 Amount = Annotated[int, Meta(ge=-1, lt=2**63 - 1, description="-1 means no limit.")]
 Fraction = Annotated[float, Meta(ge=0, le=1)]
 Penalty = Annotated[float, Meta(ge=-2, le=2)]

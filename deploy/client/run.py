@@ -85,7 +85,10 @@ class RayRun:
             self.lose(event.id, crashed=True)
             return
         sequence.output += event.tokens
-        if event.finish:
+        if event.finish == "length" and event.tokens and len(sequence.output) < sequence.max_tokens:
+            event.finish = track.channel = None  # another target has a longer context
+            self._place_again(track)
+        elif event.finish:
             del self._tracks[event.id]
         elif event.cached_tokens is None:
             # Only a decode step is progress: every attempt gets one token from its prefill.

@@ -7,6 +7,7 @@ from caravan import BatchEntry, BatchKind, Context
 from caravan.actors.backend import LlamaBackend
 from caravan.actors.llama.errors import ContextFullError, OptionError
 from caravan.actors.specs import EngineSpec
+from caravan.cluster.embedding import EmbeddingEngine
 from caravan.cluster.messages import Sampling, Sequence
 from caravan.cluster.scheduling.batch import Branch
 from caravan.cluster.scheduling.prefixes import Prefix
@@ -31,10 +32,10 @@ def models(tmp_path_factory):
 class Backend(LlamaBackend):
     """With a clock that only decodes move, so that every run makes the same choices."""
 
-    def __init__(self, path, step_ms=10.0, drafts=False, **sizes):
+    def __init__(self, path, step_ms=10.0, drafts=False, task="generate", **sizes):
         sizes = {"kv_cells": 512, "parallel": 4} | sizes
         spec = EngineSpec(id="t", router="r", model="m", path=path, threads=1, **sizes)
-        super().__init__(spec, drafts=drafts)
+        super().__init__(spec, task, drafts)
         self.clock, self._step_ms = Clock(), step_ms
 
     def decode(self, entries):
@@ -165,3 +166,33 @@ def test_the_context_defaults_to_the_trained_one_as_far_as_it_fits(models):
     assert Backend(models["attention"], kv_cells=None).limits.ctx_size == 4096
     assert Backend(models["attention"], kv_cells=1000).limits.ctx_size == 1000
     assert Backend(models["attention"], kv_cells=None, memory_share=1e-9).limits.ctx_size == 512
+
+
+def test_damaged_kv_is_computed_again(models):
+    donor, taker = Harness(Backend(models["attention"])), Harness(Backend(models["attention"]))
+    donor.run(request("r", TEXT[:120]))
+    saved = donor.engine.cache.export(Prefix("", TEXT[:120]))
+    saved.state[100] ^= 1
+    taker.add(request("r", TEXT[:120]), offered=saved)
+    taker.run()
+    assert (taker.outputs, taker.cached_tokens("r")) == (donor.outputs, 0)
+
+
+@pytest.mark.parametrize(
+    ("options", "steps"),
+    [({}, 2), ({"n_ubatch": 64}, 6), ({"n_outputs_max": 64, "pooling_type": "cls"}, 6)],
+)
+def test_embeddings_are_batched_across_requests_as_far_as_they_fit(tmp_path, options, steps):
+    write_tiny_model(tmp_path / "e.gguf", "encoder")
+    backend = Backend(str(tmp_path / "e.gguf"), task="embed", context_options=options)
+    events = []
+    engine = EmbeddingEngine(backend, events.extend, backend.clock)
+    inputs = [TEXT[n : 50 + 2 * n] for n in range(6)]
+    for n, tokens in enumerate(inputs):
+        engine.add(Sequence(str(n), tokens))
+    while engine.sequences:
+        engine.step()
+    assert engine.totals.steps == steps
+    for event, tokens in zip(events, inputs, strict=True):
+        alone = backend.embed([tokens])[0]
+        assert np.frombuffer(event.embedding, np.float32) == pytest.approx(alone, abs=0.05)

@@ -179,7 +179,7 @@ class ScriptedLink:
     def __init__(self, draft, clock, drafter_clock, shares_device=True, round_trip_ms=1.0):
         self._draft = draft
         self._clock = clock
-        self._drafter_clock = drafter_clock
+        self.drafter_clock = drafter_clock
         self.shares_device = shares_device
         self.round_trip_ms = round_trip_ms
         self.dead = False
@@ -187,9 +187,9 @@ class ScriptedLink:
 
     def send(self, request):
         self.requests.append(request)
-        self._drafter_clock.now_ms = self._clock.now_ms
+        self.drafter_clock.now_ms = self._clock.now_ms
         reply = None if self.dead else self._draft(request)
-        ready_ms = self._drafter_clock.now_ms + self.round_trip_ms
+        ready_ms = self.drafter_clock.now_ms + self.round_trip_ms
 
         def result(timeout_ms):
             if reply is None:

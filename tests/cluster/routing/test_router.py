@@ -161,3 +161,23 @@ def test_targets_are_spread_over_drafters_and_keep_them():
     assert drafters() == spread
     router.forget("d1")
     assert drafters() == ["d2"] * 4
+
+
+def test_open_ended_requests_use_targets_of_every_context_size():
+    router = router_of(*(report(name, ctx_size=8192 - 256 * n) for n, name in enumerate("abcd")))
+    asks = [ask(n, length=20, max_tokens=8172) for n in range(8)]
+    assert sorted(targets(router, asks)) == list("aabbccdd")
+
+
+def test_a_large_ask_keeps_one_target_and_leaves_the_others_open():
+    sizes = {"kv_total_cells": 4096, "running": 1}
+    router = router_of(
+        report("a", kv_used_cells=90, **sizes), report("b", kv_used_cells=900, **sizes)
+    )
+    assert router.ask(ask(sequences=40), 0) == []
+    assert targets(router, [ask(n, length=20) for n in range(3)]) == list("bbb")
+
+
+def test_an_ask_that_comes_twice_is_reserved_once():
+    router, question = router_of(report("a", parallel=1)), ask()
+    assert targets(router, [question, question]) == ["a", "a"]

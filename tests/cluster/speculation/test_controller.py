@@ -2,7 +2,7 @@
 
 import pytest
 
-from caravan import SimpleDraftModel
+from caravan import DraftModel, SimpleDraftModel
 from caravan.cluster.messages import Sampling, Sequence
 from caravan.cluster.speculation.messages import DraftItem, DraftRequest, Opening
 from tests.support.drafting import draft_engine, link_engine, link_plugin
@@ -90,7 +90,7 @@ def test_a_slow_drafter_costs_one_deadline_and_is_used_when_it_is_back():
     assert plain_ms < time_ms(harness, rounds=1) < plain_ms + 200
     assert len(harness.link.requests) == 1
     harness.link.round_trip_ms = 1.0
-    time_ms(harness, rounds=1)
+    time_ms(harness, rounds=2)
     assert time_ms(harness, rounds=1) < plain_ms / 1.5
 
 
@@ -131,3 +131,48 @@ def test_a_draft_stops_when_its_chance_falls_below_the_floor():
     engine, _ = draft_engine()
     (reply,) = engine.draft([asking("a", [1, 2], [0.2] * 10)])
     assert len(reply.drafts[0].guesses) == 3  # 0.5 and 0.25 go on, and 0.125 does not
+
+
+@pytest.mark.parametrize("speculation", ["auto", 3])
+def test_a_drafter_that_is_always_slow_costs_little(speculation):
+    harness = target(flat, speculation, round_trip_ms=300)
+    assert time_ms(harness) < 1.1 * time_ms(target(flat, "off"))
+
+
+def test_a_drafter_that_takes_its_time_to_say_nothing_is_left_alone():
+    class Silent(DraftModel):
+        def draft_tokens(self, prefix, gamma):
+            link.drafter_clock.now_ms += 50
+            return []
+
+    harness = target(flat)
+    link = link_plugin(harness, Silent())
+    time_ms(harness)
+    assert sum(bool(request.items) for request in link.requests) < 30
+
+
+@pytest.mark.parametrize("shares_device", [True, False])
+def test_a_sequence_too_long_for_the_drafter_leaves_its_neighbour_drafted(shares_device):
+    harness = Harness(ScriptedBackend(TARGET, cost=flat))
+    link = link_engine(harness, *draft_engine(GOOD, cells=512), shares_device=shares_device)
+    harness.run(Sequence("long", list(range(1, 500)) * 6, 300), Sequence("short", [5], 300))
+    assert len(harness.events["short"]) < 150
+    assert max(request.prefill_tokens for request in link.requests) <= 1024
+
+
+def test_a_full_drafter_refuses_a_sequence_and_serves_the_others():
+    engine, _ = draft_engine(cells=256)
+    prefix = [1 + n % 60 for n in range(199)]
+    engine.draft([asking("old", prefix, [0])])
+    engine.draft([DraftRequest("old", [], ["s"], [], [], 0)])
+    first, second = engine.draft(
+        [asking("a", [62] * 53, [0] * 8), asking("b", [*prefix, 1, 2], [0] * 8)]
+    )
+    assert len(first.drafts[0].guesses) == 8
+    assert second.drafts[0].refused
+
+
+def test_a_sequence_that_comes_twice_in_a_turn_is_drafted_once():
+    engine, _ = draft_engine()
+    first, second = engine.draft([asking("a", [1, 2], [0, 0])] * 2)
+    assert (len(first.drafts[0].guesses), second.drafts[0].lost) == (2, True)

@@ -157,3 +157,25 @@ def test_simple_draft_model_cycles():
     assert model.draft_tokens([1], 0) == SimpleDraftModel([], 1).draft_tokens([1], 3) == []
     with pytest.raises(ValueError, match="probability"):
         SimpleDraftModel([1], 1.5)
+
+
+def test_a_grammar_cannot_force_a_banned_token():
+    harness = Harness()
+    harness.add(Sequence("r", [1], 9, Sampling(logit_bias={4: -np.inf})), grammar=Pattern([2, 4]))
+    harness.run()
+    assert (harness.outputs, harness.finished) == ({"r": [2]}, {"r": "error"})
+
+
+def test_grammars_and_prompt_logprobs_survive_preemption():
+    def results(cells):
+        harness = speculating("good", cells=cells, output_rows=16)
+        for n in range(6):
+            request = Sequence(str(n), [n + 1] * 30, 90, Sampling(seed=n), prompt_logprobs=n % 2)
+            harness.add(request, grammar=Pattern([2, None, None, 4] * 22))
+        harness.run()
+        scores = [events[0].prompt_logprobs for events in harness.events.values()]
+        return harness.engine.scheduler.preemptions, (harness.outputs, harness.finished, scores)
+
+    (preemptions, tight), (_, roomy) = results(200), results(4096)
+    assert preemptions > 0
+    assert tight == roomy

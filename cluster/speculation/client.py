@@ -17,7 +17,7 @@ _DEADLINE_FACTOR = 3.0
 _DEADLINE_SLACK_MS = 100.0
 _RETRY_MS = 1000.0
 _REFUSAL_MS = 10_000.0
-_REST_AFTER_LATE = 30  # times the wait that was lost
+_LONGEST_REST = 64  # times the wait that was lost
 _ROUND_TRIP_MS = 2.0
 _LONGEST_TRUST_STEPS = 1000
 _FIRST_GUESS = 0.1  # a draft model's time as a part of the target's, until it reports its own
@@ -53,7 +53,7 @@ class DraftClient:
         self._call: Call | None = None
         self._sent_ms = self._due_ms = self._retry_ms = 0.0
         self._measured = DraftCosts(_ROUND_TRIP_MS, 0.0, 0.0)
-        self._replies = 0
+        self._replies = self._rest = 0
         self._trust = 0.0  # in what was measured, where it is worse than our first guess
 
     @property
@@ -125,11 +125,11 @@ class DraftClient:
             idle_ms = self._clock_ms() - self._sent_ms - (reply.busy_ms if reply else 0.0)
             round_trip_ms += 0.1 * (idle_ms - round_trip_ms)
             self._measured = self._measured._replace(round_trip_ms=round_trip_ms)
+            # One late reply may be a hiccup. Each further one in a row earns a longer rest.
+            waited_ms = self._clock_ms() - self._sent_ms
+            self._retry_ms = self._clock_ms() + (0.0 if reply else self._rest * waited_ms)
+            self._rest = 0 if reply else min(8 * (self._rest + 1), _LONGEST_REST)
         if reply is None:
-            if at_once:
-                self._retry_ms = self._clock_ms() + _REST_AFTER_LATE * (
-                    self._due_ms - self._sent_ms
-                )
             return []
         self._call = None
         if any(drafted.answered for drafted in reply.drafts):

@@ -217,12 +217,12 @@ class Speculator:
         if not client.link.shares_device and backlog_tokens > _CATCH_UP_TOKENS:
             self._send(client, [(g, []) for g in asked], [0.0], _BACKGROUND_TOKENS, None)
             return False
-        depth = min(len(order.floors), 8)
-        drafting_ms = costs.round_trip_ms + depth * costs.each_token_ms(len(asked))
         # However slow it has been, a drafter is late once it is far slower than the target.
-        target_ms = self._costs.step_ms() + len(asked) * self._costs.prefill_token_ms()
-        expected_ms = reading_ms + min(drafting_ms, 2 * target_ms)
-        self._send(client, [(g, []) for g in asked], order.floors, _CATCH_UP_TOKENS, expected_ms)
+        most_ms = 2 * (self._costs.step_ms() + len(asked) * self._costs.prefill_token_ms())
+        token_ms = max(costs.each_token_ms(len(asked)), 1e-3)
+        floors = order.floors[: self._gamma or 1 + int(most_ms / token_ms)]
+        expected_ms = reading_ms + min(costs.round_trip_ms + len(floors) * token_ms, most_ms)
+        self._send(client, [(g, []) for g in asked], floors, _CATCH_UP_TOKENS, expected_ms)
         self._collect(at_once=True)
         if backlog_tokens > 2 * MAX_GAMMA:
             self.catch_up_ms = reading_ms

@@ -1,14 +1,17 @@
 """The thin Serve replicas that each own one actor.
 
 Serve restarts and updates replicas, but cannot see the direct calls that their actors take. So a
-replica exits when its actor dies, kills one that stalls, and drains it before it stops.
+replica starts its actor again when it dies, exits when it stalls, and drains it before it stops.
 """
 
 import asyncio
 import contextlib
+import dataclasses
+import itertools
 import logging
 import os
 from collections.abc import AsyncIterator, Iterator
+from functools import partial
 from typing import Any, NoReturn
 
 import ray
@@ -87,28 +90,44 @@ class _Watchable:
 
 
 class ActorOwner:
-    _actor: Any = None
+    _actor: Any = None  # None while it loads
+    _watcher: asyncio.Task[None] | None = None
 
     async def own(self, actor_class: type, spec: object, name: str, **options: Any) -> None:
-        self._name = name
-        watchable = type(actor_class.__name__, (actor_class, _Watchable), {})
-        actor = (
-            ray.remote(watchable)
-            .options(name=name, namespace=NAMESPACE, max_concurrency=10_000, **options)
-            .remote(spec)
+        watchable: Any = ray.remote(type(actor_class.__name__, (actor_class, _Watchable), {}))
+        self._options = partial(
+            watchable.options, namespace=NAMESPACE, max_concurrency=10_000, **options
         )
+        await self._start(spec, name)
+        self._watcher = asyncio.create_task(self._watch(spec, name))
+
+    async def _start(self, spec: object, name: str) -> None:
+        self._name = name
+        actor: Any = self._options(name=name).remote(spec)
         try:
-            await actor.ready.remote()  # type: ignore[attr-defined]
+            await actor.ready.remote()
         except BaseException:
             ray.kill(actor)
             raise
         self._actor = actor
-        self._watcher = asyncio.create_task(self._watch())
 
-    async def _watch(self) -> None:
-        with contextlib.suppress(RayError):
-            await self._actor.outlive.remote()
-        await self._exit("died")
+    async def _watch(self, spec: object, name: str) -> None:
+        """Serve would take seconds to see a death and to place another replica."""
+        for restarts in itertools.count(1):
+            with contextlib.suppress(RayError):
+                await self._actor.outlive.remote()
+            logger.warning("%s died; replacing it", self._name)
+            self._actor = None
+            try:
+                await _tell_router("lost", self._name)
+                await _free(self._name)
+                if isinstance(spec, EngineSpec):
+                    spec = dataclasses.replace(spec, id=f"{name}.{restarts}")
+                    await self._start(spec, spec.id)
+                else:
+                    await self._start(spec, name)
+            except Exception as error:  # a new replica fetches the model again, and backs off
+                await self._exit(f"cannot start: {cause_of(error)}")
 
     async def check_health(self) -> None:
         if self._actor is None:
@@ -117,22 +136,26 @@ class ActorOwner:
             await asyncio.wait_for(self._actor.check.remote(), CHECK_TIMEOUT_S)
         except TimeoutError:
             await self._exit(f"gave no answer for {CHECK_TIMEOUT_S} s")
-        except RayError as error:
+        except RayTaskError as error:
             await self._exit(f"failed: {cause_of(error)}")
+        except RayError:
+            pass  # a death, which the watcher mends
 
     async def _exit(self, reason: str) -> NoReturn:
         """Serve would wait for three failed checks; a replica that is gone, it replaces at once."""
         logger.warning("%s %s; replacing it", self._name, reason)
         try:
             await _tell_router("lost", self._name)
-            ray.kill(self._actor)
+            if self._actor is not None:
+                ray.kill(self._actor)
         finally:
             os._exit(1)
 
     async def __del__(self) -> None:
         actor, self._actor = self._actor, None
-        if actor is not None:
+        if self._watcher is not None:
             self._watcher.cancel()
+        if actor is not None:
             with contextlib.suppress(RayError, TimeoutError):
                 await asyncio.wait_for(actor.drain.remote(DRAIN_TIMEOUT_S), DRAIN_TIMEOUT_S + 1)
             ray.kill(actor)
@@ -185,7 +208,7 @@ class DraftReplica(ActorOwner):
 
 
 async def _free(name: str) -> None:
-    """The last replica's actor may still hold the name. It has only soft state."""
+    """The last actor may still hold the name. It has only soft state."""
     with contextlib.suppress(ValueError):  # no such actor
         while True:
             ray.kill(ray.get_actor(name, NAMESPACE))

@@ -49,7 +49,7 @@ def test_a_later_load_failure_backs_off_and_shows_its_cause(cluster, disturbed):
     with disturbed(LONG) as streams:
         all_go_on(streams)
         model.unlink()  # the running actors have it mapped
-        model.write_bytes(whole[: len(whole) // 2])
+        model.write_bytes(whole[:1000])
         os.kill(cluster.ready()[0]["pid"], signal.SIGKILL)
         wait_until(two_attempts)
         model.write_bytes(whole)

@@ -117,7 +117,7 @@ class Pool:
 
     def emptiest(self, among: NDArray[np.bool_]) -> int:
         sequences, cells = self._table[:2] + self._reserved[:2]
-        fullness = cells / self._table[_TOTAL] + sequences / self._table[_SEATS]
+        fullness = cells / self._table[_TOTAL] + sequences / np.maximum(self._table[_SEATS], 1)
         return int(np.where(among, fullness, np.inf).argmin())
 
     def assign(self, ask: Ask, able: NDArray[np.bool_], now_ms: float) -> Assignment | None:

@@ -73,7 +73,7 @@ class Router:
         """An ask that finds no room keeps one target from those behind, lest it starve."""
         pool, queue = self.pools[model], self._queues[model]
         assigned = []
-        open_ = pool.open()
+        open_, suspect_waits = pool.open(), False
         for ask in queue.in_turn():
             if not open_.any():
                 break
@@ -82,8 +82,9 @@ class Router:
                 assigned.append((ask.id, assignment))
                 queue.take(ask)
                 open_ &= pool.open()
-            elif able.any():
+            elif able.any() and not (ask.alone and suspect_waits):
                 open_[pool.emptiest(able)] = False
+                suspect_waits |= ask.alone  # a crash leaves many, which take turns on that one
         return assigned
 
     def context_tokens(self, model: str) -> int:

@@ -130,11 +130,13 @@ class CostCurve:
 
 def warm_up(backend: Backend, costs: CostCurve, clock_ms: Callable[[], float]) -> None:
     """Page the weights in and take first measurements, on a cache that is still empty."""
-    for size, counts in ((1, False), (1, True), (min(16, backend.limits.batch_tokens), True)):
-        size = min(size, backend.limits.ctx_size)
-        entries = [BatchEntry(0, BatchKind.PREFILL_CHUNK, [0] * size, 0)]
+    limits = backend.limits
+    # The first is not counted. Three and four are the two sides of the staircase's first step.
+    for turn, wanted in enumerate((1, 1, 4, 3, 16)):
+        size = min(wanted, limits.batch_tokens, limits.ctx_size, limits.output_rows)
+        entries = [BatchEntry(0, BatchKind.PREFILL_CHUNK, [0] * size, 0, size)]
         started_ms = clock_ms()
         backend.decode(entries)
-        if counts:
+        if turn:
             costs.observe(shape_of(entries), clock_ms() - started_ms)
         backend.truncate(0, 0)

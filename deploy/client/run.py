@@ -120,6 +120,9 @@ class RayRun:
         """Of the whole request, or each of its choices would get to crash a target."""
         return sum(max(0, t.crashes - _CRASHES_BEFORE_ALONE) for t in self._tracks.values())
 
+    def _has_suspect_out(self) -> bool:
+        return any(track.channel and track.sequence.alone for track in self._tracks.values())
+
     def _recall(self, track: _Track) -> None:
         if track.channel:
             track.channel.cancel([(track.sequence.id, track.sequence.attempt)])
@@ -129,6 +132,7 @@ class RayRun:
         track.sequence.attempt += 1
         track.sequence.alone = track.crashes >= _CRASHES_BEFORE_ALONE
         self._unplaced.append(track)
+        self._changed.set()
         if self._placing.done():
             self._placing = asyncio.create_task(self._place())
 
@@ -153,6 +157,9 @@ class RayRun:
         try:
             while self._unplaced:
                 first = self._unplaced[0]
+                if first.sequence.alone and self._has_suspect_out():
+                    await self._change()  # or one request could crash every target at once
+                    continue
                 group = list(takewhile(first.goes_with, self._unplaced))
                 if not first.sequence.max_tokens:
                     group = group[:_INPUTS_PER_ASK]

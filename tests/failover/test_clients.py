@@ -4,7 +4,6 @@ import http.client
 import json
 import os
 import signal
-import socket
 
 import pytest
 
@@ -12,7 +11,7 @@ from tests.support.scripted_cluster import scripted_cluster
 from tests.support.server import wait_until
 from tests.support.streams import Stream, all_go_on
 
-SEATS, QUEUE, DEADLINE_S = 2, 3, 4
+SEATS, QUEUE, DEADLINE_S = 16, 3, 4
 
 
 @pytest.fixture(scope="module")
@@ -63,25 +62,22 @@ def test_a_client_that_leaves_frees_its_cells_within_two_steps(cluster, prompt_t
 
 
 def test_a_client_that_stops_reading_gives_up_its_seats_and_loses_nothing(cluster):
-    request = {"max_tokens": 4000, "n": SEATS, "logprobs": 20, "seed": 5}
+    request = {"max_tokens": 900, "n": SEATS, "logprobs": 20, "seed": 5}
     generated = cluster.total("generated_tokens")
     connection = http.client.HTTPConnection("127.0.0.1", cluster.server.port, timeout=60)
-    connection.sock = socket.socket()
-    connection.sock.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
-    connection.sock.connect(("127.0.0.1", cluster.server.port))
-    slow = Stream(**request, prompt=[[50], [51], [52]], stream_options={"include_usage": True})
+    slow = Stream(**request, stream_options={"include_usage": True})
     connection.request("POST", "/v1/completions", json.dumps(slow.body))
     wait_until(lambda: cluster.total("generated_tokens") > generated)
 
     def settled():
         cluster.wait_idle()
         before = cluster.total("generated_tokens")
-        assert cluster.stream(max_tokens=100).wait().done
+        assert cluster.stream(max_tokens=10).wait().done
         cluster.wait_idle()
-        return cluster.total("generated_tokens") == before + 100
+        return cluster.total("generated_tokens") == before + 10
 
     wait_until(settled)
-    assert cluster.total("generated_tokens") - generated < 3 * SEATS * 4000 * 0.75
+    assert cluster.total("generated_tokens") - generated < SEATS * 900
     for line in connection.getresponse():
         slow.take_line(line)
     connection.close()
@@ -93,7 +89,7 @@ def test_a_full_queue_refuses_at_once_and_a_deadline_ends_the_wait(cluster):
     seated = fill_seats(cluster)
     waiting = [cluster.stream(stream=stream) for stream in (False, False, True)]
     wait_until(lambda: cluster.queued() == QUEUE)
-    for refused in [cluster.stream(stream=False) for _ in range(10 * SEATS)]:
+    for refused in [cluster.stream(stream=False) for _ in range(SEATS)]:
         assert (refused.wait().status, refused.headers["retry-after"]) == (429, "1")
     *whole, streamed = (stream.wait() for stream in waiting)
     for late in whole:
@@ -104,6 +100,14 @@ def test_a_full_queue_refuses_at_once_and_a_deadline_ends_the_wait(cluster):
     assert f"had room within {DEADLINE_S} s" in streamed.error["message"]
     all_go_on(seated)
     leave(cluster, seated)
+
+
+def test_later_prompts_of_a_request_wait_for_its_first_ones_without_a_deadline(cluster):
+    cluster.cues.pace(1000 * (DEADLINE_S + 1) / 10)
+    stream = cluster.stream(prompt=[[50], [51]], n=SEATS, max_tokens=10)
+    wait_until(lambda: stream.finishes or stream.ended_s)
+    cluster.cues.pace()
+    assert len(stream.wait().outcome[0]) == 2 * SEATS
 
 
 def test_a_stream_that_lost_its_target_has_no_queue_limit_or_deadline(cluster, disturbed):

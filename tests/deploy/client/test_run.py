@@ -14,8 +14,8 @@ class Cluster:
     def __init__(self, *ctx_sizes):
         self.ctx_sizes = list(ctx_sizes)
 
-    async def call(self, method, payload):
-        return msgpack.encode(Assignment("target"))
+    async def assign(self, ask):
+        return Assignment("target")
 
     def submit(self, listener, ask_id, sequences, donor):
         harness = Harness(ScriptedBackend(ctx_size=self.ctx_sizes.pop(0)))

@@ -4,6 +4,7 @@ import http.client
 import json
 import os
 import signal
+import time
 
 import pytest
 
@@ -116,5 +117,7 @@ def test_a_stream_that_lost_its_target_has_no_queue_limit_or_deadline(cluster, d
         hidden = cluster.cues.model.rename(cluster.cues.folder / "hidden")
         os.kill(cluster.ready()[0]["pid"], signal.SIGKILL)
         wait_until(lambda: cluster.queued() == SEATS)
-        assert cluster.stream(stream=False).wait().status == 503
+        assert cluster.stream(stream=False).wait().status == 429  # they are over the limit
+        time.sleep(DEADLINE_S + 1)
+        assert cluster.queued() == SEATS
         hidden.rename(cluster.cues.model)

@@ -6,7 +6,6 @@ The ingress is on the head, and the router on the second worker. Run as a script
 import json
 import signal
 import sys
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -23,13 +22,13 @@ FOR_ROUTER = '--resources={"router": 1}'
 
 @pytest.fixture(scope="module")
 def nodes():
-    with Network() as network, ThreadPoolExecutor() as threads:
+    with Network() as network:
         head, plain, routing = (network.add_node() for _ in range(3))
         head.start_ray("--head", "--num-cpus=1", FOR_ROUTER)
         join = f"--address={head.ray_address}", "--num-cpus=1"
-        joining = threads.submit(plain.start_ray, *join)
+        # One at a time: the nodes share Ray's session folder, and pick free socket names in it.
+        plain.start_ray(*join)
         routing.start_ray(*join, FOR_ROUTER)
-        joining.result()
         yield {"head": head, "plain": plain, "routing": routing}
 
 

@@ -52,3 +52,4 @@ class ClusterStatus(Struct):
     replicas: list[ReplicaStatus]
     queued: dict[str, int]  # requests that wait in the router, by model
     failures: list[StartFailure] = []
+    queue_wait_ms: dict[str, float] = {}  # of the request that has waited longest, by model

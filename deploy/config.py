@@ -254,12 +254,18 @@ class AccessConfig(Section):
         return self
 
 
+class LogsConfig(Section):
+    format: Annotated[Literal["text", "json"], AnyCase] = "text"
+    requests: bool = True  # one line for each
+
+
 class Config(Section):
     host: Text = "127.0.0.1"
     port: Annotated[Integer, Field(ge=1, le=65535)] = 8000
     offline: bool = False
     router: RouterConfig = RouterConfig()
     access: AccessConfig = Field(default_factory=AccessConfig)
+    logs: LogsConfig = LogsConfig()
     models: Annotated[list[ModelConfig], Field(min_length=1)]
 
     @model_validator(mode="after")

@@ -81,3 +81,5 @@ class Refusal(Struct, tag=True):
 class Assignment(Struct, tag=True):
     target: str
     donor: str | None = None  # has KV that is quicker to fetch than to compute
+    cached_tokens: int = 0  # of the prompt, that the router believes the target to hold
+    candidates: int = 1  # targets that had room

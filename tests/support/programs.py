@@ -1,0 +1,30 @@
+"""Finds the outside programs that some tests need."""
+
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+
+_TOOLS = Path(__file__).parents[2] / ".tools/programs/bin"
+_FROM_CONDA = (
+    "micromamba create -y -p .tools/programs -c conda-forge "
+    "kubernetes-helm etcd kubernetes-server prometheus"
+)
+_INSTALL_LINES = {
+    "helm": _FROM_CONDA,
+    "etcd": _FROM_CONDA,
+    "kube-apiserver": _FROM_CONDA,
+    "promtool": _FROM_CONDA,
+    "chromium": "apt-get install chromium",
+}
+
+
+def find_program(name):
+    """Its path. Without it the test is skipped, or fails under .ci/run, which installs them all."""
+    advice = f"needs {name}: {_INSTALL_LINES[name]}"
+    if path := shutil.which(name, path=_TOOLS) or shutil.which(name):
+        return path
+    if os.environ.get("CARAVAN_REQUIRE_PROGRAMS"):
+        pytest.fail(advice, pytrace=False)
+    pytest.skip(advice)

@@ -36,6 +36,8 @@ class ReplicaStatus(Struct):
     preemptions: int = 0
     steps: int = 0
     gamma: float = 0.0  # drafted tokens per sequence and step, lately
+    decode_ms: float = 0.0  # in steps that could speculate, drafting included
+    plain_decode_ms: float = 0.0  # what their tokens would have taken without speculation
 
 
 class StartFailure(Struct):

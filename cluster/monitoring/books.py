@@ -1,0 +1,136 @@
+"""The cluster's totals and events.
+
+Totals are sums of increases, so no replica or ingress takes anything away when it goes. A new
+router starts them all from zero together, which Prometheus knows as a reset.
+"""
+
+from collections import defaultdict, deque
+from typing import TypeVar
+
+from caravan.cluster.monitoring.history import PERIOD_S, History
+from caravan.cluster.monitoring.messages import Call, Event, EventKind, Snapshot
+from caravan.cluster.monitoring.tally import Tally, add_counts
+from caravan.cluster.status import ClusterStatus, ReplicaStatus
+
+V = TypeVar("V")
+
+_TARGET_TOTALS = (
+    "prompt_tokens",
+    "cached_tokens",
+    "generated_tokens",
+    "accepted_prediction_tokens",
+    "rejected_prediction_tokens",
+    "preemptions",
+    "decode_ms",
+    "plain_decode_ms",
+)
+_EVENTS = 100
+_REPEATING = ("failed", "failover", "moved")
+_SAME_EVENT_S = 10.0
+_DETAIL_CHARACTERS = 300
+_REMEMBERED = 1024  # ingresses, and replicas that have gone
+
+
+class _Replica:
+    def __init__(self, status: ReplicaStatus) -> None:
+        self.status = status
+        # A new replica has done nothing yet, and what an old one has done, an old router counted.
+        self.counted = {name: getattr(status, name) for name in _TARGET_TOTALS}
+        self.state = "new"
+        self.stopping = False
+
+
+class Books:
+    def __init__(self, now_s: float) -> None:
+        self._started_s = self._sampled_s = now_s
+        self._totals: defaultdict[str, Tally] = defaultdict(Tally)
+        self._period: defaultdict[str, Tally] = defaultdict(Tally)
+        self._responses: dict[str, float] = {}
+        self._histories: dict[str, History] = {}
+        self._replicas: dict[str, _Replica] = {}
+        self._gone: dict[str, _Replica] = {}  # one that was only silent comes back
+        self._numbers: dict[str, int] = {}  # of each ingress's last activity
+        self._events = deque([Event("router", time_s=now_s)], maxlen=_EVENTS)
+
+    def hear(self, status: ReplicaStatus) -> None:
+        """Called for every report, so it only keeps it."""
+        if status.id not in self._replicas:
+            self._replicas[status.id] = self._gone.pop(status.id, None) or _Replica(status)
+        self._replicas[status.id].status = status
+
+    def expect_stop(self, replica_id: str) -> None:
+        if replica := self._replicas.get(replica_id):
+            replica.stopping = True
+
+    def note(self, event: Event, now_s: float) -> None:
+        event.time_s, event.detail = now_s, event.detail[:_DETAIL_CHARACTERS]
+        for known in reversed(self._events):
+            if now_s - known.time_s > _SAME_EVENT_S or event.kind not in _REPEATING:
+                break
+            if _subject(known) == _subject(event):
+                event.count += known.count
+                self._events.remove(known)
+                break
+        self._events.append(event)
+
+    def take(self, call: Call, now_s: float) -> None:
+        last = self._numbers.pop(call.ingress, 0)
+        _remember(self._numbers, call.ingress, max(last, call.number))
+        if call.number <= last:
+            return
+        for model, tally in call.activity.models.items():
+            self._add(model, tally)
+        add_counts(self._responses, call.activity.responses)
+        for event in call.activity.events:
+            self.note(event, now_s)
+
+    def tick(self, status: ClusterStatus, now_s: float) -> None:
+        self._settle(status, now_s)
+        if now_s - self._sampled_s < 0.95 * PERIOD_S:
+            return
+        for model in self._totals:
+            history = self._histories.setdefault(model, History(model))
+            history.add(self._period[model], self._sampled_s, now_s, status)
+        self._period.clear()
+        self._sampled_s = now_s
+
+    def snapshot(self, status: ClusterStatus, now_s: float, with_history: bool) -> Snapshot:
+        self._settle(status, now_s)
+        snapshot = Snapshot(now_s, self._started_s, status, dict(self._totals), self._responses)
+        if with_history:
+            snapshot.history = {model: list(h.points) for model, h in self._histories.items()}
+            snapshot.events = list(self._events)
+        return snapshot
+
+    def _add(self, model: str, tally: Tally) -> None:
+        self._totals[model].add(tally)
+        self._period[model].add(tally)
+
+    def _settle(self, status: ClusterStatus, now_s: float) -> None:
+        alive = {replica.id for replica in status.replicas}
+        for replica in list(self._replicas.values()):
+            last, increase = replica.status, Tally()
+            for name in _TARGET_TOTALS if last.role == "target" else ():
+                if (value := getattr(last, name)) > replica.counted[name]:
+                    increase.count(name, value - replica.counted[name])
+                    replica.counted[name] = value
+            state: EventKind = last.state
+            if last.id not in alive:
+                state = "stopped" if replica.stopping or state == "draining" else "lost"
+                _remember(self._gone, last.id, self._replicas.pop(last.id))
+            if state == "lost":
+                increase.count(f"lost:{last.role}")
+            if state != replica.state:
+                replica.state = state
+                self.note(Event(state, last.model, last.id), now_s)
+            self._add(last.model, increase)
+
+
+def _subject(event: Event) -> tuple[str, ...]:
+    return event.kind, event.model, event.replica, event.detail
+
+
+def _remember(known: dict[str, V], key: str, value: V) -> None:
+    known[key] = value
+    if len(known) > _REMEMBERED:
+        del known[next(iter(known))]

@@ -36,6 +36,7 @@ class ReplicaStatus(Struct):
     preemptions: int = 0
     steps: int = 0
     gamma: float = 0.0  # drafted tokens per sequence and step, lately
+    pool: str = ""  # its deployment's name in Serve
     decode_ms: float = 0.0  # in steps that could speculate, drafting included
     plain_decode_ms: float = 0.0  # what their tokens would have taken without speculation
 
@@ -50,8 +51,20 @@ class StartFailure(Struct):
     backoff_s: float = 0.0  # between the last attempt and the next
 
 
+class PoolStatus(Struct):
+    """A pool whose number of replicas follows the load."""
+
+    name: str
+    role: Role
+    model: str
+    min: int
+    max: int
+    wanted: int
+
+
 class ClusterStatus(Struct):
     replicas: list[ReplicaStatus]
     queued: dict[str, int]  # requests that wait in the router, by model
     failures: list[StartFailure] = []
     queue_wait_ms: dict[str, float] = {}  # of the request that has waited longest, by model
+    scaling: list[PoolStatus] = []

@@ -1,68 +1,25 @@
 """Every setting of a cluster. The config file, the command's flags and `build_app` fill this."""
 
+# ruff: noqa: RUF012 (pydantic copies a default for each instance)
+
 import os
 import re
 from collections import Counter
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import (
-    BaseModel,
-    BeforeValidator,
-    ConfigDict,
-    Field,
-    PrivateAttr,
-    field_validator,
-    model_validator,
-)
+from pydantic import Field, PrivateAttr, field_validator, model_validator
 
-from caravan.actors.llama.errors import OptionError
-from caravan.actors.llama.options import (
-    MAX_SEQUENCES,
-    MAX_THREADS,
-    MAX_TOKENS,
-    ContextOptions,
-    ModelOptions,
-    SplitMode,
-)
+from caravan.actors.llama.options import MAX_TOKENS
 from caravan.actors.specs import Policy, RouterSpec, Task
 from caravan.deploy.config_keys import keys_in_environment, keys_in_file
+from caravan.deploy.config_pools import MAX_REPLICAS, ExtraPoolConfig
+from caravan.deploy.config_pools import DraftConfig as DraftConfig
+from caravan.deploy.config_pools import PoolConfig as PoolConfig
+from caravan.deploy.config_types import AnyCase, Count, Integer, Number, Section, Text
+from caravan.deploy.config_types import SettingError as SettingError
 
 MAX_GAMMA = 64
-MAX_REPLICAS = 1024
-
-# Context options that are another spelling of a pool's own setting.
-_SIZES = {"n_ctx": "kv_cells", "n_seq_max": "parallel", "n_threads": "threads"}
-_MODEL_OPTIONS = {"n_gpu_layers", "split_mode", "tensor_split", "n_cpu_moe"}
-
-
-class SettingError(ValueError):
-    """A fault in one setting, found by a validator of the section that holds it."""
-
-    def __init__(self, message: str, *path: str | int) -> None:
-        super().__init__(message)
-        self.path = path
-
-
-def _not_boolean(value: object) -> object:
-    if isinstance(value, bool):  # YAML's yes and no would pass as 1 and 0
-        raise ValueError("should be a number")
-    return value
-
-
-def _lowered(value: object) -> object:
-    return value.strip().lower() if isinstance(value, str) else value
-
-
-Integer = Annotated[int, BeforeValidator(_not_boolean), Field(lt=2**31)]
-Number = Annotated[float, BeforeValidator(_not_boolean), Field(allow_inf_nan=False)]
-Count = Annotated[Integer, Field(ge=1)]
-Text = Annotated[str, Field(min_length=1)]
-AnyCase = BeforeValidator(_lowered)
-
-
-class Section(BaseModel):
-    model_config = ConfigDict(extra="forbid", coerce_numbers_to_str=True)
 
 
 class SamplingDefaults(Section):
@@ -91,73 +48,6 @@ class AliasConfig(Section):
         return {"name": value} if isinstance(value, str | int | float) else value
 
 
-class PoolConfig(Section):
-    """Replicas of one GGUF. A size left as None is chosen from the machine and the model."""
-
-    model: Text
-    revision: Text | None = None
-    replicas: Annotated[Count, Field(le=MAX_REPLICAS)] | None = None
-    threads: Annotated[Count, Field(le=MAX_THREADS)] | None = None
-    gpus: Annotated[Number, Field(ge=0, le=256)] | None = None
-    n_gpu_layers: Annotated[Integer, Field(ge=-1)] | None = None
-    split_mode: Annotated[SplitMode, AnyCase] | None = None
-    tensor_split: list[Number] | None = None
-    n_cpu_moe: Integer | None = None
-    kv_cells: Annotated[Count, Field(le=MAX_TOKENS)] | None = None
-    parallel: Annotated[Count, Field(le=MAX_SEQUENCES)] | None = None
-    context: dict[str, Any] = {}
-
-    @property
-    def llama_model_options(self) -> dict[str, Any]:
-        return self.model_dump(include=_MODEL_OPTIONS, exclude_none=True)
-
-    @field_validator("gpus")
-    @classmethod
-    def _check_gpus(cls, gpus: float | None) -> float | None:
-        if gpus and (gpus < 0.001 or (gpus > 1 and not gpus.is_integer())):
-            raise ValueError("should be a whole number, or a fraction from 0.001 to 1")
-        return gpus
-
-    @model_validator(mode="after")
-    def _check_model_options(self) -> Self:
-        for name, value in self.llama_model_options.items():
-            _check_options(ModelOptions, {name: value}, name)
-        if self.n_gpu_layers and self.gpus == 0:
-            raise SettingError("needs a GPU, but gpus is 0", "n_gpu_layers")
-        if self.n_gpu_layers == 0 and self.gpus is None:
-            self.gpus = 0
-        return self
-
-    @model_validator(mode="after")
-    def _check_context(self) -> Self:
-        self.context = {
-            name: getattr(_check_options(ContextOptions, {name: value}, "context", name), name)
-            for name, value in self.context.items()
-            if value is not None
-        }
-        if self.context.get("kv_unified") is False:
-            raise SettingError("cannot be off: sequences share one cache", "context", "kv_unified")
-        for option, setting in _SIZES.items():
-            if (value := self.context.pop(option, None)) is None:
-                continue
-            if (other := getattr(self, setting)) not in (None, value):
-                raise SettingError(f"is {value}, but {setting} is {other}", "context", option)
-            setattr(self, setting, value)
-        if self.kv_cells and self.parallel and self.parallel > self.kv_cells:
-            raise SettingError(f"cannot exceed kv_cells ({self.kv_cells})", "parallel")
-        sizes = {"n_ctx": self.kv_cells or MAX_TOKENS, "n_seq_max": self.parallel or 1}
-        _check_options(ContextOptions, self.context | sizes, "context")
-        return self
-
-
-class DraftConfig(PoolConfig):
-    @model_validator(mode="after")
-    def _check_generates(self) -> Self:
-        if self.context.pop("embeddings", False):
-            raise SettingError("cannot be true for a draft", "context", "embeddings")
-        return self
-
-
 class ModelConfig(PoolConfig):
     name: str = ""
     aliases: list[AliasConfig] = []
@@ -171,6 +61,17 @@ class ModelConfig(PoolConfig):
     inter_token_ms: Annotated[Number, Field(gt=0)] | None = None
     ram_cache_mb: Annotated[Integer, Field(ge=0)] | None = None
     draft: DraftConfig | None = None
+    extra_pools: list[ExtraPoolConfig] = []
+
+    def target_pools(self) -> list[Self]:
+        """The model as each of its pools of targets runs it, its own pool first."""
+        pools = [self]
+        for extra in self.extra_pools:
+            inherited = self.ctx_size and min(self.ctx_size, extra.kv_cells or MAX_TOKENS)
+            context = self.context | extra.context
+            own = dict(extra) | {"ctx_size": extra.ctx_size or inherited, "context": context}
+            pools.append(self.model_copy(update=own))
+        return pools
 
     @field_validator("speculation", mode="before")
     @classmethod
@@ -205,6 +106,8 @@ class ModelConfig(PoolConfig):
         for setting in ("draft", "drafter"):
             if getattr(self, setting) and self.task in ("embed", "rerank"):
                 raise SettingError(f"is of no use to task {self.task}", setting)
+        for index, pool in enumerate(self.target_pools()[1:]):
+            pool.check_context_options("extra_pools", index, "context")
         return self
 
 
@@ -263,6 +166,7 @@ class Config(Section):
     host: Text = "127.0.0.1"
     port: Annotated[Integer, Field(ge=1, le=65535)] = 8000
     offline: bool = False
+    ingresses: Annotated[Count, Field(le=MAX_REPLICAS)] = 1
     router: RouterConfig = RouterConfig()
     access: AccessConfig = Field(default_factory=AccessConfig)
     logs: LogsConfig = LogsConfig()
@@ -277,15 +181,6 @@ class Config(Section):
             if uses > 1:
                 raise SettingError(f"uses the name {name!r} a second time", "models", index)
         return self
-
-
-def _check_options(
-    options: type[ContextOptions | ModelOptions], values: dict[str, Any], *path: str
-) -> object:
-    try:
-        return options.from_mapping(values)
-    except OptionError as error:
-        raise SettingError(str(error).removeprefix(f"{path[-1]} "), *path) from None
 
 
 def _name_of(source: str) -> str:

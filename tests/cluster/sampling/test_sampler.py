@@ -8,7 +8,8 @@ from caravan.cluster.messages import Sampling
 from caravan.cluster.sampling.logprobs import logprob
 from caravan.cluster.sampling.noise import Noise
 from caravan.cluster.sampling.penalties import adjust
-from caravan.cluster.sampling.sampler import largest, sample
+from caravan.cluster.sampling.row import Row
+from caravan.cluster.sampling.sampler import sample
 from tests.support.statistics import assert_follows, distribution
 
 FILTERS = [
@@ -16,6 +17,7 @@ FILTERS = [
     Sampling(temperature=0.6),
     Sampling(temperature=1.7, top_k=12),
     Sampling(top_p=0.8),
+    Sampling(temperature=2, top_p=0.3, min_p=0.01),
     Sampling(temperature=0.7, min_p=0.002),
     Sampling(temperature=1.3, top_k=40, top_p=0.9, min_p=0.02),
 ]
@@ -59,10 +61,10 @@ def test_logits_that_choose_nothing_are_an_error(value):
         sample(np.full(10, value, np.float32), Sampling(), 0)
 
 
-@pytest.mark.parametrize("count", [0, 1, 20, 400, 3000])
+@pytest.mark.parametrize("count", [0, 1, 5, 20, 400, 3000])
 def test_largest_agrees_with_a_sort(count):
     logits = random_logits(2999)
-    assert largest(logits, count).tolist() == np.argsort(-logits)[:count].tolist()
+    assert Row(logits).largest(count).tolist() == np.argsort(-logits)[:count].tolist()
 
 
 def test_bias_and_penalties():

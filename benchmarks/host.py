@@ -1,0 +1,141 @@
+"""The host's share of a step, which decides the speed on a GPU, where a decode takes 5 to 10 ms.
+
+The logits are a script. Everything else is what a target runs: the engine, the filling of
+llama.cpp's batch, and the messages to the ingresses. Times are this thread's CPU time.
+"""
+
+import argparse
+import time
+from collections.abc import Callable
+from statistics import median
+from typing import Any, Literal
+from unittest.mock import patch
+
+import numpy as np
+from msgspec import msgpack
+
+from benchmarks import curves
+from caravan import BatchEntry, LlamaBatch
+from caravan.actors.outbox import Outbox, _Channel
+from caravan.cluster.arrays import Logits
+from caravan.cluster.engine import Engine
+from caravan.cluster.messages import Sampling, Sequence
+from caravan.cluster.sampling.sampler import sample
+from caravan.cluster.scheduling.backend import Limits
+from caravan.cluster.scheduling.costs import shape_of, warm_up
+
+_SEQUENCES = 64
+_VOCABULARY = 150_000
+_PROMPT_TOKENS = 500
+_INGRESSES = 2
+_SETTINGS = {
+    "greedy": Sampling(temperature=0),
+    "unfiltered": Sampling(),
+    "top-p 0.95": Sampling(top_p=0.95),
+    "top-p 0.9 at 0.7": Sampling(temperature=0.7, top_p=0.9),
+    "top-k 40, top-p 0.95, min-p 0.05": Sampling(temperature=0.8, top_k=40, top_p=0.95, min_p=0.05),
+}
+
+
+def cpu_ms() -> float:
+    return 1000 * time.thread_time()
+
+
+def language_like(rows: int) -> Logits:
+    """Probabilities that fall as a power of their rank, from nearly certain rows to open ones."""
+    rng = np.random.default_rng(0)
+    ranks = np.log(np.arange(1, _VOCABULARY + 1, dtype=np.float32))
+    powers = rng.permutation(np.geomspace(1.2, 4, rows)).astype(np.float32)
+    return np.stack([rng.permutation(20 - power * ranks) for power in powers])
+
+
+def sampling_ratio(logits: Logits, settings: Sampling, repeats: int) -> tuple[float, float]:
+    """Milliseconds to sample every row, and that over one `max` of the same logits."""
+    pairs = []
+    for position in range(repeats):
+        started_ms = cpu_ms()
+        logits.max()
+        middle_ms = cpu_ms()
+        for row, each in enumerate(logits):
+            sample(each, settings, position * len(logits) + row)
+        pairs.append((cpu_ms() - middle_ms, middle_ms - started_ms))
+    return median(ours for ours, _ in pairs), median(ours / base for ours, base in pairs)
+
+
+class _Device:
+    """Fills a batch as the real backend does, and charges a GPU's time to a simulated clock."""
+
+    def __init__(self, logits: Logits) -> None:
+        self.limits = Limits(
+            cells=1 << 16,
+            sequence_ids=254,
+            ctx_size=4096,
+            parallel=_SEQUENCES,
+            batch_tokens=2048,
+            output_rows=len(logits),
+            vocabulary_size=_VOCABULARY,
+            end_tokens=frozenset(),
+        )
+        self.now_ms = self.own_ms = 0.0
+        self._logits = logits
+        self._cost = curves.nearly_flat(8.0)
+        self._batch = LlamaBatch(self.limits.batch_tokens)
+
+    def decode(self, entries: list[BatchEntry]) -> Logits:
+        self._batch.clear()
+        for entry in entries:
+            tokens, rows = entry.input_tokens, entry.output_rows
+            self._batch.extend(tokens, entry.cached_len, entry.seq_id, rows)
+        started_ms = cpu_ms()
+        self.now_ms += self._cost(shape_of(entries))
+        self.own_ms += cpu_ms() - started_ms
+        return self._logits[: self._batch.n_outputs]
+
+    def truncate(self, seq_id: int, n_tokens: int) -> None:
+        pass
+
+
+def step_ms(logits: Logits, speculation: Literal["auto", "off"], steps: int) -> tuple[float, float]:
+    """The host's median time for a step apart from sampling, and the messages of a step."""
+    device: Any = _Device(logits)
+    outbox, channels = Outbox(lambda keys: None), [_Channel() for _ in range(_INGRESSES)]
+    engine = Engine(device, outbox.deliver, lambda: device.now_ms, speculation=speculation)
+    warm_up(device, engine.costs, lambda: device.now_ms)
+    rng = np.random.default_rng(0)
+    words = iter((rng.zipf(1.2, 1 << 20) % _VOCABULARY).tolist())  # repeats as a text's do
+    for n in range(_SEQUENCES):
+        outbox.owners[str(n), 0] = channels[n % _INGRESSES]
+        engine.add(Sequence(str(n), [n, *(next(words) for _ in range(_PROMPT_TOKENS))], 4000))
+
+    def step() -> tuple[float, int]:
+        device.own_ms, started_ms = 0.0, cpu_ms()
+        engine.step()
+        messages = [msgpack.encode(channel.events) for channel in channels if channel.events]
+        for channel in channels:
+            channel.events = []
+        return cpu_ms() - started_ms - device.own_ms, len(messages)
+
+    stand_in: Callable[..., int] = lambda *_: next(words)  # noqa: E731
+    with patch("caravan.cluster.speculation.verifier.sample", stand_in):
+        while not all(sequence.generating for sequence in engine.sequences.values()):
+            step()
+        times_ms, messages = zip(*(step() for _ in range(steps)), strict=True)
+    return median(times_ms), max(messages)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.host", description=__doc__)
+    parser.add_argument("--repeats", type=int, default=15)
+    options = parser.parse_args()
+    logits = language_like(4 * _SEQUENCES)
+    print(f"{_SEQUENCES} sequences, a vocabulary of {_VOCABULARY}, {_INGRESSES} ingresses")
+    for speculation in ("off", "auto"):
+        ms, messages = step_ms(logits, speculation, 20 * options.repeats)
+        print(f"a step, speculation {speculation}: {ms:.2f} ms, {messages} messages")
+    for name, settings in _SETTINGS.items():
+        ms, ratio = sampling_ratio(logits[:_SEQUENCES], settings, options.repeats)
+        print(f"sampling, {name}: {ms:.1f} ms, {ratio:.2f} times one max")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,40 @@
+"""A row of logits that is read once, for the maximum of each block, and then only where needed."""
+
+import numpy as np
+
+from caravan.cluster.arrays import Floats, Ints, Logits
+from caravan.cluster.sampling.noise import BLOCK_BITS, BLOCK_TOKENS
+
+
+class Row:
+    def __init__(self, logits: Logits) -> None:
+        self.logits = logits
+        self.maxima: Logits = np.maximum.reduceat(logits, np.arange(0, len(logits), BLOCK_TOKENS))
+        start = int(self.maxima.argmax()) << BLOCK_BITS
+        self.best = start + int(logits[start : start + BLOCK_TOKENS].argmax())
+        self.top = float(logits[self.best])
+        self._whole = len(logits) >> BLOCK_BITS  # the last block may be short
+        self._blocks = logits[: self._whole << BLOCK_BITS].reshape(-1, BLOCK_TOKENS)
+
+    def at_least(self, floor: float | Floats) -> Ints:
+        """The tokens that reach one floor, or that of their block, in order."""
+        floors = np.empty(len(self.maxima), np.float32)
+        floors[:] = floor
+        blocks = (self.maxima >= floors).nonzero()[0]
+        short = len(blocks) and blocks[-1] == self._whole
+        if short:
+            blocks = blocks[:-1]
+        places = (self._blocks.take(blocks, 0) >= floors[blocks, None]).ravel().nonzero()[0]
+        tokens: Ints = blocks[places >> BLOCK_BITS] << BLOCK_BITS | places & BLOCK_TOKENS - 1
+        if short:
+            rest = (self.logits[self._blocks.size :] >= floors[-1]).nonzero()[0]
+            return np.concatenate((tokens, rest + self._blocks.size))
+        return tokens
+
+    def largest(self, count: int) -> Ints:
+        """The ids of the `count` largest logits, largest first."""
+        # Each block's maximum is another token, so the count-th of them is a safe floor.
+        bounds = self.maxima if 2 * count <= len(self.maxima) else self.logits
+        rank = min(max(count, 1), len(bounds))
+        tokens = self.at_least(np.partition(bounds, -rank)[-rank])
+        return tokens[(-self.logits[tokens]).argsort(kind="stable")[:count]]

@@ -7,22 +7,19 @@ from pathlib import Path
 import pytest
 
 _TOOLS = Path(__file__).parents[2] / ".tools/programs/bin"
-_FROM_CONDA = (
-    "micromamba create -y -p .tools/programs -c conda-forge "
-    "kubernetes-helm etcd kubernetes-server prometheus"
-)
+_FROM_CONDA = "micromamba create -p .tools/programs -c conda-forge kubernetes-{helm,server} etcd"
 _INSTALL_LINES = {
     "helm": _FROM_CONDA,
     "etcd": _FROM_CONDA,
     "kube-apiserver": _FROM_CONDA,
-    "promtool": _FROM_CONDA,
+    "promtool": "apt-get install prometheus",
     "chromium": "apt-get install chromium",
 }
 
 
 def find_program(name):
     """Its path. Without it the test is skipped, or fails under .ci/run, which installs them all."""
-    advice = f"needs {name}: {_INSTALL_LINES[name]}"
+    advice = f"needs {name}: {_INSTALL_LINES[name]} (or run .ci/programs)"
     if path := shutil.which(name, path=_TOOLS) or shutil.which(name):
         return path
     if os.environ.get("CARAVAN_REQUIRE_PROGRAMS"):

@@ -1,9 +1,15 @@
 """What the HTTP API needs from the cluster behind it."""
 
-from typing import Protocol
+from typing import Literal, Protocol
+
+from msgspec import Struct
 
 from caravan.cluster.messages import Progress, Sequence
 from caravan.cluster.status import ClusterStatus
+
+# Why sequences needed a target: they were new, theirs was lost, it asked them to move (as when it
+# drains), or the ingress had taken them back (as for a longer context).
+Cause = Literal["new", "lost", "moved", "resumed"]
 
 
 class RefusedError(Exception):
@@ -22,11 +28,27 @@ class UnavailableError(RefusedError):
     """No target took the request before its deadline (HTTP 503)."""
 
 
+class Placement(Struct, kw_only=True):
+    """Where some of a request's sequences went, and on what grounds."""
+
+    replica: str
+    cause: Cause = "new"
+    previous: str | None = None
+    sequences: int = 1
+    position: int = 0  # tokens generated before it
+    candidates: int = 1
+    cached_tokens: int = 0  # as the router believed
+    donor: str | None = None
+    at_s: float  # on the monotonic clock
+
+
 class Run(Protocol):
     """The sequences of one request on their way. Failover happens out of sight behind it.
 
     Both waits may be cancelled, to send a heartbeat say, and begun again without loss.
     """
+
+    placements: list[Placement]  # one list, which grows
 
     @property
     def replica(self) -> str:
@@ -56,3 +78,8 @@ class Gateway(Protocol):
 
     async def status(self) -> ClusterStatus:
         """May raise `UnavailableError`."""
+
+
+class Monitored(Gateway, Protocol):
+    async def monitor(self, payload: bytes) -> bytes:
+        """Passes a `Call` to the router's monitor. May raise `UnavailableError`."""

@@ -12,7 +12,8 @@ from ray.serve.handle import DeploymentHandle
 
 from caravan.deploy.config import Config
 from caravan.deploy.config_keys import keys_in_environment
-from caravan.deploy.preflight import fetch, listen
+from caravan.deploy.preflight import fetch, listen, with_templates
+from caravan.deploy.python.handle import HandleMethods
 from caravan.deploy.replicas import DRAIN_TIMEOUT_S, reporting_failure, router_name
 
 _KEEP_ALIVE_S = 90  # longer than clients keep an idle connection, so that they close it first
@@ -27,12 +28,14 @@ async def _create_api(config: Config) -> FastAPI:
     from caravan.deploy.ray_gateway import RayGateway
 
     def load() -> list[ServedModel]:
-        return [ServedModel.load(model, fetch(model, config.offline)) for model in config.models]
+        models = config.models
+        return [ServedModel.load(with_templates(m), fetch(m, config.offline)) for m in models]
 
-    return create_app(await asyncio.to_thread(load), RayGateway(router_name()), config.access)
+    models = await asyncio.to_thread(load)
+    return create_app(models, RayGateway(router_name()), config.access, config)
 
 
-class ProxiedIngress:
+class ProxiedIngress(HandleMethods):
     def __init__(self, config: Config, parts: list["DeploymentHandle[Any]"]) -> None:
         """`parts` is never called: an application consists of what its ingress is bound to."""
         self._config = config
@@ -43,7 +46,8 @@ class ProxiedIngress:
             self._config.access.add_keys(keys_in_environment())
             if not self._config.access.key_digests:
                 logger.warning("There is no API key: whoever can reach Serve's port can use it.")
-            return await _create_api(self._config)
+            self._api = app = await _create_api(self._config)
+            return app
 
 
 class _Server(uvicorn.Server):

@@ -42,7 +42,9 @@ class History:
             inter_token_p95_ms=ms("inter_token_latency_seconds", 0.95),
             cache_hit_rate=_ratio(total("cached_tokens"), total("prompt_tokens")),
             acceptance=_ratio(accepted, accepted + total("rejected_prediction_tokens")),
-            gamma=_ratio(sum(t.gamma * t.running for t in targets), sum(t.running for t in targets)),
+            gamma=_ratio(
+                sum(t.gamma * t.running for t in targets), sum(t.running for t in targets)
+            ),
             speedup=_ratio(total("plain_decode_ms"), total("decode_ms")),
             waiting=status.queued.get(self._model, 0) + sum(t.waiting for t in targets),
         )

@@ -8,9 +8,10 @@ from msgspec import Struct, field
 
 K = TypeVar("K")
 
-_LATENCY_S = (0.001, 0.0025, 0.005, 0.01, 0.015, 0.025, 0.04, 0.06, 0.1, 0.15, 0.25, 0.4, 0.6)
-_LATENCY_S_LONG = (1.0, 1.5, 2.5, 4.0, 6.0, 10.0, 15.0, 30.0, 60.0, 120.0, 300.0, 600.0)
-_SECONDS = _LATENCY_S + _LATENCY_S_LONG
+_SECONDS = (
+    *(0.001, 0.0025, 0.005, 0.01, 0.015, 0.025, 0.04, 0.06, 0.1, 0.15, 0.25, 0.4, 0.6),
+    *(1.0, 1.5, 2.5, 4.0, 6.0, 10.0, 15.0, 30.0, 60.0, 120.0, 300.0, 600.0),
+)
 _TOKENS = tuple(float(digit * 10**power) for power in range(6) for digit in (1, 2, 5))
 
 # Each histogram's upper bounds. Its name here is its name in /metrics.
@@ -31,7 +32,9 @@ class Histogram(Struct, array_like=True):
     total: float = 0.0
 
     def add(self, other: "Histogram") -> None:
-        self.counts = [ours + theirs for ours, theirs in zip(self.counts, other.counts, strict=True)]
+        self.counts = [
+            ours + theirs for ours, theirs in zip(self.counts, other.counts, strict=True)
+        ]
         self.total += other.total
 
 
@@ -49,10 +52,11 @@ class Tally(Struct, omit_defaults=True):
             self.histograms[name] = Histogram([0] * (len(BOUNDS[name]) + 1))
         return self.histograms[name]
 
-    def observe(self, name: str, value: float) -> None:
-        histogram = self.histogram(name)
-        histogram.counts[bisect_left(BOUNDS[name], value)] += 1
-        histogram.total += value
+    def observe(self, name: str, *values: float) -> None:
+        histogram, bounds = self.histogram(name), BOUNDS[name]
+        for value in values:
+            histogram.counts[bisect_left(bounds, value)] += 1
+        histogram.total += sum(values)
 
     def add(self, other: "Tally") -> None:
         add_counts(self.counts, other.counts)

@@ -14,9 +14,16 @@ CALLER = "caravan.caller"  # its place in the scope
 OPEN_PATH = "/health"
 
 
+def route_path(scope: Scope) -> str:
+    """Without the prefix that Serve may have put the application under."""
+    path: str = scope["path"]
+    return path.removeprefix(scope.get("root_path", "").rstrip("/")) or "/"
+
+
 class AccessMiddleware:
-    def __init__(self, app: ASGIApp, access: AccessConfig) -> None:
+    def __init__(self, app: ASGIApp, access: AccessConfig, open_pages: set[str]) -> None:
         self._app = app
+        self._open_paths = {OPEN_PATH, *open_pages}
         several = len(access.key_digests) > 1
         self._callers = [
             (key, Caller(digest(key).hex()[:32] if several else "", access))
@@ -26,11 +33,12 @@ class AccessMiddleware:
         self._counts_open = access.concurrent_requests is not None
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] != "http" or scope["path"] == scope.get("root_path", "") + OPEN_PATH:
+        if scope["type"] != "http" or self._is_open(scope):
             return await self._app(scope, receive, send)
         counted = scope["method"] == "POST"
         try:
-            caller = scope[CALLER] = self._anyone or self._identify(scope)
+            # A call by Serve handle comes from inside Ray, with its caller in place of a key.
+            caller = scope[CALLER] = scope.get(CALLER) or self._anyone or self._identify(scope)
             if counted:
                 caller.begin()
         except ApiError as error:
@@ -52,6 +60,9 @@ class AccessMiddleware:
             return await self._app(scope, receive, send_and_end if self._counts_open else send)
         finally:
             end()
+
+    def _is_open(self, scope: Scope) -> bool:
+        return scope["method"] != "POST" and route_path(scope) in self._open_paths
 
     def _identify(self, scope: Scope) -> Caller:
         """Either header will do: Anthropic's clients may send a placeholder in the other."""

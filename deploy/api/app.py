@@ -1,5 +1,8 @@
 """The ASGI application: every route, on any gateway."""
 
+import asyncio
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
 from functools import cache
 from importlib.metadata import version
 
@@ -19,19 +22,41 @@ from caravan.deploy.api.served import Catalog, ServedModel
 from caravan.deploy.api.service import Service
 from caravan.deploy.api.status import status_routes
 from caravan.deploy.api.transport import error_response
-from caravan.deploy.config import AccessConfig
-from caravan.deploy.gateway import Gateway, RefusedError
+from caravan.deploy.config import AccessConfig, Config, LogsConfig
+from caravan.deploy.dashboard.shell import shell_routes
+from caravan.deploy.gateway import Monitored, RefusedError
+from caravan.deploy.monitoring.middleware import Observer, RecordingMiddleware
+from caravan.deploy.monitoring.recorder import Recorder
+from caravan.deploy.monitoring.request_log import log_json, log_text
+from caravan.deploy.monitoring.routes import monitoring_routes
+from caravan.deploy.monitoring.spans import Spans, wanted_exporters
 
 _HEADERS_FOR_PAGES = ["retry-after", "x-request-id", "request-id", "x-caravan-replica"]
 
 
 def create_app(
-    models: list[ServedModel], gateway: Gateway, access: AccessConfig | None = None
+    models: list[ServedModel],
+    gateway: Monitored,
+    access: AccessConfig | None = None,
+    config: Config | None = None,
 ) -> FastAPI:
+    """`config` says how to log, and what the cluster should consist of."""
     access = access or AccessConfig()
+    routes = {endpoint.path for endpoint in ENDPOINTS}
+    recorder = Recorder(gateway, routes)
+    spans = Spans(exporters, routes) if (exporters := wanted_exporters()) else None
+
+    @asynccontextmanager
+    async def lifespan(_: FastAPI) -> AsyncIterator[None]:
+        yield
+        await recorder.flush()
+        if spans:
+            await asyncio.to_thread(spans.close)
+
     app = FastAPIOffline(
         title="Caravan",
         version=version("llama-caravan"),
+        lifespan=lifespan,
         redoc_url=None,
         static_url="/docs/static",
         swagger_ui_parameters={"validatorUrl": None},  # it would send the spec to swagger.io
@@ -41,9 +66,12 @@ def create_app(
     for endpoint in ENDPOINTS:
         app.add_route(endpoint.path, service.handler(endpoint), ["POST"], include_in_schema=False)
     app.include_router(status_routes(catalog, gateway))
+    app.include_router(monitoring_routes(catalog, recorder, config))
+    shell = shell_routes()
+    app.router.routes += shell
     for kind in (ApiError, RefusedError, HTTPException):
         app.add_exception_handler(kind, _on_error)
-    app.add_middleware(AccessMiddleware, access)
+    app.add_middleware(AccessMiddleware, access, {route.path for route in shell})
     if access.cors_origins:  # outside the guard: a preflight has no key, and a page may read a 401
         app.add_middleware(
             CORSMiddleware,
@@ -52,6 +80,8 @@ def create_app(
             allow_headers=["*"],
             expose_headers=_HEADERS_FOR_PAGES,
         )
+    observers = _observers(config.logs if config else LogsConfig(), spans)
+    app.add_middleware(RecordingMiddleware, recorder, observers)
     app.add_middleware(RequestIdMiddleware)
     own_spec = app.openapi
 
@@ -61,6 +91,13 @@ def create_app(
 
     app.openapi = cache(spec)  # type: ignore[method-assign]
     return app
+
+
+def _observers(logs: LogsConfig, spans: Spans | None) -> list[Observer]:
+    observers: list[Observer] = [spans.add] if spans else []
+    if logs.requests:
+        observers.append(log_json if logs.format == "json" else log_text)
+    return observers
 
 
 async def _on_error(request: Request, error: Exception) -> Response:

@@ -11,7 +11,8 @@ from caravan.deploy.api.blocks import blocks_of
 from caravan.deploy.api.choice import Choice, Update
 from caravan.deploy.api.conversation import Effort, Name, Part, Thinking
 from caravan.deploy.api.errors import ApiError, Json
-from caravan.deploy.api.generation import new_id
+from caravan.deploy.api.explain import Explainer
+from caravan.deploy.api.generation import Generation, new_id
 from caravan.deploy.api.job import Amount, Job, TopLogprobs
 from caravan.deploy.api.logprobs import chat_logprobs
 from caravan.deploy.api.openai import OpenAIBody, OpenAIReply
@@ -54,7 +55,8 @@ class Message(Struct):
 
 
 class ChatBody(OpenAIBody, kw_only=True):
-    refused: ClassVar[dict[str, tuple[Any, ...]]] = OpenAIBody.refused | {
+    refused: ClassVar[dict[str, tuple[Any, ...]]] = {
+        **{name: values for name, values in OpenAIBody.refused.items() if name != "explain"},
         "add_special_tokens": (False,),
         "audio": (),
         "chat_template": (),
@@ -78,6 +80,7 @@ class ChatBody(OpenAIBody, kw_only=True):
     chat_template_kwargs: Json = msgspec.field(default_factory=dict)
     continue_final_message: bool | None = None
     add_generation_prompt: bool | None = None
+    explain: bool = False
 
 
 def plan(body: ChatBody, model: ServedModel, context_tokens: int) -> Job:
@@ -148,6 +151,15 @@ class ChatReply(OpenAIReply):
     whole_object = "chat.completion"
     chunk_object = "chat.completion.chunk"
 
+    def __init__(self, generation: Generation) -> None:
+        super().__init__(generation)
+        body = generation.job.body
+        assert isinstance(body, ChatBody)
+        self._explainer = Explainer(generation) if body.explain else None
+
+    def extras(self) -> Json:
+        return {"explanation": self._explainer.summary()} if self._explainer else {}
+
     def opening(self) -> bytes:
         role = {"role": "assistant", "content": ""}
         return b"".join(self._delta(choice, role) for choice in self.generation.choices)
@@ -155,6 +167,9 @@ class ChatReply(OpenAIReply):
     def events(self, update: Update) -> bytes:
         choice, logprobs = update.choice, self._logprobs(update) if update.scored else None
         data = b""
+        if self._explainer and update.tokens:
+            fields = {"index": choice.index, "delta": {}, "logprobs": None, "finish_reason": None}
+            data = self.chunk(fields | {"origins": self._explainer.origins(update)})
         for delta in update.deltas:
             data += self._delta(choice, _delta_fields(delta), logprobs)
             logprobs = None
@@ -181,6 +196,7 @@ class ChatReply(OpenAIReply):
             "message": message,
             "logprobs": None if self.generation.job.logprobs is None else self._logprobs(update),
             "finish_reason": _finish_reason(update.choice),
+            **({"origins": self._explainer.origins(update)} if self._explainer else {}),
         }
 
     def _delta(

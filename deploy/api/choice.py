@@ -41,6 +41,7 @@ class Choice:
         self.stop_string: str | None = None
         self.has_calls = False
         self.tokens: list[int] = []
+        self.origins: list[Origin] = []  # of `tokens`, and of any that a target ran on with
         self.prompt_logprobs: list[Logprob] = []
         self.cached_tokens = 0
         self.reasoning_tokens = 0
@@ -66,6 +67,7 @@ class Choice:
         if progress.prompt_logprobs:
             self.prompt_logprobs = progress.prompt_logprobs
         self.rejected_tokens += progress.rejected_tokens
+        self.origins += progress.origins
         known_tokens = len(self.tokens)
         deltas: list[Delta] = []
         for i, token in enumerate(progress.tokens):

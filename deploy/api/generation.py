@@ -11,6 +11,7 @@ from caravan.cluster.messages import Progress, Sequence
 from caravan.deploy.api.choice import Choice, Update
 from caravan.deploy.api.errors import ApiError, Json
 from caravan.deploy.api.job import Job
+from caravan.deploy.monitoring.record import RequestRecord
 
 encode = msgspec.json.Encoder().encode
 
@@ -35,6 +36,7 @@ def raise_if_failed(progress: Progress) -> None:
 class Generation:
     def __init__(self, job: Job, context_tokens: int) -> None:
         self.job = job
+        self.record = RequestRecord()  # the response puts its request's here
         self.created = int(time.time())
         self.started_at = time.monotonic()
         self.first_event_at = 0.0
@@ -67,6 +69,15 @@ class Generation:
     @property
     def completion_tokens(self) -> int:
         return sum(len(choice.tokens) for choice in self.choices)
+
+    def fill_record(self) -> None:
+        record, choices = self.record, self.choices
+        record.prompt_tokens, record.cached_tokens = self.prompt_tokens, self.cached_tokens
+        record.generated_tokens = self.completion_tokens
+        record.accepted_tokens = sum(choice.accepted_tokens for choice in choices)
+        record.rejected_tokens = sum(choice.rejected_tokens for choice in choices)
+        if not self.running:
+            record.finish = "length" if any(c.finish == "length" for c in choices) else "stop"
 
     def usage(self) -> Json:
         return {

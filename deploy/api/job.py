@@ -54,6 +54,7 @@ class GenerationBody(Body, kw_only=True):
         "best_of": (1,),
         "dry_multiplier": (0,),
         "dynatemp_range": (0,),
+        "explain": (False,),
         "image_data": ([],),
         "include_stop_str_in_output": (False,),
         "length_penalty": (1,),

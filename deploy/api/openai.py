@@ -61,12 +61,16 @@ class OpenAIReply(Reply):
     def chunk(self, choice: Json) -> bytes:
         return b"%b%b]}\n\n" % (self._before_choice, encode(choice))
 
+    def extras(self) -> Json:
+        """For the last chunk, or the whole body."""
+        return {}
+
     def closing(self) -> bytes:
         done = b"data: [DONE]\n\n"
-        if not self._include_usage:
-            return done
-        return event(self._head | {"choices": [], "usage": self.generation.usage()}) + done
+        last = self.extras() | ({"usage": self.generation.usage()} if self._include_usage else {})
+        return event(self._head | {"choices": []} | last) + done if last else done
 
     def document(self, choices: list[Json]) -> Json:
         usage = self.generation.usage()
-        return self._head | {"object": self.whole_object, "choices": choices, "usage": usage}
+        whole = {"object": self.whole_object, "choices": choices, "usage": usage}
+        return self._head | whole | self.extras()

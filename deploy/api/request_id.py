@@ -5,6 +5,7 @@ import secrets
 
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+REQUEST_ID = "caravan.request_id"  # its place in the scope
 _PLAIN = re.compile(rb"[\x21-\x7e]{1,200}")
 
 
@@ -17,6 +18,7 @@ class RequestIdMiddleware:
             return await self._app(scope, receive, send)
         given = next((value for name, value in scope["headers"] if name == b"x-request-id"), b"")
         request_id = given if _PLAIN.fullmatch(given) else b"req_" + secrets.token_hex(12).encode()
+        scope[REQUEST_ID] = request_id.decode()
 
         async def send_with_id(message: Message) -> None:
             if message["type"] == "http.response.start":

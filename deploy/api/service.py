@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from time import monotonic
 from typing import Any, Generic, TypeVar
 
 from starlette.requests import ClientDisconnect, Request
@@ -19,6 +20,7 @@ from caravan.deploy.api.job import GenerationBody, Job
 from caravan.deploy.api.served import Catalog, ServedModel
 from caravan.deploy.api.transport import ReplyResponse, StreamResponse, error_response
 from caravan.deploy.gateway import Gateway
+from caravan.deploy.monitoring.record import RECORD, RequestRecord
 
 G = TypeVar("G", bound=GenerationBody)
 
@@ -78,7 +80,8 @@ class Service:
             caller = request.scope[CALLER]
             gateway = CallerGateway(self._gateway, caller) if caller.tenant else self._gateway
             try:
-                return await self._respond(endpoint, gateway, await read_bytes(request))
+                data = await read_bytes(request)
+                return await self._respond(endpoint, gateway, data, request.scope[RECORD])
             except ClientDisconnect:
                 return Response(status_code=499)
             except Exception as error:
@@ -86,7 +89,9 @@ class Service:
 
         return handle
 
-    async def _respond(self, endpoint: Endpoint[B], gateway: Gateway, data: bytes) -> Response:
+    async def _respond(
+        self, endpoint: Endpoint[B], gateway: Gateway, data: bytes, record: RequestRecord
+    ) -> Response:
         in_thread = asyncio.get_running_loop().run_in_executor
         if len(data) > _LARGE_BODY_BYTES:
             threads, body = self._large, await in_thread(self._large, parse, data, endpoint.body)
@@ -94,8 +99,11 @@ class Service:
             threads, body = self._ordinary, parse(data, endpoint.body)
         model = self._catalog.find(body.model, endpoint.task)
         target = Target(gateway, model, 0)
+        record.model = model.name
         if endpoint.needs_replica:
+            asked_s = monotonic()
             target = await _with_context(target, isinstance(body, GenerationBody) and body.stream)
+            record.waited_s = monotonic() - asked_s
         return await in_thread(threads, endpoint.prepare, body, target)
 
 

@@ -17,6 +17,7 @@ from caravan.deploy.api.choice import Update
 from caravan.deploy.api.errors import ApiError, from_refusal
 from caravan.deploy.api.generation import Reply, encode, merge, raise_if_failed
 from caravan.deploy.gateway import Gateway, RefusedError, Run
+from caravan.deploy.monitoring.record import RECORD, RequestRecord
 
 HEARTBEAT_S = 10.0  # also how long a stream's headers wait, so that a refusal can be a status
 _INLINE_TOKENS = 4096  # a larger body of logprobs or vectors is written in a thread
@@ -32,12 +33,18 @@ def json_response(
 
 def error_response(error: Exception, scope: Scope) -> Response:
     known, path = as_api_error(error), scope["path"]
+    if record := scope.get(RECORD):
+        _note_error(record, known)
     # Both APIs have /v1/models, so there the client's own header decides.
     is_anthropic = "/v1/messages" in path or (
         "/v1/models" in path and b"anthropic-version" in dict(scope["headers"])
     )
     body = known.for_anthropic() if is_anthropic else known.for_openai()
     return json_response(body, known.status, known.headers)
+
+
+def _note_error(record: RequestRecord, error: ApiError) -> None:
+    record.error, record.error_status = error.code or "invalid_request", error.status
 
 
 def as_api_error(error: Exception) -> ApiError:
@@ -59,10 +66,13 @@ class RunResponse(Response, ABC):
         self._start = partial(gateway.start, model, sequences)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        record: RequestRecord = scope[RECORD]
+        self._open_record(record)
         try:
             run = self._start()
         except Exception as error:
             return await error_response(error, scope)(scope, receive, send)
+        record.placements = run.placements
         work = asyncio.create_task(self._answer(run, scope, receive, send))
         gone = asyncio.create_task(_disconnect(receive))
         try:
@@ -77,7 +87,16 @@ class RunResponse(Response, ABC):
             work.cancel()
             gone.cancel()
             run.close()
+            self._close_record()
         return None
+
+    def _open_record(self, record: RequestRecord) -> None:
+        self._record = record
+        record.submitted_s = monotonic()
+
+    def _close_record(self) -> None:
+        record = self._record
+        record.finish = "error" if record.error else record.finish or "abort"
 
     async def _answer(self, run: Run, scope: Scope, receive: Receive, send: Send) -> None:
         try:
@@ -109,15 +128,19 @@ class VectorsResponse(RunResponse):
     ) -> None:
         super().__init__(gateway, model, sequences)
         self._ids = [sequence.id for sequence in sequences]
+        self._prompt_tokens = sum(len(sequence.prompt) for sequence in sequences)
         self._write = write
 
     async def _respond(self, run: Run, send: Send) -> Response:
         vectors: dict[str, bytes] = {}
+        self._record.prompt_tokens = self._prompt_tokens
         while events := await run.next():
+            self._record.arrived(events)
             for progress in events:
                 raise_if_failed(progress)
                 if progress.embedding:
                     vectors[progress.id] = progress.embedding
+        self._record.finish = "stop"
         ordered = [vectors[sequence_id] for sequence_id in self._ids]
         return await _written(lambda: self._write(ordered), sum(map(len, ordered)) // 16)
 
@@ -128,8 +151,17 @@ class ReplyResponse(RunResponse):
         self._generation = reply.generation
         super().__init__(gateway, self._generation.job.model.name, self._generation.sequences)
 
+    def _open_record(self, record: RequestRecord) -> None:
+        super()._open_record(record)
+        self._generation.record, record.generates = record, True
+
+    def _close_record(self) -> None:
+        self._generation.fill_record()
+        super()._close_record()
+
     async def _next(self, run: Run) -> list[Progress]:
         if events := await run.next():
+            self._record.arrived(events)
             return events
         raise ApiError("The reply ended before it was finished", status=500, code="server_error")
 
@@ -191,7 +223,9 @@ class StreamResponse(ReplyResponse):
             if not self._started:
                 self._ended = True
                 raise
-            out.append(self._opening() + self._reply.failure(as_api_error(error)))
+            known = as_api_error(error)
+            _note_error(self._record, known)
+            out.append(self._opening() + self._reply.failure(known))
         self._ended = True
         await self._write(run, send, b"".join(out), more=False)
 

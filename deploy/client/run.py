@@ -4,6 +4,7 @@ import asyncio
 import uuid
 from collections.abc import Callable
 from itertools import takewhile
+from time import monotonic
 
 from msgspec.structs import replace
 
@@ -11,7 +12,7 @@ from caravan.cluster.messages import Progress, Sequence
 from caravan.cluster.routing.messages import Ask, Refusal
 from caravan.deploy.client.channel import Channel
 from caravan.deploy.client.router import RouterClient
-from caravan.deploy.gateway import OverloadedError, UnavailableError
+from caravan.deploy.gateway import Cause, OverloadedError, Placement, UnavailableError
 
 # Crashes without progress: after the first number it runs alone, and only crashes alone count.
 _CRASHES_BEFORE_ALONE = 2
@@ -26,6 +27,8 @@ class _Track:
         self.name = sequence.id  # the caller's; ours is unique in the cluster
         self.sequence = replace(sequence, id=uuid.uuid4().hex, output=sequence.output.copy())
         self.channel: Channel | None = None
+        self.replica: str | None = None  # the last that it was sent to
+        self.cause: Cause = "new"
         self.begun = False
         self.crashes = 0
 
@@ -46,6 +49,7 @@ class RayRun:
         channel_to: Callable[[str], Channel],
     ) -> None:
         self.replica = ""
+        self.placements: list[Placement] = []
         self._model = model
         self._router = router
         self._channel_to = channel_to
@@ -114,7 +118,7 @@ class RayRun:
             position = len(track.sequence.output)
             self.receive(Progress(sequence_id, position=position, finish="error", error=cause))
         else:
-            self._place_again(track)
+            self._place_again(track, "lost" if crashed else "moved")
 
     def _crashes_alone(self) -> int:
         """Of the whole request, or each of its choices would get to crash a target."""
@@ -128,7 +132,8 @@ class RayRun:
             track.channel.cancel([(track.sequence.id, track.sequence.attempt)])
             track.channel = None
 
-    def _place_again(self, track: _Track) -> None:
+    def _place_again(self, track: _Track, cause: Cause = "resumed") -> None:
+        track.cause = cause
         track.sequence.attempt += 1
         track.sequence.alone = track.crashes >= _CRASHES_BEFORE_ALONE
         self._unplaced.append(track)
@@ -180,7 +185,19 @@ class RayRun:
         if isinstance(answer, Refusal):
             raise (OverloadedError if answer.queue_full else UnavailableError)(answer.reason)
         self.replica = answer.target
+        placement = Placement(
+            replica=answer.target,
+            cause=group[0].cause,
+            previous=group[0].replica,
+            sequences=len(group),
+            position=len(group[0].sequence.output),
+            candidates=answer.candidates,
+            cached_tokens=answer.cached_tokens,
+            donor=answer.donor,
+            at_s=monotonic(),
+        )
+        self.placements.append(placement)
         channel = self._channel_to(answer.target)
         for track in group:
-            track.channel = channel
+            track.channel, track.replica = channel, answer.target
         channel.submit(self, ask.id, [track.sequence for track in group], answer.donor)

@@ -1,12 +1,15 @@
 """A gateway whose targets say what a test tells them to."""
 
 import asyncio
+import time
 import zlib
 
 import numpy as np
 
+from caravan.actors.monitor import Monitor
 from caravan.cluster.messages import Logprob, Origin, Progress
 from caravan.cluster.status import ClusterStatus, ReplicaStatus
+from caravan.deploy.gateway import Placement, UnavailableError
 
 
 class ScriptedGateway:
@@ -30,6 +33,8 @@ class ScriptedGateway:
         self.fail_after = None  # steps
         self.hold_after = None  # steps; -1 holds the request in the queue. `release` ends a hold
         self.runs = []
+        self.cluster = None  # a ClusterStatus, in place of one idle target for each model
+        self.books = Monitor(self._status)  # None while there is no router
 
     def release(self):
         self.hold_after = None
@@ -49,6 +54,16 @@ class ScriptedGateway:
         return self.context
 
     async def status(self):
+        return self._status()
+
+    async def monitor(self, payload):
+        if self.books is None:
+            raise UnavailableError("the router is not running")
+        return self.books.answer(payload)
+
+    def _status(self):
+        if self.cluster:
+            return self.cluster
         replicas = [
             ReplicaStatus(f"{name}-0", "target", name, "node", 1, "CPU", ctx_size=self.context)
             for name in self.models
@@ -61,6 +76,7 @@ class ScriptedRun:
         self.model = model
         self.sequences = sequences
         self.replica = ""
+        self.placements = []
         self.stopped = []
         self.closed = False
         self._gateway = gateway
@@ -71,7 +87,9 @@ class ScriptedRun:
         await self._hold(-1)
         if self._gateway.refusal:
             raise self._gateway.refusal
-        self.replica = f"{self.model.name}-0"
+        if not self.replica:
+            self.replica = f"{self.model.name}-0"
+            self.placements.append(Placement(replica=self.replica, at_s=time.monotonic()))
 
     async def next(self):
         await self.placed()

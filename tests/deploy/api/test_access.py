@@ -50,10 +50,16 @@ def call(app, headers, path=CHAT, method="POST", root_path="", **fields):
     return asyncio.run(connect(app, root_path).request(method, path, headers=headers, json=body))
 
 
-def test_every_route_but_health_needs_a_key(http, gateway):
+def test_every_route_but_health_and_the_dashboards_shell_needs_a_key(http, gateway):
     documented = http.get("/openapi.json", headers=ANN).json()["paths"]
     assert {endpoint.path for endpoint in ENDPOINTS} < documented.keys()
-    others = ["/docs", "/docs/static/favicon.png", "/openapi.json", "/", "/v1/models/health"]
+    others = [
+        "/docs",
+        "/docs/static/favicon.png",
+        "/openapi.json",
+        "/dashboard/data",
+        "/v1/models/health",
+    ]
     for path in [*documented.keys() - {"/health"}, *others, "/health/"]:
         for method in ("GET", "POST"):
             response = http.request(method, path, json=GENERATING.get(path))

@@ -1,0 +1,1 @@
+"""The dashboard's page: plain modules and styles, with no build step."""

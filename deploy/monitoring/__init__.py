@@ -1,0 +1,1 @@
+"""An ingress's side of monitoring: request records, their log lines and spans, and /metrics."""

@@ -1,0 +1,47 @@
+"""Opens a record for each POST, and at its end counts, logs and traces it."""
+
+from collections.abc import Awaitable, Callable
+from time import monotonic
+
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from caravan.deploy.api.access import route_path
+from caravan.deploy.api.request_id import REQUEST_ID
+from caravan.deploy.monitoring.record import RECORD, RequestRecord
+from caravan.deploy.monitoring.recorder import Recorder
+
+Observer = Callable[[RequestRecord, Scope], None]
+
+_PATH_CHARACTERS = 200
+_CLIENT_LEFT = 499
+
+
+class RecordingMiddleware:
+    def __init__(self, app: ASGIApp, recorder: Recorder, observers: list[Observer]) -> None:
+        self._app = app
+        self._recorder = recorder
+        self._observers = observers
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        # Probes, scrapes and dashboards poll with GET, and would drown the rest.
+        if scope["type"] != "http" or scope["method"] != "POST":
+            return await self._app(scope, receive, send)
+        path = route_path(scope)[:_PATH_CHARACTERS]
+        record = scope[RECORD] = RequestRecord(scope[REQUEST_ID], path)
+
+        def send_and_note(message: Message) -> Awaitable[None]:
+            record.status = record.status or message.get("status", 0)
+            return send(message)
+
+        self._recorder.begin(record)
+        try:
+            return await self._app(scope, receive, send_and_note)
+        except Exception:
+            record.status = record.status or 500
+            raise
+        finally:
+            record.ended_s = monotonic()
+            record.status = record.status or _CLIENT_LEFT
+            self._recorder.end(record)
+            for observe in self._observers:
+                observe(record, scope)

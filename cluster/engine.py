@@ -1,7 +1,7 @@
 """A target's step: schedule, draft, plan, decode, verify, commit."""
 
 from collections.abc import Callable
-from typing import Literal
+from typing import Literal, cast
 
 from msgspec import Struct
 from msgspec.structs import asdict, replace
@@ -19,8 +19,17 @@ from caravan.cluster.scheduling.ram_tier import Saved
 from caravan.cluster.scheduling.running import Live
 from caravan.cluster.scheduling.scheduler import Scheduler
 from caravan.cluster.speculation.speculator import Speculator
-from caravan.cluster.speculation.verifier import NO_DRAFT, Draft, Verdict, take_forced, verify
+from caravan.cluster.speculation.verifier import (
+    NO_DRAFT,
+    NOTHING_KEPT,
+    Draft,
+    Verdict,
+    take_forced,
+    verify,
+)
 from caravan.cluster.status import ReplicaStatus
+
+_GUESSED = frozenset({Origin.DRAFT, Origin.LOOKUP})
 
 
 class Totals(Struct):
@@ -32,14 +41,16 @@ class Totals(Struct):
     rejected_prediction_tokens: int = 0
     steps: int = 0
     gamma: float = 0.0
+    decode_ms: float = 0.0
+    plain_decode_ms: float = 0.0
 
     def count(self, sequence: Live, event: Progress) -> None:
         if event.cached_tokens is not None:
             self.prompt_tokens += sequence.prompt_tokens
             self.cached_tokens += event.cached_tokens
         self.generated_tokens += len(event.tokens)
-        self.accepted_prediction_tokens += event.origins.count(Origin.DRAFT)
-        self.accepted_prediction_tokens += event.origins.count(Origin.LOOKUP)
+        for origin in event.origins:
+            self.accepted_prediction_tokens += origin in _GUESSED
         self.rejected_prediction_tokens += event.rejected_tokens
 
 
@@ -145,8 +156,11 @@ class Engine:
         for batch in self._builder.plan(stepping, drafts, prefilling):
             self._commit(batch, self._execute(batch))
         if self.speculator and stepping and not prefilling:
-            elapsed_ms = self._clock_ms() - started_ms - self.speculator.catch_up_ms
-            self.speculator.controller.observe(self.totals.generated_tokens - made, elapsed_ms)
+            elapsed_ms = self._clock_ms() - started_ms
+            self.totals.decode_ms += elapsed_ms
+            self.totals.plain_decode_ms += self.speculator.observe(
+                self.totals.generated_tokens - made, elapsed_ms
+            )
 
     def _propose(self, stepping: list[Live], prompts_wait: bool) -> list[Draft]:
         if not self.speculator or not stepping:
@@ -163,19 +177,20 @@ class Engine:
 
     def _execute(self, batch: list[Work]) -> Logits:
         entries = [work.entry for work in batch]
-        self.cache.make_room(sum(entry.n_tokens for entry in entries))
+        shape = shape_of(entries)
+        self.cache.make_room(cast(int, shape.tokens))
         started_ms = self._clock_ms()
         logits = self._backend.decode(entries)
-        self.costs.observe(shape_of(entries), self._clock_ms() - started_ms)
+        self.costs.observe(shape, self._clock_ms() - started_ms)
         self.totals.steps += 1
         return logits
 
     def _commit(self, batch: list[Work], logits: Logits) -> None:
         advanced, row = [], 0
         for sequence, entry, draft in batch:
-            rows, row = logits[row : row + entry.n_outputs], row + entry.n_outputs
+            rows = logits[row : (row := row + entry.n_outputs)]
             known = len(entry.input_tokens) - len(draft.tokens)
-            verdict = Verdict(0, None)
+            verdict = NOTHING_KEPT
             if entry.kind is BatchKind.PREFILL_CHUNK and sequence.scoring_prompt:
                 rows = _score_prompt(sequence, rows)
             if known == sequence.pending:
@@ -196,7 +211,7 @@ class Engine:
             return verify(sequence, rows, draft, self.limits.end_tokens)
         except ValueError as error:
             sequence.fail(str(error))
-            return Verdict(0, None)
+            return NOTHING_KEPT
 
     def _publish(self, sequences: list[Live]) -> None:
         events = [sequence.take_progress() for sequence in sequences]

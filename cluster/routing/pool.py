@@ -1,5 +1,8 @@
 """One model's targets: what each holds, how busy it is, and which would serve an ask soonest."""
 
+from bisect import bisect_left
+from collections.abc import Iterable
+from itertools import filterfalse
 from typing import NamedTuple
 from zlib import crc32
 
@@ -58,7 +61,7 @@ class Pool:
         target.report, target.in_step = report, report.snapshot or follows
         gone = target.blocks.difference(report.added) if report.snapshot else report.removed
         target.blocks.difference_update(gone)
-        self._withdraw(target, list(gone))
+        self._withdraw(target, gone)
         target.blocks.update(report.added)
         self._announce(target, report.added)
         for ask_id in report.received:
@@ -83,7 +86,7 @@ class Pool:
             for ask_id in [i for i, r in self._reservations.items() if r.target is target]:
                 self.release(ask_id)
             blocks, target.blocks = target.blocks, set()
-            self._withdraw(target, list(blocks))
+            self._withdraw(target, blocks)
             self._columns[target.column] = None
             self._table[_READY, target.column] = 0
 
@@ -130,23 +133,25 @@ class Pool:
         load = (cells + needed) / table[_TOTAL]
         has_room = (load <= 1) & (not ask.alone)
         able = able & (has_room | (sequences == 0))
-        if not able.any():
+        if not (candidates := int(np.count_nonzero(able))):
             return None
 
-        donor = self._columns[int(cached.argmax())] if cached.any() else None
+        fullest = int(cached.argmax())
+        donor = self._columns[fullest] if cached[fullest] else None
         if self._policy == "round-robin":
             cost = (np.arange(len(able)) - self._turn - 1.0) % len(able)
         elif self._policy == "least-loaded":
             cost = load
         else:
-            prefill_ms = missing * table[_TOKEN_MS]
+            token_ms = table[_TOKEN_MS]
+            prefill_ms = missing * token_ms
             if donor is not None:
                 # A target announces a prompt before it has computed it.
                 held = max(0.0, cached[donor.column] - owed[donor.column])
                 prefill_ms = np.minimum(prefill_ms, self._fetch_ms(ask, donor, held))
-            step_ms = table[_STEP_MS] + sequences * table[_TOKEN_MS]
+            step_ms = table[_STEP_MS] + sequences * token_ms
             # Prefill counts for its own wait, for the device's time, and for those it holds up.
-            cost = prefill_ms * (2 + np.minimum(sequences, 4) / 2) + owed * table[_TOKEN_MS]
+            cost = prefill_ms * (2 + np.minimum(sequences, 4) / 2) + owed * token_ms
             # A full cache preempts, and a cache of idle prefixes evicts.
             cost += (1 + ask.output_tokens) * step_ms * (1 + load * load)
             cost *= 1 + 0.05 * table[_CACHED] / table[_TOTAL]
@@ -154,31 +159,36 @@ class Pool:
         target = self._columns[column]
         assert target is not None
 
-        promised = ask.hashes[int(cached[column]) // BLOCK_TOKENS :] if self._policy == "kv" else []
+        own, to_read = int(cached[column]), int(missing[column])
+        promised = ask.hashes[own // BLOCK_TOKENS :] if self._policy == "kv" else []
         self._announce(target, promised)
         seats = int(table[_SEATS, column]) if ask.alone else ask.sequences
-        taken = seats, int(needed[column]), int(missing[column])
+        taken = seats, int(needed[column]), to_read
         self._reserved[:, column] += taken
         self._reservations[ask.id] = _Reservation(target, taken, promised, now_ms + _RESERVATION_MS)
-        if donor is not None and donor is not target:
-            fetch_ms = self._fetch_ms(ask, donor, cached[donor.column])[column]
-            if fetch_ms < missing[column] * table[_TOKEN_MS, column]:
-                return Assignment(target.report.status.id, donor.report.status.id)
-        return Assignment(target.report.status.id)
+        assignment = Assignment(target.report.status.id, cached_tokens=own, candidates=candidates)
+        if donor is not None and cached[fullest] > own:
+            fetch_ms = self._fetch_ms(ask, donor, cached[fullest])[column]
+            if fetch_ms < to_read * table[_TOKEN_MS, column]:
+                assignment.donor = donor.report.status.id
+        return assignment
 
     def _cached_tokens(self, ask: Ask) -> Floats:
-        """How much of the prompt each target holds."""
-        cached = np.zeros(len(self._columns))
-        holders, depth = 0, 0
-        for block in ask.hashes:
-            still = self._holders.get(block, 0) & (holders or -1)
-            if still != holders and holders:
-                cached[self._unpack(holders)] = depth * BLOCK_TOKENS
-            holders = still
-            if not holders:
-                return cached
-            depth += 1
-        cached[self._unpack(holders)] = depth * BLOCK_TOKENS
+        """How much of the prompt each target holds.
+
+        Whoever has a block has those before it, so bisection finds where holders drop out.
+        """
+        cached, depth = np.zeros(len(self._columns)), 0
+        hashes, holders_of = ask.hashes, self._holders.get
+        holders = holders_of(hashes[0], 0) if hashes else 0
+
+        def some_lack(block: int) -> bool:
+            return holders_of(block, 0) & holders != holders
+
+        while holders:
+            depth = bisect_left(hashes, True, depth + 1, key=some_lack)
+            cached[self._unpack(holders)] = depth * BLOCK_TOKENS
+            holders &= holders_of(hashes[depth], 0) if depth < len(hashes) else 0
         return cached
 
     def _unpack(self, bits: int) -> NDArray[np.bool_]:
@@ -206,13 +216,13 @@ class Pool:
     def _announce(self, target: _Target, hashes: list[int]) -> None:
         holders, bit = self._holders, target.bit
         for block in hashes:
-            holders[block] = holders.get(block, 0) | bit
+            # Most blocks have one holder, and then share its bit instead of a copy of it.
+            if (others := holders.setdefault(block, bit)) is not bit:
+                holders[block] = others | bit
 
-    def _withdraw(self, target: _Target, hashes: list[int]) -> None:
+    def _withdraw(self, target: _Target, hashes: Iterable[int]) -> None:
         """Of these, take back the ones that the target has not confirmed."""
-        holders, others = self._holders, ~target.bit
-        for block in set(hashes) - target.blocks:
-            if remaining := holders.get(block, 0) & others:
-                holders[block] = remaining
-            else:
-                holders.pop(block, None)
+        holders, bit = self._holders, target.bit
+        for block in filterfalse(target.blocks.__contains__, hashes):
+            if (held := holders.pop(block, bit)) != bit:
+                holders[block] = held & ~bit

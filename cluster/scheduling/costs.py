@@ -34,14 +34,16 @@ class Shape(NamedTuple):
 
 
 def shape_of(entries: Sequence[BatchEntry]) -> Shape:
-    tokens = outputs = cells = pairs = 0
+    tokens = outputs = cells = pairs = longest = 0
     for entry in entries:
         run = entry.n_tokens
+        if run > longest:
+            longest = run
         tokens += run
         outputs += entry.n_outputs
         cells += entry.cached_len
         pairs += run * (entry.cached_len + run // 2)
-    ragged = tokens != len(entries) * max(entry.n_tokens for entry in entries)
+    ragged = tokens != len(entries) * longest
     return Shape(tokens, outputs, cells, pairs, max(0, tokens * cells - pairs) if ragged else 0)
 
 

@@ -39,6 +39,8 @@ class Prefix:
     def rehash(self) -> list[int]:
         """Catch up with appended tokens, and return the new hashes."""
         known = len(self.hashes)
+        if len(self.tokens) < known * BLOCK_TOKENS:
+            return []
         for end in range(known * BLOCK_TOKENS, len(self.tokens) + 1, BLOCK_TOKENS):
             block = array("i", self.tokens[end - BLOCK_TOKENS : end]).tobytes()
             self.hashes.append(_digest(self.hashes[-1].to_bytes(8, "little") + block))

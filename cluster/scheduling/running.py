@@ -61,7 +61,7 @@ class Live(Prefix):
 
     @property
     def pending(self) -> int:
-        return len(self.tokens) - self.cached
+        return len(self.tokens) - (len(self.slot.tokens) if self.slot else 0)
 
     @property
     def room(self) -> int:

@@ -56,17 +56,17 @@ class Choice(NamedTuple):
     gammas: list[int]
     branches: list[int]
     verify_ms: float
+    plain_ms: float  # for the step with no guess
 
 
 class GammaController:
     def __init__(self, costs: CostCurve) -> None:
         self._costs = costs
         self._worth_ms = self._spent_ms = 1.0
-        self._plain_token_ms = 0.0
 
-    def observe(self, tokens: int, elapsed_ms: float) -> None:
-        """What the step of the last `choose` made, and its time with drafting."""
-        self._worth_ms += _SMOOTHING * (tokens * self._plain_token_ms - self._worth_ms)
+    def observe(self, plain_ms: float, elapsed_ms: float) -> None:
+        """What plain steps would take for a step's tokens, and what it took with drafting."""
+        self._worth_ms += _SMOOTHING * (plain_ms - self._worth_ms)
         self._spent_ms += _SMOOTHING * (elapsed_ms - self._spent_ms)
 
     def _tokens_per_ms(self, load: Load, plain_ms: float) -> float:
@@ -133,12 +133,11 @@ class GammaController:
         ragged = np.concatenate((picks > 0, np.zeros(len(gammas), bool))) | load.ragged
         shape = load.shape(np.concatenate((picks, gammas * n)), ragged)
         times = self._costs.predict_ms(shape, _OPTIMISM)
-        self._plain_token_ms = times[0] / n
         best = int((gains - self._tokens_per_ms(load, times[0]) * times).argmax())
 
         if best >= len(picks):
-            return Choice([int(gammas[best - len(picks)])] * n, [], times[best])
+            return Choice([int(gammas[best - len(picks)])] * n, [], times[best], times[0])
         taken = likeliest[: picks[best]]
         own = np.bincount(taken[taken < chances.size] % n, minlength=n)
         branches = taken[taken >= chances.size] - chances.size
-        return Choice(own.tolist(), branches.tolist(), times[best])
+        return Choice(own.tolist(), branches.tolist(), times[best], times[0])

@@ -22,6 +22,9 @@ MAX_GAMMA = 31
 _CATCH_UP_TOKENS = 256  # in one call, since a drafter on our device holds up our streams
 _BACKGROUND_TOKENS = 1024  # one on its own device holds up only its other targets
 _USUAL_REPLY_TOKENS = 128
+# After a shorter match, the later tokens of a copy are too unlikely to be worth weighing.
+_LONG_MATCH_TOKENS = 3
+_SHORT_COPY_TOKENS = 7
 # Evidence against the draft model fades by this much each step, and that is what probes it.
 _FADING = 0.998
 _OWN_MEMORY_TRIES = 24.0
@@ -44,6 +47,8 @@ class _Guesses:
         self.copied.catch_up(tokens)
         self.drafted.catch_up(tokens)
         found = self.lookup.find(tokens)
+        if found and found.matched_tokens < _LONG_MATCH_TOKENS:
+            depth = min(depth, _SHORT_COPY_TOKENS)
         copied = found.continuation(depth) if found else []
         rates = self.acceptance.copied(found.matched_tokens, len(copied)) if found else []
         self.copied = Proposal(Origin.LOOKUP, len(tokens), copied, rates)
@@ -76,13 +81,17 @@ class _Guesses:
     def best(self, depth: int) -> tuple[Proposal, list[float]]:
         """The better drafter's guesses and their chances, as far as they can be of use."""
         depth = min(depth, self.sequence.room - 1)
-        options = []
-        for proposal in (self.drafted, self.copied):
-            usable = depth
-            if self.sequence.grammar is not None and proposal.tokens:
-                usable = self.sequence.grammar.accepts(proposal.tokens[:depth])
-            options.append((proposal, proposal.chances(usable)))
-        return max(options, key=lambda option: sum(option[1]))
+        copied = self._chances(self.copied, depth)
+        if self.drafted.tokens and sum(drafted := self._chances(self.drafted, depth)) >= sum(
+            copied
+        ):
+            return self.drafted, drafted
+        return self.copied, copied
+
+    def _chances(self, proposal: Proposal, depth: int) -> list[float]:
+        if self.sequence.grammar is not None and proposal.tokens:
+            depth = self.sequence.grammar.accepts(proposal.tokens[:depth])
+        return proposal.chances(depth)
 
 
 class Speculator:
@@ -99,7 +108,8 @@ class Speculator:
         self._store = OutputStore()
         self._acceptance = {greedy: Acceptance() for greedy in (True, False)}
         self._guesses: dict[str, _Guesses] = {}
-        self.catch_up_ms = 0.0  # of the last `propose`, which says nothing about later steps
+        self._catch_up_ms = 0.0  # of the last `propose`, which says nothing about later steps
+        self._plain_token_ms = 0.0
 
     def forget(self, sequence: Live) -> None:
         key = sequence.request.id
@@ -107,6 +117,12 @@ class Speculator:
             self._store.add(sequence.salt, as_text(sequence.tokens[sequence.prompt_tokens :]))
         if self.client is not None:
             self.client.forget(key)
+
+    def observe(self, tokens: int, elapsed_ms: float) -> float:
+        """What the step of the last `propose` made. Returns what plain steps would take."""
+        plain_ms = tokens * self._plain_token_ms or elapsed_ms
+        self.controller.observe(plain_ms, elapsed_ms - self._catch_up_ms)
+        return plain_ms
 
     def rest(self) -> None:
         """With nothing to verify, let the drafter release what has finished."""
@@ -118,6 +134,7 @@ class Speculator:
         """A draft for each sequence, with at most `budget_tokens` guesses in all."""
         longest = max(len(sequence.tokens) for sequence in sequences)
         depth = min(self._gamma or MAX_GAMMA, self._limits.ctx_size - longest, budget_tokens)
+        self._catch_up_ms = self._plain_token_ms = 0.0
         if depth < 1:
             return [NO_DRAFT] * len(sequences)
         pending = [sequence.pending for sequence in sequences]
@@ -128,23 +145,29 @@ class Speculator:
         for guesses in batch:
             guesses.refresh(depth)
 
-        self.catch_up_ms = 0.0
         self._collect()
         best = [guesses.best(depth) for guesses in batch]
-        if self._ask(batch, load, _matrix(best, depth), prompts_wait):
+        in_hand = _matrix(best, depth)
+        if self._ask(batch, load, in_hand, prompts_wait):
             best = [guesses.best(depth) for guesses in batch]
+            in_hand = _matrix(best, depth)
 
         options = self._branches(*best[0]) if len(batch) == 1 else []
         if self._gamma:
             share = budget_tokens // len(batch)
-            choice = Choice([min(len(chances), share) for _, chances in best], [], np.inf)
+            plain_ms = self._costs.predict_ms(load.shape(np.zeros(1, np.int64), False))[0]
+            choice = Choice([min(len(chances), share) for _, chances in best], [], np.inf, plain_ms)
         else:
             chances = [chance for chance, _ in options]
-            choice = self.controller.choose(load, _matrix(best, depth), chances)
-        gammas, taken, verify_ms = choice
+            choice = self.controller.choose(load, in_hand, chances)
+        gammas, taken, verify_ms, plain_ms = choice
+        self._plain_token_ms = float(plain_ms) / len(batch)
 
         drafts = []
         for sequence, (proposal, chances), gamma in zip(sequences, best, gammas, strict=True):
+            if not (gamma or taken):
+                drafts.append(NO_DRAFT)
+                continue
             tokens = proposal.tokens[: min(gamma, len(chances))]
             fillers = gamma - len(tokens)
             origin = proposal.origin if tokens or taken else Origin.TARGET
@@ -225,7 +248,7 @@ class Speculator:
         self._send(client, [(g, []) for g in asked], floors, _CATCH_UP_TOKENS, expected_ms)
         self._collect(at_once=True)
         if backlog_tokens > 2 * MAX_GAMMA:
-            self.catch_up_ms = reading_ms
+            self._catch_up_ms = reading_ms
         return True
 
     def _ask_ahead(
@@ -270,5 +293,6 @@ class Speculator:
 def _matrix(best: list[tuple[Proposal, list[float]]], depth: int) -> Floats:
     matrix = np.zeros((len(best), depth))
     for row, (_, chances) in zip(matrix, best, strict=True):
-        row[: len(chances)] = chances
+        if chances:
+            row[: len(chances)] = chances
     return matrix

@@ -34,8 +34,14 @@ class Verdict(NamedTuple):
     branch: int | None  # the branch that came after them, if any
 
 
+NOTHING_KEPT = Verdict(0, None)
+
+
 def verify(sequence: Live, rows: Logits, draft: Draft, end_tokens: frozenset[int]) -> Verdict:
     """Extend the sequence from its rows: one, one for each drafted token, one for each branch."""
+    if not (draft.tokens or draft.branches or sequence.grammar or sequence.finish):
+        _append(sequence, _choose(sequence, rows[0]), Origin.TARGET, end_tokens)
+        return NOTHING_KEPT
     accepted, branch = 0, None
     forced: list[int] = []
     row: int | None = 0

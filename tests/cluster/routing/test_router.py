@@ -54,7 +54,8 @@ def test_kv_load_decides_between_otherwise_equal_targets():
 def test_a_prompt_goes_where_most_of_it_is_cached_under_its_salt():
     hashes = ask().hashes
     router = router_of(report("a"), report("b", hashes[:5]), report("c", hashes, running=1))
-    assert place(router, ask()).target == "c"
+    assignment = place(router, ask())
+    assert (assignment.target, assignment.cached_tokens, assignment.candidates) == ("c", 640, 3)
     assert place(router, ask(salt="tenant")).target == "a"
 
 

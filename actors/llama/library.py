@@ -2,6 +2,7 @@
 
 import ctypes
 import logging
+import os
 import threading
 from collections import deque
 from functools import cache
@@ -67,4 +68,8 @@ _callback = lib.llama_log_callback(_record)
 @cache
 def _start() -> None:
     lib.llama_log_set(_callback, None)
+    # A build with GGML_BACKEND_DL keeps its backends beside libllama, where it does not look.
+    if not ggml("ggml_backend_reg_count", ctypes.c_size_t)():
+        folder = os.path.dirname(lib._lib._name)
+        ggml("ggml_backend_load_all_from_path", None, ctypes.c_char_p)(os.fsencode(folder))
     lib.llama_backend_init()

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.llama_source import TOOLS
-from benchmarks.peers import Budget, Contender, serving
+from benchmarks.peers import Budget, Contender, PythonServer, serving
 from benchmarks.ratios import compare_runs
 from benchmarks.rows import DRAFT, ROWS, Row
 from benchmarks.useless_draft import useless_draft
@@ -75,7 +75,11 @@ class Comparison:
     ) -> Summary:
         row = ROWS[row_name]
         scale = row.scale * self.options.scale
-        settings = Settings(temperature=self.options.temperature, seed=self.options.seed + repeat)
+        settings = Settings(
+            temperature=self.options.temperature,
+            seed=self.options.seed + repeat,
+            chunks_are_tokens=isinstance(contender, PythonServer),
+        )
         workload = build_workload(row.workload, scale=scale, seed=settings.seed)
         with serving(contender, budget, _LOGS / f"{row_name}.{name}.log") as urls:
             asyncio.run(warm_up(urls, settings, clients=budget.replicas // len(urls)))

@@ -71,7 +71,25 @@ class LlamaServer:
         return True
 
 
-Contender = Caravan | LlamaServer
+@dataclass(frozen=True)
+class PythonServer:
+    """`llama_cpp.server`, which runs one request at a time and streams a chunk for each token."""
+
+    flags: str = ""
+
+    def commands(self, budget: Budget) -> list[list[str]]:
+        command = [sys.executable, "-m", "llama_cpp.server", "--model", str(budget.model)]
+        command += ["--n_threads", str(budget.threads), "--n_threads_batch", str(budget.threads)]
+        command += ["--n_ctx", str(min(budget.kv_cells, _CONTEXT_TOKENS)), "--flash_attn", "true"]
+        command += ["--logits_all", "false", "--interrupt_requests", "false", "--verbose", "false"]
+        return [command + self.flags.split()] * budget.replicas
+
+    def is_ready(self, url: str, budget: Budget) -> bool:
+        _get(f"{url}/v1/models")
+        return True
+
+
+Contender = Caravan | LlamaServer | PythonServer
 
 
 @contextmanager

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from benchmarks.peers import Caravan, Contender, LlamaServer
+from benchmarks.peers import Caravan, Contender, LlamaServer, PythonServer
 from caravan.deploy.bench.workloads import PRESSURE_CACHE_CELLS
 
 TARGET = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
@@ -27,7 +27,15 @@ class Row:
 _AUTO = Caravan()
 _OFF = Caravan("--speculation off", drafts=False)
 _LOOKUP = Caravan(drafts=False)
-_VARIANTS: dict[str, Contender] = {"caravan-off": _OFF, "caravan-lookup": _LOOKUP}
+_ANY_ROW: dict[str, Contender] = {
+    "caravan-off": _OFF,
+    "caravan-lookup": _LOOKUP,
+    "python": PythonServer(),
+    "python-cache": PythonServer("--cache true"),
+    "python-lookup": PythonServer(
+        "--draft_model prompt-lookup-decoding --draft_model_num_pred_tokens 3"
+    ),
+}
 _GAMMAS = {f"caravan-{gamma}": Caravan(f"--speculation {gamma}") for gamma in (1, 2, 3, 5, 7, 15)}
 
 
@@ -80,7 +88,7 @@ def _one_stream(
     workload: str, *best: str, quant: str = "Q4_0", scale: float = 1.0, useless: bool = False
 ) -> Row:
     contenders = {"caravan": _AUTO, "caravan-off": _OFF, **_pick(_ONE_STREAM_PEERS, *best)}
-    alternatives = {**_VARIANTS, **_GAMMAS, **_ONE_STREAM_PEERS}
+    alternatives = {**_ANY_ROW, **_GAMMAS, **_ONE_STREAM_PEERS}
     model = f"{TARGET}:{quant}"
     return Row(workload, _DECODE, contenders, alternatives, model, scale, useless_draft=useless)
 
@@ -103,14 +111,14 @@ ROWS = {
         "streams",
         _OVERALL,
         {"caravan": _AUTO, "caravan-off": _OFF, **_pick(_SIXTEEN_PEERS, "llama-unified")},
-        {**_VARIANTS, **_GAMMAS, **_SIXTEEN_PEERS},
+        {**_ANY_ROW, **_GAMMAS, **_SIXTEEN_PEERS},
     ),
     "shared": Row(
         "shared",
         ("tokens_per_s", "first_token_median_ms", "cached_share"),
         {"caravan": _AUTO, "llama-np1": _llama("-np 1")},
         {
-            **_VARIANTS,
+            **_ANY_ROW,
             "llama-np1-draft3": _llama("-np 1", _draft(3)),
             "llama-np1-ngram3": _llama("-np 1", _ngram(3, 3)),
             # A slot for each system prompt, which then stays in it.
@@ -124,7 +132,7 @@ ROWS = {
         ("tokens_per_s", "reusable_cached_share", "first_token_median_ms"),
         {"caravan": _AUTO, "llama-np4": _llama("-np 4 -no-kvu")},
         {
-            **_VARIANTS,
+            **_ANY_ROW,
             "caravan-least-loaded": Caravan("--policy least-loaded"),
             "caravan-round-robin": Caravan("--policy round-robin"),
             "llama-np1": _llama("-np 1"),
@@ -138,7 +146,7 @@ ROWS = {
         ("tokens_per_s", "failures"),
         # Three of these requests fit the cache; with more slots than that llama-server fails them.
         {"caravan": _AUTO, "llama-np3": _llama("-np 3 -kvu -cram 0")},
-        {**_VARIANTS, "llama-np16": _llama(_SIXTEEN)},
+        {**_ANY_ROW, "llama-np16": _llama(_SIXTEEN)},
         kv_cells=PRESSURE_CACHE_CELLS,
         cells_follow_scale=True,
     ),
@@ -151,7 +159,7 @@ ROWS = {
             "llama-np4-draft3": _llama("-np 4 -no-kvu", _draft(3)),
         },
         {
-            **_VARIANTS,
+            **_ANY_ROW,
             "llama-np4-unified": _llama("-np 4 -kvu"),
             "llama-np1-draft7": _llama("-np 1", _draft(7)),
             # ngram-mod remembers earlier replies, which hold the same keys.
@@ -170,6 +178,6 @@ ROWS = {
             "llama-np8": _llama("-np 8 -kvu -cram 0"),
             "llama-b32": _llama("-np 8 -kvu -cram 0 -b 32"),
         },
-        {**_VARIANTS, "llama-b128": _llama("-np 8 -kvu -cram 0 -b 128")},
+        {**_ANY_ROW, "llama-b128": _llama("-np 8 -kvu -cram 0 -b 128")},
     ),
 }

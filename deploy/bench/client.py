@@ -77,7 +77,11 @@ class _Failed(Exception):
 
 
 async def stream_chat(
-    session: aiohttp.ClientSession, url: str, body: dict[str, Any], on_text: Callable[[str], None]
+    session: aiohttp.ClientSession,
+    url: str,
+    body: dict[str, Any],
+    on_text: Callable[[str], None],
+    chunks_are_tokens: bool = False,
 ) -> Reply:
     """Whatever the server or the network does wrong ends up in the reply's `error`."""
     reply = Reply(sent_s=time.perf_counter())
@@ -85,7 +89,10 @@ async def stream_chat(
         async with session.post(url, json=body) as response:
             if response.status != 200:
                 raise _Failed(f"HTTP {response.status}: {await response.text(errors='replace')}")
-            await _read_events(response, reply, on_text)
+            usage, timings = await _read_events(response, reply, on_text)
+        if usage is None and not chunks_are_tokens:
+            raise _Failed("the stream held no usage, so its tokens cannot be counted")
+        _count(reply, usage or _Usage(0, len(reply.arrivals_s)), timings)
     except TimeoutError:
         reply.error = "timed out"
     except (_Failed, aiohttp.ClientError, aiohttp.http.HttpProcessingError, ValueError) as error:
@@ -96,7 +103,7 @@ async def stream_chat(
 
 async def _read_events(
     response: aiohttp.ClientResponse, reply: Reply, on_text: Callable[[str], None]
-) -> None:
+) -> tuple[_Usage | None, _Timings | None]:
     finished = False
     usage = timings = None
     async for line in response.content:
@@ -119,9 +126,7 @@ async def _read_events(
                 on_text(text)
     if not finished:
         raise _Failed("the stream ended without a finish_reason")
-    if usage is None:
-        raise _Failed("the stream held no usage, so its tokens cannot be counted")
-    _count(reply, usage, timings)
+    return usage, timings
 
 
 def _count(reply: Reply, usage: _Usage, timings: _Timings | None) -> None:

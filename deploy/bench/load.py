@@ -139,7 +139,9 @@ class _Run:
             messages.append({"role": "user", "content": question})
             url, model = next(self._endpoints)
             body = {"model": model, "messages": messages, **self._options(conversation, question)}
-            reply = await stream_chat(self._session, url, body, self._note_text)
+            reply = await stream_chat(
+                self._session, url, body, self._note_text, self._settings.chunks_are_tokens
+            )
             self._replies.append(reply)
             if conversation.schema and not reply.error:
                 reply.error = _check_json(reply.text, conversation.schema)

@@ -45,6 +45,7 @@ class Settings:
     seed: int = 0
     api_key: str | None = None
     timeout_s: float = 600.0
+    chunks_are_tokens: bool = False  # for a server that streams no usage
 
 
 @dataclass(frozen=True)

@@ -16,11 +16,15 @@ if TYPE_CHECKING:
     from caravan.cluster.scheduling.batch import BatchEntry, BatchKind
     from caravan.cluster.speculation.draft_model import DraftModel, SimpleDraftModel
     from caravan.deploy.application import build_app
+    from caravan.deploy.python.calls import ClusterError
+    from caravan.deploy.python.cluster import Cluster
 
 __all__ = [
     "BatchAddError",
     "BatchEntry",
     "BatchKind",
+    "Cluster",
+    "ClusterError",
     "Context",
     "DraftModel",
     "LlamaBatch",
@@ -35,6 +39,8 @@ _MODULES = {
     "BatchAddError": "actors.llama.errors",
     "BatchEntry": "cluster.scheduling.batch",
     "BatchKind": "cluster.scheduling.batch",
+    "Cluster": "deploy.python.cluster",
+    "ClusterError": "deploy.python.calls",
     "Context": "actors.llama.context",
     "DraftModel": "cluster.speculation.draft_model",
     "LlamaBatch": "actors.llama.batch",

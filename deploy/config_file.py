@@ -1,23 +1,24 @@
 """Reads a YAML config, remembering the line of each key."""
 
-import codecs
 import os
 import re
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import yaml
 
 from caravan.deploy.config import Config
 from caravan.deploy.config_errors import KeyPath, dotted, validate
 from caravan.deploy.errors import UserError
+from caravan.deploy.text_files import encoding_of
 
 _MAX_BYTES = 1 << 20
 _MAX_VALUES = 100_000  # aliases can make a small file stand for a vast one
 _MAX_DEPTH = 32
 _VERBATIM = "chat_template_kwargs"  # its keys and values are the template's business
+_LABELS = "node_labels"  # Ray compares their names and values as written
 _PATH_KEYS = {"model", "chat_template", "api_key_file"}
-_TEXT_KEYS = {*_PATH_KEYS, "name", "aliases", "revision", "host"}
+_TEXT_KEYS = {*_PATH_KEYS, "name", "aliases", "revision", "host", "accelerator_type"}
 
 
 def load_config(file: Path) -> Config:
@@ -58,9 +59,8 @@ class _Reader:
             raise UserError(f"cannot read {self._file}: {error.strerror}") from None
         if len(data) > _MAX_BYTES:
             raise UserError(f"{self._file} is over {_MAX_BYTES >> 20} MB, too large for a config")
-        wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
         try:
-            text = data.decode("utf-16" if wide else "utf-8-sig")
+            text = data.decode(encoding_of(data))
         except UnicodeDecodeError as error:
             line = data.count(b"\n", 0, error.start) + 1
             raise UserError(f"{self._file}:{line}: this is not UTF-8; save it as UTF-8") from None
@@ -79,14 +79,19 @@ class _Reader:
             for index, item in enumerate(node.value):
                 self._lines[(*path, index)] = item.start_mark.line + 1
             return [self._value(item, (*path, index)) for index, item in enumerate(node.value)]
+        if _LABELS in path[:-1] and _VERBATIM not in path:
+            return node.value if node.tag.startswith("tag:") else self._refuse_tag(node, path)
         key = next((step for step in reversed(path) if isinstance(step, str)), None)
         if key in _TEXT_KEYS and _VERBATIM not in path and not node.tag.endswith(":null"):
             # As written: a name of 1.10 or a revision of 0123 is not a number.
             return self._beside(node.value) if key in _PATH_KEYS else node.value
         return self._loader.construct_object(node)
 
+    def _refuse_tag(self, node: yaml.Node, path: KeyPath) -> NoReturn:
+        raise UserError(f'{self.locate(path)}: YAML needs quotes around "{node.tag}"')
+
     def _mapping(self, node: yaml.MappingNode, path: KeyPath) -> dict[str, Any]:
-        verbatim = _VERBATIM in path
+        verbatim = _VERBATIM in path or _LABELS in path
 
         def name(key: yaml.Node) -> str:
             if not isinstance(key, yaml.ScalarNode):

@@ -1,12 +1,12 @@
 """Reads API keys. Only their digests are kept, and no message quotes one."""
 
-import codecs
 import hashlib
 import os
 import re
 from pathlib import Path
 
 from caravan.deploy.errors import UserError
+from caravan.deploy.text_files import encoding_of
 
 KEYS_VARIABLE = "CARAVAN_API_KEY"
 
@@ -71,6 +71,5 @@ def _text_of(file: str) -> str:
         raise UserError(f"cannot read {file}: {error.strerror}") from None
     if len(data) > _MAX_FILE_BYTES:
         raise UserError(f"{file} is over {_MAX_FILE_BYTES >> 20} MB, too large for a list of keys")
-    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     # Keys are ASCII, so the encoding of a comment does not matter.
-    return data.decode("utf-16" if wide else "utf-8-sig", errors="replace")
+    return data.decode(encoding_of(data), errors="replace")

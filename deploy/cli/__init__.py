@@ -5,37 +5,63 @@ They import what is heavy inside `run`, so that help and mistakes are answered a
 
 import argparse
 import difflib
+import io
 import logging
+import os
 import sys
 from collections.abc import Sequence
 from importlib.metadata import version
 from typing import NoReturn
 
-from caravan.deploy.cli import bench, serve
+from caravan.deploy.cli import batch, bench, chat, doctor, join, models, pull, serve, status
+from caravan.deploy.cli.llama_flags import Refuse
 from caravan.deploy.errors import UserError
+from caravan.deploy.terminal import one_line
 
-_COMMANDS = (serve, bench)
+_COMMANDS = (serve, join, chat, batch, status, pull, models, doctor, bench)
+_EXAMPLES = """examples:
+  caravan serve HuggingFaceTB/SmolLM2-360M-Instruct
+  caravan chat "Hello!"
+  caravan chat --help
+"""
+# What Ollama and the shell call ours.
+_OTHER_NAMES = {
+    "run": "chat",
+    "ps": "status",
+    "list": "models",
+    "ls": "models",
+    "rm": "models remove",
+}
 
 
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
-        self.exit(2, f"caravan: {message}\n")
+        self.exit(2, f"caravan: {one_line(message)}\n")
 
 
 def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
     parser = _Parser(
         prog="caravan",
         description="One OpenAI-compatible endpoint for llama.cpp models, on one device or many.",
+        epilog=_EXAMPLES,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
         allow_abbrev=False,
     )
     parser.add_argument("--version", action="version", version=version("llama-caravan"))
     commands = parser.add_subparsers(title="commands", dest="command", metavar="COMMAND")
     for command in _COMMANDS:
         command.add_parser(commands).set_defaults(run=command.run)
+    argv = sys.argv[1:] if argv is None else argv
+    if argv and not argv[0].startswith("-") and argv[0] not in commands.choices:
+        names = _OTHER_NAMES | {name: name for name in commands.choices}
+        close = difflib.get_close_matches(argv[0].lower(), names, n=1)
+        hint = f"did you mean {names[close[0]]}?" if close else "--help lists them"
+        parser.error(f"unknown command {argv[0]}; {hint}")
     arguments, unknown = parser.parse_known_args(argv)
     if unknown:
         flag = unknown[0].partition("=")[0]
-        known = commands.choices.get(arguments.command, parser)._option_string_actions
+        actions = commands.choices.get(arguments.command, parser)._option_string_actions
+        known = [name for name, action in actions.items() if not isinstance(action, Refuse)]
         close = difflib.get_close_matches(flag, known, n=1) if flag.startswith("-") else []
         parser.error(f"unknown argument {flag}" + (f"; did you mean {close[0]}?" if close else ""))
     if arguments.command is None:
@@ -50,10 +76,16 @@ def main(argv: Sequence[str] | None = None) -> int:
     logger.handlers = [logging.StreamHandler()]
     logger.setLevel(logging.INFO)
     logger.propagate = False
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a model may say what the locale cannot
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         arguments.run(arguments)
+        sys.stdout.flush()
+    except BrokenPipeError:  # as into `head`. Python would flush, and fail, again at exit
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
     except UserError as error:
-        print("caravan:", " ".join(str(error).splitlines()), file=sys.stderr)
+        print("caravan:", one_line(error), file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         return 130

@@ -4,6 +4,7 @@ An entry is built under `partial/` while its source's lock is held, and reaches 
 rename. Readers therefore need no lock, and never see half an entry.
 """
 
+import difflib
 import errno
 import hashlib
 import json
@@ -22,11 +23,12 @@ from caravan.deploy.errors import UserError
 CONVERTER_VERSION = 1
 
 _RECORD = "entry.json"
+_ORIGIN = "origin.json"  # beside an unfinished download
 
 
 @dataclass(frozen=True)
 class CachedModel:
-    name: str  # SOURCE:QUANT
+    name: str  # SOURCE:QUANT, or SOURCE while it is unfinished
     revision: str | None
     path: Path
     size_bytes: int
@@ -95,8 +97,9 @@ class Shelf:
         folder = parent / _folder_name(commit)
         folder.mkdir(parents=True, exist_ok=True)
         for other in parent.iterdir():
-            if other != folder:
+            if other != folder and other.is_dir():
                 shutil.rmtree(other)
+        (parent / _ORIGIN).write_text(json.dumps([self._source, self._revision]))
         return folder
 
     def discard_downloads(self, label: str) -> None:
@@ -165,8 +168,20 @@ def list_cached() -> list[CachedModel]:
     return sorted((model for _, model in _entries()), key=lambda m: (m.name, m.revision or ""))
 
 
+def list_unfinished() -> list[CachedModel]:
+    """Downloads that were interrupted, or are under way."""
+    found = []
+    for path in sorted(cache_dir().glob(f"partial/*/downloads/*/{_ORIGIN}")):
+        with suppress(OSError, ValueError):
+            source, revision = json.loads(path.read_bytes())
+            sizes = (file.stat().st_size for file in path.parent.glob("*/**/*") if file.is_file())
+            found.append(CachedModel(source, revision, path.parent, sum(sizes)))
+    return found
+
+
 def remove_cached(name: str) -> list[CachedModel]:
     """Delete `SOURCE:QUANT`, or every quantisation of `SOURCE`, with its unfinished downloads."""
+    name = _as_cached(name)
     removed = []
     for source, model in list(_entries()):
         fold = str if os.path.isabs(source) else str.lower
@@ -174,11 +189,25 @@ def remove_cached(name: str) -> list[CachedModel]:
         if fold(name[: len(source)]) == fold(source) and name[len(source) :].upper() in ("", label):
             Shelf(source, model.revision).remove(model.path.parent)
             removed.append(model)
-    if (shelf := Shelf(name)).has_unfinished_work():
+    shelves = [
+        Shelf(name, revision) for revision in {None, *(m.revision for m in list_unfinished())}
+    ]
+    unfinished = [shelf for shelf in shelves if shelf.has_unfinished_work()]
+    for shelf in unfinished:
         shelf.remove(None)
-    elif not removed:
-        raise UserError(f"{name} is not in the model cache at {cache_dir()}")
+    if not (removed or unfinished):
+        close = difflib.get_close_matches(name, [model.name for model in list_cached()], n=1)
+        hint = f"; did you mean {close[0]}?" if close else ""
+        raise UserError(f"{name} is not in the model cache at {cache_dir()}{hint}")
     return removed
+
+
+def _as_cached(name: str) -> str:
+    """A folder is cached under its real path, however it was named."""
+    for folder in (name, name.rpartition(":")[0]):
+        if folder and os.path.isdir(path := os.path.expanduser(folder)):
+            return os.path.realpath(path) + name[len(folder) :]
+    return name
 
 
 def require_space(folder: Path, needed_bytes: int) -> None:

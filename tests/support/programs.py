@@ -12,6 +12,8 @@ _INSTALL_LINES = {
     "helm": _FROM_CONDA,
     "etcd": _FROM_CONDA,
     "kube-apiserver": _FROM_CONDA,
+    "kube-controller-manager": _FROM_CONDA,
+    "openssl": "apt-get install openssl",
     "promtool": "apt-get install prometheus",
     "chromium": "apt-get install chromium",
 }

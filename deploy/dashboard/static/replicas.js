@@ -1,0 +1,80 @@
+// Each node's targets and drafts, and what has happened to them.
+
+import { byId, counted, element, whole } from "./dom.js";
+
+const NODE_ID_CHARACTERS = 8;
+
+function cells(replica) {
+  if (!replica.kv_total_cells) return element("div", "muted", "no KV cache");
+  const parts = Object.entries({
+    running: replica.kv_used_cells - replica.kv_shared_cells,
+    shared: replica.kv_shared_cells,
+    cached: replica.kv_cached_cells,
+    free: replica.kv_total_cells - replica.kv_used_cells - replica.kv_cached_cells,
+  });
+  const bar = element("div", "bar");
+  for (const [name, count] of parts.filter(([, count]) => count > 0)) {
+    bar.appendChild(element("span", name)).style.flexGrow = count;
+  }
+  const words = parts.map(([name, count]) => `${whole(count)} ${name}`);
+  if (replica.ram_cache_bytes) words.push(`${whole(replica.ram_cache_bytes / 2 ** 20)} MiB in RAM`);
+  return element("div", "", bar, element("div", "muted", words.join(" · ")));
+}
+
+function row(replica, severalModels) {
+  const device = replica.device === "cpu" ? `cpu, ${counted(replica.threads, "thread")}` : replica.device;
+  const about = severalModels ? `${replica.model} · ${device}` : device;
+  const load =
+    replica.role === "target"
+      ? `${replica.running}/${replica.parallel} running` + (replica.waiting ? `, ${replica.waiting} waiting` : "")
+      : `drafts for ${replica.running}`;
+  const state = element("span", `state ${replica.state === "ready" ? "good" : "warn"}`, replica.state);
+  return element(
+    "li",
+    "replica",
+    element("div", "", element("strong", "", replica.id), element("div", "muted", about)),
+    element("div", "", state, element("div", "muted", load)),
+    cells(replica),
+  );
+}
+
+export function showReplicas({ models, status }) {
+  const parts = status.failures.map(({ cause, attempts }) =>
+    element("p", "failure", `${cause} (${counted(attempts, "attempt")})`),
+  );
+  for (const node of new Set(status.replicas.map((replica) => replica.node))) {
+    const rows = status.replicas.filter((r) => r.node === node).map((r) => row(r, models.length > 1));
+    parts.push(element("h3", "", `Node ${node.slice(0, NODE_ID_CHARACTERS)}`), element("ul", "", ...rows));
+  }
+  if (!status.replicas.length) parts.push(element("p", "muted", "No replica is running."));
+  byId("replicas").replaceChildren(...parts);
+}
+
+const EVENTS = {
+  router: ["", () => "The router started, and the counters with it"],
+  ready: ["good", (e) => `${e.replica} of ${e.model} is ready`],
+  draining: ["warn", (e) => `${e.replica} of ${e.model} takes no more work`],
+  stopped: ["", (e) => `${e.replica} of ${e.model} has stopped`],
+  lost: ["bad", (e) => `${e.replica} of ${e.model} died or fell silent`],
+  failed: ["bad", (e) => e.detail + (e.count > 1 ? ` (${e.count} times)` : "")],
+  failover: ["warn", (e) => `${counted(e.count, "sequence")} of ${e.replica} went on elsewhere`],
+  moved: ["", (e) => `${counted(e.count, "sequence")} moved off ${e.replica}`],
+  scaling: ["", (e) => `${e.model}: ${e.detail}`],
+};
+const CLOCK = new Intl.DateTimeFormat("en-GB", { timeStyle: "medium" });
+let shownEvents = "";
+
+export function showEvents({ events }) {
+  const state = JSON.stringify(events);
+  if (state === shownEvents) return; // or a selection in the list would be lost
+  shownEvents = state;
+  const rows = events.map((event) => {
+    const [tone, describe] = EVENTS[event.kind] ?? ["", (e) => e.detail];
+    const date = new Date(1000 * event.time_s);
+    const time = element("time", "", CLOCK.format(date));
+    time.dateTime = time.title = date.toISOString();
+    const kind = element("span", `state ${tone}`, event.kind);
+    return element("li", "", time, kind, element("span", "", describe(event)));
+  });
+  byId("events").replaceChildren(...rows.reverse());
+}

@@ -20,6 +20,8 @@ S = TypeVar("S", bound=EngineSpec)
 
 # A chunk of this many tokens never takes longer than as many steps of one.
 _LONGEST_STEP_TOKENS = 512
+# Ray shows every GPU to an actor that has none, and llama.cpp would take memory on them.
+_NO_GPUS = {"CUDA_VISIBLE_DEVICES": "", "HIP_VISIBLE_DEVICES": "-1"}
 
 
 def _die() -> None:
@@ -31,6 +33,8 @@ class EngineActor(ABC, Generic[S]):
     role: Role
 
     def __init__(self, spec: S) -> None:
+        if not spec.gpus:
+            os.environ.update(_NO_GPUS)
         self._spec = spec
         self._worker = Worker(self._turn, _die)
         self._reported_ms = 0.0
@@ -68,6 +72,7 @@ class EngineActor(ABC, Generic[S]):
             threads=self._spec.threads,
             ctx_size=limits.ctx_size,
             parallel=limits.parallel,
+            pool=self._spec.pool,
         )
         first = self._report(snapshot=True)
         self._worker.expect_turns_of(_LONGEST_STEP_TOKENS * first.step_ms / 1000)

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from caravan.cluster.routing.messages import Policy as Policy
+from caravan.cluster.routing.scaling import ScaledPool
 
 Task = Literal["generate", "embed", "rerank"]
 
@@ -17,6 +18,7 @@ class EngineSpec:
     model: str  # the served model's name, for its drafts too
     path: str  # a GGUF file on this node
     threads: int
+    pool: str = ""
     gpus: float = 0.0
     memory_share: float = 1.0  # how much of the host's memory this actor may count on
     ctx_size: int | None = None
@@ -41,3 +43,4 @@ class RouterSpec:
     policy: Policy = "kv"
     max_queued: int = 1024  # requests, for each model
     queue_timeout_s: float = 600.0
+    scaled: tuple[ScaledPool, ...] = ()

@@ -60,6 +60,7 @@ class PoolStatus(Struct):
     min: int
     max: int
     wanted: int
+    ctx_size: int = 0  # as configured, or as a replica last had it
 
 
 class ClusterStatus(Struct):

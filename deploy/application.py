@@ -1,27 +1,32 @@
 """The Serve application: an ingress, a router, and a pool of targets and of drafts per model."""
 
+import dataclasses
 import re
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import ray
 from ray import serve
 from ray.serve import Application
 
-from caravan.deploy.config import Config
+from caravan.cluster.routing.scaling import ScaledPool
+from caravan.cluster.status import Role
+from caravan.deploy.autoscaling import autoscaling_config, live_nodes
+from caravan.deploy.config import Config, ModelConfig, PoolConfig
 from caravan.deploy.config_errors import validate
 from caravan.deploy.config_file import load_config
+from caravan.deploy.engine_replicas import DraftReplica, TargetReplica
 from caravan.deploy.errors import UserError
+from caravan.deploy.following import DEVICE_LABEL
 from caravan.deploy.ingress import ListeningIngress, ProxiedIngress
-from caravan.deploy.machine import find_machine
-from caravan.deploy.placement import ModelPlacement, PoolPlacement, place
-from caravan.deploy.replicas import (
-    CHECK_TIMEOUT_S,
-    DRAIN_TIMEOUT_S,
-    DraftReplica,
-    RouterReplica,
-    TargetReplica,
+from caravan.deploy.machine import Machine, find_machine
+from caravan.deploy.placement import (
+    ModelPlacement,
+    PoolPlacement,
+    check_listening,
+    place_on_cluster,
 )
+from caravan.deploy.replicas import CHECK_TIMEOUT_S, DRAIN_TIMEOUT_S, RouterReplica
 
 _EVERY_DEPLOYMENT: dict[str, Any] = {
     "ray_actor_options": {"num_cpus": 0},
@@ -33,6 +38,8 @@ _EVERY_DEPLOYMENT: dict[str, Any] = {
 }
 _UNLIMITED_REQUESTS = 100_000  # the router's queue is the limit
 _TOKEN_BYTES = 1 << 20
+_TOKEN_AMOUNT = 0.001
+_ON_HEAD = {"num_cpus": 0, "resources": {"node:__internal_head__": _TOKEN_AMOUNT}}
 
 
 def build_app(args: dict[str, Any]) -> Application:
@@ -41,7 +48,16 @@ def build_app(args: dict[str, Any]) -> Application:
     `args` is a whole config, or `config=FILE`, or one model's settings such as `model=SOURCE`.
     """
     config = read_arguments(args)
-    return assemble(config, place(config, find_machine()), listen=False)
+    return assemble(config, place_on_cluster(config, cluster_machine()), listen=False)
+
+
+def cluster_machine() -> Machine:
+    """This machine's cores, with the GPUs of the whole cluster once Ray is connected."""
+    machine = find_machine()
+    if not ray.is_initialized():
+        return machine
+    usable = [node for node in live_nodes() if machine.gpu_build or DEVICE_LABEL in node.labels]
+    return dataclasses.replace(machine, gpus=sum(node.gpus for node in usable))
 
 
 def read_arguments(args: dict[str, Any]) -> Config:
@@ -60,43 +76,80 @@ def read_arguments(args: dict[str, Any]) -> Config:
 
 
 def assemble(config: Config, placements: list[ModelPlacement], *, listen: bool) -> Application:
-    """With `listen`, the ingress takes the config's host and port itself."""
-    parts = [_deployment(RouterReplica, "router").bind(config.router)]
-    for model, label in zip(placements, _labels(config), strict=True):
-        for replica, role, pool in (
-            (TargetReplica, "target", model.target),
-            (DraftReplica, "draft", model.draft),
-        ):
-            if pool:
-                deployment = _deployment(replica, f"{role}-{label}", **_pool_options(pool))
-                parts.append(deployment.bind(model, config.offline))
-    ingress = ListeningIngress if listen else serve.ingress()(ProxiedIngress)
-    deployment = _deployment(ingress, "ingress", max_ongoing_requests=_UNLIMITED_REQUESTS)
+    """With `listen`, the ingress takes the config's host and port itself, on the caller's node."""
+    parts, scaled = [], []
+    names: set[str] = set()
+
+    def deployment_of(role: Role, model: str, pool: PoolPlacement[PoolConfig]) -> Any:
+        name = _pool_name(role, model, pool, names)
+        if pool.scaling:
+            ctx_size = pool.config.ctx_size if isinstance(pool.config, ModelConfig) else None
+            limits = pool.scaling.model_dump() | {"ctx_size": ctx_size or 0}
+            scaled.append(ScaledPool(name=name, role=role, model=model, **limits))
+        replica = TargetReplica if role == "target" else DraftReplica
+        return _deployment(replica, name, **_pool_options(pool))
+
+    for model in placements:
+        name = model.config.name
+        for pool in model.targets:
+            parts.append(deployment_of("target", name, pool).bind(pool, config.offline))
+        if draft := model.draft:
+            parts.append(deployment_of("draft", name, draft).bind(name, draft, config.offline))
+
+    ingress: Any
+    if listen:
+        check_listening(config)
+        here = {"ray.io/node-id": ray.get_runtime_context().get_node_id()}
+        pinned: dict[str, Any] = {"num_cpus": 0, "label_selector": here}
+        ingress, options = ListeningIngress, dict[str, Any](ray_actor_options=pinned)
+    else:
+        pinned = _ON_HEAD
+        ingress = serve.ingress()(ProxiedIngress)
+        # An ingress reserves nothing, so the new ones of an update can start before the old stop.
+        options = {"num_replicas": config.ingresses, "max_surge_percent": 100}
+    # Ray takes many seconds to notice that a worker is gone, and no request could be placed.
+    router = _deployment(RouterReplica, "router", ray_actor_options=pinned)
+    parts.insert(0, router.bind(config.router, tuple(scaled)))
+    deployment = _deployment(
+        ingress, "ingress", max_ongoing_requests=_UNLIMITED_REQUESTS, **options
+    )
     application: Application = deployment.bind(config, parts)
     return application
 
 
 def _deployment(replica: Any, name: str, **options: Any) -> Any:
-    return serve.deployment(name=name, **_EVERY_DEPLOYMENT, **options)(replica)
+    return serve.deployment(name=name, **(_EVERY_DEPLOYMENT | options))(replica)
 
 
-def _pool_options(pool: PoolPlacement) -> dict[str, Any]:
+def _pool_options(pool: PoolPlacement[PoolConfig]) -> dict[str, Any]:
+    scaling = autoscaling_config(pool)
+    count = {"autoscaling_config": scaling} if scaling else {"num_replicas": pool.replicas}
+    labels = (pool.following or pool.config).label_selector
+    if pool.one_per_machine:  # which Serve cannot promise of placement groups
+        # The token amount keeps it off a head that offers no CPU.
+        actor = {"num_cpus": _TOKEN_AMOUNT, "label_selector": labels}
+        return count | {"max_replicas_per_node": 1, "ray_actor_options": actor}
     # The bundle keeps a replica's actor on the node that has its file. It may not be empty, so it
     # holds a token amount of memory even for a draft that reserves nothing.
     bundle = {"CPU": pool.cpus, "GPU": pool.gpus, "memory": _TOKEN_BYTES}
     return {
-        "num_replicas": pool.replicas,
+        **count,
+        **({"placement_group_bundle_label_selector": [labels]} if labels else {}),
         "placement_group_bundles": [{name: amount for name, amount in bundle.items() if amount}],
         "placement_group_strategy": "STRICT_PACK",
     }
 
 
-def _labels(config: Config) -> Iterator[str]:
-    """Model names as Serve can take them: it puts a deployment's name in file names."""
-    taken: set[str] = set()
-    for model in config.models:
-        label = re.sub(r"[^A-Za-z0-9.]+", "-", model.name)[:64]
-        while label in taken:
-            label += "_"
-        taken.add(label)
-        yield label
+def _pool_name(role: Role, model: str, pool: PoolPlacement[PoolConfig], taken: set[str]) -> str:
+    """Holds the reservation, so that a pool whose reservation changes is replaced as a whole.
+
+    An update in place from one large replica to two small ones would never end: Serve keeps the
+    old one until the first new one runs, and that waits for the old one's device.
+    """
+    label = re.sub(r"[^A-Za-z0-9.]+", "-", model)[:64]  # Serve puts it in file names
+    amounts = (f"-{n:g}{unit}" for n, unit in ((pool.cpus, "cpu"), (pool.gpus, "gpu")) if n)
+    name = f"{role}-{label}{''.join(amounts)}"
+    while name in taken:
+        name += "_"
+    taken.add(name)
+    return name

@@ -77,6 +77,18 @@ class ReplicaSettings(Section):
         return self.model_dump(include=_MODEL_OPTIONS, exclude_none=True)
 
     @property
+    def scaling(self) -> ScalingConfig | None:
+        return self.replicas if isinstance(self.replicas, ScalingConfig) else None
+
+    @property
+    def most_replicas(self) -> int | None:
+        return self.replicas.max if isinstance(self.replicas, ScalingConfig) else self.replicas
+
+    @property
+    def needs_gpu(self) -> bool:
+        return bool(self.gpus or self.n_gpu_layers or self.accelerator_type)
+
+    @property
     def label_selector(self) -> dict[str, str]:
         kind = self.accelerator_type
         return self.node_labels | ({_ACCELERATOR_LABEL: kind} if kind else {})

@@ -25,7 +25,7 @@ class RayGateway:
         self._router = RouterClient(router_name)
         self._channels: dict[str, Channel] = {}
         self._contexts: dict[str, int] = {}
-        self._refreshes: dict[str, tuple[float, asyncio.Task[None]]] = {}
+        self._refreshes: dict[str, tuple[float, asyncio.Task[str]]] = {}
 
     def start(self, model: str, sequences: list[Sequence]) -> RayRun:
         return RayRun(model, sequences, self._router, self._channel_to)
@@ -37,25 +37,37 @@ class RayGateway:
         if task is None or (stale and task.done()):
             task = asyncio.create_task(self._refresh(model))
             self._refreshes[model] = time.monotonic(), task
-        if model not in self._contexts:
-            await asyncio.shield(task)
-        if model not in self._contexts:
-            raise UnavailableError(f"no replica of {model} is running")
+        if model not in self._contexts and (cause := await asyncio.shield(task)):
+            raise UnavailableError(cause)
         return self._contexts[model]
 
     async def status(self) -> ClusterStatus:
+        return _decode_status(await self._ask_once("status"))
+
+    async def monitor(self, payload: bytes) -> bytes:
+        return await self._ask_once("monitor", payload)
+
+    async def _ask_once(self, method: str, *arguments: object) -> bytes:
         try:
             async with asyncio.timeout(_STATUS_TIMEOUT_S):
-                return _decode_status(await self._router.call_once("status"))
+                answer: bytes = await self._router.call_once(method, *arguments)
+                return answer
         except TimeoutError:
             raise UnavailableError("the router does not answer") from None
 
-    async def _refresh(self, model: str) -> None:
-        with contextlib.suppress(UnavailableError, TimeoutError):
-            async with asyncio.timeout(RESTART_S):
-                while not (tokens := await self._router.call("context_tokens", model)):
-                    await asyncio.sleep(_POLL_S)
-                self._contexts[model] = tokens
+    async def _refresh(self, model: str) -> str:
+        """Returns what went wrong, if anything. The router holds the call while a model wakes."""
+        deadline_s = time.monotonic() + RESTART_S
+        with contextlib.suppress(UnavailableError):
+            while time.monotonic() < deadline_s:
+                answer = await self._router.call("context_tokens", model)
+                if isinstance(answer, str):
+                    return answer
+                if answer:
+                    self._contexts[model] = answer
+                    return ""
+                await asyncio.sleep(_POLL_S)
+        return f"no replica of {model} is running"
 
     def _channel_to(self, target: str) -> Channel:
         if target not in self._channels:

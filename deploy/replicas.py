@@ -20,17 +20,15 @@ from ray.exceptions import RayError, RayTaskError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from caravan.actors.directory import NAMESPACE, UNREACHABLE, find
-from caravan.actors.draft import DraftActor
 from caravan.actors.router import RouterActor
-from caravan.actors.specs import EngineSpec, RouterSpec, TargetSpec
-from caravan.actors.target import TargetActor
+from caravan.actors.specs import EngineSpec, RouterSpec
+from caravan.cluster.routing.scaling import ScaledPool
 from caravan.cluster.status import Role
-from caravan.deploy.config import PoolConfig, RouterConfig
+from caravan.deploy.config import RouterConfig
 from caravan.deploy.errors import UserError
-from caravan.deploy.machine import find_machine
-from caravan.deploy.placement import ENGINE_ENVIRONMENT, ModelPlacement, PoolPlacement
-from caravan.deploy.preflight import fetch, on_this_node
+from caravan.deploy.replica_log import log_to_replica
 
+ROUTER_NAME = "router-{}"  # one for each Serve application
 DRAIN_TIMEOUT_S = 300
 CHECK_TIMEOUT_S = 15
 _ROUTER_TIMEOUT_S = 2
@@ -41,8 +39,7 @@ start_logger = logging.getLogger("caravan.start")  # an error here is a replica 
 
 
 def router_name() -> str:
-    """One router for each Serve application."""
-    return f"router-{serve.get_replica_context().app_name}"
+    return ROUTER_NAME.format(serve.get_replica_context().app_name)
 
 
 def cause_of(error: BaseException) -> str:
@@ -55,6 +52,7 @@ def cause_of(error: BaseException) -> str:
 
 @contextlib.contextmanager
 def reporting_failure(what: str) -> Iterator[None]:
+    log_to_replica()
     try:
         yield
     except Exception as error:
@@ -159,52 +157,21 @@ class ActorOwner:
             with contextlib.suppress(RayError, TimeoutError):
                 await asyncio.wait_for(actor.drain.remote(DRAIN_TIMEOUT_S), DRAIN_TIMEOUT_S + 1)
             ray.kill(actor)
-            await _tell_router("lost", self._name)
+            await _tell_router("lost", self._name, True)
 
 
 class RouterReplica(ActorOwner):
-    async def __init__(self, config: RouterConfig) -> None:  # type: ignore[misc]
+    async def __init__(self, config: RouterConfig, scaled: tuple[ScaledPool, ...]) -> None:  # type: ignore[misc]
         name = router_name()
         with reporting_failure("the router"):
             await _free(name)
+            spec = RouterSpec(name=name, scaled=scaled, **config.model_dump())
             # On another node than its replica, the loss of either would take it away.
-            here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), False)
-            spec = RouterSpec(name=name, **config.model_dump())
-            await self.own(RouterActor, spec, name, num_cpus=0, scheduling_strategy=here)
+            await self.own(RouterActor, spec, name, num_cpus=0, scheduling_strategy=this_node())
 
 
-class TargetReplica(ActorOwner):
-    async def __init__(self, model: ModelPlacement, offline: bool) -> None:  # type: ignore[misc]
-        config = model.config
-        async with backing_off("target", config.name):
-            config = await asyncio.to_thread(on_this_node, config, offline)
-            assert config.task != "auto"
-            spec = TargetSpec(
-                **_engine_fields("target", config.name, config, model.target),
-                path=config.model,
-                ctx_size=config.ctx_size,
-                task=config.task,
-                speculation=config.speculation,
-                drafter=config.drafter,
-                inter_token_ms=config.inter_token_ms,
-                ram_cache_mb=config.ram_cache_mb,
-            )
-            await self.own(
-                TargetActor, spec, spec.id, **await _engine_options(config, model.target)
-            )
-
-
-class DraftReplica(ActorOwner):
-    async def __init__(self, model: ModelPlacement, offline: bool) -> None:  # type: ignore[misc]
-        config, pool = model.config.draft, model.draft
-        assert config is not None
-        assert pool is not None
-        async with backing_off("draft", model.config.name):
-            spec = EngineSpec(
-                **_engine_fields("draft", model.config.name, config, pool),
-                path=str(await asyncio.to_thread(fetch, config, offline)),
-            )
-            await self.own(DraftActor, spec, spec.id, **await _engine_options(config, pool))
+def this_node() -> NodeAffinitySchedulingStrategy:
+    return NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
 
 
 async def _free(name: str) -> None:
@@ -213,32 +180,3 @@ async def _free(name: str) -> None:
         while True:
             ray.kill(ray.get_actor(name, NAMESPACE))
             await asyncio.sleep(0.05)
-
-
-def _engine_fields(
-    role: str, model: str, config: PoolConfig, pool: PoolPlacement
-) -> dict[str, Any]:
-    # Ray shows every GPU to an actor that has none.
-    on_cpu = {} if pool.gpus else {"n_gpu_layers": 0}
-    return {
-        "id": f"{role}-{serve.get_replica_context().replica_id.unique_id}",
-        "router": router_name(),
-        "model": model,
-        "threads": pool.threads,
-        "gpus": pool.gpus,
-        "memory_share": pool.memory_share,
-        "kv_cells": config.kv_cells,
-        "parallel": config.parallel,
-        "model_options": config.llama_model_options | on_cpu,
-        "context_options": config.context,
-    }
-
-
-async def _engine_options(config: PoolConfig, pool: PoolPlacement) -> dict[str, Any]:
-    if pool.gpus or config.n_gpu_layers:
-        (await asyncio.to_thread(find_machine)).require_gpu()
-    options: dict[str, Any] = {"num_cpus": pool.cpus, "num_gpus": pool.gpus}
-    # A runtime environment slows the start, so it carries only what the node does not set.
-    if unset := {k: v for k, v in ENGINE_ENVIRONMENT.items() if k not in os.environ}:
-        options["runtime_env"] = {"env_vars": unset}
-    return options

@@ -4,6 +4,7 @@ from caravan.cluster.status import Role, StartFailure
 
 _FIRST_BACKOFF_S = 1.0
 _LONGEST_BACKOFF_S = 60.0
+_LASTING_ATTEMPTS = 3
 _FORGET_AFTER_MS = 600_000.0  # nobody tries any more, or a long download is under way
 
 
@@ -19,6 +20,11 @@ class StartFailures:
             failure.backoff_s = min(2 * known[1].backoff_s, _LONGEST_BACKOFF_S)
         self._last[model, role] = now_ms, failure
         return failure.backoff_s
+
+    def lasting_cause(self, role: Role, model: str) -> str | None:
+        """Once it has failed so often that the next attempt is not worth waiting for."""
+        known = self._last.get((model, role))
+        return known[1].cause if known and known[1].attempts >= _LASTING_ATTEMPTS else None
 
     def clear(self, role: Role, model: str) -> None:
         self._last.pop((model, role), None)

@@ -5,7 +5,7 @@ import time
 from fastapi import APIRouter
 from starlette.responses import Response
 
-from caravan.cluster.status import ReplicaStatus
+from caravan.cluster.status import ClusterStatus, ReplicaStatus
 from caravan.deploy.api.errors import ApiError, Json
 from caravan.deploy.api.served import Catalog, ServedModel
 from caravan.deploy.api.transport import json_response
@@ -16,16 +16,12 @@ def status_routes(catalog: Catalog, gateway: Gateway) -> APIRouter:
     router = APIRouter()
     created = int(time.time())
 
-    async def ready_targets() -> list[ReplicaStatus]:
-        replicas = (await gateway.status()).replicas
-        return [r for r in replicas if r.role == "target" and r.state == "ready"]
-
     async def describe(models: dict[str, ServedModel]) -> list[Json]:
         try:
-            targets = await ready_targets()
+            status = await gateway.status()
         except RefusedError:
-            targets = []  # the names are known even while the cluster is not
-        return [_card(name, model, targets, created) for name, model in models.items()]
+            status = ClusterStatus([], {})  # the names are known even while the cluster is not
+        return [_card(name, model, status, created) for name, model in models.items()]
 
     @router.get("/v1/models", summary="List the models and their aliases")
     async def models() -> Response:
@@ -42,7 +38,8 @@ def status_routes(catalog: Catalog, gateway: Gateway) -> APIRouter:
 
     @router.get("/health", summary="200 once every model can serve, and 503 otherwise")
     async def health() -> Response:
-        ready = {target.model for target in await ready_targets()}
+        status = await gateway.status()
+        ready = {target.model for target in _ready_targets(status)} | _on_demand(status)
         if any(model.name not in ready for model in catalog.models):
             raise UnavailableError("A model has no ready replica")
         return json_response({"status": "ok"})
@@ -54,8 +51,19 @@ def status_routes(catalog: Catalog, gateway: Gateway) -> APIRouter:
     return router
 
 
-def _card(name: str, model: ServedModel, targets: list[ReplicaStatus], created: int) -> Json:
-    context_tokens = max((t.ctx_size for t in targets if t.model == model.name), default=None)
+def _ready_targets(status: ClusterStatus) -> list[ReplicaStatus]:
+    return [r for r in status.replicas if r.role == "target" and r.state == "ready"]
+
+
+def _on_demand(status: ClusterStatus) -> set[str]:
+    """A probe that failed while such a model sleeps would turn away the request that wakes it."""
+    return {pool.model for pool in status.scaling if pool.role == "target" and not pool.min}
+
+
+def _card(name: str, model: ServedModel, status: ClusterStatus, created: int) -> Json:
+    sizes = [t.ctx_size for t in _ready_targets(status) if t.model == model.name]
+    sizes += [p.ctx_size for p in status.scaling if (p.model, p.role) == (model.name, "target")]
+    context_tokens = max(sizes, default=0) or None
     return {
         "id": name,
         "object": "model",

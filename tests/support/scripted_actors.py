@@ -15,14 +15,16 @@ from caravan.actors.draft import DraftActor
 from caravan.actors.llama.model import Model
 from caravan.actors.target import TargetActor
 from caravan.cluster.scheduling.batch import BatchKind
-from caravan.deploy import application
+from caravan.deploy import application, engine_replicas
 from caravan.deploy.api import transport
+from caravan.deploy.engine_replicas import DraftReplica, TargetReplica
 from caravan.deploy.ingress import ListeningIngress
-from caravan.deploy.replicas import DraftReplica, TargetReplica
+from caravan.deploy.machine import Machine
 from tests.support.scripted import Script, ScriptedBackend
 from tests.support.scripted_cluster import CRASH_IN_DECODE, CRASH_IN_PREFILL, HEARTBEAT_S, STALL_S
 
 _DRAFT_SPEEDUP = 10
+_WITH_GPU = Machine(cpus=2, gpus=1, gpu_build=True)
 
 
 class _PrintableScript(Script):
@@ -49,6 +51,7 @@ class _CuedBackend(ScriptedBackend):
             output_rows=256,
         )
         self._folder = Path(spec.path).parent
+        (self._folder / f"sees-{os.getpid()}").write_text(os.getenv("CUDA_VISIBLE_DEVICES", "all"))
         self._drafts = drafts
         self.running = None  # counts the engine's sequences, once it has loaded
 
@@ -99,14 +102,21 @@ class ScriptedDraftActor(_Scripted, DraftActor):
     pass
 
 
-class _Target(TargetReplica):
+class _ScriptedReplica:
+    async def __init__(self, *arguments):
+        engine_replicas.find_machine = lambda: _WITH_GPU  # Ray's logical ones will do for a script
+        await super().__init__(*arguments)
+
     async def own(self, _, *arguments, **options):
-        await super().own(ScriptedTargetActor, *arguments, **options)
+        await super().own(self.actor_class, *arguments, **options)
 
 
-class _Draft(DraftReplica):
-    async def own(self, _, *arguments, **options):
-        await super().own(ScriptedDraftActor, *arguments, **options)
+class _Target(_ScriptedReplica, TargetReplica):
+    actor_class = ScriptedTargetActor
+
+
+class _Draft(_ScriptedReplica, DraftReplica):
+    actor_class = ScriptedDraftActor
 
 
 class _Ingress(ListeningIngress):
@@ -119,3 +129,10 @@ def install():
     """From now on, this process assembles the scripted application."""
     application.TargetReplica, application.DraftReplica = _Target, _Draft
     application.ListeningIngress = _Ingress
+
+
+def build_app(arguments):
+    """For Serve's `import_path`, as if llama.cpp were built for a GPU."""
+    install()
+    application.find_machine = lambda: _WITH_GPU
+    return application.build_app(arguments)

@@ -37,7 +37,7 @@ class Cues:
 
     def config(self, draft=False, router=None, **settings):
         """`settings` are the model's."""
-        pool = {"model": str(self.model), "threads": 1, "gpus": 0}
+        pool = {"model": str(self.model), "threads": 1, "gpus": settings.get("gpus", 0)}
         model = pool | {"name": "script", "speculation": 2 if draft else "off"} | settings
         return {"models": [model | ({"draft": pool} if draft else {})], "router": router or {}}
 
@@ -52,6 +52,10 @@ class Cues:
     def hang(self, pid):
         """That engine's next decode never ends, while its actor goes on answering."""
         (self.folder / f"hang-{pid}").touch()
+
+    def visible_gpus(self, pid):
+        """What `CUDA_VISIBLE_DEVICES` held when that engine loaded."""
+        return (self.folder / f"sees-{pid}").read_text()
 
     def take_crashes(self):
         """How many sequences ran at each crash that a poisoned prompt has caused."""
@@ -115,18 +119,20 @@ def alive(pid):
 
 
 @contextlib.contextmanager
-def scripted_cluster(**settings):
+def scripted_cluster(logical_gpus=0, **settings):
     """Takes the arguments of `Cues.config`."""
     with tempfile.TemporaryDirectory() as folder:
         cues, port = Cues(folder), free_port()
         cues.write("config.yaml", cues.config(**settings) | {"port": port})
+        cues.write("gpus", logical_gpus)
         command = [sys.executable, "-m", __name__, "serve", "--config", f"{folder}/config.yaml"]
         server = Server(command, port)
         try:
             server.wait_ready()
             with Clients(server.url) as clients:
                 cluster = ScriptedCluster(server, cues, clients)
-                cluster.wait_ready(settings.get("replicas", 1), int(settings.get("draft", 0)))
+                if isinstance(replicas := settings.get("replicas", 1), int):
+                    cluster.wait_ready(replicas, int(settings.get("draft", 0)))
                 yield cluster
         finally:
             server.stop()
@@ -143,7 +149,7 @@ def _obey(name, value, port):
     from caravan.deploy.placement import place
 
     if name == "scale":
-        pool = DeploymentID("target-script", "caravan")
+        pool = DeploymentID("target-script-1cpu", "caravan")
         controller = ray.get_actor("SERVE_CONTROLLER_ACTOR", "serve")
         ray.get(controller.update_deployment_replicas.remote(pool, value))
     else:
@@ -154,12 +160,15 @@ def _obey(name, value, port):
 
 
 def _main():
+    from caravan.deploy import machine
     from caravan.deploy.cli import main
     from caravan.deploy.local.cluster import LocalCluster
     from caravan.deploy.local.nursery import Nursery
 
     start_nursery, check = Nursery.__init__, LocalCluster.check
     order = Path(sys.argv[-1]).with_name("order")
+    if (gpus := order.with_name("gpus")).exists():
+        machine._COUNT_GPUS = f"print({gpus.read_text()})"
 
     def start_nursery_and_install(*arguments, **options):
         start_nursery(*arguments, **options)

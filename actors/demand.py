@@ -1,0 +1,71 @@
+"""The router actor's part in scaling: it decides, and Serve's controller asks what it wants."""
+
+import asyncio
+import contextlib
+from collections.abc import Callable, Iterable
+
+from caravan.actors.worker import clock_ms
+from caravan.cluster.routing.messages import Report
+from caravan.cluster.routing.scaling import Backlog, ScaledPool, Scaler
+from caravan.cluster.status import PoolStatus, ReplicaStatus
+
+_POLL_S = 60.0  # a call that nobody waits for any more ends by then
+_UNKNOWN_POOL_S = 1.0
+
+
+class Demand:
+    def __init__(self, pools: Iterable[ScaledPool], on_change: Callable[[str, str], None]) -> None:
+        """`on_change` takes a model, and what has changed in words."""
+        self._pools = {pool.name: pool for pool in pools}
+        self._scalers = {
+            model: Scaler([pool for pool in self._pools.values() if pool.model == model])
+            for model in dict.fromkeys(pool.model for pool in self._pools.values())
+        }
+        self._changed = {name: asyncio.Event() for name in self._pools}
+        self._adopted: set[str] = set()
+        self._on_change = on_change
+
+    @property
+    def models(self) -> Iterable[str]:
+        return self._scalers
+
+    def on_demand(self, model: str) -> bool:
+        """Whether it may have no target until a request comes."""
+        return model in self._scalers and self._scalers[model].on_demand
+
+    def asleep(self, model: str) -> bool:
+        return self.on_demand(model) and self._scalers[model].asleep
+
+    def context_tokens(self, model: str) -> int:
+        return self._scalers[model].context_tokens if model in self._scalers else 0
+
+    def status(self) -> list[PoolStatus]:
+        return [pool for scaler in self._scalers.values() for pool in scaler.status()]
+
+    def hear(self, report: Report) -> None:
+        if scaler := self._scalers.get(report.status.model):
+            scaler.hear(report, clock_ms())
+
+    def decide(self, model: str, replicas: list[ReplicaStatus], backlog: Backlog) -> None:
+        scaler = self._scalers[model]
+        before = scaler.status()
+        scaler.decide([r for r in replicas if r.model == model], backlog, clock_ms())
+        for old, new in zip(before, scaler.status(), strict=True):
+            if new.wanted != old.wanted:
+                self._changed[new.name].set()
+                self._on_change(model, f"{new.role}s {old.wanted} to {new.wanted}")
+
+    async def wanted(self, pool: str, current: int) -> int | None:
+        """Waits until that differs from `current`. None is for a pool of some other config."""
+        if pool not in self._pools:
+            await asyncio.sleep(_UNKNOWN_POOL_S)
+            return None
+        scaler = self._scalers[self._pools[pool].model]
+        if pool not in self._adopted:
+            self._adopted.add(pool)
+            scaler.adopt(pool, current, clock_ms())
+        if scaler.wanted(pool) == current:
+            self._changed[pool].clear()
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(self._changed[pool].wait(), _POLL_S)
+        return scaler.wanted(pool)

@@ -1,0 +1,185 @@
+"""How many replicas each pool should have, from its model's load."""
+
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from caravan.cluster.routing.messages import Report
+from caravan.cluster.status import PoolStatus, ReplicaStatus, Role
+
+_KV_TARGET = 0.8  # sequences grow, and a full cache preempts
+_BUSY_TARGET = 0.7  # targets wait for a draft actor that is at work for another
+_LONG_WAIT_MS = 1000.0
+_BUSY_WINDOW_MS = 3000.0  # several reports long, since they come unevenly
+
+
+@dataclass(frozen=True, kw_only=True)
+class ScaledPool:
+    name: str
+    role: Role
+    model: str
+    min: int
+    max: int
+    up_delay_s: float
+    down_delay_s: float
+    ctx_size: int = 0  # as configured; 0 leaves it to a replica to say
+
+
+class Backlog(NamedTuple):
+    """What waits for one model in the router."""
+
+    sequences: int = 0
+    cells: int = 0
+    longest_prompt_tokens: int = 0
+    wait_ms: float = 0.0  # of the oldest
+
+
+class _Pool:
+    def __init__(self, spec: ScaledPool) -> None:
+        self.spec = spec
+        self.wanted = spec.min
+        self.example: ReplicaStatus | None = None  # kept while the pool is empty
+        self._needed_ms: dict[int, float] = {}  # when each number was last the need
+
+    @property
+    def ctx_size(self) -> int:
+        return self.example.ctx_size if self.example else self.spec.ctx_size
+
+    def status(self) -> PoolStatus:
+        s = self.spec
+        return PoolStatus(s.name, s.role, s.model, s.min, s.max, self.wanted, self.ctx_size)
+
+    def may_take(self, prompt_tokens: int) -> bool:
+        return not 0 < self.ctx_size < prompt_tokens
+
+    def hold(self, replicas: int, now_ms: float) -> None:
+        self.wanted = max(self.wanted, min(replicas, self.spec.max))
+        self._needed_ms[self.wanted] = now_ms
+
+    def follow(self, need: int, now_ms: float) -> None:
+        """Rises to the least need of the last `up_delay_s`, and falls to the most of the other."""
+
+        def within(delay_s: float) -> list[int]:
+            return [n for n, ms in self._needed_ms.items() if now_ms - ms <= 1000 * delay_s]
+
+        if not self._needed_ms:
+            self.hold(self.wanted, now_ms)
+        self._needed_ms[max(self.spec.min, min(need, self.spec.max))] = now_ms
+        risen = max(self.wanted, min(within(self.spec.up_delay_s)))
+        self.wanted = min(risen, max(within(self.spec.down_delay_s)))
+
+
+class _Meter(NamedTuple):
+    since_ms: float
+    steps: int
+    busy: float
+
+
+class Scaler:
+    """For one model. Earlier pools of targets grow first, and fixed ones count as room."""
+
+    def __init__(self, pools: list[ScaledPool]) -> None:
+        self._pools = {spec.name: _Pool(spec) for spec in pools}
+        self._targets = [pool for pool in self._pools.values() if pool.spec.role == "target"]
+        self._drafts = [pool for pool in self._pools.values() if pool.spec.role == "draft"]
+        self._work: dict[str, int] = {}  # a count that any request moves, by replica
+        self._meters: dict[str, _Meter] = {}  # by draft
+
+    @property
+    def on_demand(self) -> bool:
+        return any(not pool.spec.min for pool in self._targets)
+
+    @property
+    def asleep(self) -> bool:
+        return not any(pool.wanted for pool in self._targets)
+
+    @property
+    def context_tokens(self) -> int:
+        """The longest sequence that a pool is known to take, even one that is empty now."""
+        return max((pool.ctx_size for pool in self._targets), default=0)
+
+    def wanted(self, pool: str) -> int:
+        return self._pools[pool].wanted
+
+    def adopt(self, pool: str, replicas: int, now_ms: float) -> None:
+        """A new router starts from what runs, so its restart stops no replica."""
+        self._pools[pool].hold(replicas, now_ms)
+
+    def status(self) -> list[PoolStatus]:
+        return [pool.status() for pool in self._pools.values()]
+
+    def hear(self, report: Report, now_ms: float) -> None:
+        status = report.status
+        if pool := self._pools.get(status.pool):
+            pool.example = status
+        if status.role == "draft":
+            meter = self._meters.setdefault(status.id, _Meter(now_ms, status.steps, 0.0))
+            if (elapsed_ms := now_ms - meter.since_ms) >= _BUSY_WINDOW_MS:
+                busy = min(1.0, (status.steps - meter.steps) * report.step_ms / elapsed_ms)
+                self._meters[status.id] = _Meter(now_ms, status.steps, busy)
+
+    def decide(self, replicas: list[ReplicaStatus], backlog: Backlog, now_ms: float) -> None:
+        targets = [replica for replica in replicas if replica.role == "target"]
+        ready = [target for target in targets if target.state == "ready"]
+        drafts = [replica for replica in replicas if replica.role == "draft"]
+        work, self._work = self._work, {t.id: t.served + t.steps for t in targets}
+        self._meters = {d.id: self._meters[d.id] for d in drafts if d.id in self._meters}
+        # By the count too: a short request comes and goes between two decisions.
+        at_work = {
+            t.pool for t in targets if t.running + t.waiting or self._work[t.id] > work.get(t.id, 0)
+        }
+
+        needs = self._room_needed(targets, ready, backlog)
+        able = [pool for pool in self._targets if pool.may_take(backlog.longest_prompt_tokens)]
+        if backlog.wait_ms >= _LONG_WAIT_MS:  # whatever the sums say, there is no room
+            for pool in able:
+                if (count := sum(t.pool == pool.spec.name for t in ready)) < pool.spec.max:
+                    needs[pool] = max(needs[pool], count + 1)
+                    break
+        servable = any(target.ctx_size >= backlog.longest_prompt_tokens for target in ready)
+        if backlog.sequences and able and not servable:
+            woken = max(able, key=lambda pool: pool.wanted > 0)
+            needs[woken] = max(needs[woken], 1)
+            if not woken.wanted:
+                woken.hold(1, now_ms)
+        for pool, need in needs.items():
+            pool.follow(max(need, pool.spec.name in at_work), now_ms)
+
+        for pool in self._drafts:
+            active = bool(at_work or backlog.sequences)
+            if active and not pool.wanted:  # with no draft there is no load to measure
+                pool.hold(1, now_ms)
+            # A target drafts with one actor, so more drafts than targets would stand idle.
+            need = min(self._drafts_needed(drafts), len(ready))
+            pool.follow(max(1, need) if active else 0, now_ms)
+
+    def _room_needed(
+        self, targets: list[ReplicaStatus], ready: list[ReplicaStatus], backlog: Backlog
+    ) -> dict[_Pool, int]:
+        needs = {pool: pool.spec.min for pool in self._targets}
+        sequences = backlog.sequences + sum(t.running + t.waiting for t in targets)
+        cells = backlog.cells + sum(t.kv_used_cells for t in targets)
+        if not sequences:
+            return needs
+
+        def share(replica: ReplicaStatus | None) -> float:
+            """How much of the load one replica holds: at least a sequence, which cannot split."""
+            if replica is None:
+                return 1.0
+            by_cells = _KV_TARGET * (replica.kv_total_cells or math.inf) / max(1, cells)
+            return max(1 / sequences, min(1.0, replica.parallel / sequences, by_cells))
+
+        left = 1.0 - sum(share(target) for target in ready if target.pool not in self._pools)
+        left -= sum(pool.spec.min * share(pool.example) for pool in self._targets)
+        for pool in self._targets:
+            more = max(0, math.ceil(left / share(pool.example) - 1e-6))
+            more = min(more, pool.spec.max - pool.spec.min)
+            needs[pool] += more
+            left -= more * share(pool.example)
+        return needs
+
+    def _drafts_needed(self, drafts: list[ReplicaStatus]) -> int:
+        seats = sum(d.running / max(1, d.parallel) for d in drafts) / _KV_TARGET
+        cells = sum(d.kv_used_cells / max(1, d.kv_total_cells) for d in drafts) / _KV_TARGET
+        busy = sum(meter.busy for meter in self._meters.values()) / _BUSY_TARGET
+        return math.ceil(max(seats, cells, busy) - 1e-6)

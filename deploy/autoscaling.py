@@ -1,0 +1,86 @@
+"""Serve's autoscaling policies for our pools. They run in its controller, and must not block it.
+
+Serve's own policy counts calls to its handles, which carry none of our requests.
+"""
+
+import dataclasses
+import time
+from concurrent.futures import Future
+from typing import Any
+
+import ray
+import ray._private.state
+from ray.serve.config import AutoscalingConfig, AutoscalingContext, AutoscalingPolicy
+
+from caravan.actors.directory import NAMESPACE
+from caravan.deploy.config import PoolConfig
+from caravan.deploy.config_pools import MAX_REPLICAS
+from caravan.deploy.following import Following, Node
+from caravan.deploy.placement import PoolPlacement
+from caravan.deploy.replicas import ROUTER_NAME
+
+_NODES_FRESH_S = 2.0
+# By then Serve has found the replica of a dead node, and so does not stop a sound one instead.
+_NODE_GONE_S = 5.0
+
+
+def autoscaling_config(pool: PoolPlacement[PoolConfig]) -> AutoscalingConfig | None:
+    if pool.scaling:
+        policy = AutoscalingPolicy(policy_function=AskRouter)  # type: ignore[no-untyped-call]
+        fewest, most, delay_s = pool.scaling.min, pool.scaling.max, 0.0
+    elif pool.following:
+        rule = dataclasses.asdict(pool.following)
+        policy = AutoscalingPolicy(policy_function=FollowNodes, policy_kwargs=rule)  # type: ignore[no-untyped-call]
+        fewest, most, delay_s = int(not pool.following.either), MAX_REPLICAS, _NODE_GONE_S
+    else:
+        return None
+    return AutoscalingConfig(
+        min_replicas=fewest,
+        max_replicas=most,
+        upscale_delay_s=0,
+        downscale_delay_s=delay_s,
+        policy=policy,
+    )
+
+
+def live_nodes() -> list[Node]:
+    draining = ray._private.state.state.get_draining_nodes()
+    return [
+        Node(node["Resources"].get("CPU", 0), int(node["Resources"].get("GPU", 0)), node["Labels"])
+        for node in ray.nodes()  # type: ignore[no-untyped-call]
+        if node["Alive"] and node["NodeID"] not in draining
+    ]
+
+
+class AskRouter:
+    """Keeps one call open, which the router answers when it wants another number."""
+
+    def __init__(self) -> None:
+        self._wanted: int | None = None
+        self._answer: Future[int | None] | None = None
+
+    def __call__(self, context: AutoscalingContext) -> tuple[int, dict[str, Any]]:
+        if self._answer and self._answer.done():
+            self._wanted = None if self._answer.exception() else self._answer.result()
+            self._answer = None
+        wanted = context.target_num_replicas if self._wanted is None else self._wanted
+        if self._answer is None:
+            try:
+                router = ray.get_actor(ROUTER_NAME.format(context.app_name), NAMESPACE)
+            except ValueError:  # it is starting
+                return wanted, {}
+            self._answer = router.replicas_wanted.remote(context.deployment_name, wanted).future()
+        return wanted, {}
+
+
+class FollowNodes:
+    def __init__(self, **rule: Any) -> None:
+        self._rule = Following(**rule)
+        self._wanted = 0
+        self._stale_s = 0.0
+
+    def __call__(self, context: AutoscalingContext) -> tuple[int, dict[str, Any]]:
+        if time.monotonic() >= self._stale_s:
+            self._wanted = self._rule.replicas(live_nodes())
+            self._stale_s = time.monotonic() + _NODES_FRESH_S
+        return self._wanted, {}

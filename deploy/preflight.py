@@ -5,9 +5,11 @@ import importlib
 import os
 import socket
 import sys
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
-from caravan.deploy.config import Config, ModelConfig, PoolConfig
+from caravan.deploy.config import AliasConfig, Config, ModelConfig, PoolConfig
 from caravan.deploy.errors import UserError
 from caravan.deploy.models.inspect import check_draft, inspect_model
 from caravan.deploy.models.resolve import resolve_model
@@ -29,7 +31,66 @@ def listen(host: str, port: int) -> socket.socket:
 
 
 def fetch(pool: PoolConfig, offline: bool) -> Path:
-    return resolve_model(pool.model, offline=offline, revision=pool.revision)
+    """The model's file on this node: its own, a copy of another node's, or one from the hub."""
+    resolve = partial(resolve_model, pool.model, revision=pool.revision)
+    return _from_anywhere(
+        pool.model.strip(),
+        pool.revision,
+        partial(resolve, offline=True),
+        partial(resolve, offline=offline),
+    )
+
+
+def with_templates(model: ModelConfig) -> ModelConfig:
+    """The result names template files that this node has."""
+    found = model.model_copy(deep=True)
+    for section in _sections(found):
+        if section.chat_template:
+            locate = partial(_template_file, section.chat_template)
+            section.chat_template = str(_from_anywhere(section.chat_template, None, locate, locate))
+    return found
+
+
+def claim_files(config: Config) -> None:
+    """Has every node use the very bytes that this one has, given a config `with_local_files`."""
+    from caravan.deploy.models.peers import claim
+
+    for model in config.models:
+        templates = [section.chat_template for section in _sections(model)]
+        for path in (model.model, model.draft and model.draft.model, *templates):
+            if path:
+                claim(path)
+
+
+def _from_anywhere(
+    source: str, revision: str | None, locate: Callable[[], Path], obtain: Callable[[], Path]
+) -> Path:
+    """`locate` looks on one node. `obtain` is the last resort, and says what is wrong."""
+    if "ray" not in sys.modules or not sys.modules["ray"].is_initialized():
+        return obtain()
+    from caravan.deploy.models.peers import Peers
+
+    peers = Peers(source, revision, locate)
+    if path := peers.find():
+        return path
+    if peers.failure and os.path.exists(os.path.expanduser(source)):  # but with other contents
+        raise UserError(peers.failure)
+    try:
+        path = obtain()
+    except UserError as error:
+        raise UserError(f"{peers.failure}; {error}" if peers.failure else str(error)) from None
+    peers.note(path)
+    return path
+
+
+def _sections(model: ModelConfig) -> list[ModelConfig | AliasConfig]:
+    return [model, *model.aliases]
+
+
+def _template_file(template: str) -> Path:
+    if not os.path.isfile(path := os.path.abspath(os.path.expanduser(template))):
+        raise UserError(f"chat_template {template} is not a file")
+    return Path(path)
 
 
 def on_this_node(model: ModelConfig, offline: bool) -> ModelConfig:
@@ -50,10 +111,8 @@ def with_local_files(config: Config) -> Config:
     for model in config.models:
         if model.drafter:
             _check_drafter(model.drafter)
-        for template in (model.chat_template, *(alias.chat_template for alias in model.aliases)):
-            if template and not os.path.isfile(os.path.expanduser(template)):
-                raise UserError(f"chat_template {template} is not a file")
-    models = [on_this_node(model, config.offline) for model in config.models]
+    models = [with_templates(model) for model in config.models]  # before any download
+    models = [on_this_node(model, config.offline) for model in models]
     return config.model_copy(update={"models": models})
 
 

@@ -1,4 +1,4 @@
-"""`caravan serve`: a cluster on this machine."""
+"""`caravan serve`: a cluster on this machine, one that others join, or an existing one."""
 
 import argparse
 import contextlib
@@ -6,56 +6,33 @@ import ipaddress
 import json
 import logging
 import os
+import secrets
 import shlex
 import time
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from caravan.deploy.cli.flags import add_config_arguments, read_config
+from caravan.deploy.cli.logs import use_format
 from caravan.deploy.cli.signals import Interrupts
 from caravan.deploy.cli.titles import hide_values
-from caravan.deploy.config_keys import KEYS_VARIABLE, keys_in_list
+from caravan.deploy.config_keys import KEYS_VARIABLE
 from caravan.deploy.errors import UserError
+from caravan.deploy.local.tokens import TOKEN_VARIABLE, given_token
 
 if TYPE_CHECKING:
     from caravan.deploy.config import Config
+    from caravan.deploy.local.cluster import Invitation
+    from caravan.deploy.local.serving import Serving
 
 _EXAMPLES = """examples:
   caravan serve model.gguf
   caravan serve HuggingFaceTB/SmolLM2-360M-Instruct --draft HuggingFaceTB/SmolLM2-135M-Instruct
   caravan serve --config caravan.yaml --port 8080
-"""
+  caravan serve model.gguf --cluster
+  caravan serve -m model.gguf -c 8192 -fa on -ctk q8_0
 
-# The setting that each flag fills, its spellings (llama-server's among them), value and help.
-MODEL_FLAGS = {
-    "model": ("--model -m", "MODEL", "the same as giving MODEL"),
-    "name": ("--name --alias -a", "NAME", "the model's name in the API"),
-    "replicas": ("--replicas", "N", "targets (default: one for each GPU, or one)"),
-    "threads": ("--threads -t", "N", "for each target (default: its share of the cores)"),
-    "gpus": ("--gpus", "N", "for each target: a fraction, several, or 0 for the CPU"),
-    "n_gpu_layers": ("--n-gpu-layers -ngl", "N", "layers on the GPU (default: all)"),
-    "ctx_size": (
-        "--ctx-size -c",
-        "TOKENS",
-        "the longest sequence (default: as trained, if it fits)",
-    ),
-    "kv_cells": ("--kv-cells", "N", "each target's KV cache, in tokens"),
-    "parallel": ("--parallel -np", "N", "sequences that each target runs at once"),
-    "task": ("--task", "TASK", "auto, generate, embed or rerank (default: auto)"),
-    "chat_template": ("--chat-template-file", "FILE", "a Jinja template to use for chats"),
-    "draft.model": ("--draft --model-draft -md", "MODEL", "a small model that drafts tokens"),
-    "draft.replicas": ("--draft-replicas", "N", "draft actors (default: 1)"),
-    "speculation": ("--speculation", "auto|off|N", "tokens drafted each step (default: auto)"),
-    "drafter": ("--drafter", "MODULE:NAME", "a DraftModel of your own"),
-}
-CLUSTER_FLAGS = {
-    "host": ("--host", "HOST", "the address to listen on (default: 127.0.0.1)"),
-    "port": ("--port", "PORT", "default: 8000"),
-    "router.policy": ("--policy", "POLICY", "kv, least-loaded or round-robin (default: kv)"),
-    "access.api_key_file": ("--api-key-file", "FILE", "keys that clients may use, one on a line"),
-    "access.cors_origins": ("--cors-origins", "URL,...", "web pages that may call (default: none)"),
-}
-# What llama-server takes to mean "choose for me".
-_AUTOMATIC = {("ctx_size", "0"), ("threads", "-1"), ("parallel", "-1"), ("n_gpu_layers", "auto")}
+llama-server's common flags work too; docs/migrating.md lists them.
+"""
 
 logger = logging.getLogger(__name__)
 
@@ -70,68 +47,20 @@ def add_parser(commands: Any) -> argparse.ArgumentParser:
         formatter_class=argparse.RawDescriptionHelpFormatter,
         allow_abbrev=False,
     )
-    parser.add_argument(
-        "source",
-        nargs="?",
-        metavar="MODEL",
-        help="a GGUF file, a folder of safetensors, or a Hugging Face org/repo[:QUANT]",
+    add_config_arguments(parser)
+    machines = parser.add_argument_group("several machines")
+    machines.add_argument(
+        "--cluster", action="store_true", help="let other machines join, with `caravan join`"
     )
-    parser.add_argument("--config", metavar="FILE", type=Path, help="a YAML file of settings")
-    parser.add_argument("--offline", action="store_true", help="download nothing")
-    parser.add_argument(
-        "--api-key",
-        action="append",
-        default=[],
-        metavar="KEY,...",
-        help=f"keys that clients may use; also read from {KEYS_VARIABLE}",
+    machines.add_argument(
+        "--node-address",
+        metavar="HOST[:PORT]",
+        help="where they reach this one (default: its network address, ports from 7400)",
     )
-    for title, flags in (("the model", MODEL_FLAGS), ("the cluster", CLUSTER_FLAGS)):
-        group = parser.add_argument_group(title)
-        for setting, (spellings, value, description) in flags.items():
-            group.add_argument(*spellings.split(), dest=setting, metavar=value, help=description)
+    machines.add_argument(
+        "--address", metavar="HOST:PORT|auto", help="use the Ray cluster that this machine is in"
+    )
     return parser
-
-
-def read_config(arguments: argparse.Namespace) -> "Config":
-    from caravan.deploy.config_errors import KeyPath, dotted, validate
-    from caravan.deploy.config_file import load_config
-
-    flags = {setting: row[0].split()[0] for setting, row in (MODEL_FLAGS | CLUSTER_FLAGS).items()}
-    given = {key: value for key in flags if (value := getattr(arguments, key)) is not None}
-    if arguments.source is not None:
-        if "model" in given:
-            raise UserError("give the model once: as MODEL or with --model")
-        given["model"] = arguments.source
-    if given.get("n_gpu_layers") == "all":
-        given["n_gpu_layers"] = "-1"
-
-    settings: dict[str, Any]
-    if arguments.config:
-        if clash := next((key for key in given if key in MODEL_FLAGS), None):
-            what = "MODEL" if clash == "model" else flags[clash]
-            raise UserError(f"{what} does not go with --config: set {clash} in the file")
-        settings = load_config(arguments.config).model_dump()
-    elif "model" not in given:
-        raise UserError("name a model, as in `caravan serve model.gguf`, or give --config FILE")
-    elif "draft.replicas" in given and "draft.model" not in given:
-        raise UserError("--draft-replicas needs --draft")
-    else:
-        settings = {"models": [{}]}
-    if arguments.offline:
-        settings["offline"] = True
-    for key, value in given.items():
-        if (key, value) not in _AUTOMATIC:
-            section = settings["models"][0] if key in MODEL_FLAGS else settings
-            parent, _, name = key.rpartition(".")
-            (section.setdefault(parent, {}) if parent else section)[name] = value
-
-    def locate(path: KeyPath) -> str:
-        return flags.get(dotted(path).removeprefix("models[0]."), dotted(path))
-
-    config = validate(settings, locate)
-    for keys in arguments.api_key:
-        config.access.add_keys(keys_in_list(keys, "--api-key"))
-    return config
 
 
 def run(arguments: argparse.Namespace) -> None:
@@ -142,9 +71,8 @@ def run(arguments: argparse.Namespace) -> None:
         with interrupts.allowed():
             config = read_config(arguments)
             os.environ.pop(KEYS_VARIABLE, None)  # or every process of Ray's would inherit it
-            from caravan.deploy.local.cluster import LocalCluster
-
-            cluster = stack.enter_context(LocalCluster(config))
+            use_format(config.logs.format)
+            cluster = stack.enter_context(_choose_cluster(arguments, config))
         with contextlib.suppress(KeyboardInterrupt), interrupts.allowed():
             _announce(cluster.config, cluster.url)
             while True:
@@ -153,6 +81,36 @@ def run(arguments: argparse.Namespace) -> None:
         with interrupts.allowed():
             logger.info("Finishing the requests under way. Ctrl-C again stops at once.")
             cluster.drain()
+
+
+def _choose_cluster(arguments: argparse.Namespace, config: "Config") -> "Serving":
+    from caravan.deploy.local.cluster import LocalCluster
+
+    if arguments.node_address is not None and not arguments.cluster:
+        raise UserError("--node-address needs --cluster")
+    if arguments.address is None:
+        return LocalCluster(config, _invite(arguments.node_address) if arguments.cluster else None)
+    if arguments.cluster:
+        raise UserError("--cluster starts a new cluster, so it does not go with --address")
+    from caravan.deploy.local.existing import ExistingCluster
+
+    return ExistingCluster(config, arguments.address)
+
+
+def _invite(node_address: str | None) -> "Invitation":
+    from caravan.deploy.local.cluster import Invitation
+    from caravan.deploy.local.ports import Endpoint, own_address
+    from caravan.deploy.local.versions import require_linux
+
+    require_linux()
+    endpoint = Endpoint.parse(node_address or "", "--node-address")
+    endpoint = endpoint._replace(host=endpoint.host or own_address())
+    given = given_token()
+    token = given or secrets.token_hex(16)
+    # A token that outlasts this run is kept out of whatever records the output.
+    shown = f'"${TOKEN_VARIABLE}"' if given else token
+    line = f"On each other machine, run:\n  caravan join {endpoint} --token {shown}"
+    return Invitation(endpoint, token, lambda: print(line, flush=True))
 
 
 def _announce(config: "Config", url: str) -> None:
@@ -170,7 +128,7 @@ def _announce(config: "Config", url: str) -> None:
         example = f"{url}/v1/models"
     if config.access.key_digests:
         example += f' -H "Authorization: Bearer ${KEYS_VARIABLE}"'
-    print(f"Serving at {url}/v1\nTry: curl {example}", flush=True)
+    print(f"Serving at {url}/v1\nDashboard: {url}/\nTry: curl {example}", flush=True)
 
 
 def _is_loopback(host: str) -> bool:

@@ -4,9 +4,10 @@
 leave them out. So this uses the private `Node` behind it, which is why Ray's version is pinned.
 """
 
-import logging
+import random
 import subprocess
 import sys
+import time
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
@@ -15,14 +16,17 @@ import ray
 from ray import _raylet
 from ray._private.node import Node
 from ray._private.parameter import RayParams
-from ray.serve.context import _get_global_client
+from ray.core.generated import autoscaler_pb2
 
 from caravan.actors.host import total_memory_bytes
-from caravan.deploy.errors import UserError
+from caravan.deploy.local.driver import connect, silence_ray
+from caravan.deploy.local.ports import Endpoint
 from caravan.deploy.local.processes import kill_tree
 
 # It carries cached prefixes from one target to another, and takes memory only as it is used.
 _MAX_OBJECT_STORE_BYTES = 2 << 30
+_DRAIN_NOTICE_S = 60
+_GCS_TIMEOUT_S = 5
 _AGENT_FLAGS = ("--dashboard_agent_command=", "--runtime_env_agent_command=")
 
 
@@ -45,37 +49,57 @@ class _BareNode(Node):
             super().start_raylet(*args, **kwargs)
 
 
-def is_deployed(application: str) -> bool:
-    """`serve.status` says the same, for a hundred times the work."""
-    client = _get_global_client()
-    assert client is not None
-    overview = client.get_serve_status(application)
-    if overview.app_status.status == "DEPLOY_FAILED":
-        messages = [d.message for d in overview.deployment_statuses if d.message.strip()]
-        cause = [*messages, overview.app_status.message][0].strip().rpartition("\n")[2]
-        raise UserError(f"the cluster cannot start: {cause}")
-    return bool(overview.app_status.status == "RUNNING")
-
-
-def slow_serve_controller() -> None:
-    """Its loop runs ten times a second, which shortens the start and is waste from then on."""
-
-    def slow(_: object) -> None:
-        vars(sys.modules["ray.serve._private.controller"])["CONTROL_LOOP_INTERVAL_S"] = 0.5
-
-    ray.get(ray.get_actor("SERVE_CONTROLLER_ACTOR", "serve").__ray_call__.remote(slow))
+def _addresses(endpoint: Endpoint) -> dict[str, Any]:
+    # Not the same ports each time: after a cut, the others keep their dead connections to the old
+    # ones for a while, and would give up a node that has just come back.
+    ports = endpoint.spare_ports()
+    random.shuffle(ports)
+    return {
+        "node_ip_address": endpoint.host,
+        "node_manager_port": ports.pop(),
+        "object_manager_port": ports.pop(),
+        "worker_port_list": ",".join(map(str, ports)),
+    }
 
 
 class PrivateRay:
-    """Call `start` on the main thread: on Linux its processes end with the calling thread."""
+    """On loopback, or at `endpoint` if other machines are to reach it.
 
-    def __init__(self, folder: Path, worker_command: list[str]) -> None:
+    Start it on the main thread: on Linux its processes end with the calling thread.
+    """
+
+    def __init__(
+        self, folder: Path, worker_command: list[str], endpoint: Endpoint | None = None
+    ) -> None:
         self._folder = folder
+        self._endpoint = endpoint
         self._worker_command = worker_command
         self._processes: list[subprocess.Popen[bytes]] = []
 
-    def start(self, cpus: int, gpus: int) -> None:
+    def start(self, cpus: int, gpus: int, labels: dict[str, str] | None = None) -> None:
+        """As the head, with this process as its driver."""
+        port = {"gcs_server_port": self._endpoint.gcs_port} if self._endpoint else {}
+        self._start_node(cpus, gpus, labels, head=True, **port)
+        connect(self._node.address)
+
+    def join(self, head: Endpoint, cpus: int, gpus: int, labels: dict[str, str]) -> None:
+        self._start_node(cpus, gpus, labels, head=False, gcs_address=f"{head.host}:{head.gcs_port}")
+
+    def drain(self) -> None:
+        """Has Serve stop the replicas here, each gracefully. The raylet then exits."""
+        # Serve would first wait for replacements, which may have no room, if the time allowed.
+        deadline_ms = int(1000 * (time.time() + _DRAIN_NOTICE_S))
+        reason = autoscaler_pb2.DrainNodeReason.DRAIN_NODE_REASON_PREEMPTION
+        gcs = self._node.get_gcs_client()  # type: ignore[no-untyped-call]
+        gcs.drain_node(self._node.node_id, reason, "leaving", deadline_ms, timeout=_GCS_TIMEOUT_S)
+
+    def _start_node(
+        self, cpus: int, gpus: int, labels: dict[str, str] | None, *, head: bool, **options: Any
+    ) -> None:
+        if self._endpoint:
+            options |= _addresses(self._endpoint)
         parameters = RayParams(
+            labels=labels,
             num_cpus=cpus,
             num_gpus=gpus,
             resources={"TPU": 0},  # on finding one, Ray would ask the cloud about it
@@ -84,18 +108,11 @@ class PrivateRay:
             no_monitor=True,
             include_log_monitor=False,  # type: ignore[arg-type]
             include_dashboard=False,
+            **options,
         )
-        for name in ("ray", "ray.serve"):
-            logging.getLogger(name).addFilter(lambda _: False)
-        logging.getLogger("ray").setLevel(logging.CRITICAL)
+        silence_ray()
         with patch("ray._private.services.ConsolePopen", self._launch):
-            node = _BareNode(parameters, head=True, shutdown_at_exit=False)
-        with (
-            # That listener prints a paragraph for each dead worker, where a replica logs a line.
-            patch("ray._private.worker.listen_error_messages", lambda *_: None),
-            patch("ray._private.utils.set_sigterm_handler", lambda _: None),
-        ):
-            ray.init(address=node.address, log_to_driver=False, logging_level=logging.CRITICAL)
+            self._node = _BareNode(parameters, head=head, shutdown_at_exit=False)
 
     def _launch(self, command: list[str], **options: Any) -> subprocess.Popen[bytes]:
         # On Linux, keep signals sent to our process group from stopping Ray in mid-drain.

@@ -32,6 +32,7 @@ _PRELOADED = (
     "caravan.actors.backend",
     "caravan.deploy.application",
     "caravan.deploy.api.app",
+    "caravan.deploy.models.peers",
     "caravan.deploy.ray_gateway",
 )
 _PR_SET_PDEATHSIG = 1

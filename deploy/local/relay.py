@@ -10,6 +10,8 @@ import socket
 import threading
 from pathlib import Path
 
+REQUESTS_LOGGER = "caravan.requests"
+
 _MAX_CHARACTERS = 8000
 _MAX_BYTES = 1 << 17
 
@@ -19,10 +21,11 @@ class _Sender(logging.Handler):
         super().__init__()
         self._address = address
         self._socket = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)
-        self._socket.settimeout(0.05)  # a terminal that is not read must not hold up serving
 
     def emit(self, record: logging.LogRecord) -> None:
         fields = [record.name, record.levelno, self.format(record)[-_MAX_CHARACTERS:]]
+        # A terminal that is not read must not hold up serving, least of all for every request.
+        self._socket.settimeout(0 if record.name == REQUESTS_LOGGER else 0.05)
         with contextlib.suppress(OSError):
             self._socket.sendto(json.dumps(fields).encode(), self._address)
 

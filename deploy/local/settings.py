@@ -11,7 +11,7 @@ from caravan.deploy.placement import ENGINE_ENVIRONMENT
 
 _PRIVATE = {
     "RAY_USAGE_STATS_ENABLED": "0",
-    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # makes the node's address loopback
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # the address is loopback, unless we give one
     "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",  # or `uv run` uploads the working directory
     # Serve opens a port on every interface for each replica. Only the token guards it.
     "RAY_AUTH_MODE": "token",
@@ -59,12 +59,23 @@ _QUIET = {
     "RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD": 0,
     "RAY_SERVE_LOG_TO_STDERR": 0,
 }
+# Left alone, the head takes up to a minute to declare a node dead. These make it 3 to 9 s.
+QUICK_NODE_CHECKS = {
+    "RAY_health_check_initial_delay_ms": "0",
+    "RAY_health_check_period_ms": "1000",
+    "RAY_health_check_timeout_ms": "2000",
+    "RAY_health_check_failure_threshold": "3",
+}
 
 
-def apply() -> None:
-    """Ray reads these when it is imported, and its processes inherit them."""
+def apply(shared_token: str | None = None) -> None:
+    """Ray reads these when it is imported, and its processes inherit them.
+
+    `shared_token` is that of a cluster of several machines.
+    """
     for name in _FOREIGN:
         os.environ.pop(name, None)
-    os.environ.update(_PRIVATE, RAY_AUTH_TOKEN=secrets.token_hex(32))
-    for name, value in (_QUIET | ENGINE_ENVIRONMENT).items():
+    os.environ.update(_PRIVATE, RAY_AUTH_TOKEN=shared_token or secrets.token_hex(32))
+    defaults = _QUIET | ENGINE_ENVIRONMENT | (QUICK_NODE_CHECKS if shared_token else {})
+    for name, value in defaults.items():
         os.environ.setdefault(name, str(value))

@@ -9,7 +9,8 @@
 
 Each node has a veth pair to a bridge, on a private subnet with no route beyond it. The bridge has
 a namespace of its own, so this machine's network is never touched, and the namespaces have no
-names, so they end with their last process. Nodes share the file system and the process ids.
+names, so they end with their last process. Nodes share the process ids and the file system, except
+that one added with `own_disk` sees its own `node.disk` at `network.disk`, with its model cache.
 """
 
 import asyncio
@@ -27,16 +28,10 @@ import psutil
 import pytest
 
 from caravan.deploy.local.processes import is_running
+from caravan.deploy.local.settings import QUICK_NODE_CHECKS
 from tests.support.server import Server, wait_until
 
 RAY = str(Path(sys.executable).with_name("ray"))
-# Without these on its head, Ray takes up to a minute to declare a node dead.
-QUICK_NODE_CHECKS = {
-    "RAY_health_check_initial_delay_ms": "0",
-    "RAY_health_check_period_ms": "1000",
-    "RAY_health_check_timeout_ms": "2000",
-    "RAY_health_check_failure_threshold": "3",
-}
 _RAY_PORT = 6379
 _SUBNET = "10.213.0"
 
@@ -93,14 +88,37 @@ class _Namespace:
 
 
 class Node(_Namespace):
-    def __init__(self, switch, number, folder, environment):
-        super().__init__(switch.inside("unshare"))
+    def __init__(self, switch, number, folder, environment, own_disk):
+        super().__init__(switch.inside("unshare", *["--mount"] * own_disk))
+        self.disk = folder / f"disk{number}" if own_disk else None
         self.address = f"{_SUBNET}.{number}"
         self.ray_address = f"{self.address}:{_RAY_PORT}"
         self.environment = environment
         self._switch = switch
         self._port = f"node{number}"
         self._log = folder / f"{self._port}.log"
+
+    def inside(self, *command):
+        # Entering a mount namespace moves to its root folder.
+        with_disk = ["--mount", "env", "-C", os.getcwd()] if self.disk else []
+        return super().inside(*with_disk, *command)
+
+    def run(self, *command, env=None):
+        """Returns the ended process, with its output and errors together in `stdout`."""
+        return subprocess.run(
+            self.inside(*command),
+            env=self.environment | (env or {}),
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+            timeout=120,
+        )
+
+    def mount(self, folder, at, options="rw"):
+        for path in (folder, at):
+            path.mkdir(parents=True, exist_ok=True)
+        mounted = self.run("mount", "--bind", "-o", options, folder, at)
+        assert mounted.returncode == 0, mounted.stdout
 
     def plug_in(self):
         self._switch.ip(
@@ -119,7 +137,7 @@ class Node(_Namespace):
     @property
     def output(self):
         """Of everything that `start` has started."""
-        return self._log.read_text(errors="replace")
+        return self._log.read_text(errors="replace") if self._log.exists() else ""
 
     def start(self, *command, env=None, **popen_options):
         with self._log.open("ab") as log:
@@ -141,7 +159,7 @@ class Node(_Namespace):
             flags = (f"--port={_RAY_PORT}", "--include-dashboard=false", *flags)
             env = QUICK_NODE_CHECKS | (env or {})
         command = RAY, "start", "--block", f"--node-ip-address={self.address}"
-        before = self.output.count("Ray runtime started") if self._log.exists() else 0
+        before = self.output.count("Ray runtime started")
         process = self.start(*command, f"--object-store-memory={100 << 20}", *flags, env=env)
 
         def started():
@@ -170,6 +188,7 @@ class Network:
         with contextlib.ExitStack() as cleanup:
             # Short, for the sake of Ray's sockets.
             self.folder = Path(cleanup.enter_context(tempfile.TemporaryDirectory(dir="/tmp")))
+            self.disk = self.folder / "disk"
             self._nodes = []
             self.environment = _environment(self.folder)
             try:
@@ -191,11 +210,15 @@ class Network:
     def __exit__(self, *_):
         self._cleanup.close()
 
-    def add_node(self):
-        node = Node(self._switch, len(self._nodes) + 1, self.folder, self.environment.copy())
+    def add_node(self, own_disk=False):
+        number, environment = len(self._nodes) + 1, self.environment.copy()
+        node = Node(self._switch, number, self.folder, environment, own_disk)
         self._cleanup.callback(node.close)
         self._nodes.append(node)
         node.plug_in()
+        if own_disk:
+            node.mount(node.disk, self.disk)
+            environment["CARAVAN_CACHE"] = str(self.disk / "cache")
         return node
 
 

@@ -1,6 +1,7 @@
 """Runs `caravan serve`, or another command that serves, as a user would: in its own process."""
 
 import contextlib
+import itertools
 import json
 import signal
 import socket
@@ -13,14 +14,26 @@ from pathlib import Path
 import httpx
 import psutil
 
+from caravan.deploy.errors import UserError
+from caravan.deploy.local.ports import BLOCK_PORTS, Endpoint
 from caravan.deploy.local.processes import is_running, kill_tree
 
 CARAVAN = str(Path(sys.executable).with_name("caravan"))
+_BLOCKS = itertools.cycle(range(20_000, 30_000, BLOCK_PORTS))
 
 
 def free_port():
     with socket.create_server(("127.0.0.1", 0)) as probe:
         return probe.getsockname()[1]
+
+
+def free_block():
+    """An `Endpoint` on loopback for a node, below the ports that the kernel hands out."""
+    while True:
+        endpoint = Endpoint("127.0.0.1", next(_BLOCKS))
+        with contextlib.suppress(UserError):
+            endpoint.check_free()
+            return endpoint
 
 
 def wait_until(condition, timeout_s=120):

@@ -136,5 +136,5 @@ def test_a_second_one_runs_beside_it_and_drains_on_sigterm(server, small_model, 
 
 
 def test_the_terminal_shows_only_our_lines(server):
-    ours = ("Loading ", "Serving at ", "Try: ", "target-", "router-")
+    ours = ("Loading ", "Serving at ", "Dashboard: ", "Try: ", "target-", "router-")
     assert [line for line in server.output.splitlines() if not line.startswith(ours)] == []

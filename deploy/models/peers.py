@@ -1,0 +1,161 @@
+"""Gets a file from the other nodes of a Ray cluster.
+
+The bytes travel through Ray, so they need no port of their own and the cluster's token guards
+them. Ray's key-value store lists who has what.
+"""
+
+import contextlib
+import json
+import logging
+import random
+from collections import deque
+from collections.abc import Callable, Iterator
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import ray
+from ray.exceptions import RayError, RayTaskError
+from ray.experimental import internal_kv
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+from caravan.deploy.errors import UserError
+from caravan.deploy.models.copies import Contents, Copy, File, sha256_of
+
+_CHUNK_BYTES = 16 << 20
+_CHUNKS_IN_FLIGHT = 3
+_START_TIMEOUT_S = 60
+_CHUNK_TIMEOUT_S = 120
+_HEAD = "node:__internal_head__"
+
+# Finds a file on the node that calls it, downloading nothing. Raises UserError if it is not there.
+Locate = Callable[[], Path]
+
+logger = logging.getLogger(__name__)
+
+
+class _Holder:
+    """Runs on the node that is asked, for as long as it is being asked."""
+
+    def ready(self) -> None:
+        pass
+
+    def describe(self, locate: Locate) -> Contents:
+        path = locate()
+        self._folder = path.parent
+        return Contents.of(path, _digest)
+
+    def read(self, name: str, offset: int) -> bytes:
+        with (self._folder / name).open("rb") as file:
+            file.seek(offset)
+            return file.read(_CHUNK_BYTES)
+
+
+def claim(source: str) -> None:
+    """From now on `source` means this node's file, whatever another node has at that path."""
+    _put(["origin", source, None], _this_node())
+
+
+class Peers:
+    """The nodes that may have `source`."""
+
+    def __init__(self, source: str, revision: str | None, locate: Locate) -> None:
+        self._source, self._locate = source, locate
+        self._key = [source, revision]
+        self._contents: Contents | None = None
+        self.failure: str | None = None  # why a node that has it could not hand it over
+
+    def find(self) -> Path | None:
+        """The file on this node, copied here if need be."""
+        origin = _get(["origin", *self._key])
+        if origin in (None, _this_node()) and (path := self._own()):
+            return path
+        nodes = {node["NodeID"]: node for node in ray.nodes() if node["Alive"]}  # type: ignore[no-untyped-call]
+        for node, locate in self._candidates(origin, nodes):
+            if path := self._ask(node, nodes[node]["NodeManagerAddress"], locate):
+                self.note(path, original=False)
+                return path
+        # What this node has under that name is known to differ, if anyone has described it.
+        return None if self._contents else self._own()
+
+    def note(self, path: Path, *, original: bool = True) -> None:
+        _put(["holder", *self._key, _this_node()], [str(path), original])
+
+    def _own(self) -> Path | None:
+        try:
+            path = self._locate()
+        except UserError:
+            return None
+        self.note(path)
+        return path
+
+    def _candidates(self, origin: str | None, nodes: dict[str, Any]) -> list[tuple[str, Locate]]:
+        """The first to answer says what the file is, so originals come before their copies."""
+        head = next((id for id, node in nodes.items() if _HEAD in node["Resources"]), None)
+        first = origin if origin in nodes else head
+        notes = [(id, note) for id in nodes if (note := _get(["holder", *self._key, id]))]
+        random.shuffle(notes)
+        notes.sort(key=lambda entry: not entry[1][1])
+        holders = [(id, partial(Path, path)) for id, (path, _) in notes]
+        return [*([(first, self._locate)] if first and first != _this_node() else []), *holders]
+
+    def _ask(self, node: str, address: str, locate: Locate) -> Path | None:
+        with _holder_on(node) as holder:
+            try:
+                ray.get(holder.ready.remote(), timeout=_START_TIMEOUT_S)
+                contents: Contents = ray.get(holder.describe.remote(locate))
+            except RayError:  # it has no such file, or has gone
+                return None
+            self._contents = self._contents or contents
+            if contents.files != self._contents.files:
+                return None
+            copy = Copy(self._source, self._contents, _digest)
+            try:
+                return copy.find() or copy.make(partial(_read, holder, address))
+            except (RayError, UserError) as error:
+                cause = error.cause if isinstance(error, RayTaskError) else error
+                reason = str(cause).strip().partition("\n")[0]
+                self.failure = f"cannot copy {self._source} from {address}: {reason}"
+                return None
+
+
+@contextlib.contextmanager
+def _holder_on(node: str) -> Iterator[Any]:
+    there = NodeAffinitySchedulingStrategy(node, soft=False)
+    holder: Any = ray.remote(_Holder).options(num_cpus=0, scheduling_strategy=there).remote()
+    try:
+        yield holder
+    finally:
+        ray.kill(holder)
+
+
+def _read(holder: Any, address: str, file: File, start: int) -> Iterator[bytes]:
+    logger.info("Copying %s (%s MB) from %s", file.name, f"{file.size_bytes / 1e6:,.0f}", address)
+    asked: deque[Any] = deque()
+    for offset in range(start, file.size_bytes, _CHUNK_BYTES):
+        asked.append(holder.read.remote(file.name, offset))
+        if len(asked) == _CHUNKS_IN_FLIGHT:
+            yield ray.get(asked.popleft(), timeout=_CHUNK_TIMEOUT_S)
+    while asked:
+        yield ray.get(asked.popleft(), timeout=_CHUNK_TIMEOUT_S)
+
+
+def _digest(path: Path) -> str:
+    """Reading a large model takes a minute, so a node does it once for each version of it."""
+    status = path.stat()
+    key = ["digest", _this_node(), str(path), status.st_size, status.st_mtime_ns]
+    if (digest := _get(key)) is None:
+        _put(key, digest := sha256_of(path))
+    return str(digest)
+
+
+def _this_node() -> str:
+    return str(ray.get_runtime_context().get_node_id())
+
+
+def _get(key: list[Any]) -> Any:
+    return json.loads(internal_kv._internal_kv_get(json.dumps(key), namespace="caravan") or "null")
+
+
+def _put(key: list[Any], value: object) -> None:
+    internal_kv._internal_kv_put(json.dumps(key), json.dumps(value), namespace="caravan")

@@ -4,9 +4,11 @@ import re
 from collections.abc import Iterable
 from pathlib import PurePosixPath
 
+from caravan.actors.llama.gguf_file import shard_names
 from caravan.deploy.errors import UserError
 
-_SHARD = re.compile(r"(.*)-\d{5}-of-(\d{5})(\.gguf)", re.IGNORECASE)
+__all__ = ["canonical_quant", "choose_model", "models_by_label", "shard_names"]
+
 _QUANT = re.compile(
     r"(?<![A-Z0-9])(?:UD-)?(?:[IT]?Q\d(?:_[A-Z0-9]{1,3})+|BF16|FP?16|FP?32|(?:MX|NV)FP4(?:_MOE)?)"
     r"(?![A-Z0-9])"
@@ -15,15 +17,6 @@ _QUANT = re.compile(
 _COMPANION = re.compile(r"mmproj|(?:^|[.])imatrix\.gguf$|^mtp-", re.IGNORECASE)
 _PREFERRED = ("Q4_K_M", "Q4_K_S", "Q4_K_L", "Q4_K", "Q4_0")
 _BITS_BY_PREFERENCE = (4, 5, 6, 8, 3, 16, 2, 32, 1)
-
-
-def shard_names(name: str) -> list[str]:
-    """All files of the split model that `name` is part of, or else `name` alone."""
-    match = _SHARD.fullmatch(name)
-    if match is None or int(match[2]) == 0:
-        return [name]
-    stem, count, suffix = match.groups()
-    return [f"{stem}-{index:05d}-of-{count}{suffix}" for index in range(1, int(count) + 1)]
 
 
 def models_by_label(names: Iterable[str]) -> dict[str, str]:

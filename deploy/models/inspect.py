@@ -3,12 +3,14 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from gguf.constants import PoolingType
+from gguf.constants import GGML_QUANT_SIZES, PoolingType
 
+from caravan.actors.llama.errors import LoadError
+from caravan.actors.llama.gguf_file import GgufFile, Tensor, read_gguf, shard_paths
 from caravan.actors.specs import Task
 from caravan.deploy.errors import UserError
-from caravan.deploy.models.gguf_names import shard_names
-from caravan.deploy.models.header import Header, read_header
+
+_BLOCKS = {int(kind): sizes for kind, sizes in GGML_QUANT_SIZES.items()}
 
 
 @dataclass(frozen=True)
@@ -24,7 +26,7 @@ def inspect_model(path: Path) -> ModelInfo:
     headers = _read_shards(path)
     metadata = headers[0].metadata
     architecture = metadata.get("general.architecture")
-    tensor_names = frozenset[str]().union(*(header.tensor_names for header in headers))
+    tensor_names = frozenset[str]().union(*(header.tensors for header in headers))
     if architecture == "clip":
         raise UserError(f"{path} is a multimodal projector; name the language model's file instead")
     if metadata.get("general.type") == "adapter":
@@ -48,7 +50,7 @@ def inspect_model(path: Path) -> ModelInfo:
 
 def check_draft(target: Path, draft: Path) -> None:
     """Raise UserError unless a token id means the same text to both models."""
-    ours, theirs = (read_header(_shards(path)[0]).metadata for path in (target, draft))
+    ours, theirs = (_read_whole(shard_paths(path)[0]).metadata for path in (target, draft))
     tokens, drafted = (_unpadded(m.get("tokenizer.ggml.tokens", [])) for m in (ours, theirs))
     kind, draft_kind = (m.get("tokenizer.ggml.model") for m in (ours, theirs))
     if len(tokens) != len(drafted):
@@ -75,12 +77,29 @@ def _unpadded(tokens: list[bytes]) -> list[bytes]:
     return tokens[:length]
 
 
-def _shards(path: Path) -> list[Path]:
-    return [path.parent / name for name in shard_names(path.name)]
+def _read_whole(path: Path) -> GgufFile:
+    """One file's header, if the file is long enough to hold all of its tensors."""
+    try:
+        header = read_gguf(path)
+    except LoadError as error:
+        raise UserError(str(error)) from None
+    needed_bytes = max(map(_end_of, header.tensors.values()), default=0)
+    if header.size_bytes < needed_bytes:
+        raise UserError(
+            f"{path} is truncated: it has {header.size_bytes:,} of {needed_bytes:,} bytes; "
+            "download it again"
+        )
+    return header
 
 
-def _read_shards(path: Path) -> list[Header]:
-    headers = [read_header(shard) for shard in _shards(path)]
+def _end_of(tensor: Tensor) -> int:
+    # A type newer than the gguf package is left for llama.cpp to measure.
+    block_values, block_bytes = _BLOCKS.get(tensor.kind, (1, 0))
+    return tensor.offset + tensor.values // block_values * block_bytes
+
+
+def _read_shards(path: Path) -> list[GgufFile]:
+    headers = [_read_whole(shard) for shard in shard_paths(path)]
     count = headers[0].metadata.get("split.count") or len(headers)
     if count != len(headers):
         raise UserError(

@@ -1,63 +1,75 @@
-"""Reads a GGUF file's header. `gguf.GGUFReader` takes many seconds over a large vocabulary."""
+"""Reads a GGUF file's header, without llama.cpp. `gguf.GGUFReader` takes many seconds over one."""
 
 import math
 import mmap
+import re
 import struct
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from gguf.constants import GGML_QUANT_SIZES, GGUF_DEFAULT_ALIGNMENT, GGUFValueType
+from caravan.actors.llama.errors import LoadError
 
-from caravan.deploy.errors import UserError
-
-_STRING, _ARRAY = int(GGUFValueType.STRING), int(GGUFValueType.ARRAY)
+_STRING, _ARRAY = 8, 9
 _SCALAR_FORMATS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=True))
-_BLOCKS = {int(kind): sizes for kind, sizes in GGML_QUANT_SIZES.items()}
 _LENGTH = struct.Struct("<Q")
 _MAX_DIMENSIONS = 4
+_DEFAULT_ALIGNMENT = 32
+_SHARD = re.compile(r"(.*)-\d{5}-of-(\d{5})(\.gguf)", re.IGNORECASE)
+
+
+class Tensor(NamedTuple):
+    kind: int  # a ggml type
+    values: int
+    offset: int  # in the file
 
 
 @dataclass(frozen=True)
-class Header:
-    metadata: dict[str, Any]  # Strings inside arrays stay bytes.
-    tensor_names: frozenset[str]
+class GgufFile:
+    metadata: dict[str, Any]  # An array is a tuple of numbers, or a list of bytes.
+    tensors: dict[str, Tensor]
     size_bytes: int
 
 
-def read_header(path: Path) -> Header:
-    """Parse one file, and check that it is long enough to hold all of its tensors."""
+def read_gguf(path: Path) -> GgufFile:
     try:
         with path.open("rb") as file:
             _check_magic(path, file.read(8))
             with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
-                header, needed_bytes = _parse(_Cursor(data))
+                return _parse(_Cursor(data))
     except FileNotFoundError:
-        raise UserError(f"model file not found: {path}") from None
+        raise LoadError(f"model file not found: {path}") from None
     except OSError as error:
-        raise UserError(f"cannot read {path}: {error.strerror}") from None
+        raise LoadError(f"cannot read {path}: {error.strerror}") from None
     except (struct.error, OverflowError):
-        raise UserError(f"{path} is truncated inside its header; download it again") from None
+        raise LoadError(f"{path} is truncated inside its header; download it again") from None
     except ValueError as error:
-        raise UserError(f"{path} is damaged ({error}); download it again") from None
-    if header.size_bytes < needed_bytes:
-        raise UserError(
-            f"{path} is truncated: it has {header.size_bytes:,} of {needed_bytes:,} bytes; "
-            "download it again"
-        )
-    return header
+        raise LoadError(f"{path} is damaged ({error}); download it again") from None
+
+
+def shard_names(name: str) -> list[str]:
+    """All files of the split model that `name` is part of, or else `name` alone."""
+    match = _SHARD.fullmatch(name)
+    if match is None or int(match[2]) == 0:
+        return [name]
+    stem, count, suffix = match.groups()
+    return [f"{stem}-{index:05d}-of-{count}{suffix}" for index in range(1, int(count) + 1)]
+
+
+def shard_paths(path: Path) -> list[Path]:
+    return [path.parent / name for name in shard_names(path.name)]
 
 
 def _check_magic(path: Path, start: bytes) -> None:
     if not start:
-        raise UserError(f"{path} is empty, not a GGUF file")
+        raise LoadError(f"{path} is empty, not a GGUF file")
     if start == b"version ":
-        raise UserError(f"{path} is a Git LFS pointer, not a GGUF file; run `git lfs pull`")
+        raise LoadError(f"{path} is a Git LFS pointer, not a GGUF file; run `git lfs pull`")
     if not start.startswith(b"GGUF"):
-        raise UserError(f"{path} is not a GGUF file")
+        raise LoadError(f"{path} is not a GGUF file")
     (version,) = struct.unpack("<I", start[4:])
     if version not in (2, 3):
-        raise UserError(f"{path} has GGUF version {version}; llama.cpp reads versions 2 and 3")
+        raise LoadError(f"{path} has GGUF version {version}; llama.cpp reads versions 2 and 3")
 
 
 class _Cursor:
@@ -102,7 +114,7 @@ class _Cursor:
         return self.numbers(f"{count}{_SCALAR_FORMATS[kind]}")
 
 
-def _parse(cursor: _Cursor) -> tuple[Header, int]:
+def _parse(cursor: _Cursor) -> GgufFile:
     n_tensors, n_keys = cursor.numbers("QQ")
     metadata: dict[str, Any] = {}
     for _ in range(n_keys):
@@ -111,21 +123,18 @@ def _parse(cursor: _Cursor) -> tuple[Header, int]:
             raise ValueError("a metadata key is empty")
         metadata[key] = cursor.value()
 
-    names: set[str] = set()
-    data_bytes = 0
+    tensors: dict[str, Tensor] = {}
     for _ in range(n_tensors):
         name = cursor.text()
         (n_dimensions,) = cursor.numbers("I")
-        if name in names or n_dimensions > _MAX_DIMENSIONS:
+        if name in tensors or n_dimensions > _MAX_DIMENSIONS:
             raise ValueError("its tensor table is invalid")
-        names.add(name)
         *shape, kind, offset = cursor.numbers(f"{n_dimensions}QIQ")
-        # A type newer than the gguf package is left for llama.cpp to measure.
-        block_items, block_bytes = _BLOCKS.get(kind, (1, 0))
-        data_bytes = max(data_bytes, offset + math.prod(shape) // block_items * block_bytes)
+        tensors[name] = Tensor(kind, math.prod(shape), offset)
 
-    alignment = metadata.get("general.alignment", GGUF_DEFAULT_ALIGNMENT)
+    alignment = metadata.get("general.alignment", _DEFAULT_ALIGNMENT)
     if not isinstance(alignment, int) or alignment < 1:
         raise ValueError("its alignment is invalid")
-    needed_bytes = cursor.offset + -cursor.offset % alignment + data_bytes if names else 0
-    return Header(metadata, frozenset(names), len(cursor.data)), needed_bytes
+    start = cursor.offset + -cursor.offset % alignment
+    placed = {name: one._replace(offset=start + one.offset) for name, one in tensors.items()}
+    return GgufFile(metadata, placed, len(cursor.data))

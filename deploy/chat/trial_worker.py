@@ -8,12 +8,14 @@ import resource
 import signal
 import sys
 import threading
+from functools import lru_cache
 from itertools import count, islice
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 
 # Far less than any thread of an engine has, so what compiles here cannot overflow there.
 _STACK_BYTES = 2**20
+_REMEMBERED_VOCABULARIES = 8
 
 
 class _ByteTokens:
@@ -36,6 +38,11 @@ class _ByteTokens:
         return [self._bytes[byte] for byte in text]
 
 
+@lru_cache(_REMEMBERED_VOCABULARIES)
+def _tokenizer(setup: str) -> LLTokenizer:
+    return LLTokenizer(TokenizerWrapper(_ByteTokens(*json.loads(setup))), slices=[])
+
+
 def _fault(tokenizer: LLTokenizer, grammar: str, max_forced_bytes: int) -> str:
     limits = LLParserLimits(verbose_errors=False)
     matcher = LLMatcher(tokenizer, grammar, log_level=0, limits=limits)
@@ -46,12 +53,12 @@ def _fault(tokenizer: LLTokenizer, grammar: str, max_forced_bytes: int) -> str:
 
 
 def _serve() -> None:
-    size, control, cpu_limit_s, max_forced_bytes = json.loads(sys.stdin.readline())
-    tokenizer = LLTokenizer(TokenizerWrapper(_ByteTokens(size, control)), slices=[])
     for line in sys.stdin:
+        setup, grammar, cpu_limit_s, max_forced_bytes = json.loads(line)
+        tokenizer = _tokenizer(setup)
         # The signal ends the process. Unlike the clock, CPU time is fair on a busy machine.
         signal.setitimer(signal.ITIMER_PROF, cpu_limit_s)
-        fault = _fault(tokenizer, json.loads(line), max_forced_bytes)
+        fault = _fault(tokenizer, grammar, max_forced_bytes)
         signal.setitimer(signal.ITIMER_PROF, 0)
         print(json.dumps(fault), flush=True)
 

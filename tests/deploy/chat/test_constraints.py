@@ -197,18 +197,19 @@ def test_a_bad_constraint_is_refused_by_name_and_the_next_one_is_served(kind, va
     assert allows(grammar_of("choice", [cause]), cause)
 
 
-def test_trials_run_side_by_side_and_outlive_a_killed_worker():
-    model = ChatModel(ADDED_TAGS, None)
-    before = set(psutil.Process().children())
+def test_all_models_share_the_trial_workers_and_one_stays():
+    models = [ChatModel(vocabulary, None) for vocabulary in (ADDED_TAGS, CONTROL_TAGS) * 2]
 
     def compile_number(number):
-        return allows(model.compile(Constraint("regex", str(number), "format")), str(number))
+        grammar = models[number % 4].compile(Constraint("regex", str(number), "format"))
+        return allows(grammar, str(number))
+
+    def is_worker(child):
+        return child.status() != psutil.STATUS_ZOMBIE and "trial_worker" in str(child.cmdline())
 
     with ThreadPoolExecutor(8) as pool:
         assert all(pool.map(compile_number, range(40)))
-    workers = set(psutil.Process().children()) - before
-    assert 1 <= len(workers) <= 4
-    for worker in workers:
-        worker.kill()
-    psutil.wait_procs(workers)
+    (worker,) = filter(is_worker, psutil.Process().children())
+    worker.kill()
+    worker.wait()
     assert compile_number(40)

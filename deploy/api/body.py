@@ -17,6 +17,7 @@ _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{},'))
 _DEPTH_CHANGE = np.zeros(256, np.int8)
 _DEPTH_CHANGE[list(b"[{")] = 1
 _DEPTH_CHANGE[list(b"]}")] = -1
+_COMPRESSIONS = ("br", "deflate", "gzip", "zstd")
 _KEY = re.compile(rb'"(\w{1,64})"\s*:')
 
 
@@ -25,6 +26,8 @@ class Body(msgspec.Struct, kw_only=True):
 
     # Other servers' fields that would change the answer, each with its harmless values.
     refused: ClassVar[dict[str, tuple[Any, ...]]] = {}
+    # Other routes' names for one of this route's fields.
+    synonyms: ClassVar[dict[str, str]] = {}
 
     model: str = ""
 
@@ -33,6 +36,8 @@ B = TypeVar("B", bound=Body)
 
 
 async def read_bytes(request: Request) -> bytes:
+    if request.headers.get("content-encoding", "").lower() in _COMPRESSIONS:
+        raise ApiError("A compressed body is not supported", "Content-Encoding", status=415)
     declared = request.headers.get("content-length", "")
     size = int(declared) if declared.isdecimal() and len(declared) < 20 else 0
     chunks: list[bytes] = []
@@ -55,6 +60,9 @@ def parse(data: bytes, kind: type[B]) -> B:
     for name in kind.refused.keys() & fields.keys():
         if fields[name] not in kind.refused[name]:
             raise unsupported(name)
+    for synonym, name in kind.synonyms.items():
+        if synonym in fields and synonym not in kind.__struct_fields__:
+            fields.setdefault(name, fields[synonym])
     return convert(fields, kind)
 
 

@@ -9,13 +9,13 @@ from caravan.deploy.api.errors import ApiError, Json
 from caravan.deploy.api.fill_in import fill_in_prompt
 from caravan.deploy.api.generation import Generation
 from caravan.deploy.api.job import Job, TopLogprobs
+from caravan.deploy.api.lengths import longest_first, refuse_huge
 from caravan.deploy.api.logprobs import completion_logprobs, prompt_logprobs
 from caravan.deploy.api.openai import OpenAIBody, OpenAIReply
 from caravan.deploy.api.prompts import (
     Prompts,
-    check_tokens,
     encode_prompt,
-    refuse_huge,
+    encode_prompts,
     split_prompts,
 )
 from caravan.deploy.api.served import ServedModel
@@ -39,10 +39,8 @@ def plan(body: CompletionBody, model: ServedModel, context_tokens: int) -> Job:
     if body.suffix:
         prompts = _around_suffix(body, model, context_tokens)
     else:
-        prompts = [
-            encode_prompt(model.vocabulary, prompt, context_tokens, "prompt")
-            for prompt in split_prompts(body.prompt, "prompt")
-        ]
+        given = split_prompts(body.prompt, "prompt", body.n)
+        prompts = encode_prompts(model.vocabulary, given, context_tokens, "prompt")
     return Job(
         model=model,
         body=body,
@@ -75,17 +73,20 @@ def _around_suffix(
 ) -> list[list[int]]:
     if body.echo:
         raise ApiError("cannot be combined with suffix", "echo")
-    vocabulary, prompts = model.vocabulary, []
+    vocabulary = model.vocabulary
     refuse_huge(vocabulary, body.suffix, context_tokens, "suffix")
-    # An empty prompt is a cursor at the top of a file.
-    for prefix in [""] if body.prompt == "" else split_prompts(body.prompt, "prompt"):
+    suffix = vocabulary.tokenize(body.suffix)
+
+    def encode(_: int, prefix: str | list[int]) -> list[int]:
         if isinstance(prefix, str):
             refuse_huge(vocabulary, prefix, context_tokens, "prompt")
             prefix = vocabulary.tokenize(prefix)
-        check_tokens(vocabulary, prefix, "prompt")
-        prompt = fill_in_prompt(vocabulary, prefix, body.suffix, "suffix")
-        prompts.append(encode_prompt(vocabulary, prompt, context_tokens, "prompt"))
-    return prompts
+        prompt = fill_in_prompt(vocabulary, prefix, suffix, "suffix")
+        return encode_prompt(vocabulary, prompt, context_tokens, "prompt")
+
+    # An empty prompt is a cursor at the top of a file.
+    prefixes = [""] if body.prompt == "" else split_prompts(body.prompt, "prompt", body.n)
+    return longest_first(prefixes, encode)
 
 
 class CompletionReply(OpenAIReply):

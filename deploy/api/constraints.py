@@ -1,6 +1,6 @@
 """The many spellings of structured output, read into one `Constraint`."""
 
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 import msgspec
 from msgspec import Struct
@@ -42,6 +42,12 @@ class StructuredOutputs(Struct):
 
 
 class ConstrainedBody(GenerationBody, kw_only=True):
+    synonyms: ClassVar[dict[str, str]] = {
+        "max_completion_tokens": "max_tokens",
+        "n_predict": "max_tokens",
+        "n_cmpl": "n",
+    }
+
     response_format: Format | None = None
     json_schema: Json | None = None
     grammar: str = ""
@@ -78,6 +84,17 @@ class ConstrainedBody(GenerationBody, kw_only=True):
         if len(given) > 1:
             raise ApiError(f"cannot be combined with {given[1].field}", given[0].field)
         return given[0] if given else None
+
+
+# For the routes that have one choice, and a spelling of their own for structured output.
+ONLY_ELSEWHERE: dict[str, tuple[Any, ...]] = {
+    **dict.fromkeys(
+        set(ConstrainedBody.__struct_fields__) - set(GenerationBody.__struct_fields__), ()
+    ),
+    "grammar": ("",),
+    "response_format": ({"type": "text"},),
+    "n": (1,),
+}
 
 
 def _schema(value: Json | str, field: str) -> Json:

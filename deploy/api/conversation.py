@@ -1,15 +1,19 @@
 """What the three chat APIs share: a conversation in, reasoning, text and calls out."""
 
 import re
+from dataclasses import replace
 from typing import Annotated, Any, Literal
 
 import msgspec
 from msgspec import Meta, Struct
 
 from caravan.deploy.api import limits
-from caravan.deploy.api.errors import ApiError, Json, unsupported
-from caravan.deploy.api.prompts import check_countable, refuse_huge
+from caravan.deploy.api.errors import ApiError, Json, TooLongError, unsupported
+from caravan.deploy.api.job import GenerationBody, Job
+from caravan.deploy.api.lengths import refuse_huge
+from caravan.deploy.api.prompts import check_countable
 from caravan.deploy.api.served import ServedModel
+from caravan.deploy.chat.formats import without_thinking
 from caravan.deploy.chat.model import ChatError, ChatRequest, PreparedChat
 
 SomeMessages = Meta(min_length=1, max_length=limits.MESSAGES)
@@ -20,7 +24,9 @@ Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 # Claude Code begins its system prompt with this line, and changes it with every request.
 _BILLING_LINE = re.compile(r"^x-anthropic-billing-header:.*\n*", re.MULTILINE)
 _TEXT_PARTS = ("text", "input_text", "output_text", "summary_text", "reasoning_text")
-_ALWAYS_RENDERED_CHARS = 1_000_000
+# Below these, rendering is quick. Some templates take time in the square of the messages.
+_ALWAYS_RENDERED_CHARS = 500_000
+_ALWAYS_RENDERED_MESSAGES = 500
 _MAYBE_SHOWN = ("reasoning_content", "name", "tool_call_id")
 
 
@@ -32,6 +38,7 @@ class Part(Struct):
 
 class Thinking(Struct):
     type: Literal["enabled", "adaptive", "between_tools", "disabled"]
+    budget_tokens: Annotated[int, Meta(ge=0)] | None = None
 
 
 def flatten(content: str | list[Part] | None, field: str) -> str:
@@ -50,10 +57,22 @@ def text_of_part(part: Part, field: str) -> str:
     return part.text
 
 
+def required(value: str | None, field: str) -> str:
+    if not value:
+        raise ApiError("this field is required", field)
+    return value
+
+
 def text_message(role: str, text: str | None) -> Json:
     if role not in ("system", "developer"):
         return {"role": role, "content": text}
     return {"role": "system", "content": _BILLING_LINE.sub("", text or "")}
+
+
+def tool_result(call_id: str | None, content: str | list[Part] | Json | None, field: str) -> Json:
+    if isinstance(content, dict):
+        raise ApiError("must be text or a list of parts", field)
+    return {"role": "tool", "content": flatten(content, field), "tool_call_id": call_id}
 
 
 def tool_call(call_id: str, name: str, arguments: str | Json) -> Json:
@@ -83,6 +102,38 @@ def thinking_kwargs(effort: str | None, thinking: Thinking | None = None) -> dic
     return kwargs
 
 
+def thinking_budget(thinking: Thinking | None, max_tokens: int | None) -> int | None:
+    """A budget costs a grammar, so one that `max_tokens` enforces already is left out.
+
+    Claude Code asks for one token less than `max_tokens`, and the opening tag takes that one.
+    """
+    budget = thinking.budget_tokens if thinking else None
+    if budget is not None and max_tokens is not None and 0 <= max_tokens <= budget + 1:
+        return None
+    return budget
+
+
+def plan_chat(
+    body: GenerationBody,
+    model: ServedModel,
+    context_tokens: int,
+    request: ChatRequest,
+    field: str,
+    **options: Any,
+) -> Job:
+    """`options` are further fields of the job."""
+    chat = prepare(model, request, context_tokens, field)
+    return Job(
+        model=model,
+        body=body,
+        prompts=[chat.prompt],
+        prompt_field=field,
+        grammar=chat.grammar,
+        chat=chat,
+        **options,
+    )
+
+
 def prepare(
     model: ServedModel, request: ChatRequest, context_tokens: int | None, field: str
 ) -> PreparedChat:
@@ -95,23 +146,34 @@ def prepare(
         else:
             refuse_huge(model.vocabulary, text, context_tokens, field)
 
-    if len(shown := _always_shown(request)) > _ALWAYS_RENDERED_CHARS:
+    def check_prompt(prompt: list[int]) -> None:
+        if context_tokens is not None and len(prompt) > context_tokens:
+            raise TooLongError(len(prompt), context_tokens, field)
+
+    if (request.thinking_budget_tokens or 0) >= (context_tokens or 0):
+        request = replace(request, thinking_budget_tokens=None)  # no reply is that long
+    shown = _always_shown(request)
+    if len(shown) > _ALWAYS_RENDERED_CHARS or len(request.messages) > _ALWAYS_RENDERED_MESSAGES:
         check(shown)
     # A template may drop these, earlier reasoning above all, so only its output tells what fits.
     check_countable(sum(len(m.get(k) or "") for m in request.messages for k in _MAYBE_SHOWN), field)
     check_countable(len(msgspec.json.encode(request.template_kwargs)), "chat_template_kwargs")
     try:
-        return model.chat.prepare(request, check)
+        return model.chat.prepare(request, check, check_prompt)
     except ChatError as error:
         raise ApiError(str(error), field if error.field == "messages" else error.field) from None
 
 
 def _always_shown(request: ChatRequest) -> str:
-    texts = [message["content"] or "" for message in request.messages]
-    if request.tools and request.tool_choice != "none":
-        texts.append(msgspec.json.encode(request.tools).decode())
+    texts = []
     for message in request.messages:
+        content = message["content"] or ""
+        texts.append(without_thinking(content) if message["role"] == "assistant" else content)
         texts += [call["function"]["arguments"] for call in message.get("tool_calls", ())]
+    if request.tools and request.tool_choice != "none":
+        tools = msgspec.json.encode(request.tools).decode()
+        if len(tools) > _ALWAYS_RENDERED_CHARS:  # a template may write fewer more tightly than JSON
+            texts.append(tools)
     return "".join(texts)
 
 

@@ -16,7 +16,7 @@ class ExtraFile(Struct):
 def fill_in_prompt(
     vocabulary: Vocabulary,
     prefix: list[int],
-    suffix: str,
+    suffix: list[int],
     field: str,
     extra: Sequence[ExtraFile] = (),
 ) -> list[int]:
@@ -30,7 +30,7 @@ def fill_in_prompt(
         fim["prefix"],
         *prefix,
         fim["suffix"],
-        *vocabulary.tokenize(suffix),
+        *suffix,
         fim["middle"],
     ]
 

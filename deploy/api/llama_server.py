@@ -7,18 +7,19 @@ from typing import Annotated, Any, ClassVar
 
 from msgspec import Meta
 
+from caravan.deploy.api import limits
 from caravan.deploy.api.choice import Choice, Update
 from caravan.deploy.api.completions import raw_grammar, text_of
 from caravan.deploy.api.constraints import ConstrainedBody
-from caravan.deploy.api.errors import Json
+from caravan.deploy.api.errors import ApiError, Json
 from caravan.deploy.api.fill_in import ExtraFile, fill_in_prompt
 from caravan.deploy.api.generation import Generation, Reply, event
 from caravan.deploy.api.job import Amount, Choices, Job, TopLogprobs
+from caravan.deploy.api.lengths import refuse_huge
 from caravan.deploy.api.logprobs import chat_logprobs
 from caravan.deploy.api.prompts import (
     Prompts,
-    encode_prompt,
-    refuse_huge,
+    encode_prompts,
     split_prompts,
 )
 from caravan.deploy.api.served import ServedModel
@@ -58,13 +59,12 @@ class InfillBody(LlamaBody, kw_only=True):
 
 
 def plan_completion(body: LlamaCompletionBody, model: ServedModel, context_tokens: int) -> Job:
-    encode = partial(encode_prompt, model.vocabulary, context_tokens=context_tokens, field="prompt")
     given = body.prompt
     if isinstance(given, list) and {type(part) for part in given} == {str, int}:
         given = list(_joined(given, model, context_tokens))
-    return _job(
-        body, model, [encode(prompt) for prompt in split_prompts(given, "prompt")], "prompt"
-    )
+    prompts = split_prompts(given, "prompt", body.n_cmpl or body.n)
+    encoded = encode_prompts(model.vocabulary, prompts, context_tokens, "prompt")
+    return _job(body, model, encoded, "prompt")
 
 
 def plan_infill(body: InfillBody, model: ServedModel, context_tokens: int) -> Job:
@@ -73,7 +73,9 @@ def plan_infill(body: InfillBody, model: ServedModel, context_tokens: int) -> Jo
     texts += [(file.filename or "") + file.text for file in extra]
     refuse_huge(vocabulary, "".join(texts), context_tokens, "input_prefix")
     prefix = vocabulary.tokenize(body.input_prefix) + vocabulary.tokenize(body.prompt)
-    prompt = fill_in_prompt(vocabulary, prefix, body.input_suffix, "model", extra)
+    prompt = fill_in_prompt(
+        vocabulary, prefix, vocabulary.tokenize(body.input_suffix), "model", extra
+    )
     return _job(body, model, [prompt], "input_prefix")
 
 
@@ -82,9 +84,10 @@ def _joined(
 ) -> list[int]:
     """Texts among token ids are parts of one prompt."""
     vocabulary = model.vocabulary
-    refuse_huge(
-        vocabulary, "".join(p for p in parts if isinstance(p, str)), context_tokens, "prompt"
-    )
+    texts = [part for part in parts if isinstance(part, str)]
+    if len(texts) > limits.SEQUENCES:
+        raise ApiError(f"{len(texts)} texts are over the limit of {limits.SEQUENCES}", "prompt")
+    refuse_huge(vocabulary, "".join(texts), context_tokens, "prompt")
     tokens: list[int] = []
     for i, part in enumerate(parts):
         if isinstance(part, str):

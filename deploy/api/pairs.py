@@ -1,7 +1,8 @@
 """A query and a document as the one prompt that a reranker scores."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import partial
 
 from caravan.actors.llama.vocabulary import Vocabulary
 from caravan.deploy.chat.tokens import PromptTokenizer
@@ -24,12 +25,13 @@ class PairEncoder:
         separator = [vocabulary.sep] if doubled and vocabulary.sep is not None else []
         self._between = self._after + separator
 
-    def encode(self, query: str, documents: list[str]) -> list[list[int]]:
+    def encoder(self, query: str) -> Callable[[str], list[int]]:
+        """From a document to its prompt."""
         if self._tokenizer:
-            return [self._filled(self._tokenizer, query, document) for document in documents]
-        start = [*self._before, *self._vocabulary.tokenize(query), *self._between]
-        ends = (self._vocabulary.tokenize(text) + self._after for text in documents)
-        return [start + second_segment(end, self._metadata) for end in ends]
+            return partial(self._filled, self._tokenizer, query)
+        tokenize = self._vocabulary.tokenize
+        start = [*self._before, *tokenize(query), *self._between]
+        return lambda text: start + second_segment(tokenize(text) + self._after, self._metadata)
 
     def _filled(self, tokenizer: PromptTokenizer, query: str, document: str) -> list[int]:
         texts = tokenizer.protect({"query": query, "document": document}, "documents")

@@ -7,17 +7,15 @@ from msgspec import Meta
 from caravan.actors.llama.vocabulary import Vocabulary
 from caravan.deploy.api import limits
 from caravan.deploy.api.errors import ApiError, TooLongError
+from caravan.deploy.api.lengths import longest_first, refuse_huge
 
 Prompts = Annotated[
     str | list[str | int | list[int]],
     Meta(description="Text, a list of token ids, or a list of either."),
 ]
 
-_SLICE_CHARS = 32_768
-_ALWAYS_COUNTED_CHARS = 65_536
 
-
-def split_prompts(value: Prompts, field: str) -> list[str | list[int]]:
+def split_prompts(value: Prompts, field: str, n: int = 1) -> list[str | list[int]]:
     if not value:
         raise ApiError(f"{field}: must not be empty", field)
     if isinstance(value, str):
@@ -27,11 +25,26 @@ def split_prompts(value: Prompts, field: str) -> list[str | list[int]]:
         return [cast(list[int], value)]
     if ids:
         raise ApiError("token ids cannot be mixed with texts or lists", field)
-    if len(value) > limits.SEQUENCES:
-        raise ApiError(f"{len(value)} items are over the limit of {limits.SEQUENCES}", field)
+    if len(value) * n > limits.SEQUENCES:
+        items = f"{len(value)} items" + (" times n" if n > 1 else "")
+        raise ApiError(f"{items} are over the limit of {limits.SEQUENCES}", field)
     if not all(value):
         raise ApiError("no item may be empty", field)
     return cast(list[str | list[int]], value)
+
+
+def encode_prompts(
+    vocabulary: Vocabulary,
+    prompts: list[str | list[int]],
+    context_tokens: int,
+    field: str,
+    *,
+    parse_special: bool = True,
+) -> list[list[int]]:
+    def encode(_: int, prompt: str | list[int]) -> list[int]:
+        return encode_prompt(vocabulary, prompt, context_tokens, field, parse_special=parse_special)
+
+    return longest_first(prompts, encode)
 
 
 def encode_prompt(
@@ -66,14 +79,3 @@ def check_tokens(vocabulary: Vocabulary, tokens: list[int], field: str) -> None:
 def check_countable(chars: int, field: str) -> None:
     if chars > limits.TOKENIZED_CHARS:
         raise ApiError(f"is over the limit of {limits.TOKENIZED_CHARS} characters", field)
-
-
-def refuse_huge(vocabulary: Vocabulary, text: str, context_tokens: int, field: str) -> None:
-    """Megabytes take seconds to tokenise, so stop as soon as they plainly cannot fit."""
-    if len(text) <= max(_ALWAYS_COUNTED_CHARS, 2 * context_tokens):
-        return
-    tokens = 0
-    for end in range(_SLICE_CHARS, len(text), _SLICE_CHARS):
-        tokens += len(vocabulary.tokenize(text[end - _SLICE_CHARS : end], parse_special=True))
-        if tokens > 2 * context_tokens:
-            raise TooLongError(tokens * len(text) // end, context_tokens, field, exact=False)

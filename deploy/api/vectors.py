@@ -14,7 +14,8 @@ from caravan.deploy.api.body import Body
 from caravan.deploy.api.errors import ApiError, Json, TooLongError
 from caravan.deploy.api.generation import new_id
 from caravan.deploy.api.job import Priority
-from caravan.deploy.api.prompts import Prompts, encode_prompt, refuse_huge, split_prompts
+from caravan.deploy.api.lengths import longest_first, refuse_huge
+from caravan.deploy.api.prompts import Prompts, encode_prompts, split_prompts
 from caravan.deploy.api.service import Target
 from caravan.deploy.api.transport import VectorsResponse
 
@@ -51,10 +52,8 @@ class RerankBody(VectorsBody, kw_only=True):
 
 def embed(body: EmbeddingsBody, target: Target) -> Response:
     vocabulary = target.model.vocabulary
-    prompts = [
-        encode_prompt(vocabulary, text, target.context_tokens, "input", parse_special=False)
-        for text in split_prompts(body.input, "input")
-    ]
+    texts = split_prompts(body.input, "input")
+    prompts = encode_prompts(vocabulary, texts, target.context_tokens, "input", parse_special=False)
     if not all(prompts):
         raise ApiError("no item may be empty", "input")
 
@@ -74,13 +73,17 @@ def rerank(body: RerankBody, target: Target) -> Response:
     assert model.pairs is not None
     texts = [item if isinstance(item, str) else item.text for item in body.documents]
     refuse_huge(model.vocabulary, body.query, context_tokens, "query")
-    refuse_huge(model.vocabulary, max(texts, key=len), context_tokens, "documents")
     if (query_tokens := len(model.vocabulary.tokenize(body.query))) > context_tokens:
         raise TooLongError(query_tokens, context_tokens, "query")
-    prompts = model.pairs.encode(body.query, texts)
-    for i, prompt in enumerate(prompts):
-        if len(prompt) > context_tokens:
+    with_query = model.pairs.encoder(body.query)
+
+    def encode(i: int, text: str) -> list[int]:
+        refuse_huge(model.vocabulary, text, context_tokens, f"documents[{i}]")
+        if len(prompt := with_query(text)) > context_tokens:
             raise TooLongError(len(prompt), context_tokens, f"documents[{i}]")
+        return prompt
+
+    prompts = longest_first(texts, encode)
 
     def write(vectors: list[bytes]) -> Json:
         scores = [float(np.frombuffer(vector, np.float32)[0]) for vector in vectors]

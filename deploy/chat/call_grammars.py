@@ -16,6 +16,7 @@ from caravan.deploy.chat.schemas import part_of
 Tools = dict[str, Schema]
 
 _CALL_ID = "/[a-zA-Z0-9]{9}/"
+_ANY_XML_KEY = r"/<parameter=[^<>\n]+>\n/"
 _BARE_KEY = r"[A-Za-z0-9_.$-]+"
 
 
@@ -61,9 +62,11 @@ def qwen_xml(lark: Lark, tools: Tools, parallel: bool) -> str:
         for variant in _objects(root):
             parts = [quote(f"{name}>\n")]
             for key, (schema, required) in properties(variant).items():
-                value = either([_xml_value(lark, one, root) for one in alternatives(schema, root)])
-                parameter = " ".join([quote(f"<parameter={key}>\n"), lark.rule(value), quote("\n")])
+                parameter = _xml_parameter(lark, quote(f"<parameter={key}>\n"), schema, root)
                 parts.append(parameter if required else f"({parameter})?")
+            if not properties(variant) and variant.get("additionalProperties") is not False:
+                others = variant.get("additionalProperties", {})
+                parts.append(f"({_xml_parameter(lark, _ANY_XML_KEY, others, root)})*")
             calls.append(" ".join(parts))
     call = f"{either(calls)} " + lark.markup("</function>\n</tool_call>")
     return _series(lark, call, "\n<tool_call>\n<function=", parallel)
@@ -94,6 +97,11 @@ def _call_object(lark: Lark, tools: Tools, arguments_key: str) -> str:
 
 def _objects(root: Schema) -> list[Schema]:
     return [one for one in alternatives(root, root) if one.get("type") == "object"]
+
+
+def _xml_parameter(lark: Lark, opening: str, schema: Any, root: Schema) -> str:
+    value = either([_xml_value(lark, one, root) for one in alternatives(schema, root)])
+    return " ".join([opening, lark.rule(value), quote("\n")])
 
 
 def _xml_value(lark: Lark, schema: Schema, root: Schema) -> str:

@@ -6,10 +6,11 @@ from typing import Any
 
 from llguidance import gbnf_to_lark, regex_to_lark
 
+from caravan.deploy.chat.lark_regex import regex_of
 from caravan.deploy.chat.request import ChatError, Constraint
 from caravan.deploy.chat.schemas import for_generation, json_grammar
 
-__all__ = ["Constraint", "check_size", "lark_of"]
+__all__ = ["Constraint", "check_size", "lark_of", "pattern_of"]
 
 MAX_SCHEMA_CHARACTERS = 500_000  # also for a list of choices, and for all constrained tools
 MAX_GRAMMAR_CHARACTERS = 100_000  # also for a regular expression
@@ -41,6 +42,15 @@ def lark_of(constraint: Constraint) -> str:
             text = value.removeprefix("\ufeff").replace("\r\n", "\n")
             return text if gbnf_to_lark.is_lark_syntax(text) else _from_gbnf(text, field)
     raise ChatError(f"{field} must be {_EXPECTED[constraint.kind]}", field)
+
+
+def pattern_of(constraint: Constraint) -> str:
+    """A regular expression or a Lark grammar as the `pattern` of a string in a schema."""
+    text = constraint.value
+    check_size(text, constraint.field)
+    if constraint.kind == "grammar":
+        text = regex_of(text.removeprefix("\ufeff"))
+    return f"^(?:{text})$"
 
 
 def check_size(value: Any, field: str) -> None:

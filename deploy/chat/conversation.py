@@ -40,9 +40,20 @@ def fitted(messages: list[Message], tools: Sequence[Tool], dialect: Dialect) -> 
         messages = as_plain_text(messages, tools)
     elif not dialect.several_calls:
         messages = _one_call_each(messages)
+    result = _in_turn(messages, dialect, keep_first=dialect.first_system)
+    if (
+        dialect.format.is_native
+        and not dialect.system_after_result
+        and result[-1]["role"] != "user"
+    ):
+        # Such a template writes the system message into a final user message, or nowhere.
+        return _in_turn(messages, dialect, keep_first=False)
+    return result
+
+
+def _in_turn(messages: list[Message], dialect: Dialect, keep_first: bool) -> list[Message]:
     if not dialect.later_system:
-        is_lost = messages[-1]["role"] == "tool" and not dialect.system_after_result
-        messages = _fold_system(messages, keep_first=dialect.first_system and not is_lost)
+        messages = _fold_system(messages, keep_first)
     return _alternating(messages) if dialect.alternates else messages
 
 
@@ -50,7 +61,7 @@ def _add_reasoning(message: Message, reasoning: str, dialect: Dialect) -> None:
     if "tool_calls" in message and dialect.format.calls_exclude_content:
         reasoning = "\n\n".join(filter(None, [reasoning, message["content"]]))
         message["content"] = ""
-    if reasoning:
+    if reasoning or dialect.needs_reasoning:
         message["reasoning_content"] = message["thinking"] = reasoning  # gpt-oss reads the second
 
 

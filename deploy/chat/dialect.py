@@ -8,6 +8,7 @@ from caravan.deploy.chat import formats
 from caravan.deploy.chat.request import ChatError, Message
 from caravan.deploy.chat.template import Template
 
+_EFFORTS = ("minimal", "low", "medium", "high", "xhigh", "max")
 _TOOLS = [
     {
         "type": "function",
@@ -34,6 +35,8 @@ class Dialect:
     later_system: bool  # it shows a later one, where it stands
     alternates: bool  # it refuses two user messages in a row
     several_calls: bool  # it shows more than one call in a message
+    needs_reasoning: bool  # it refuses an earlier answer that has not even an empty one
+    efforts: dict[str, str]  # for each reasoning effort that it refuses, the nearest that it takes
 
 
 def probe(template: Template) -> Dialect:
@@ -55,7 +58,24 @@ def probe(template: Template) -> Dialect:
         later_system=first_system and -1 not in positions and positions == sorted(positions),
         alternates=not _render(template, [user, again]),
         several_calls="probe_value_0" in several and "probe_value_1" in several,
+        needs_reasoning=not _render(template, [user, answer, again])
+        and bool(_render(template, [user, answer | {"reasoning_content": ""}, again])),
+        efforts=_efforts(template, user),
     )
+
+
+def _efforts(template: Template, user: Message) -> dict[str, str]:
+    """Agents send an effort unasked, from a longer scale than most templates have."""
+    taken = [
+        level
+        for level, effort in enumerate(_EFFORTS)
+        if _render(template, [user], reasoning_effort=effort, enable_thinking=True, thinking=True)
+    ]
+    return {
+        effort: _EFFORTS[min(reversed(taken), key=lambda other: abs(other - level))]
+        for level, effort in enumerate(_EFFORTS)
+        if taken and level not in taken
+    }
 
 
 def _format(template: Template, user: Message) -> formats.Format:

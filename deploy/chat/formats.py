@@ -119,3 +119,10 @@ def think_tags(template_source: str) -> ThinkTags | None:
         if closes or tags.open in template_source:
             return tags
     return None
+
+
+def without_thinking(content: str) -> str:
+    """What is left of an earlier answer in a template that cuts its thinking out."""
+    for tags in _THINK_TAGS:
+        content = content.rpartition(tags.close)[2]
+    return content

@@ -74,6 +74,24 @@ class Lark:
         limits.append(f"~({ANY_TEXT} {quote(marker)} {ANY_TEXT})")
         return self.rule(f"{self._terminal(' & '.join(limits))} {quote(lead + marker)}", "[lazy]")
 
+    def tokens_through(self, marker: str, most_tokens: int) -> str:
+        """Any text up to and including `marker`, which is forced after `most_tokens`."""
+        if marker in self._tokenizer.control:
+            return f"{self.rule(ANY_TEXT, f'[max_tokens={most_tokens}]')} {self.markup(marker)}"
+        unmarked = f"{ANY_TEXT} & ~({ANY_TEXT} {quote(marker)} {ANY_TEXT})"
+        options = [f"{self.rule(unmarked, f'[max_tokens={most_tokens}]')} {quote(marker)}"]
+        if most_tokens > 1:
+            # The last lexemes to run out count as matched, so this one must run out earlier.
+            attribute = f"[lazy,max_tokens={most_tokens - 1}]"
+            options.append(self.rule(f"{ANY_TEXT} {quote(marker)}", attribute))
+        return either(options)
+
+    def before_any_text(self, marker: str) -> str:
+        """A marker, after any blanks, that is not to be read as the beginning of free text."""
+        if len(self._tokenizer.split(marker)) > 1:
+            return self.markup(marker)
+        return self.rule(rf"/\s*/ {quote(marker)}", "[lazy]")
+
     def _terminal(self, body: str) -> str:
         name = self.new_name().upper()
         self.define(name, body)

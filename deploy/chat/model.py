@@ -9,17 +9,24 @@ from typing import TYPE_CHECKING, Any
 
 from caravan.cluster.text.calls.syntax import Layout, Start
 from caravan.cluster.text.replies import ReplyParser
-from caravan.deploy.chat.constraints import check_size, lark_of
+from caravan.deploy.chat.constraints import check_size, lark_of, pattern_of
 from caravan.deploy.chat.conversation import fitted, normalised
 from caravan.deploy.chat.dialect import Dialect, probe
 from caravan.deploy.chat.formats import UNRECOGNISED
 from caravan.deploy.chat.lark import Lark
 from caravan.deploy.chat.prompt import RESERVED_VARIABLES, render_prompt
-from caravan.deploy.chat.reply_grammar import ReplyShape, reply_grammar
-from caravan.deploy.chat.request import ChatError, ChatRequest, Constraint, Named, PreparedChat
-from caravan.deploy.chat.schemas import for_arguments
+from caravan.deploy.chat.reply_grammar import ReplyShape, can_think, reply_grammar
+from caravan.deploy.chat.request import (
+    RAW_INPUT,
+    ChatError,
+    ChatRequest,
+    Constraint,
+    Named,
+    PreparedChat,
+)
+from caravan.deploy.chat.schemas import for_arguments, json_grammar
 from caravan.deploy.chat.template import CHATML, Template
-from caravan.deploy.chat.tokens import PromptTokenizer
+from caravan.deploy.chat.tokens import PromptTokenizer, unmarked
 from caravan.deploy.chat.tools import offered_tools
 from caravan.deploy.chat.trial import TOO_COMPLEX, GrammarTrials
 
@@ -63,9 +70,12 @@ class ChatModel:
             )
 
     def prepare(
-        self, request: ChatRequest, check_text: Callable[[str], None] | None = None
+        self,
+        request: ChatRequest,
+        check_text: Callable[[str], None] | None = None,
+        check_prompt: Callable[[list[int]], None] | None = None,
     ) -> PreparedChat:
-        """`check_text` sees the rendered prompt first, and may raise to spare the slow work."""
+        """The checks see the prompt as text and as tokens, and may raise to spare slow work."""
         _check(request)
         tools = offered_tools(request)
         uses_tools = tools or any(message.get("tool_calls") for message in request.messages)
@@ -75,6 +85,8 @@ class ChatModel:
             name: protect(value, "chat_template_kwargs")
             for name, value in request.template_kwargs.items()
         }
+        if isinstance(effort := variables.get("reasoning_effort"), str):
+            variables["reasoning_effort"] = dialect.efforts.get(effort, effort)
         shown = protect(tools, "tools")
         if shown and dialect.format.is_native:
             variables["tools"] = shown
@@ -83,12 +95,14 @@ class ChatModel:
             fitted(messages, shown, dialect), variables, dialect, request.continue_final_message
         )
         if check_text:
-            check_text(text)
-        schemas = {tool["function"]["name"]: tool["function"]["parameters"] for tool in tools}
-        grammar = self._grammar(request, dialect, start, schemas)
+            check_text(unmarked(text))
         prompt = self._tokenizer.tokenize(text)
         if not prompt:
             raise ChatError("the messages make an empty prompt", "messages")
+        if check_prompt:
+            check_prompt(prompt)
+        schemas = {tool["function"]["name"]: tool["function"]["parameters"] for tool in tools}
+        grammar = self._grammar(request, dialect, start, schemas)
         syntax = dialect.format.syntax if tools else None
         layout = Layout(start, dialect.tags, syntax, constrained=request.constraint is not None)
         read = partial(dialect.format.read, layout)
@@ -110,22 +124,31 @@ class ChatModel:
         choice = request.tool_choice
         functions = [tool["function"] for tool in request.tools or ()]
         strict = {function["name"] for function in functions if function.get("strict")}
-        shape = ReplyShape(start, schemas, request.parallel_tool_calls, "free")
+        inputs = {
+            name: self._input_schema(constraint)
+            for name, constraint in request.input_constraints.items()
+            if name in schemas
+        }
+        budget = request.thinking_budget_tokens if can_think(start, dialect) else None
+        shape = ReplyShape(start, schemas | inputs, request.parallel_tool_calls, "free", "", budget)
         if request.constraint:
             answer = self.compile(request.constraint)
             shape = replace(shape, answer="constrained", answer_grammar=answer)
         if isinstance(choice, Named):
-            only = {choice.name: schemas[choice.name]}
-            shape = ReplyShape(start, only, parallel=False, answer="forbidden")
+            only = {choice.name: shape.tools[choice.name]}
+            shape = replace(shape, tools=only, parallel=False, answer="forbidden")
         elif choice == "required":
             shape = replace(shape, answer="forbidden")
         elif not request.constraint and not strict & schemas.keys():
-            return None
+            if budget is None and not inputs:
+                return None
+            # Nobody asked for the other tools' schemas to be enforced.
+            shape = replace(shape, tools={name: {"type": "object"} for name in schemas} | inputs)
         field = request.constraint.field if request.constraint and not shape.tools else "tools"
         check_size(shape.tools, field)
         # A tool that is not strict is better called without its patterns, which may use
         # look-around, than not at all.
-        for patterns_of in (set(schemas), strict):
+        for patterns_of in (set(schemas), strict | inputs.keys()):
             try:
                 tools = {
                     name: for_arguments(schema, strict=name in strict, patterns=name in patterns_of)
@@ -139,6 +162,16 @@ class ChatModel:
                 if str(error) == TOO_COMPLEX or '"pattern"' not in json.dumps(shape.tools):
                     break
         raise refusal
+
+    def _input_schema(self, constraint: Constraint) -> dict[str, Any]:
+        if constraint.kind == "regex":
+            self.compile(constraint)  # alone, where a stray bracket has nothing to pair with
+        try:
+            text = {"type": "string", "pattern": pattern_of(constraint)}
+            self._trials.check(f"start: {json_grammar(text)}")
+        except (ValueError, RecursionError) as error:
+            raise _unenforceable(constraint.field, error) from None
+        return {"type": "object", "properties": {RAW_INPUT: text}, "required": [RAW_INPUT]}
 
     def _visible_tokens(self, dialect: Dialect, has_tools: bool) -> frozenset[int]:
         form = dialect.format

@@ -1,4 +1,4 @@
-"""The grammar of a whole reply: free thinking, then calls or a constrained answer."""
+"""The grammar of a whole reply: thinking, then calls or a constrained answer."""
 
 import json
 from dataclasses import dataclass
@@ -18,12 +18,13 @@ class ReplyShape:
     parallel: bool
     answer: Literal["forbidden", "free", "constrained"]
     answer_grammar: str = ""
+    thinking_budget_tokens: int | None = None
 
 
 def reply_grammar(shape: ReplyShape, dialect: Dialect, lark: Lark) -> str:
     form = dialect.format
     header = "" if shape.start == "answering" else lark.markup(form.answer_header)
-    thinking = _thinking(shape.start, dialect, lark)
+    thinking = _thinking(shape, dialect, lark)
     if shape.answer == "constrained" and not (thinking or header or shape.tools):
         return shape.answer_grammar
     options = []
@@ -52,9 +53,19 @@ def _text_then_call(form: Format, lark: Lark) -> str:
     return either(options)
 
 
-def _thinking(start: Start, dialect: Dialect, lark: Lark) -> str:
-    tags = dialect.tags
-    if tags is None or start in ("thought", "answering"):
+def can_think(start: Start, dialect: Dialect) -> bool:
+    return dialect.tags is not None and start in ("may_think", "thinking")
+
+
+def _thinking(shape: ReplyShape, dialect: Dialect, lark: Lark) -> str:
+    tags, budget = dialect.tags, shape.thinking_budget_tokens
+    if tags is None or not can_think(shape.start, dialect):
         return ""
-    rest = f"{lark.text_through(tags.close)} {lark.markup(tags.gap)}"
-    return rest if start == "thinking" else f"({lark.markup(tags.open)} {rest})?"
+    text = (
+        lark.text_through(tags.close) if budget is None else lark.tokens_through(tags.close, budget)
+    )
+    rest = f"{text} {lark.markup(tags.gap)}"
+    if shape.start == "thinking":
+        return rest
+    opening = lark.before_any_text(tags.open) if shape.answer == "free" else lark.markup(tags.open)
+    return f"({opening} {rest})?"

@@ -9,6 +9,8 @@ from caravan.cluster.text.replies import ReplyParser
 Message = dict[str, Any]
 Tool = dict[str, Any]
 
+RAW_INPUT = "input"
+
 
 class ChatError(Exception):
     """The request cannot be served, because of `field`."""
@@ -52,6 +54,9 @@ class ChatRequest:
     template_kwargs: Mapping[str, Any] = field(default_factory=dict)
     continue_final_message: bool = False
     constraint: Constraint | None = None
+    thinking_budget_tokens: int | None = None
+    # By tool, the regex or Lark grammar of its only argument, the string RAW_INPUT.
+    input_constraints: Mapping[str, Constraint] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)

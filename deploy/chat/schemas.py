@@ -39,9 +39,13 @@ def for_generation(schema: Schema) -> Schema:
     JSON Schema allows others by default, and a small model then invents them without end.
     """
     copy: Schema = json.loads(json.dumps(schema))
+    nodes = list(_subschemas(copy))
+    for node in nodes:
+        # Go and Pydantic write a keyword that they leave unset as null.
+        for keyword in [key for key, value in node.items() if value is None and key != "const"]:
+            del node[keyword]
     if _is_endless(copy):
         raise ValueError("it must contain itself, so no value of it ever ends")
-    nodes = list(_subschemas(copy))
     can_close = not any(map(_combines_objects, nodes))
     for node in nodes:
         if node.get("format") not in _FORMATS:

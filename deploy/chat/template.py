@@ -1,6 +1,7 @@
 """A model's chat template, run in a sandbox with what Hugging Face's templates expect."""
 
 import json
+import time
 from collections.abc import Mapping
 from datetime import datetime
 from typing import Any, NoReturn
@@ -9,10 +10,12 @@ from jinja2 import TemplateError, TemplateSyntaxError, nodes
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
+from jinja2.utils import Namespace
 
 from caravan.deploy.chat.request import ChatError
 from caravan.deploy.errors import UserError
 
+CPU_LIMIT_S = 10.0
 CHATML = (
     "{% for message in messages %}"
     "{{ '<|im_start|>' + message.role + '\\n' + message.content + '<|im_end|>\\n' }}"
@@ -25,7 +28,7 @@ class Template:
     def __init__(self, source: str, variables: Mapping[str, Any]) -> None:
         self.source = source.removeprefix("\ufeff")
         self._variables = variables
-        environment = ImmutableSandboxedEnvironment(
+        environment = _Sandbox(
             trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag]
         )
         environment.filters.update(tojson=_to_json, from_json=json.loads)
@@ -38,13 +41,26 @@ class Template:
             ) from None
 
     def render(self, variables: Mapping[str, Any]) -> str:
+        parts, deadline_s = [], time.thread_time() + CPU_LIMIT_S
         try:
-            return self._template.render({**self._variables, **variables})
+            for part in self._template.generate({**self._variables, **variables}):
+                parts.append(part)
+                if len(parts) % 64 == 0 and time.thread_time() > deadline_s:
+                    raise TemplateError(f"it takes over the limit of {CPU_LIMIT_S:g} s to render")
         # A template is a program run on the request's data: it can fail in any way.
         except Exception as error:
             cause = str(error)[:500].encode(errors="ignore").decode()
             message = f"the model's chat template refuses this conversation: {cause}"
             raise ChatError(message, "messages") from None
+        return "".join(parts)
+
+
+class _Sandbox(ImmutableSandboxedEnvironment):
+    def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:
+        # Templates keep their loops' state in namespaces, on which the general check is very slow.
+        if type(obj) is Namespace:
+            return not attr.startswith("_")
+        return super().is_safe_attribute(obj, attr, value)
 
 
 class _GenerationTag(Extension):

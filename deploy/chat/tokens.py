@@ -116,6 +116,10 @@ class PromptTokenizer:
         return tokens
 
 
+def unmarked(text: str) -> str:
+    return text.replace(_TYPED, "").replace(_SPLIT, "")
+
+
 def _starts(texts: Iterable[str]) -> re.Pattern[str]:
     """Matches the first character of each of `texts`, so that overlapping ones are all found."""
     branches = [f"{re.escape(first)}(?={longest_of(rests)})" for first, rests in by_first(texts)]

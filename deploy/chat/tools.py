@@ -71,6 +71,8 @@ def _complete(tool: Tool, field: str) -> Tool:
     if not isinstance(name, str) or not name or not NAME.fullmatch(name):
         raise ChatError(f"the name of {field} must be letters, digits and _ - . : /", field)
     parameters = function.get("parameters") or {}
+    if isinstance(parameters, dict):
+        parameters = {key: value for key, value in parameters.items() if value is not None}
     if not isinstance(parameters, dict) or parameters.get("type", "object") != "object":
         raise ChatError(f"the parameters of {field} must be the JSON schema of an object", field)
     if "type" not in parameters:

@@ -1,12 +1,13 @@
 """From a Messages request to a job."""
 
+from dataclasses import replace
 from typing import Annotated, Any, ClassVar, Literal
 
 from msgspec import Meta, Struct
 from starlette.responses import Response
 
 from caravan.deploy.api import conversation
-from caravan.deploy.api.constraints import Format
+from caravan.deploy.api.constraints import ONLY_ELSEWHERE, Format
 from caravan.deploy.api.conversation import Effort, Name, Part, Thinking
 from caravan.deploy.api.errors import ApiError, Json, unsupported
 from caravan.deploy.api.job import GenerationBody, Job, Stops
@@ -60,6 +61,7 @@ class OutputConfig(Struct):
 
 class CountTokensBody(GenerationBody, kw_only=True):
     refused: ClassVar[dict[str, tuple[Any, ...]]] = GenerationBody.refused | {
+        **ONLY_ELSEWHERE,
         "container": (),
         "mcp_servers": ([],),
     }
@@ -80,17 +82,10 @@ class MessagesBody(CountTokensBody, kw_only=True):
 
 
 def plan(body: MessagesBody, model: ServedModel, context_tokens: int) -> Job:
-    chat = conversation.prepare(model, _chat_request(body), context_tokens, "messages")
-    return Job(
-        model=model,
-        body=body,
-        prompts=[chat.prompt],
-        prompt_field="messages",
-        max_tokens=body.max_tokens,
-        grammar=chat.grammar,
-        chat=chat,
-        stops=body.stop_sequences or [],
-    )
+    budget = conversation.thinking_budget(body.thinking, body.max_tokens)
+    request = replace(_chat_request(body), thinking_budget_tokens=budget)
+    ends = {"max_tokens": body.max_tokens, "stops": body.stop_sequences or []}
+    return conversation.plan_chat(body, model, context_tokens, request, "messages", **ends)
 
 
 def count_tokens(body: CountTokensBody, target: Target) -> Response:
@@ -132,8 +127,7 @@ def _add_message(messages: list[Json], message: AnthropicMessage, field: str) ->
         if message.role == "assistant":
             conversation.add_assistant(messages, *_assistant_part(block, place))
         elif block.type == "tool_result":
-            result = conversation.text_message("tool", _result_text(block, f"{place}.content"))
-            messages.append(result | {"tool_call_id": block.tool_use_id})
+            messages.append(_result(block, f"{place}.content"))
         else:
             texts.append(conversation.text_of_part(block, place))
     if texts:
@@ -145,19 +139,21 @@ def _assistant_part(block: ContentBlock, field: str) -> tuple[str, str | Json]:
         return "reasoning_content", block.thinking or ""
     if block.type != "tool_use":
         return "content", conversation.text_of_part(block, field)
-    if not block.name:
-        raise ApiError("this field is required", f"{field}.name")
-    return "tool_calls", conversation.tool_call(block.id or "", block.name, block.input or {})
+    name = conversation.required(block.name, f"{field}.name")
+    return "tool_calls", conversation.tool_call(block.id or "", name, block.input or {})
 
 
-def _result_text(block: ContentBlock, field: str) -> str:
-    content = block.content or ""
-    if isinstance(content, dict):
-        raise ApiError("must be text or a list of blocks", field)
-    if not isinstance(content, str):
-        parts = [Part("text", p.tool_name) if p.type == "tool_reference" else p for p in content]
-        content = conversation.flatten(parts, field)
-    return f"Error: {content}" if block.is_error else content
+def _result(block: ContentBlock, field: str) -> Json:
+    content: str | list[Part] | Json | None
+    if isinstance(block.content, list):
+        content = [
+            Part("text", part.tool_name) if part.type == "tool_reference" else part
+            for part in block.content
+        ]
+    else:
+        content = block.content
+    result = conversation.tool_result(block.tool_use_id, content, field)
+    return result | {"content": f"Error: {result['content']}"} if block.is_error else result
 
 
 def _tools(tools: list[AnthropicTool]) -> list[Json]:
@@ -167,10 +163,9 @@ def _tools(tools: list[AnthropicTool]) -> list[Json]:
             continue
         if tool.type not in (None, "custom"):  # only Claude knows their schemas
             raise unsupported(f"tools[{i}].type", f"the tool {tool.type!r}")
-        if not tool.name:
-            raise ApiError("this field is required", f"tools[{i}].name")
+        name = conversation.required(tool.name, f"tools[{i}].name")
         functions.append(
-            conversation.function_tool(tool.name, tool.description, tool.input_schema, tool.strict)
+            conversation.function_tool(name, tool.description, tool.input_schema, tool.strict)
         )
     return functions
 

@@ -6,13 +6,13 @@ from typing import Annotated, Any, ClassVar, Literal
 from msgspec import Struct
 
 from caravan.deploy.api import conversation, limits
-from caravan.deploy.api.constraints import Format
+from caravan.deploy.api.constraints import ONLY_ELSEWHERE, Format
 from caravan.deploy.api.conversation import Effort, Part, add_assistant, flatten
 from caravan.deploy.api.errors import ApiError, Json, TooLongError, unsupported
 from caravan.deploy.api.job import Amount, GenerationBody, Job
 from caravan.deploy.api.responses.tools import Offered, ResponsesTool, by_flat_name, flat_name
 from caravan.deploy.api.served import ServedModel
-from caravan.deploy.chat.request import ChatRequest, Named, ToolChoice
+from caravan.deploy.chat.request import RAW_INPUT, ChatRequest, Named, ToolChoice
 
 _PACKED = "caravan:"
 # Items that tools of OpenAI's own left in a history, and those that only bring tools.
@@ -50,12 +50,16 @@ class TextOptions(Struct):
 
 class ResponsesBody(GenerationBody, kw_only=True):
     refused: ClassVar[dict[str, tuple[Any, ...]]] = GenerationBody.refused | {
+        **ONLY_ELSEWHERE,
         "background": (False,),
         "conversation": (),
         "previous_response_id": (),
         "prompt": (),
         "top_logprobs": (0,),
     }
+    synonyms: ClassVar[dict[str, str]] = dict.fromkeys(
+        ("max_completion_tokens", "max_tokens", "n_predict"), "max_output_tokens"
+    )
 
     input: str | Annotated[list[Item], conversation.SomeMessages]
     instructions: str | None = None
@@ -94,26 +98,25 @@ def plan(body: ResponsesBody, model: ServedModel, context_tokens: int) -> Job:
         raise unsupported("include", "message.output_text.logprobs")
     answer = body.text and body.text.format
     kwargs = conversation.thinking_kwargs(body.reasoning.effort if body.reasoning else None)
+    tools = body.offered()
     request = ChatRequest(
         messages=_messages(body),
-        tools=[offered.as_function(name) for name, offered in body.offered().items()],
+        tools=[offered.as_function(name) for name, offered in tools.items()],
         tool_choice=_tool_choice(body.tool_choice),
         parallel_tool_calls=body.parallel_tool_calls,
         template_kwargs=kwargs | (body.chat_template_kwargs or {}),
         constraint=answer.constraint("text.format") if answer else None,
+        input_constraints={
+            name: constraint
+            for name, offered in tools.items()
+            if (constraint := offered.input_constraint(name))
+        },
     )
     try:
-        chat = conversation.prepare(model, request, context_tokens, "input")
-        job = Job(
-            model=model,
-            body=body,
-            prompts=[chat.prompt],
-            prompt_field="input",
-            max_tokens=body.max_output_tokens,
-            grammar=chat.grammar,
-            chat=chat,
+        job = conversation.plan_chat(
+            body, model, context_tokens, request, "input", max_tokens=body.max_output_tokens
         )
-        job.room_after(chat.prompt, context_tokens)
+        job.room_after(job.prompts[0], context_tokens)
     except TooLongError as error:
         if body.truncation == "disabled":
             raise
@@ -151,18 +154,13 @@ def _add_item(messages: list[Json], item: Item, field: str) -> None:
             if text := _reasoning(item, field):
                 add_assistant(messages, "reasoning_content", text)
         case "function_call" | "custom_tool_call":
-            if not item.name:
-                raise ApiError("this field is required", f"{field}.name")
             custom = item.type == "custom_tool_call"
-            arguments = {"input": item.input or ""} if custom else item.arguments or {}
-            name = flat_name(item.namespace, item.name)
+            arguments = {RAW_INPUT: item.input or ""} if custom else item.arguments or {}
+            name = flat_name(item.namespace, conversation.required(item.name, f"{field}.name"))
             call = conversation.tool_call(item.call_id or "", name, arguments)
             add_assistant(messages, "tool_calls", call)
         case "function_call_output" | "custom_tool_call_output":
-            if isinstance(item.output, dict):
-                raise ApiError("must be text or a list of parts", f"{field}.output")
-            result = conversation.text_message("tool", flatten(item.output, f"{field}.output"))
-            messages.append(result | {"tool_call_id": item.call_id})
+            messages.append(conversation.tool_result(item.call_id, item.output, f"{field}.output"))
         case other if not other.endswith(_SKIPPED_ENDINGS):
             raise unsupported(f"{field}.type", f"an item of type {other!r}")
 

@@ -8,11 +8,12 @@ from msgspec import Struct
 
 from caravan.deploy.api.conversation import Name, function_tool
 from caravan.deploy.api.errors import ApiError, Json
+from caravan.deploy.chat.request import RAW_INPUT, Constraint
 
 _CUSTOM_PARAMETERS = {
     "type": "object",
-    "properties": {"input": {"type": "string", "description": "The tool's raw input."}},
-    "required": ["input"],
+    "properties": {RAW_INPUT: {"type": "string", "description": "The tool's raw input."}},
+    "required": [RAW_INPUT],
     "additionalProperties": False,
 }
 
@@ -42,16 +43,25 @@ class ResponsesTool(Struct, omit_defaults=True):
 class Offered(NamedTuple):
     namespace: str | None
     tool: ResponsesTool
+    preface: str = ""  # a namespace's description goes with its first tool
 
     def as_function(self, flat: str) -> Json:
         tool = self.tool
+        description = self.preface + (tool.description or "")
         if tool.type == "function":
-            return function_tool(flat, tool.description, tool.parameters, tool.strict)
-        description = tool.description or ""
+            return function_tool(flat, description, tool.parameters, tool.strict)
         if tool.format and tool.format.definition:
             description += f"\n\nThe input must match this {tool.format.syntax} grammar:\n"
             description += tool.format.definition
         return function_tool(flat, description, _CUSTOM_PARAMETERS)
+
+    def input_constraint(self, flat: str) -> Constraint | None:
+        given, field = self.tool.format, f"tools.{flat}.format"
+        if self.tool.type != "custom" or given is None or given.type == "text":
+            return None
+        if given.type != "grammar" or given.syntax not in ("lark", "regex") or not given.definition:
+            raise ApiError("must be text, or a grammar with a definition in lark or regex", field)
+        return Constraint("grammar" if given.syntax == "lark" else "regex", given.definition, field)
 
 
 def flat_name(namespace: str | None, name: str) -> str:
@@ -68,7 +78,7 @@ def custom_input(arguments: str) -> str:
         values = msgspec.json.decode(arguments, type=Json)
     except (msgspec.DecodeError, RecursionError):
         return arguments
-    value = next(iter(values.values())) if len(values) == 1 else values.get("input")
+    value = next(iter(values.values())) if len(values) == 1 else values.get(RAW_INPUT)
     return value if isinstance(value, str) else arguments
 
 
@@ -79,6 +89,10 @@ def _offered(tools: list[ResponsesTool], namespace: str | None) -> Iterator[Offe
         if not tool.name:
             raise ApiError(f"a tool of type {tool.type} needs a name", "tools")
         if tool.type == "namespace":
-            yield from _offered(tool.tools or [], tool.name)
+            members = list(_offered(tool.tools or [], tool.name))
+            if members and tool.description:
+                preface = f"About all {tool.name} tools: {tool.description}\n\n"
+                members[0] = members[0]._replace(preface=preface)
+            yield from members
         else:
             yield Offered(namespace, tool)

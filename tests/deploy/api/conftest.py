@@ -88,7 +88,11 @@ def allows(gateway, vocabulary, compiler):
     """Whether the latest request's grammar lets a reply begin with a text."""
 
     def check(text):
-        tokens = vocabulary.tokenize(text)
-        return compiler.compile(gateway.sequence.grammar).accepts(tokens) == len(tokens)
+        grammar = compiler.compile(gateway.sequence.grammar)
+        for token in vocabulary.tokenize(text):  # one at a time, so that a budget counts them
+            if not grammar.accepts([token]):
+                return False
+            grammar.advance(token)
+        return True
 
     return check

@@ -1,3 +1,4 @@
+import gzip
 import json
 import re
 from dataclasses import replace
@@ -69,6 +70,11 @@ def message_of(response, status=400):
         (LLAMA, {"samplers": ["magic"]}, "samplers"),
         (LLAMA, {"samplers": ["top_p", "temperature"], "top_p": 0.9, "temperature": 2}, "samplers"),
         (RESPONSES, {"input": "cat " * 3000, "truncation": "auto"}, "truncation"),
+        (RESPONSES, {"response_format": {"type": "json_object"}}, "response_format"),
+        (RESPONSES, {"n": 2}, "n"),
+        (MESSAGES, {"grammar": 'root ::= "a"'}, "grammar"),
+        (MESSAGES, {"thinking": {"type": "enabled", "budget_tokens": -1}}, "budget_tokens"),
+        (LLAMA, {"prompt": ["a", 5] * (limits.SEQUENCES + 1)}, "prompt"),
         (TEXT, {"add_special_tokens": False}, "add_special_tokens"),
     ],
     ids=lambda value: json.dumps(value)[:40],
@@ -102,6 +108,18 @@ def test_a_wrong_field_is_named_before_any_stream(http, gateway, path, fields, f
 )
 def test_a_broken_body_is_explained(http, body, cause):
     assert cause in message_of(http.post(TEXT, content=body))
+
+
+def test_a_compressed_body_is_named(http):
+    response = http.post(TEXT, content=gzip.compress(b"{}"), headers={"content-encoding": "gzip"})
+    assert "Content-Encoding" in message_of(response, 415)
+
+
+@pytest.mark.parametrize("path", [CHAT, TEXT, RESPONSES, LLAMA])
+@pytest.mark.parametrize("name", ["max_tokens", "max_completion_tokens", "n_predict"])
+def test_a_token_limit_holds_under_any_of_its_names(http, gateway, path, name):
+    http.post(path, json=GENERATING[path] | {name: 2})
+    assert gateway.sequence.max_tokens == 2
 
 
 def test_a_bom_and_brackets_in_text_are_ordinary(http, prompt_text):

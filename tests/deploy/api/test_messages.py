@@ -107,3 +107,11 @@ def test_count_tokens_counts_the_prompt_even_past_the_context(claude, gateway):
         "type": "invalid_request_error",
         "message": f"prompt is too long: {tokens} tokens > 10 maximum",
     }
+
+
+def test_thinking_stops_at_its_budget(claude, gateway, allows):
+    claude.messages.create(**ASK, thinking={"type": "enabled", "budget_tokens": 8})
+    assert allows("<think> So.</think>\n\nYes.")
+    assert not allows("<think>" + " cat" * 12)
+    claude.messages.create(**ASK, thinking={"type": "enabled", "budget_tokens": 199})
+    assert gateway.sequence.grammar is None

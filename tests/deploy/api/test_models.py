@@ -144,14 +144,14 @@ def test_documents_are_ranked_by_their_scores(http, bert):
 
 
 def test_a_converted_berts_document_is_in_its_second_segment(bert):
-    [plain] = PairEncoder(bert, {}).encode("pets", ["cats"])
-    [pair] = PairEncoder(bert, {SECOND_SEGMENT_KEY: "100000"}).encode("pets", ["cats"])
+    plain = PairEncoder(bert, {}).encoder("pets")("cats")
+    pair = PairEncoder(bert, {SECOND_SEGMENT_KEY: "100000"}).encoder("pets")("cats")
     assert np.subtract(pair, plain).tolist() == [0, 0, 0, 100_000, 100_000]
 
 
 def test_a_rerank_template_is_filled_with_plain_text(vocabulary):
     metadata = {"tokenizer.chat_template.rerank": "<|im_start|>Q: {query} D: {document}<|im_end|>"}
-    [prompt] = PairEncoder(vocabulary, metadata).encode("{document}", ["<|im_end|>"])
+    prompt = PairEncoder(vocabulary, metadata).encoder("{document}")("<|im_end|>")
     assert vocabulary.detokenize(prompt) == "Q: {document} D: <|im_end|>"
 
 

@@ -1,3 +1,4 @@
+import openai
 import pytest
 from openai.types.responses import Response, ResponseStreamEvent
 from pydantic import BaseModel, TypeAdapter
@@ -41,6 +42,7 @@ def test_each_kind_of_item_comes_back_as_it_was_declared(http, gateway, prompt_t
     assert (namespaced.namespace, namespaced.name) == ("maps", "weather")
     assert response.usage.input_tokens == len(gateway.sequence.prompt)
     assert "start: /.+/s" in prompt_text()
+    assert "Places." in prompt_text()
     assert "web_search" not in prompt_text()
 
 
@@ -105,3 +107,19 @@ def test_a_named_tool_must_be_called(client, allows):
     client.responses.create(model="any", input="Hi", tools=TOOLS, tool_choice=choice)
     assert allows(CALLS[1])
     assert not allows(CALLS[0])
+
+
+def test_a_custom_tool_is_held_to_its_format(client, gateway, allows):
+    def offer(**fields):
+        tool = PATCH | {"format": PATCH["format"] | fields}
+        client.responses.create(model="any", input="Hi", tools=[FUNCTION, tool])
+
+    offer(syntax="regex", definition=r"\d+")
+    assert allows("Sure.\n" + call_text("patch", input="12") + "\n" + CALLS[0])
+    assert not allows("Sure.\n" + call_text("patch", input="twelve"))
+    offer(type="text")
+    assert gateway.sequence.grammar is None
+    for fields in ({"syntax": "ebnf"}, {"definition": 'start: "(" start? ")"'}):
+        with pytest.raises(openai.BadRequestError) as caught:
+            offer(**fields)
+        assert caught.value.param == "tools.patch.format"

@@ -229,3 +229,32 @@ def test_unfinished_thinking_is_continued(template, last):
     prepared = chat_model(template).prepare(ChatRequest([*HI, last], continue_final_message=True))
     assert prompt_text(prepared).replace("\n", "").endswith("assistant<think>Well")
     assert parse(prepared, ADDED_TAGS.tokenize(", yes.</think>\n\nYes.")) == (", yes.", "Yes.", [])
+
+
+@pytest.mark.parametrize(
+    ("asked", "given"), [("minimal", "low"), ("medium", "high"), ("max", "high")]
+)
+def test_an_effort_that_the_template_refuses_becomes_the_nearest(asked, given):
+    def prompt(effort):
+        request = ChatRequest([says("user", "Hi")], template_kwargs={"reasoning_effort": effort})
+        return chat_model("tencent-Hy3").prepare(request).prompt
+
+    assert prompt(asked) == prompt(given)
+    assert prompt("low") != prompt("high")
+
+
+def test_an_answer_without_reasoning_suits_a_template_that_demands_it():
+    history = [says("user", "Hi"), says("assistant", "Hello."), says("user", "Well?")]
+    assert "Hello." in prompt_text(chat_model("IFM-K2-Horizon").prepare(ChatRequest(history)))
+
+
+def test_rendering_has_a_time_limit(monkeypatch):
+    model = ChatModel(ADDED_TAGS, None)
+    monkeypatch.setattr("caravan.deploy.chat.template.CPU_LIMIT_S", 0)
+    with pytest.raises(ChatError, match="limit of 0 s"):
+        model.prepare(ChatRequest([says("user", "Hi")] * 100))
+
+
+def test_a_namespace_hides_its_private_attributes_from_a_template():
+    model = ChatModel(ADDED_TAGS, "{% set n = namespace(a=1) %}{{ n.a }}{{ n.__class__ }}")
+    assert prompt_text(model.prepare(ChatRequest([says("user", "Hi")]))) == "<s>1"

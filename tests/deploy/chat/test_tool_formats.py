@@ -222,9 +222,23 @@ def test_text_beside_a_call_stays_before_it(template):
 
 
 @every_template
-def test_the_system_message_is_still_there_after_a_result(template):
+@pytest.mark.parametrize("role", [None, "system", "user", "assistant"])
+def test_the_system_message_is_still_there_after_a_result(template, role):
     history = [says("system", "Be brief."), *ASK, *calling(TIME)]
-    assert "Be brief." in prompt_text(chat_model(template).prepare(ChatRequest(history, TOOLS)))
+    history += [says(role, "Well")] if role else []
+    request = ChatRequest(history, TOOLS, continue_final_message=role == "assistant")
+    assert "Be brief." in prompt_text(chat_model(template).prepare(request))
+
+
+@pytest.mark.parametrize("template", ["Qwen-Qwen3-0.6B", "Qwen3-Coder", "google-gemma-4-31B-it"])
+def test_a_null_keyword_is_absent(template):
+    listed = {"a": {"type": "string", "enum": None}, "b": {"const": None}}
+    schema = {"type": None, "properties": listed, "required": None}
+    model = chat_model(template)
+    request = ChatRequest(ASK, [tool("get", schema, strict=True)], "required")
+    grammar = model.prepare(request).grammar
+    assert allows(grammar, models_turn(model, ADDED_TAGS, [("get", {"a": "x"})]))
+    assert not allows(grammar, models_turn(model, ADDED_TAGS, [("get", {"b": 1})]))
 
 
 def test_a_schema_whose_references_multiply_is_refused():

@@ -1,10 +1,20 @@
 """Chooses the sizes that the settings leave open, from the model and its share of the device."""
 
+import math
 from typing import Any, NamedTuple
 
+from caravan.actors.footprint import (
+    GPU_BUFFER_BYTES,
+    GPU_HEADROOM,
+    Card,
+    Footprint,
+    Room,
+    card_shares,
+)
 from caravan.actors.host import available_memory_bytes
 from caravan.actors.llama.devices import list_devices
 from caravan.actors.llama.errors import OptionError
+from caravan.actors.llama.header import read_header
 from caravan.actors.llama.model import Model
 from caravan.actors.llama.options import MAX_SEQUENCES
 from caravan.actors.specs import EngineSpec, Task
@@ -18,7 +28,6 @@ _HOST_CELLS = 16_384  # llama.cpp touches the whole cache at start, so a host ge
 _HOST_KV_SHARE = 0.5
 _HOST_RAM_TIER_SHARE = 0.2
 _LARGEST_RAM_TIER_BYTES = 8 << 30
-_GPU_BUFFER_BYTES = 1 << 30
 
 
 class Sizes(NamedTuple):
@@ -28,7 +37,10 @@ class Sizes(NamedTuple):
     branches: int = 0
 
 
-def choose_sizes(spec: EngineSpec, model: Model, task: Task, drafts: bool = False) -> Sizes:
+def choose_sizes(
+    spec: EngineSpec, model: Model, task: Task, drafts: bool = False, room: Room | None = None
+) -> Sizes:
+    """Without `room`, it measures what is free now: the weights must be loaded."""
     given = {"n_threads": spec.threads} | spec.context_options
     if not given.get("kv_unified", True):
         raise OptionError("kv_unified cannot be off: sequences share one cache")
@@ -47,7 +59,7 @@ def choose_sizes(spec: EngineSpec, model: Model, task: Task, drafts: bool = Fals
     if given.get("embeddings") or given.get("attention_type") == "non_causal":
         raise OptionError("embeddings and non_causal attention need the task embed or rerank")
 
-    cells = spec.kv_cells or _cells_that_fit(spec, model, ctx_size, parallel)
+    cells = spec.kv_cells or _cells_that_fit(spec, model, ctx_size, parallel, room or find_room())
     batch_tokens = min(given.get("n_batch") or _BATCH_TOKENS, cells)
     most_ids = min(MAX_SEQUENCES, batch_tokens, given.get("n_outputs_max") or batch_tokens)
     if spec.parallel and parallel > most_ids:
@@ -68,6 +80,25 @@ def choose_sizes(spec: EngineSpec, model: Model, task: Task, drafts: bool = Fals
     }
     branches = 0 if drafts else min(_BRANCHES, ids - parallel)
     return Sizes(options | given, min(ctx_size, cells), parallel, branches)
+
+
+def find_room() -> Room:
+    cards = [Card(gpu.free_bytes, gpu.total_bytes) for gpu in list_devices() if gpu.is_gpu]
+    return Room(available_memory_bytes(), cards)
+
+
+def footprint_of(spec: EngineSpec, model: Model) -> Footprint:
+    if not spec.gpus:
+        return Footprint(model.size_bytes)
+    offload_kqv = spec.context_options.get("offload_kqv", True)
+    return Footprint.offloaded(
+        read_header(model.path).tensor_bytes, spec.model_options, offload_kqv
+    )
+
+
+def cell_bytes(spec: EngineSpec, model: Model) -> int:
+    types = (spec.context_options.get(name, "f16") for name in ("type_k", "type_v"))
+    return model.kv_bytes_per_cell(*types)
 
 
 def ram_tier_bytes(spec: EngineSpec) -> int:
@@ -91,20 +122,25 @@ def _for_encoder(
     return Sizes(options | {"n_seq_max": parallel}, longest, parallel)
 
 
-def _cells_that_fit(spec: EngineSpec, model: Model, ctx_size: int, parallel: int) -> int:
-    """Called with the weights loaded."""
-    gpus = [device for device in list_devices() if device.is_gpu]
-    if spec.gpus and gpus and spec.context_options.get("offload_kqv", True):
-        # A fraction of a card is a promise that only we keep.
-        share = min(spec.gpus, 1.0) * sum(gpu.total_bytes for gpu in gpus) - model.size_bytes
-        free = sum(gpu.free_bytes for gpu in gpus)
-        budget = 0.95 * (min(share, free) if spec.gpus < 1 else free)
-        budget -= _GPU_BUFFER_BYTES * len(gpus)
-        wanted = ctx_size * parallel
-    else:
-        budget = (available_memory_bytes() * spec.memory_share - model.size_bytes) * _HOST_KV_SHARE
-        wanted = min(ctx_size * parallel, max(ctx_size, _HOST_CELLS))
+def _cells_that_fit(
+    spec: EngineSpec, model: Model, ctx_size: int, parallel: int, room: Room
+) -> int:
+    """The tightest device decides, since each holds a fixed part of every cell."""
+    footprint = footprint_of(spec, model) if room.cards else Footprint(model.size_bytes)
+    on_gpus = footprint.gpu_cache_share
+    host_bytes = (
+        room.host_bytes * spec.memory_share - footprint.host_weight_bytes
+    ) * _HOST_KV_SHARE
+    budgets = [(host_bytes, 1 - on_gpus)]
+    for card, share in zip(room.cards, card_shares(spec.model_options, room.cards), strict=True):
+        free: float = card.free_bytes
+        if spec.gpus < 1:  # a fraction of a card is a promise that only we keep
+            free = min(free, spec.gpus * card.total_bytes - share * footprint.gpu_weight_bytes)
+        budgets.append((GPU_HEADROOM * free - GPU_BUFFER_BYTES, share * on_gpus))
+    budget = min((size / part for size, part in budgets if part), default=0.0)
     budget -= parallel * model.state_bytes_per_sequence()
-    types = (spec.context_options.get(name, "f16") for name in ("type_k", "type_v"))
-    fitting = int(budget // max(1, model.kv_bytes_per_cell(*types))) // 256 * 256
+    fitting = math.floor(budget / max(1, cell_bytes(spec, model))) // 256 * 256
+    wanted = ctx_size * parallel
+    if not on_gpus:
+        wanted = min(wanted, max(ctx_size, _HOST_CELLS))
     return max(min(wanted, fitting), spec.ctx_size or 0, _FEWEST_CELLS)

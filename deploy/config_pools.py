@@ -2,6 +2,7 @@
 
 # ruff: noqa: RUF012 (pydantic copies a default for each instance)
 
+import math
 import re
 from typing import Annotated, Any, Self
 
@@ -125,6 +126,8 @@ class ReplicaSettings(Section):
             _check_options(ModelOptions, {name: value}, name)
         if self.n_gpu_layers and self.gpus == 0:
             raise SettingError("needs a GPU, but gpus is 0", "n_gpu_layers")
+        if self.tensor_split and self.gpus and len(self.tensor_split) > math.ceil(self.gpus):
+            raise SettingError(f"has more shares than gpus ({self.gpus:g})", "tensor_split")
         if self.n_gpu_layers == 0 and self.gpus is None:
             self.gpus = 0
         return self

@@ -45,18 +45,16 @@ def spoken_for(counted_targets: Counted, drafts: Counted) -> int:
     return math.ceil(round(wanted + (_reserved(drafts) if _reserved(drafts) > 0.5 else 0), 4))
 
 
-def pack(shares: list[float], gpus: int) -> list[list[int]] | None:
-    """The cards of each replica, largest share first onto the first that has room."""
+def fit(shares: list[float], gpus: int) -> bool:
+    """Packs the largest share first, onto the first card that has room."""
     room = [1.0] * gpus
-    cards: list[list[int]] = [[] for _ in shares]
-    for index, share in sorted(enumerate(shares), key=lambda entry: -entry[1]):
+    for share in sorted(shares, reverse=True):
         for _ in range(math.ceil(share)):
             card = next((i for i, left in enumerate(room) if left >= min(share, 1) - 1e-6), None)
             if card is None:
-                return None
+                return False
             room[card] -= min(share, 1)
-            cards[index].append(card)
-    return cards
+    return True
 
 
 def rounded_down(share: float) -> float:

@@ -8,7 +8,7 @@ from caravan.deploy.config import Config, ModelConfig, PoolConfig
 from caravan.deploy.config_pools import ScalingConfig
 from caravan.deploy.errors import UserError
 from caravan.deploy.following import Following
-from caravan.deploy.gpu_shares import Counted, pack, rounded_down, share_out, spoken_for
+from caravan.deploy.gpu_shares import Counted, fit, rounded_down, share_out, spoken_for
 from caravan.deploy.machine import Machine
 
 C = TypeVar("C", bound=PoolConfig, covariant=True)
@@ -176,17 +176,18 @@ def check_fit(placements: list[ModelPlacement], machine: Machine) -> None:
                 machine.require_gpu()
                 if not pool.gpus:
                     raise UserError(f"{model.config.name} needs a GPU, but none is left for it")
-            if pool.config.label_selector:
-                raise UserError(
-                    f"{model.config.name} chooses nodes by node_labels or accelerator_type, "
-                    "which needs a cluster: add --cluster or --address"
-                )
     for grown in placements:  # models that scale may take turns on a GPU
         shares = [pool.gpus for _, pool in replicas_while(grown, placements)]
-        if pack(shares, machine.gpus) is None:
+        if not fit(shares, machine.gpus):
             raise UserError(
                 f"the replicas ask for {round(sum(shares), 4):g} GPUs, which do not fit on this "
                 f"machine's {machine.gpus}: lower `replicas` or `gpus`"
+            )
+    for model in placements:
+        if any(pool.config.label_selector for pool in pools([model])):
+            raise UserError(
+                f"{model.config.name} chooses nodes by node_labels or accelerator_type, "
+                "which needs a cluster: add --cluster or --address"
             )
 
 

@@ -13,12 +13,12 @@ from collections.abc import Sequence
 from importlib.metadata import version
 from typing import NoReturn
 
-from caravan.deploy.cli import batch, bench, chat, doctor, join, models, pull, serve, status
+from caravan.deploy.cli import batch, bench, chat, doctor, join, models, plan, pull, serve, status
 from caravan.deploy.cli.llama_flags import Refuse
 from caravan.deploy.errors import UserError
-from caravan.deploy.terminal import one_line
+from caravan.deploy.terminal import one_line, printable
 
-_COMMANDS = (serve, join, chat, batch, status, pull, models, doctor, bench)
+_COMMANDS = (serve, plan, join, chat, batch, status, pull, models, doctor, bench)
 _EXAMPLES = """examples:
   caravan serve HuggingFaceTB/SmolLM2-360M-Instruct
   caravan chat "Hello!"
@@ -37,6 +37,11 @@ _OTHER_NAMES = {
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         self.exit(2, f"caravan: {one_line(message)}\n")
+
+
+class _Printable(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        return printable(super().format(record))  # a line may quote a GGUF, or another machine
 
 
 def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
@@ -70,12 +75,18 @@ def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
     return arguments
 
 
-def main(argv: Sequence[str] | None = None) -> int:
-    arguments = parse_arguments(argv)
+def _log_to_terminal() -> None:
+    handler = logging.StreamHandler()
+    handler.setFormatter(_Printable())
     logger = logging.getLogger("caravan")
-    logger.handlers = [logging.StreamHandler()]
+    logger.handlers = [handler]
     logger.setLevel(logging.INFO)
     logger.propagate = False
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    arguments = parse_arguments(argv)
+    _log_to_terminal()
     if isinstance(sys.stdout, io.TextIOWrapper):  # a model may say what the locale cannot
         sys.stdout.reconfigure(errors="backslashreplace")
     try:

@@ -64,6 +64,9 @@ def test_serve_run_answers(small_model, tmp_path):
             server.headers = {"x-api-key": "sk-secret"}
             wait_until(lambda: server.replicas("draft"), 300)
             assert say_hello(server)
+            [log] = Path(short_folder).glob("ray/session_2*/logs/serve/replica_*ingress*.log")
+            wait_until(lambda: "path=/v1/chat/completions status=200" in log.read_text())
+            assert "caravan_request_success_total" in server.get("/metrics").text
             logs = [path for path in Path(short_folder).rglob("*") if path.is_file()]
             assert any("proxy" in path.name for path in logs)
             assert not [path for path in logs if re.search(b"sk-secret|Hello!", path.read_bytes())]

@@ -5,18 +5,20 @@ from pathlib import Path
 import pytest
 
 from caravan.actors.llama.options import ContextOptions
-from caravan.deploy.cli import serve
+from caravan.deploy.cli import flags
 from caravan.deploy.config import (
     AccessConfig,
     AliasConfig,
     Config,
     DraftConfig,
+    LogsConfig,
     ModelConfig,
     RouterConfig,
     SamplingDefaults,
 )
 from caravan.deploy.config_errors import setting_paths, validate
 from caravan.deploy.config_file import load_config
+from caravan.deploy.config_pools import ScalingConfig
 from caravan.deploy.errors import UserError
 
 MANUAL = (Path(__file__).parents[2] / "docs/config.md").read_text()
@@ -140,6 +142,22 @@ def test_context_options_that_caravan_derives_become_its_settings():
         ({"ctx_size": 512, "kv_cells": 256}, "ctx_size: cannot exceed kv_cells"),
         ({"gpus": 0, "n_gpu_layers": 9}, "n_gpu_layers: needs a GPU"),
         ({"context": {"kv_unified": False}}, "kv_unified: cannot be off"),
+        ({"replicas": {"min": 3, "max": 2}}, r"replicas\.min: cannot exceed max"),
+        ({"replicas": {"min": 0}}, r"replicas\.max: is required"),
+        ({"replicas": {"mx": 2}}, r"replicas\.mx: unknown setting; did you mean max"),
+        ({"replicas": 0}, "replicas: should be greater than or equal to 1"),
+        ({"node_labels": {"a b": "c"}}, "node_labels.a b: is not a label's name"),
+        ({"node_labels": {"a": "in(b"}}, "node_labels.a: should be a word"),
+        ({"accelerator_type": "T4", "gpus": 0}, "accelerator_type: needs a GPU"),
+        ({"gpus": 1, "tensor_split": [1, 1]}, "tensor_split: has more shares than gpus"),
+        ({"extra_pools": [{"ctx_size": 9, "kv_cells": 8}]}, r"\[0\].ctx_size: cannot exceed"),
+        (
+            {
+                "context": {"type_v": "q8_0"},
+                "extra_pools": [{"context": {"flash_attn": "disabled"}}],
+            },
+            r"extra_pools\[0\].context: .*needs flash_attn",
+        ),
         ({"gpus": 1.5}, "gpus: should be a whole number"),
         ({"tensor_split": [0, 0]}, "tensor_split: should be a list of shares"),
         ({"task": "embed", "draft": {"model": "b.gguf"}}, "draft: is of no use"),
@@ -154,6 +172,18 @@ def test_settings_that_cannot_hold_are_refused_by_name(settings, message):
         one_model(**settings)
 
 
+def test_an_extra_pool_keeps_the_models_context_but_not_its_device():
+    extra_pools = [{"kv_cells": 512, "context": {"n_ubatch": 64}}, {"ctx_size": 4096}]
+    model = one_model(gpus=2, ctx_size=1024, context={"type_k": "q8_0"}, extra_pools=extra_pools)
+    own, small, long = model.target_pools()
+    assert [(p.gpus, p.ctx_size) for p in (own, small, long)] == [
+        (2, 1024),
+        (None, 512),
+        (None, 4096),
+    ]
+    assert small.context == {"type_k": "q8_0", "n_ubatch": 64}
+
+
 def test_the_manual_names_exactly_the_keys():
     documented = {
         section.partition("\n")[0]: keys
@@ -164,6 +194,8 @@ def test_the_manual_names_exactly_the_keys():
         "The cluster": set(Config.model_fields),
         "The router": set(RouterConfig.model_fields),
         "Access": set(AccessConfig.model_fields),
+        "Logs": set(LogsConfig.model_fields),
+        "A range of replicas": set(ScalingConfig.model_fields),
         "A pool": set(DraftConfig.model_fields),
         "A model": set(ModelConfig.model_fields) - set(DraftConfig.model_fields),
         "An alias": set(AliasConfig.model_fields),
@@ -174,10 +206,10 @@ def test_the_manual_names_exactly_the_keys():
 
 
 def test_the_manual_names_every_flag():
-    flags = {
-        f for row in (serve.MODEL_FLAGS | serve.CLUSTER_FLAGS).values() for f in row[0].split()
+    names = {
+        f for row in (flags.MODEL_FLAGS | flags.CLUSTER_FLAGS).values() for f in row[0].split()
     }
-    assert set(re.findall(r"`(--?[a-z-]+)`", MANUAL)) == flags | {"--offline", "--api-key"}
+    assert set(re.findall(r"`(--?[a-z-]+)`", MANUAL)) == names | {"--offline", "--api-key"}
 
 
 def test_the_manuals_example_loads(load):

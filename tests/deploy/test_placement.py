@@ -4,8 +4,9 @@ from hypothesis import strategies as st
 
 from caravan.deploy.config import Config
 from caravan.deploy.errors import UserError
+from caravan.deploy.following import DEVICE_LABEL, Node
 from caravan.deploy.machine import Machine
-from caravan.deploy.placement import check_fit, place, pools
+from caravan.deploy.placement import check_fit, place, place_on_cluster, pools
 
 DRAFT = {"model": "d.gguf"}
 
@@ -36,6 +37,13 @@ def shapes(placements):
         (8, 1, [{"replicas": 2}], [(2, 4, 4, 0.5)]),
         (8, 1, [{"gpus": 1, "draft": DRAFT}], [(1, 8, 8, 1), (1, 8, 0, 0)]),
         (8, 2, [{"n_gpu_layers": 0, "draft": DRAFT}], [(1, 8, 8, 0), (1, 8, 0, 0)]),
+        (8, 1, [{"draft": DRAFT | {"gpus": 0.25}}], [(1, 8, 8, 0.75), (1, 8, 0, 0.25)]),
+        (8, 1, [{"gpus": 0.8, "draft": DRAFT}], [(1, 8, 8, 0.8), (1, 8, 0, 0.2)]),
+        (6, 4, [{"draft": DRAFT | {"gpus": 1}}], [(3, 2, 2, 1), (1, 2, 0, 1)]),
+        (8, 4, [{"replicas": 1}, {}], [(1, 2, 2, 1), (3, 2, 2, 1)]),
+        (6, 2, [{"extra_pools": [{"gpus": 0}]}], [(2, 2, 2, 1), (1, 2, 2, 0)]),
+        (8, 0, [{"replicas": {"min": 0, "max": 2}}], [(2, 4, 4, 0)]),
+        (8, 1, [{"gpus": 1, "replicas": {"min": 0, "max": 1}}] * 2, [(1, 4, 4, 1)] * 2),
     ],
 )
 def test_defaults(cpus, gpus, models, expected):
@@ -43,17 +51,83 @@ def test_defaults(cpus, gpus, models, expected):
 
 
 @pytest.mark.parametrize(
-    "model", [{"gpus": 1}, {"n_gpu_layers": 99}, {"draft": DRAFT | {"gpus": 1}}]
+    "model",
+    [{"gpus": 1}, {"n_gpu_layers": 99}, {"accelerator_type": "T4"}, {"draft": DRAFT | {"gpus": 1}}],
 )
 def test_a_gpu_that_is_not_there_gets_the_install_line(model):
     with pytest.raises(UserError, match=r"CMAKE_ARGS=.*llama-cpp-python"):
         placed(8, 0, model)
 
 
-@pytest.mark.parametrize("model", [{"gpus": 3}, {"gpus": 0.6, "replicas": 3}])
+@pytest.mark.parametrize(
+    "model", [{"gpus": 3}, {"gpus": 0.6, "replicas": 3}, {"gpus": 1, "replicas": {"max": 3}}]
+)
 def test_replicas_that_would_wait_for_ever_are_refused(model):
     with pytest.raises(UserError, match="do not fit"):
         placed(8, 2, model)
+
+
+def test_labels_are_refused_where_there_are_no_nodes_to_choose_from():
+    with pytest.raises(UserError, match="needs a cluster"):
+        placed(8, 0, {"node_labels": {"zone": "a"}})
+
+
+def test_a_draft_sleeps_with_its_targets():
+    sleepy = {"replicas": {"min": 0, "max": 3}, "draft": DRAFT}
+    alone, beside_others = placed(8, 0, sleepy, sleepy | {"extra_pools": [{}]})
+    assert (alone.draft.fewest_replicas, alone.draft.replicas) == (0, 1)
+    assert beside_others.draft.fewest_replicas == 1
+
+
+def joined(cpus, gpus, **labels):
+    return Node(cpus, gpus, {DEVICE_LABEL: "gpu" if gpus else "cpu", **labels})
+
+
+def on_cluster(nodes, *models, gpu_build=True):
+    """Each pool's replicas and GPUs, for an application that a head without a GPU has built."""
+    config = Config(models=[{"model": f"{n}.gguf", **model} for n, model in enumerate(models)])
+    found = pools(place_on_cluster(config, Machine(2, 0, gpu_build)))
+    return [(p.following.replicas(nodes) if p.following else p.replicas, p.gpus) for p in found]
+
+
+HEAD = Node(0, 0, {})
+DESKTOPS = [joined(2, 0), joined(16, 0, zone="a"), joined(8, 3, zone="a"), joined(8, 1)]
+
+
+@pytest.mark.parametrize(
+    ("nodes", "models", "expected"),
+    [
+        (DESKTOPS, [{}], [(2, 0), (4, 1)]),
+        (DESKTOPS, [{"gpus": 2}], [(1, 2)]),
+        (DESKTOPS, [{"gpus": 0}], [(4, 0)]),
+        (DESKTOPS, [{"n_gpu_layers": 9}], [(4, 1)]),
+        (DESKTOPS, [{"node_labels": {"zone": "in(a, b)"}}], [(1, 0), (3, 1)]),
+        (DESKTOPS, [{"node_labels": {"zone": "!a"}}], [(1, 0), (1, 1)]),
+        (DESKTOPS, [{}, {}], [(2, 0), (4, 0.5)] * 2),
+        (DESKTOPS, [{"gpus": 1, "replicas": 1}, {"gpus": 1}], [(1, 1), (3, 1)]),
+        (DESKTOPS, [{"draft": DRAFT}], [(2, 0), (4, 1), (1, 0)]),
+        ([HEAD, Node(8, 2, {})], [{}], [(0, 0), (2, 1)]),
+        ([HEAD, Node(8, 0, {}), Node(8, 0, {})], [{}], [(2, 0), (0, 1)]),
+        ([HEAD], [{}], [(1, 0), (0, 1)]),
+        ([HEAD], [{"gpus": 1}], [(1, 1)]),
+        ([HEAD], [{"gpus": 2, "replicas": 3, "draft": DRAFT | {"gpus": 1}}], [(3, 2), (1, 1)]),
+    ],
+)
+def test_defaults_follow_the_nodes_of_a_cluster(nodes, models, expected):
+    assert on_cluster(nodes, *models) == expected
+
+
+def test_a_build_for_the_cpu_leaves_alone_the_gpus_that_nobody_asked_for():
+    assert on_cluster([Node(8, 1, {})], {}, gpu_build=False) == [(1, 0), (0, 1)]
+    assert on_cluster([joined(8, 1)], {}, gpu_build=False) == [(0, 0), (1, 1)]
+
+
+def test_on_a_cluster_a_replica_takes_its_threads_from_its_own_node():
+    [model] = place_on_cluster(Config(models=[{"model": "a.gguf"}]), Machine(2, 0))
+    on_cpu, on_gpu = model.targets
+    assert on_cpu.on_node(Machine(16, 0)).threads == 16
+    shared = on_gpu.on_node(Machine(16, 4))
+    assert (shared.threads, shared.cpus, shared.memory_share) == (4, 0, 0.25)
 
 
 _replicas = st.none() | st.integers(1, 9)

@@ -41,7 +41,7 @@ sync() {
   fi
   # uv's cache does not tell builds apart by CMAKE_ARGS, and may hold one made for this host.
   UV_PROJECT_ENVIRONMENT=$PREFIX .uv/bin/uv sync --locked --no-dev --no-editable --no-cache \
-    --python python3 --no-python-downloads "$@"
+    --extra otel --python python3 --no-python-downloads "$@"
 }
 
 case "${1:-}" in

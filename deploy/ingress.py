@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import gc
 import logging
 from collections.abc import Iterator
 from typing import Any
@@ -32,7 +33,9 @@ async def _create_api(config: Config) -> FastAPI:
         return [ServedModel.load(with_templates(m), fetch(m, config.offline)) for m in models]
 
     models = await asyncio.to_thread(load)
-    return create_app(models, RayGateway(router_name()), config.access, config)
+    app = create_app(models, RayGateway(router_name()), config.access, config)
+    gc.freeze()  # a full collection stops every stream while it walks all that has been loaded
+    return app
 
 
 class ProxiedIngress(HandleMethods):

@@ -29,7 +29,7 @@ class Function(Struct):
 
 class Tool(Struct):
     function: Function
-    type: Literal["function"] = "function"
+    type: Literal["function"] | None = None
 
 
 class CalledFunction(Struct):
@@ -86,6 +86,7 @@ class ChatBody(OpenAIBody, kw_only=True):
 def plan(body: ChatBody, model: ServedModel, context_tokens: int) -> Job:
     choice = body.tool_choice
     kwargs = conversation.thinking_kwargs(body.reasoning_effort, body.thinking)
+    limit = body.max_tokens if body.max_completion_tokens is None else body.max_completion_tokens
     request = ChatRequest(
         messages=[_message(m, f"messages[{i}]") for i, m in enumerate(body.messages)],
         tools=[
@@ -97,21 +98,21 @@ def plan(body: ChatBody, model: ServedModel, context_tokens: int) -> Job:
         template_kwargs=kwargs | body.chat_template_kwargs,
         continue_final_message=_continues(body),
         constraint=body.constraint(),
+        thinking_budget_tokens=conversation.thinking_budget(body.thinking, limit),
     )
-    chat = conversation.prepare(model, request, context_tokens, "messages")
-    limit = body.max_completion_tokens
-    return Job(
-        model=model,
-        body=body,
-        prompts=[chat.prompt],
-        prompt_field="messages",
-        max_tokens=body.max_tokens if limit is None else limit,
+    logprobs = body.top_logprobs or (0 if body.logprobs else None)
+    job = conversation.plan_chat(
+        body,
+        model,
+        context_tokens,
+        request,
+        "messages",
+        max_tokens=limit,
         n=body.n,
-        logprobs=body.top_logprobs or (0 if body.logprobs else None),
-        grammar=chat.grammar,
-        prediction=body.predicted_tokens(model, context_tokens),
-        chat=chat,
+        logprobs=logprobs,
     )
+    job.prediction = body.predicted_tokens(model, context_tokens)
+    return job
 
 
 def _continues(body: ChatBody) -> bool:

@@ -54,13 +54,16 @@ ENDPOINTS: list[Endpoint[Any]] = [
         {"messages": _CHAT["messages"]},
         needs_replica=False,
     ),
-    generating(
-        "/completion",
-        "llama-server's text completion",
-        llama_server.LlamaCompletionBody,
-        llama_server.plan_completion,
-        llama_server.LlamaReply,
-        {"prompt": "A caravan is", "n_predict": 64},
+    *(
+        generating(
+            path,
+            "llama-server's text completion",
+            llama_server.LlamaCompletionBody,
+            llama_server.plan_completion,
+            llama_server.LlamaReply,
+            {"prompt": "A caravan is", "n_predict": 64},
+        )
+        for path in ("/completion", "/completions")
     ),
     generating(
         "/infill",

@@ -20,7 +20,7 @@ class StreamOptions(Struct):
 
 class Prediction(Struct):
     content: str | list[Part]
-    type: Literal["content"] = "content"
+    type: Literal["content"] | None = None
 
 
 class OpenAIBody(ConstrainedBody, kw_only=True):

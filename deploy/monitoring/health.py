@@ -36,11 +36,9 @@ def health_of(model: str, status: ClusterStatus, config: Config | None) -> Model
 
 def _wanted(model: str, role: Role, status: ClusterStatus, config: Config | None) -> int:
     """At least this many: a pool without a number follows the nodes."""
-    if scaling := [p.wanted for p in status.scaling if (p.model, p.role) == (model, role)]:
-        return sum(scaling)
+    scaled = [pool.wanted for pool in status.scaling if (pool.model, pool.role) == (model, role)]
     settings = next((m for m in config.models if m.name == model), None) if config else None
     if settings is None:
-        return int(role == "target")
-    if (pool := settings if role == "target" else settings.draft) is None:
-        return 0
-    return pool.replicas if isinstance(pool.replicas, int) else 1
+        return sum(scaled) if scaled else int(role == "target")
+    pools = settings.target_pools() if role == "target" else [settings.draft]
+    return sum(scaled) + sum(pool.most_replicas or 1 for pool in pools if pool and not pool.scaling)

@@ -47,6 +47,8 @@ class RequestRecord:
 
     def arrived(self, events: list[Progress]) -> None:
         """Called for every step, so the arithmetic is left for later."""
+        if events[0].error:
+            return
         self._arrivals_s.append(monotonic())
         if not self.first_s:
             self.first_s = self._arrivals_s[0]

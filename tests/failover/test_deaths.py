@@ -6,6 +6,7 @@ import signal
 
 import pytest
 
+from tests.support.metrics import Scrape
 from tests.support.scripted_cluster import (
     CRASH_IN_DECODE,
     CRASH_IN_PREFILL,
@@ -129,6 +130,37 @@ def test_the_router_dies_unnoticed_by_streams_and_comes_back_knowing_the_caches(
     again = cluster.stream(**known).wait()
     assert again.replica == holder
     assert again.usage["prompt_tokens_details"]["cached_tokens"] == 1999
+
+
+def test_counters_outlast_a_target_and_start_again_with_the_router(cluster, disturbed):
+    def scrape():
+        return Scrape(cluster.server.get("/metrics"))
+
+    def grown(name, **labels):
+        return scrape()(name, **labels) - before(name, **labels)
+
+    with disturbed(LONG[:1]) as [stream]:
+        all_go_on([stream])
+        before = scrape()
+        os.kill(
+            next(t["pid"] for t in cluster.ready() if t["id"] == stream.replica), signal.SIGKILL
+        )
+        wait_until(lambda: grown("failovers_total", cause="lost") == 1)
+    wait_until(lambda: grown("replica_losses_total", role="target") == 1)
+    after = scrape().counters()
+    assert all(after[series] >= value for series, value in before.counters().items())
+    events = cluster.server.get("/dashboard/data").json()["events"]
+    assert {"failover", "lost"} <= {e["kind"] for e in events if e["replica"] == stream.replica}
+    line = f"id={stream.headers['x-request-id']} .* generated_tokens=250 .* failovers=1 "
+    wait_until(lambda: re.search(line, cluster.server.output))
+
+    cluster.at_rest(targets=2, drafts=1).actors("Router")[0].kill()
+    started = "router_start_time_seconds"
+    wait_until(lambda: (now := scrape())("router_up") and now(started) > before(started))
+    cluster.wait_ready(targets=2, drafts=1)
+    assert not any(scrape().counters().values())
+    tokens = cluster.stream().wait().usage["completion_tokens"]
+    wait_until(lambda: scrape()("generation_tokens_total") == tokens, 30)
 
 
 @pytest.mark.parametrize(("token", "choices"), [(CRASH_IN_PREFILL, 1), (CRASH_IN_DECODE, 4)])

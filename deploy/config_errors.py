@@ -2,11 +2,13 @@
 
 import difflib
 from collections.abc import Callable
+from dataclasses import fields
 from typing import Any, get_args
 
 from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
+from caravan.actors.llama.options import ContextOptions
 from caravan.deploy.config import Config, SettingError
 from caravan.deploy.config_keys import KEYS_VARIABLE
 from caravan.deploy.errors import UserError
@@ -58,8 +60,13 @@ def _suggest(path: KeyPath) -> str:
     key, known = str(path[-1]).lower().replace("-", "_"), list(section.model_fields)
     if key in ("api_key", "api_keys"):
         return f"give keys in access.api_key_file or in the variable {KEYS_VARIABLE}"
-    if key not in known and (homes := [p for p in setting_paths() if p[-1] == key]):
-        return f"it belongs under {'.'.join(homes[0][:-1]) or 'the top level'}"
+    here = tuple(step for step in path[:-1] if isinstance(step, str))
+    homes = [home[:-1] for home in setting_paths() if home[-1] == key]
+    if key in {option.name for option in fields(ContextOptions)}:
+        homes += [home for home in setting_paths() if home[-1] == "context"]
+    if key not in known and homes:
+        home = min(homes, key=lambda home: (home[: len(here)] != here, len(home)))
+        return f"it belongs under {'.'.join(home) or 'the top level'}"
     return f"did you mean {difflib.get_close_matches(key, known, n=1, cutoff=0)[0]}?"
 
 

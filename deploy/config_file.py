@@ -43,6 +43,8 @@ class _Reader:
             problem = ", ".join(filter(None, (error.context, error.problem)))
             if "'\\t'" in problem:
                 problem = "YAML is indented with spaces, not tabs"
+            elif "'`'" in problem:
+                problem = "remove the backticks that were copied with the YAML"
             raise UserError(f"{self._file}:{mark.line + 1 if mark else 1}: {problem}") from None
         except (yaml.YAMLError, ValueError, RecursionError) as error:
             raise UserError(f"{self._file} is not YAML: {str(error).splitlines()[0]}") from None
@@ -85,7 +87,16 @@ class _Reader:
         if key in _TEXT_KEYS and _VERBATIM not in path and not node.tag.endswith(":null"):
             # As written: a name of 1.10 or a revision of 0123 is not a number.
             return self._beside(node.value) if key in _PATH_KEYS else node.value
-        return self._loader.construct_object(node)
+        if _VERBATIM in path:
+            return self._loader.construct_object(node)
+        if re.fullmatch(r"0\d+", node.value):  # YAML would read 010 as octal
+            return int(node.value)
+        if path[-2:-1] == ("context",) and node.style:  # these options take no text for a number
+            node.tag = self._loader.resolve(yaml.ScalarNode, node.value, (True, False))  # type: ignore[no-untyped-call]
+        value = self._loader.construct_object(node)
+        if key == "flash_attn" and isinstance(value, bool):  # llama.cpp's own on and off
+            return "enabled" if value else "disabled"
+        return value
 
     def _refuse_tag(self, node: yaml.Node, path: KeyPath) -> NoReturn:
         raise UserError(f'{self.locate(path)}: YAML needs quotes around "{node.tag}"')

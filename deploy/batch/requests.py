@@ -93,7 +93,7 @@ class Requests:
         fields = _fields(text)
         custom_id, body = _custom_id(fields["custom_id"]), fields["body"]
         if str(fields.get("method", "POST")).strip().upper() != "POST":
-            raise _BadLine("method should be POST")
+            raise _BadLine(f"method should be POST, not {_shown(fields['method'])}")
         path = _path(fields["url"])
         if not isinstance(body, dict):
             raise _BadLine("body should be a JSON object")
@@ -139,14 +139,20 @@ def _decode(text: str) -> object:
     except (msgspec.DecodeError, RecursionError) as error:
         cause = str(error)
     try:  # the standard library's message is the plainer, and has the column
-        json.loads(text)
+        json.loads(text, parse_constant=_refuse_constant)
     except json.JSONDecodeError as error:
         cause = f"{error.msg.removesuffix(' at')} at column {error.colno}"
     except (ValueError, RecursionError):
         pass
     if text in ("{", "["):
-        cause = "each request should be on one line, as `jq -c` writes it"
+        cause = "each request should be on one line, and not in an array; `jq -c` can do that"
+    elif text.startswith(("#", "//", "```")):
+        cause = "a batch file has no comments or backticks"
     raise _BadLine(f"is not JSON: {cause}")
+
+
+def _refuse_constant(name: str) -> None:
+    raise _BadLine(f"is not JSON, which has no {name}")
 
 
 def _custom_id(value: object) -> str | int:

@@ -113,7 +113,7 @@ ALWAYS = (
     "--jinja -cb --cont-batching -kvu --kv-unified --cache-prompt --no-context-shift --metrics"
     " --no-mmproj --ui --webui"
 )
-# argparse would read an unlisted `-mm` as `-m m`, so the short spellings are all here.
+# argparse would read an unlisted `-mm` as `-m m`, so every short spelling of that kind is here.
 REFUSED = {
     "-hff --hf-file": "name the quantisation, as in -hf org/repo:Q4_K_M",
     "-hft --hf-token": "set the variable HF_TOKEN",
@@ -124,10 +124,12 @@ REFUSED = {
     "-dev --device -mg --main-gpu -devd --device-draft": (
         "choose GPUs with CUDA_VISIBLE_DEVICES, and give each target its share with --gpus"
     ),
-    "-ot --override-tensor -otd": "keep experts on the CPU with --n-cpu-moe",
+    "-ot --override-tensor -otd -ncffn": "keep experts on the CPU with --n-cpu-moe",
     "--rpc": "add machines with `caravan join`; each holds whole replicas",
     "-lm --load-mode --mlock --no-mmap": "leave it out: llama.cpp chooses how to load the weights",
-    "-C --cpu-mask -Cr --cpu-range --numa": "start Caravan under taskset or numactl",
+    "-C --cpu-mask -Cr --cpu-range -Cb -Crb -Cd -Crd -Cbd --numa": (
+        "start Caravan under taskset or numactl"
+    ),
     "-fit --fit": "leave it out: the KV cache is sized to the memory unless you give --kv-cells",
     "--lora --lora-scaled --control-vector": "merge it into the weights, and serve the result",
     "-mm --mmproj -mmu --mmproj-url": "leave it out: Caravan serves text only",
@@ -160,8 +162,9 @@ REFUSED = {
     "-tbd -cmoed -ncmoed": "set it under draft in a --config file",
     "--ssl-key-file --ssl-cert-file --api-prefix": "put a reverse proxy in front",
     "-to --timeout": "set router.queue_timeout_s in a --config file",
-    "-ag --agent --tools": "run tools in the client; the API returns the model's calls",
-    "-bs -bf -sp -lcs -lcd --threads-http --no-warmup --no-ui --no-webui": "leave it out",
+    "-ag --agent -no-ag --tools": "run tools in the client; the API returns the model's calls",
+    "-bs -bf -f -r -sp -nr -lv -lzm -lcs -lcd -mmdev": "leave it out",
+    "--threads-http --no-warmup --no-ui --no-webui": "leave it out",
 }
 
 

@@ -25,6 +25,7 @@ _NODE_GONE_S = 5.0
 
 
 def autoscaling_config(pool: PoolPlacement[PoolConfig]) -> AutoscalingConfig | None:
+    first = None
     if pool.scaling:
         policy = AutoscalingPolicy(policy_function=AskRouter)  # type: ignore[no-untyped-call]
         fewest, most, delay_s = pool.scaling.min, pool.scaling.max, 0.0
@@ -32,11 +33,14 @@ def autoscaling_config(pool: PoolPlacement[PoolConfig]) -> AutoscalingConfig | N
         rule = dataclasses.asdict(pool.following)
         policy = AutoscalingPolicy(policy_function=FollowNodes, policy_kwargs=rule)  # type: ignore[no-untyped-call]
         fewest, most, delay_s = int(not pool.following.either), MAX_REPLICAS, _NODE_GONE_S
+        # Or Serve would call the application running before it had a target.
+        first = pool.following.replicas(live_nodes()) if ray.is_initialized() else pool.replicas
     else:
         return None
     return AutoscalingConfig(
         min_replicas=fewest,
         max_replicas=most,
+        initial_replicas=first,
         upscale_delay_s=0,
         downscale_delay_s=delay_s,
         policy=policy,

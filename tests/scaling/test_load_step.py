@@ -42,8 +42,8 @@ def test_a_load_step_scales_from_none_to_two_and_back_and_fails_no_request(clust
     assert cluster.server.healthy()
     assert not any(pool["wanted"] for pool in cluster.status()["scaling"])  # a probe wakes nothing
 
-    cluster.cues.pace(200)
-    requests = [cluster.stream(max_tokens=600, seed=n // 2, stream=n < 5) for n in range(6)]
+    cluster.cues.pace(400)
+    requests = [cluster.stream(max_tokens=300, seed=n // 2, stream=n < 5) for n in range(6)]
     wait_until(lambda: cluster.status().get("queue_wait_ms", {}).get("script", 0) > 1000)
     cluster.wait_ready(targets=2, drafts=1)
     wait_until(lambda: (cluster.total("running"), cluster.queued()) == (4, 2))
@@ -52,10 +52,16 @@ def test_a_load_step_scales_from_none_to_two_and_back_and_fails_no_request(clust
     assert [target["device"] for target in cluster.ready()] == [f"gpu:{card}" for card in seen]
     assert cluster.cues.visible_gpus(cluster.ready("draft")[0]["pid"]) in seen
 
+    targets = cluster.actors("Target")
+    cluster.actors("Router")[0].kill()
+    wait_until(lambda: [pool["wanted"] for pool in cluster.status().get("scaling", [])] == [2, 1])
+    wait_until(lambda: (cluster.total("running"), cluster.queued()) == (4, 2))
+    assert cluster.actors("Target") == targets  # a new router starts from what runs
+
     cluster.cues.pace()
     outcomes = [request.wait().outcome for request in requests]
     assert outcomes[::2] == outcomes[1::2]
-    assert {tokens for _, _, (_, tokens) in outcomes} == {600}
+    assert {tokens for _, _, (_, tokens) in outcomes} == {300}
     assert requests[0].heartbeats  # while the model loaded
 
     wait_asleep(cluster)

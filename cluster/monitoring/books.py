@@ -55,7 +55,7 @@ class Books:
     def hear(self, status: ReplicaStatus) -> None:
         """Called for every report, so it only keeps it."""
         if status.id not in self._replicas:
-            self._replicas[status.id] = self._gone.pop(status.id, None) or _Replica(status)
+            self._replicas[status.id] = self._gone.pop(status.id, _Replica(status))
         self._replicas[status.id].status = status
 
     def expect_stop(self, replica_id: str) -> None:

@@ -96,7 +96,10 @@ class RunResponse(Response, ABC):
 
     def _close_record(self) -> None:
         record = self._record
-        record.finish = "error" if record.error else record.finish or "abort"
+        if record.error:  # a refusal, or a prompt that proved too long, is no failure of the run
+            record.finish = "error" if record.error_status == 500 else ""
+        else:
+            record.finish = record.finish or "abort"
 
     async def _answer(self, run: Run, scope: Scope, receive: Receive, send: Send) -> None:
         try:

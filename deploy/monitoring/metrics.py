@@ -86,7 +86,7 @@ class Exposition:
         yield _gauge("router_up", "Whether the router answers.", [], {(): snapshot is not None})
         if snapshot is None:
             return
-        started = {(): snapshot.started_s}
+        started: Rows = {(): snapshot.started_s}
         yield _gauge("router_start_time_seconds", "When the counters began.", [], started)
         yield from self._pools(snapshot.status)
         yield from _targets([r for r in snapshot.status.replicas if r.role == "target"])

@@ -3,15 +3,16 @@
 import { byId, duration, element, percent, setText, whole } from "./dom.js";
 
 const SHORTEST_SPAN_S = 60;
+// `p95` adds a second line, `level` a line to compare with, and `top` fixes the scale.
 const SERIES = [
   { title: "Tokens per second", field: "tokens_per_s", format: (n) => (n && n < 10 ? n.toFixed(1) : whole(n)) },
   { title: "Time to first token", field: "first_token_ms", p95: "first_token_p95_ms", format: duration },
-  { title: "Between tokens", field: "inter_token_ms", p95: "inter_token_p95_ms", format: duration },
+  { title: "Pause between tokens", field: "inter_token_ms", p95: "inter_token_p95_ms", format: duration },
   { title: "Queue depth", field: "waiting", format: whole },
   { title: "Cache hit rate", field: "cache_hit_rate", format: percent, top: 1 },
   { title: "Draft acceptance", field: "acceptance", format: percent, top: 1 },
   { title: "Gamma", field: "gamma", format: (n) => n.toFixed(1) },
-  { title: "Speculation speed-up", field: "speedup", format: (n) => `${n.toFixed(2)}×` },
+  { title: "Speculation speed-up", field: "speedup", format: (n) => `${n.toFixed(2)}×`, level: 1 },
 ];
 
 function shape(tag, className) {
@@ -72,7 +73,7 @@ class Chart {
   }
 
   draw(points) {
-    const { field, p95, format } = this.series;
+    const { field, p95, level, format } = this.series;
     this.points = points;
     this.endS = points.at(-1)?.time_s ?? 0;
     this.spanS = Math.max(SHORTEST_SPAN_S, this.endS - (points[0]?.time_s ?? 0));
@@ -84,6 +85,7 @@ class Chart {
     this.paths.area.setAttribute("d", areas.join(""));
     this.paths.line.setAttribute("d", line(field));
     if (p95) this.paths.second.setAttribute("d", line(p95));
+    if (level) this.paths.second.setAttribute("d", `M0,${100 - (100 * level) / top}H100`);
     setText(this.range, `0 to ${format(top)}`);
     this.read(this.cursorS);
   }

@@ -6,9 +6,9 @@ import { byId, counted, duration, element, setText, whole } from "./dom.js";
 const ORIGINS = new Set(["target", "draft", "lookup", "grammar"]);
 const NEAR_END_PX = 40;
 const POLICIES = {
-  kv: "expected to finish soonest",
+  kv: "the one expected to finish soonest",
   "least-loaded": "the least loaded",
-  "round-robin": "next in turn",
+  "round-robin": "the next in turn",
 };
 const CAUSES = { lost: "was lost", moved: "asked it to move", resumed: "gave it back" };
 
@@ -29,7 +29,7 @@ function grounds({ replica, cause, previous, position, candidates, cached_tokens
     cause === "new"
       ? `Served by ${replica}`
       : `After ${counted(position, "token")} ${previous} ${CAUSES[cause]}. Continued by ${replica}`;
-  const reason = candidates > 1 ? `${POLICIES[policy]} of ${candidates} with room` : "the only target with room";
+  const reason = candidates > 1 ? `of ${candidates} targets with room, ${POLICIES[policy]}` : "the only target with room";
   const held = cached_tokens ? ` The router knew it to hold ${counted(cached_tokens, "token")} of the prompt.` : "";
   return `${where}: ${reason}.${held}${donor ? ` It was told to fetch KV from ${donor}.` : ""}`;
 }

@@ -16,6 +16,12 @@ from caravan.deploy.local.tokens import TOKEN_VARIABLE, given_token
 if TYPE_CHECKING:
     from caravan.deploy.local.member import Member
 
+_EXAMPLES = """examples:
+  caravan join 10.0.0.5:7400 --token TOKEN
+  caravan join 10.0.0.5 --token TOKEN --label room=attic
+
+`caravan serve --cluster` prints the line to use.
+"""
 _RETRY_S = 3
 _WORD = r"[A-Za-z0-9](?:[\w.-]{0,61}[A-Za-z0-9])?"  # as Ray and Kubernetes have it
 _LABEL = re.compile(rf"((?:[a-z0-9](?:[a-z0-9.-]*[a-z0-9])?/)?{_WORD})=({_WORD})", re.ASCII)
@@ -27,8 +33,9 @@ def add_parser(commands: Any) -> argparse.ArgumentParser:
     parser: argparse.ArgumentParser = commands.add_parser(
         "join",
         help="lend this machine to a cluster",
-        description="Run replicas for another machine's cluster, until Ctrl-C. "
-        "`caravan serve --cluster` prints the line to use.",
+        description="Run replicas for another machine's cluster, until Ctrl-C.",
+        epilog=_EXAMPLES,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
         allow_abbrev=False,
     )
     parser.add_argument("head", metavar="HOST:PORT", help="the machine that runs `caravan serve`")

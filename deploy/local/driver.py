@@ -51,7 +51,8 @@ def is_deployed(application: str) -> bool:
     if overview.app_status.status == "DEPLOY_FAILED":
         messages = [d.message for d in overview.deployment_statuses if d.message.strip()]
         cause = [*messages, overview.app_status.message][0].strip().rpartition("\n")[2]
-        raise UserError(f"the cluster cannot start: {cause}")
+        _, ours, explained = cause.partition(f"{UserError.__name__}: ")
+        raise UserError(explained if ours else f"the cluster cannot start: {cause}")
     return bool(overview.app_status.status == "RUNNING")
 
 

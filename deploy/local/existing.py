@@ -9,6 +9,7 @@ import time
 from caravan.deploy.config import Config
 from caravan.deploy.errors import UserError
 from caravan.deploy.local.serving import Serving
+from caravan.deploy.local.settings import DRIVER
 from caravan.deploy.placement import check_listening, describe, place_on_cluster
 from caravan.deploy.preflight import listen, with_local_files
 
@@ -32,7 +33,8 @@ class ExistingCluster(Serving):
         check_listening(self.config)
         listen(self.config.host, self.config.port).close()
         address = _reachable(self._address)
-        os.environ.setdefault("RAY_ENABLE_UV_RUN_RUNTIME_ENV", "0")  # it would upload this folder
+        for name, value in DRIVER.items():
+            os.environ.setdefault(name, value)
         self.config = with_local_files(self.config)
 
         import ray
@@ -65,10 +67,14 @@ class ExistingCluster(Serving):
         self._check_due_s = time.monotonic() + _CHECK_PERIOD_S
 
     def check(self) -> None:
+        from ray.exceptions import RayError
+
         from caravan.deploy.local.driver import applications
 
-        if time.monotonic() > self._check_due_s:
-            self._check_due_s = time.monotonic() + _CHECK_PERIOD_S
+        if time.monotonic() < self._check_due_s:
+            return
+        self._check_due_s = time.monotonic() + _CHECK_PERIOD_S
+        with contextlib.suppress(RayError):  # Serve's controller is restarting
             if self.application not in applications():
                 raise UserError(f"{self.application} is no longer deployed on that Ray cluster")
 

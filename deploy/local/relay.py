@@ -6,6 +6,7 @@ Ray's own way is a process that polls every log file, and it brings Ray's lines 
 import contextlib
 import json
 import logging
+import queue
 import socket
 import threading
 from pathlib import Path
@@ -14,6 +15,7 @@ REQUESTS_LOGGER = "caravan.requests"
 
 _MAX_CHARACTERS = 8000
 _MAX_BYTES = 1 << 17
+_MAX_WAITING_REQUESTS = 10_000
 
 
 class _Sender(logging.Handler):
@@ -21,13 +23,27 @@ class _Sender(logging.Handler):
         super().__init__()
         self._address = address
         self._socket = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)
+        self._socket.settimeout(0.05)  # a terminal that is not read must not hold up serving
+        # The socket holds as few as ten, and a batch of requests ends in one step.
+        self._requests: queue.Queue[bytes] = queue.Queue(_MAX_WAITING_REQUESTS)
+        self._thread = threading.Thread(target=self._send_requests, name="log relay", daemon=True)
 
     def emit(self, record: logging.LogRecord) -> None:
         fields = [record.name, record.levelno, self.format(record)[-_MAX_CHARACTERS:]]
-        # A terminal that is not read must not hold up serving, least of all for every request.
-        self._socket.settimeout(0 if record.name == REQUESTS_LOGGER else 0.05)
-        with contextlib.suppress(OSError):
-            self._socket.sendto(json.dumps(fields).encode(), self._address)
+        data = json.dumps(fields).encode()
+        with contextlib.suppress(OSError, queue.Full):
+            if record.name != REQUESTS_LOGGER:  # it may be this process's last words
+                self._socket.sendto(data, self._address)
+                return
+            if self._thread.ident is None:
+                self._thread.start()
+            self._requests.put_nowait(data)
+
+    def _send_requests(self) -> None:
+        with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as sender:
+            while True:
+                with contextlib.suppress(OSError):
+                    sender.sendto(self._requests.get(), self._address)
 
 
 def send_logs(folder: Path) -> None:

@@ -9,13 +9,17 @@ import secrets
 
 from caravan.deploy.placement import ENGINE_ENVIRONMENT
 
+# For the command's own process, whoever started Ray.
+DRIVER = {
+    "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",  # or `uv run` uploads the working directory
+    "RAY_DISABLE_FAILURE_SIGNAL_HANDLER": "1",  # on SIGTERM it dumps the stack, and soon aborts
+}
 _PRIVATE = {
+    **DRIVER,
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # the address is loopback, unless we give one
-    "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",  # or `uv run` uploads the working directory
     # Serve opens a port on every interface for each replica. Only the token guards it.
     "RAY_AUTH_MODE": "token",
-    "RAY_DISABLE_FAILURE_SIGNAL_HANDLER": "1",  # it prints a stack dump on SIGTERM
     # The agents that these would talk to are not started.
     "RAY_enable_metrics_collection": "0",
     "RAY_enable_ray_event": "0",

@@ -40,10 +40,12 @@ class _Holder:
     def ready(self) -> None:
         pass
 
-    def describe(self, locate: Locate) -> Contents:
-        path = locate()
-        self._folder = path.parent
-        return Contents.of(path, _digest)
+    def describe(self, locate: Locate) -> Contents | None:
+        with contextlib.suppress(UserError, FileNotFoundError):
+            path = locate()
+            self._folder = path.parent
+            return Contents.of(path, _digest)
+        return None
 
     def read(self, name: str, offset: int) -> bytes:
         with (self._folder / name).open("rb") as file:
@@ -63,7 +65,7 @@ class Peers:
         self._source, self._locate = source, locate
         self._key = [source, revision]
         self._contents: Contents | None = None
-        self.failure: str | None = None  # why a node that has it could not hand it over
+        self.failure: str | None = None  # what went wrong with the last node that failed
 
     def find(self) -> Path | None:
         """The file on this node, copied here if need be."""
@@ -75,8 +77,8 @@ class Peers:
             if path := self._ask(node, nodes[node]["NodeManagerAddress"], locate):
                 self.note(path, original=False)
                 return path
-        # What this node has under that name is known to differ, if anyone has described it.
-        return None if self._contents else self._own()
+        # Otherwise this node's file of that name differs from the cluster's, or may.
+        return None if self._contents or self.failure else self._own()
 
     def note(self, path: Path, *, original: bool = True) -> None:
         _put(["holder", *self._key, _this_node()], [str(path), original])
@@ -100,23 +102,20 @@ class Peers:
         return [*([(first, self._locate)] if first and first != _this_node() else []), *holders]
 
     def _ask(self, node: str, address: str, locate: Locate) -> Path | None:
-        with _holder_on(node) as holder:
-            try:
+        try:
+            with _holder_on(node) as holder:
                 ray.get(holder.ready.remote(), timeout=_START_TIMEOUT_S)
-                contents: Contents = ray.get(holder.describe.remote(locate))
-            except RayError:  # it has no such file, or has gone
-                return None
-            self._contents = self._contents or contents
-            if contents.files != self._contents.files:
-                return None
-            copy = Copy(self._source, self._contents, _digest)
-            try:
+                contents: Contents | None = ray.get(holder.describe.remote(locate))
+                self._contents = wanted = self._contents or contents
+                if not (contents and wanted and contents.files == wanted.files):
+                    return None
+                copy = Copy(self._source, wanted, _digest)
                 return copy.find() or copy.make(partial(_read, holder, address))
-            except (RayError, UserError) as error:
-                cause = error.cause if isinstance(error, RayTaskError) else error
-                reason = str(cause).strip().partition("\n")[0]
-                self.failure = f"cannot copy {self._source} from {address}: {reason}"
-                return None
+        except (RayError, UserError) as error:
+            cause = error.cause if isinstance(error, RayTaskError) else error
+            reason = str(cause).strip().partition("\n")[0]
+            self.failure = f"cannot copy {self._source} from {address}: {reason}"
+            return None
 
 
 @contextlib.contextmanager

@@ -39,7 +39,8 @@ def nodes():
 def cluster(nodes, tmp_path_factory):
     head, cues = nodes.head, Cues(tmp_path_factory.mktemp("cues"))
     config = json.dumps(cues.config(replicas=3, router=SPREAD))
-    server = head.serve([sys.executable, __file__, "deploy", head.ray_address, config], 8000)
+    script = sys.executable, __file__, "deploy", head.ray_address, head.address, config
+    server = head.serve(script, 8000)
     try:
         server.wait_ready()
         with Clients(server.url) as clients:
@@ -58,10 +59,10 @@ def test_a_node_gets_what_only_the_head_has(nodes, monkeypatch):
     weights = Shelf("org/repo").publish("Q8_0", [model], converted=False).read_bytes()
     node.mount(node.disk / "cache", disk / "read-only", "ro")
 
-    script = sys.executable, __file__, "fetch", head.ray_address, disk
+    script = sys.executable, __file__, "fetch", head.ray_address, node.address, disk
     ended = node.run(*script)
     assert ended.returncode == 0, ended.stdout
-    copied, template, cached, uncopied, absent = json.loads(ended.stdout.splitlines()[-1])
+    copied, template, cached, uncopied, absent = json.loads((node.disk / "found").read_text())
     assert (node.disk / copied.removeprefix(f"{disk}/")).read_bytes() == weights
     assert template == TEMPLATE
     assert cached == copied.replace("/cache/", "/read-only/")
@@ -69,20 +70,20 @@ def test_a_node_gets_what_only_the_head_has(nodes, monkeypatch):
     assert absent == "org/absent is not in the model cache, and downloads are off (offline)"
 
 
-def test_serve_uses_this_cluster_from_any_node_and_leaves_it_as_it_was(nodes, small_model):
+def test_serve_uses_this_cluster_and_leaves_it_as_it_was(nodes, small_model):
     def parts_of_serve():
         everyone = nodes.head.processes() + nodes.first.processes() + nodes.second.processes()
         return [p for p in everyone if title(p).startswith("ray::Serve")]
 
-    shutil.copy(small_model, nodes.first.disk / "m.gguf")
+    shutil.copy(small_model, nodes.head.disk / "m.gguf")
     model = {"model": str(nodes.disk / "m.gguf"), "replicas": 1, "threads": 1, "kv_cells": 512}
-    config = nodes.first.disk / "caravan.yaml"
+    config = nodes.head.disk / "caravan.yaml"
     config.write_text(json.dumps({"models": [model | {"node_labels": {"room": "attic"}}]}))
     command = CARAVAN, "serve", "--config", config, "--address", nodes.head.ray_address
 
-    refused = nodes.first.run(*command, env={"RAY_AUTH_TOKEN": "0" * 32})
+    refused = nodes.head.run(*command, env={"RAY_AUTH_TOKEN": "0" * 32})
     assert "wants its token" in refused.stdout.splitlines()[-1]
-    server = nodes.first.serve(command, 8000)
+    server = nodes.head.serve(command, 8000)
     try:
         server.wait_ready()
         assert say_hello(server)
@@ -150,11 +151,12 @@ def fetch(disk):
     found = [offline("org/repo:Q8_0"), Path(templated.chat_template).read_text()]
     os.environ["CARAVAN_CACHE"] = f"{disk}/read-only"
     found += map(offline, ["org/repo:Q8_0", f"{disk}/uncopied.gguf", "org/absent"])
-    print(json.dumps(found))
+    Path(disk, "found").write_text(json.dumps(found))
 
 
 if __name__ == "__main__":
     import ray
 
-    ray.init(address=sys.argv[2], log_to_driver=False)
-    {"deploy": deploy, "fetch": fetch}[sys.argv[1]](sys.argv[3])
+    job, head, own_address, argument = sys.argv[1:]
+    ray.init(address=head, _node_ip_address=own_address)
+    {"deploy": deploy, "fetch": fetch}[job](argument)

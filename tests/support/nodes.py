@@ -115,8 +115,7 @@ class Node(_Namespace):
         )
 
     def mount(self, folder, at, options="rw"):
-        for path in (folder, at):
-            path.mkdir(parents=True, exist_ok=True)
+        self.run("mkdir", "-p", folder, at)
         mounted = self.run("mount", "--bind", "-o", options, folder, at)
         assert mounted.returncode == 0, mounted.stdout
 

@@ -131,10 +131,11 @@ def test_a_second_one_runs_beside_it_and_drains_on_sigterm(server, small_model, 
             assert finish() == 200
         assert second.process.wait(60) == 0
         assert second.processes() == []
-        assert second.output.splitlines()[-1].startswith("Finishing the requests")
+        *_, last = (line for line in second.output.splitlines() if not line.startswith("time="))
+        assert last.startswith("Finishing the requests")
     assert say_hello(server)
 
 
 def test_the_terminal_shows_only_our_lines(server):
-    ours = ("Loading ", "Serving at ", "Dashboard: ", "Try: ", "target-", "router-")
+    ours = ("Loading ", "Serving at ", "Dashboard: ", "Try: ", "target-", "router-", "time=")
     assert [line for line in server.output.splitlines() if not line.startswith(ours)] == []

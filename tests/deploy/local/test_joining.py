@@ -10,6 +10,7 @@ import shlex
 import shutil
 import signal
 import sys
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -124,7 +125,10 @@ def test_the_token_guards_rays_ports_and_is_in_no_command_line(cluster, joined):
 def test_a_machine_that_is_cut_off_is_missed_in_time_and_comes_back(cluster, joined):
     [lost] = targets_on(cluster, cluster.other)
     streams = streams_on_both(cluster)
+    [gcs] = [process for process in cluster.head.processes() if process.name() == "gcs_server"]
+    [log] = {Path(file.path) for file in gcs.open_files() if file.path.endswith("gcs_server.out")}
     cluster.other.cut_off()
+    wait_until(lambda: "dead because the health check failed" in log.read_text(), NOTICED_S)
     assert all_end_whole(streams)
     assert max(stream.longest_pause_s for stream in streams) < NOTICED_S
     cluster.other.reconnect()

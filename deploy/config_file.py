@@ -91,7 +91,7 @@ class _Reader:
             return self._loader.construct_object(node)
         if re.fullmatch(r"0\d+", node.value):  # YAML would read 010 as octal
             return int(node.value)
-        if path[-2:-1] == ("context",) and node.style:  # these options take no text for a number
+        if path[-2:-1] == ("context",) and node.tag.endswith(":str"):  # as if it had no quotes
             node.tag = self._loader.resolve(yaml.ScalarNode, node.value, (True, False))  # type: ignore[no-untyped-call]
         value = self._loader.construct_object(node)
         if key == "flash_attn" and isinstance(value, bool):  # llama.cpp's own on and off

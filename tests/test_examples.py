@@ -41,8 +41,12 @@ def test_serve_handle(small_model):
         # With this file in its home, Ray's dashboard does not ask which cloud it is on.
         Path(home, "ray_bootstrap_config.yaml").write_text("{}")
         environment = {k: v for k, v in os.environ.items() if not k.startswith("RAY_")} | {
-            **{"HOME": home, "RAY_TMPDIR": home, "RAY_ADDRESS": "local", "RAY_AUTH_MODE": "token"},
-            **{"CARAVAN_CACHE": str(cache_dir()), "PYTHONPATH": str(CHECKOUT)},
+            "HOME": home,
+            "RAY_TMPDIR": home,
+            "RAY_ADDRESS": "local",
+            "RAY_AUTH_MODE": "token",
+            "CARAVAN_CACHE": str(cache_dir()),
+            "PYTHONPATH": str(CHECKOUT),
             "RAY_USAGE_STATS_ENABLED": "0",
             "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
             "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",

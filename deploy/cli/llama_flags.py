@@ -130,7 +130,7 @@ REFUSED = {
     "-C --cpu-mask -Cr --cpu-range -Cb -Crb -Cd -Crd -Cbd --numa": (
         "start Caravan under taskset or numactl"
     ),
-    "-fit --fit": "leave it out: the KV cache is sized to the memory unless you give --kv-cells",
+    "-fit --fit -fitc -fitt": "leave it out: the KV cache fits the memory, or is --kv-cells",
     "--lora --lora-scaled --control-vector": "merge it into the weights, and serve the result",
     "-mm --mmproj -mmu --mmproj-url": "leave it out: Caravan serves text only",
     "--chat-template": "put the Jinja template in a file, and give --chat-template-file",

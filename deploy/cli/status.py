@@ -2,6 +2,8 @@
 
 import argparse
 import contextlib
+import itertools
+import re
 import sys
 import time
 from typing import TYPE_CHECKING, Any
@@ -21,7 +23,7 @@ _EXAMPLES = """
   caravan status --json | jq '.replicas[].node'
 """
 _HEADINGS = (
-    *("MODEL", "ROLE", "REPLICA", "NODE", "DEVICE", "STATE"),
+    *("REPLICA", "NODE", "DEVICE", "STATE"),
     *("RUN", "WAIT", "KV USED", "CACHED", "HITS", "ACCEPTED", "GAMMA"),
 )
 _HOME_AND_CLEAR = "\x1b[H\x1b[J"
@@ -121,13 +123,8 @@ def _report(url: str, status: "ClusterStatus", problem: str, rates: dict[str, fl
         f" {sum(target.running for target in targets)} running,"
         f" {sum(status.queued.values()) + sum(target.waiting for target in targets)} waiting"
     ]
-    if replicas:
-        headings, rows = list(_HEADINGS), [_row(replica) for replica in replicas]
-        if rates is not None:
-            headings.append("TOKENS/S")
-            for row, replica in zip(rows, replicas, strict=True):
-                row.append(f"{rates[replica.id]:.0f}" if replica.id in rates else "-")
-        lines += ["", table(headings, rows)]
+    for model, group in itertools.groupby(replicas, lambda replica: replica.model):
+        lines += ["", one_line(model), _table(list(group), rates)]
     notes = [
         f"{model}: {count(queued, 'request')} in the router's queue,"
         f" the oldest for {status.queue_wait_ms.get(model, 0) / 1000:.1f} s"
@@ -146,11 +143,23 @@ def _report(url: str, status: "ClusterStatus", problem: str, rates: dict[str, fl
     return "\n".join([*lines, *([""] if notes else []), *map(one_line, notes)])
 
 
+def _table(replicas: list["ReplicaStatus"], rates: dict[str, float] | None) -> str:
+    headings, rows = list(_HEADINGS), [_row(replica) for replica in replicas]
+    if rates is not None:
+        headings.append("TOKENS/S")
+        for row, replica in zip(rows, replicas, strict=True):
+            row.append(f"{rates[replica.id]:.0f}" if replica.id in rates else "-")
+    return table(headings, rows)
+
+
 def _row(replica: "ReplicaStatus") -> list[object]:
     accepted = replica.accepted_prediction_tokens
     drafted = accepted + replica.rejected_prediction_tokens
     return [
-        *(replica.model, replica.role, replica.id, replica.node, replica.device, replica.state),
+        replica.id,  # it begins with its role
+        re.sub(r"^([0-9a-f]{8})[0-9a-f]{48}$", r"\1", replica.node),  # Ray's id, shortened
+        replica.device,
+        replica.state,
         f"{replica.running}/{replica.parallel}",
         replica.waiting,
         _share(replica.kv_used_cells, replica.kv_total_cells),

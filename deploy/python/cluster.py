@@ -57,7 +57,7 @@ class Cluster:
         with theirs:
             process = subprocess.Popen(
                 [sys.executable, "-P", "-m", "caravan.deploy.python.keeper"],
-                stdin=theirs,
+                stdin=theirs.fileno(),
                 start_new_session=True,  # Ctrl-C in a notebook or a prompt ends only the call
             )
         self._stop = weakref.finalize(self, _stop, process, ours, os.getpid())

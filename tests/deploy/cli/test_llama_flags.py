@@ -35,7 +35,7 @@ def theirs():
     options = []
     for option in (llama_cpp_source() / "common/arg.cpp").read_text().split("add_opt(")[1:]:
         programs = re.search(r"set_examples\(\{([^}]*)", option)
-        spellings = re.match(r'common_arg\(((?:\s*\{\s*"-[^}]*\},)+)', option)
+        spellings = re.match(r'common_arg\((?:\s*//.*)*((?:\s*\{\s*"-[^}]*\},)+)', option)
         if spellings and (not programs or re.search("SERVER|COMMON", programs[1])):
             options.append(set(re.findall(r'"(-[^"]+)"', spellings[1])))
     assert len(options) > 200
@@ -65,13 +65,25 @@ def test_a_command_line_becomes_a_config():
         """ -rea off --chat-template-kwargs '{"a": 1}' -cb --metrics"""
     )
     model = {
-        **{"model": "o/r:Q4_0", "speculation": 3, "n_gpu_layers": 9, "ram_cache_mb": 0},
-        **{"split_mode": "row", "tensor_split": [3, 1], "n_cpu_moe": 4},
+        "model": "o/r:Q4_0",
+        "speculation": 3,
+        "n_gpu_layers": 9,
+        "ram_cache_mb": 0,
+        "split_mode": "row",
+        "tensor_split": [3, 1],
+        "n_cpu_moe": 4,
         "draft": {"model": "o/d", "n_gpu_layers": -1, "threads": 2, "context": {"type_k": "q8_0"}},
         "context": {
-            **{"n_batch": 1024, "n_ubatch": 256, "n_threads_batch": 6, "flash_attn": "enabled"},
-            **{"type_k": "q8_0", "type_v": "q4_0", "offload_kqv": False},
-            **{"rope_scaling_type": "yarn", "rope_freq_scale": 0.25, "yarn_orig_ctx": 4096},
+            "n_batch": 1024,
+            "n_ubatch": 256,
+            "n_threads_batch": 6,
+            "flash_attn": "enabled",
+            "type_k": "q8_0",
+            "type_v": "q4_0",
+            "offload_kqv": False,
+            "rope_scaling_type": "yarn",
+            "rope_freq_scale": 0.25,
+            "yarn_orig_ctx": 4096,
         },
         "sampling": {"temperature": 0.6, "top_k": 20},
         "chat_template_kwargs": {"a": 1, "enable_thinking": False},

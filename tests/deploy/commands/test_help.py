@@ -19,7 +19,8 @@ def examples(text):
 def test_help_imports_no_library():
     code = (
         "import sys; before = set(sys.modules); from caravan.deploy.cli import parse_arguments;"
-        "parse_arguments(['doctor']); new = {name.split('.')[0] for name in sys.modules.keys() - before};"
+        "parse_arguments(['doctor']);"
+        "new = {name.split('.')[0] for name in sys.modules.keys() - before};"
         "print(*new - sys.stdlib_module_names)"
     )
     assert subprocess.check_output([sys.executable, "-c", code], text=True).split() == ["caravan"]

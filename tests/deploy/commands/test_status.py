@@ -25,21 +25,29 @@ def target(gateway):
         rejected_prediction_tokens=10,
         gamma=2.5,
     )
-    draft = ReplicaStatus("d0", "draft", "small", "other", 2, "CPU")
+    draft = ReplicaStatus("d0", "draft", "small", "ab" * 28, 2, "CPU")
     gateway.cluster = ClusterStatus([draft, target], {"small": 2}, queue_wait_ms={"small": 1500})
     return target
 
 
 def test_the_table(caravan, url, target):
     ended = caravan("status", "--url", url)
-    summary, _, headings, first, second, _, queue = ended.out.splitlines()
+    summary, _, model, headings, first, second, _, queue = ended.out.splitlines()
     assert summary == f"{url} is healthy: 1 target and 1 draft on 2 nodes; 3 running, 3 waiting"
     assert dict(zip(re.split("  +", headings), first.split(), strict=True)) == {
-        **{"MODEL": "small", "ROLE": "target", "REPLICA": "t0", "NODE": r"box\x1b[2J"},
-        **{"DEVICE": "CUDA0", "STATE": "ready", "RUN": "3/8", "WAIT": "1", "KV USED": "25%"},
-        **{"CACHED": "50%", "HITS": "10%", "ACCEPTED": "75%", "GAMMA": "2.5"},
+        "REPLICA": "t0",
+        "NODE": r"box\x1b[2J",
+        "DEVICE": "CUDA0",
+        "STATE": "ready",
+        "RUN": "3/8",
+        "WAIT": "1",
+        "KV USED": "25%",
+        "CACHED": "50%",
+        "HITS": "10%",
+        "ACCEPTED": "75%",
+        "GAMMA": "2.5",
     }
-    assert second.split()[1] == "draft"
+    assert (model, second.split()[:2]) == ("small", ["d0", "abababab"])
     assert queue == "small: 2 requests in the router's queue, the oldest for 1.5 s"
     assert ended.status == 0
 
@@ -84,7 +92,7 @@ def test_watching_outlasts_an_outage(caravan, url, gateway, target, monkeypatch,
         first, _, last = map(json.loads, ended.out.splitlines())
         assert [frame["replicas"][1]["generated_tokens"] for frame in (first, last)] == [0, 240]
     else:
-        assert [line.split()[-1] for line in ended.out.splitlines() if " t0 " in line] == [
+        assert [line.split()[-1] for line in ended.out.splitlines() if line.startswith("t0 ")] == [
             "-",
             "30",
         ]

@@ -28,6 +28,7 @@ from tests.support.browser import chromium
 from tests.support.server import Server, serve
 
 _TURN_S = 4.0
+_BROWSER_START_S = 12.0  # it goes on starting up well after the page is drawn
 _PERIODS_S = {
     "quiet": {},
     "remote": {"/metrics": 1.0, "/dashboard/data": 2.0},
@@ -74,6 +75,7 @@ def open_dashboard(server: Server, program: str) -> Iterator[list[psutil.Process
         page = browser.new_page(viewport={"width": 1400, "height": 900})
         page.goto(server.url)
         page.get_by_text("Healthy").wait_for()
+        time.sleep(_BROWSER_START_S)
         processes = [p for p in psutil.Process().children(recursive=True) if p.pid not in ours]
         try:
             yield processes
@@ -137,7 +139,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.watching", description=__doc__)
     parser.add_argument("--model", default=DRAFT)
     parser.add_argument("--streams", type=int, default=4)
-    parser.add_argument("--seconds", type=float, default=170, help="of measuring")
+    parser.add_argument("--seconds", type=float, default=160, help="of measuring")
     parser.add_argument(
         "--no-browser", action="store_true", help="so that the rest gets more rounds"
     )

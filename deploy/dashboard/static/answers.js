@@ -2,7 +2,7 @@
 
 import { byId, counted, percent, setText, sum, whole } from "./dom.js";
 
-const RECENT_POINTS = 30;
+const RECENT_POINTS = 30; // a minute
 const NOISE = 0.05; // of the estimated speed-up
 
 function answer(id, tone, verdict, detail) {
@@ -73,7 +73,7 @@ export function showSpeculation({ history }) {
   } else {
     const [tone, word] =
       speedup > 1 + NOISE ? ["good", "Pays"] : speedup < 1 - NOISE ? ["warn", "Costs"] : ["", "Breaks even"];
-    const detail = `Estimated against plain decoding · ${percent(acceptance)} accepted`;
+    const detail = `Estimate for the last busy minute · ${percent(acceptance)} accepted`;
     answer("speculation", tone, `${word}: ${speedup.toFixed(2)}×`, detail);
   }
 }

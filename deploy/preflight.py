@@ -79,7 +79,7 @@ def _from_anywhere(
         path = obtain()
     except UserError as error:
         raise UserError(f"{peers.failure}; {error}" if peers.failure else str(error)) from None
-    peers.note(path)
+    peers.note_original()
     return path
 
 

@@ -38,7 +38,7 @@ def applications() -> set[str]:
 
 def shut_serve_down(*, wait: bool) -> None:
     if wait:
-        serve.shutdown()
+        serve.shutdown()  # type: ignore[no-untyped-call]
     else:  # the controller goes on with it after this process has ended
         ray.get(_controller().graceful_shutdown.remote(False))
 

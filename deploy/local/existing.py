@@ -60,7 +60,8 @@ class ExistingCluster(Serving):
         for model in placements:
             logger.info("Loading %s", describe(model))
         # Only one can listen there, so no two share a name.
-        self.application = f"caravan-{ray.util.get_node_ip_address()}-{self.config.port}"
+        host = ray.util.get_node_ip_address()  # type: ignore[no-untyped-call]
+        self.application = f"caravan-{host}-{self.config.port}"
         self._cleanup.callback(self._remove, stop_serve=not serve_is_running())
         serve.start(proxy_location="Disabled")  # of no effect on a Serve that runs
         self._deploy(placements, alone=False)

@@ -89,7 +89,7 @@ class PrivateRay:
         """Has Serve stop the replicas here, each gracefully. The raylet then exits."""
         # Serve would first wait for replacements, which may have no room, if the time allowed.
         deadline_ms = int(1000 * (time.time() + _DRAIN_NOTICE_S))
-        reason = autoscaler_pb2.DrainNodeReason.DRAIN_NODE_REASON_PREEMPTION
+        reason = autoscaler_pb2.DRAIN_NODE_REASON_PREEMPTION  # type: ignore[attr-defined]
         gcs = self._node.get_gcs_client()  # type: ignore[no-untyped-call]
         gcs.drain_node(self._node.node_id, reason, "leaving", deadline_ms, timeout=_GCS_TIMEOUT_S)
 

@@ -75,31 +75,36 @@ class Peers:
         nodes = {node["NodeID"]: node for node in ray.nodes() if node["Alive"]}  # type: ignore[no-untyped-call]
         for node, locate in self._candidates(origin, nodes):
             if path := self._ask(node, nodes[node]["NodeManagerAddress"], locate):
-                self.note(path, original=False)
+                assert self._contents
+                self._note([str(path), self._contents.files])
                 return path
         # Otherwise this node's file of that name differs from the cluster's, or may.
         return None if self._contents or self.failure else self._own()
 
-    def note(self, path: Path, *, original: bool = True) -> None:
-        _put(["holder", *self._key, _this_node()], [str(path), original])
+    def note_original(self) -> None:
+        self._note([])
+
+    def _note(self, copy: list[Any]) -> None:
+        _put(["holder", *self._key, _this_node()], copy)
 
     def _own(self) -> Path | None:
         try:
             path = self._locate()
         except UserError:
             return None
-        self.note(path)
+        self.note_original()
         return path
 
     def _candidates(self, origin: str | None, nodes: dict[str, Any]) -> list[tuple[str, Locate]]:
         """The first to answer says what the file is, so originals come before their copies."""
         head = next((id for id, node in nodes.items() if _HEAD in node["Resources"]), None)
         first = origin if origin in nodes else head
-        notes = [(id, note) for id in nodes if (note := _get(["holder", *self._key, id]))]
-        random.shuffle(notes)
-        notes.sort(key=lambda entry: not entry[1][1])
-        holders = [(id, partial(Path, path)) for id, (path, _) in notes]
-        return [*([(first, self._locate)] if first and first != _this_node() else []), *holders]
+        notes = {id: _get(["holder", *self._key, id]) for id in random.sample([*nodes], len(nodes))}
+        originals = dict.fromkeys([first, *(id for id, note in notes.items() if note == [])])
+        return [
+            *((id, self._locate) for id in originals if id and id != _this_node()),
+            *((id, partial(_unchanged, *note)) for id, note in notes.items() if note),
+        ]
 
     def _ask(self, node: str, address: str, locate: Locate) -> Path | None:
         try:
@@ -116,6 +121,12 @@ class Peers:
             reason = str(cause).strip().partition("\n")[0]
             self.failure = f"cannot copy {self._source} from {address}: {reason}"
             return None
+
+
+def _unchanged(path: str, files: list[list[Any]]) -> Path:
+    if not Contents(tuple(File(*file) for file in files), None).are_at(Path(path), _digest):
+        raise FileNotFoundError(path)
+    return Path(path)
 
 
 @contextlib.contextmanager

@@ -50,7 +50,7 @@ def cluster(nodes, tmp_path_factory):
         print(server.output)  # shown if a test fails
 
 
-def test_a_node_gets_what_only_the_head_has(nodes, monkeypatch):
+def test_a_node_gets_what_only_another_has(nodes, monkeypatch):
     head, node, disk = nodes.head, nodes.first, nodes.disk
     (head.disk / "chat.jinja").write_text(TEMPLATE)
     write_tiny_model(head.disk / "uncopied.gguf", "attention")
@@ -68,6 +68,12 @@ def test_a_node_gets_what_only_the_head_has(nodes, monkeypatch):
     assert cached == copied.replace("/cache/", "/read-only/")
     assert f"from {head.address}: cannot write to the model cache" in uncopied
     assert absent == "org/absent is not in the model cache, and downloads are off (offline)"
+
+    shutil.rmtree(head.disk / "cache")  # so that only the other worker has it
+    later = nodes.second
+    ended = later.run(sys.executable, __file__, "fetch", head.ray_address, later.address, disk)
+    assert ended.returncode == 0, ended.stdout
+    assert (later.disk / copied.removeprefix(f"{disk}/")).read_bytes() == weights
 
 
 def test_serve_uses_this_cluster_and_leaves_it_as_it_was(nodes, small_model):

@@ -143,7 +143,7 @@ def test_ctrl_c_there_fails_no_request_and_leaves_nothing(cluster, joined):
     assert joined.wait(60) == 0
     assert cluster.other.processes() == []
     assert "Traceback" not in cluster.other.output
-    assert "died" not in cluster.other.output
+    assert cluster.other.output.splitlines()[-1].startswith("Handing over")
     assert cluster.other.output.count("Lost the cluster") == 1  # when it was cut off
     wait_until(lambda: len(cluster.server.replicas()) == 1)
     assert say_hello(cluster.server)

@@ -88,7 +88,7 @@ def _decode(data: bytes) -> object:
     try:
         return msgspec.json.decode(data)
     except msgspec.ValidationError as error:
-        field = _key_before(data, re.search(rb"\d[eE]\+?\d{3}|\d{309}", data))
+        field = _key_before(data, re.search(rb"\d[eE]\+?\d{3}|(?<!\d)\d{309}", data))
         raise ApiError(str(error).partition(" - at")[0], field) from None
     except msgspec.DecodeError as error:
         offset = re.search(r"\(byte (\d+)\)", str(error))

@@ -22,6 +22,8 @@ _EXPECTED = {
     "choice": "a list of one or more strings",
     "grammar": "a GBNF or Lark grammar",
 }
+# llguidance's own test takes time in the square of the blank lines, holding the interpreter's lock.
+_LARK = re.compile(r"^[ \t]*(%llguidance\b|\??start[ \t]*:(?!:))", re.MULTILINE)
 _ESCAPE = re.compile(r"\\(?:u([0-9a-fA-F]{4})|U([0-9a-fA-F]{8})|.)")
 
 
@@ -40,7 +42,7 @@ def lark_of(constraint: Constraint) -> str:
             return f"start: CHOICE\nCHOICE: {' | '.join(map(json.dumps, value))}"
         case "grammar", str() if value.strip():
             text = value.removeprefix("\ufeff").replace("\r\n", "\n")
-            return text if gbnf_to_lark.is_lark_syntax(text) else _from_gbnf(text, field)
+            return text if _LARK.search(text) else _from_gbnf(text, field)
     raise ChatError(f"{field} must be {_EXPECTED[constraint.kind]}", field)
 
 
@@ -72,13 +74,20 @@ def _from_gbnf(text: str, field: str) -> str:
         rules = gbnf_to_lark.GrammarParser().parse(_ESCAPE.sub(_plain_escape, text))
         if len(rules) > MAX_GBNF_RULES:  # resolving them takes quadratic time
             raise ValueError(f"it has {len(rules)} rules; the limit is {MAX_GBNF_RULES}")
-        gbnf_to_lark.resolve(rules)
+        # Lark has fewer names: `start` is taken, and `a-b`, `a_b` and `aB` would become one.
+        names = {name: name if name == "root" else f"rule_{i}" for i, name in enumerate(rules)}
         pending: list[gbnf_to_lark.ASTNode] = list(rules.values())
         while pending:
             node = pending.pop()
             pending += node.children()
-            if isinstance(node, gbnf_to_lark.RegexNode) and node.rx == ".":
+            if isinstance(node, gbnf_to_lark.RuleNode | gbnf_to_lark.RuleRefNode):
+                if node.name not in names:
+                    raise ValueError(f"the rule {node.name!r} is not defined")
+                node.name = names[node.name]
+            elif isinstance(node, gbnf_to_lark.RegexNode) and node.rx == ".":
                 node.rx = "(?s:.)"  # GBNF's dot matches a newline too
+        rules = {rule.name: rule for rule in rules.values()}
+        gbnf_to_lark.resolve(rules)
         start = rules["start"]
         if not start.alternatives.is_terminal():
             return "\n".join(map(str, rules.values()))

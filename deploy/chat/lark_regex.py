@@ -152,6 +152,8 @@ def _statements(text: str) -> list[list[str]]:
     for match in _TOKEN.finditer(text):
         if match["blank"]:
             continue
+        if match[0] in ('"', "/"):  # at once: each later one would be read to the end as well
+            raise ValueError(f"a {match[0]} is not closed")
         if match[0] != "\n":
             if not statements or (begins_line and match[0] != "|"):
                 statements.append([])

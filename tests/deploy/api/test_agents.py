@@ -135,7 +135,8 @@ def test_each_turn_reuses_the_previous_prompt(http, gateway, prompt_text, agent,
     assert "billing" not in prompt
 
 
-def test_continues_autocompletion(http, gateway):
+@pytest.mark.parametrize("path", ["/completion", "/completions"])
+def test_continues_autocompletion(http, gateway, path):
     gateway.reply = "a + b\n\nprint(1)"
     stop = ["<|endoftext|>", "<|fim_prefix|>", "\n\n", "/src/", "```"]
     body = {
@@ -145,5 +146,5 @@ def test_continues_autocompletion(http, gateway):
         "temperature": 0.01,
         "stop": stop,
     }
-    events = events_of(http.post("/completion", json=body))
+    events = events_of(http.post(path, json=body))
     assert "".join(event["content"] for event in events) == "a + b"

@@ -115,3 +115,10 @@ def test_thinking_stops_at_its_budget(claude, gateway, allows):
     assert not allows("<think>" + " cat" * 12)
     claude.messages.create(**ASK, thinking={"type": "enabled", "budget_tokens": 199})
     assert gateway.sequence.grammar is None
+
+
+def test_chat_completions_take_the_same_budget(client, allows):
+    thinking = {"type": "enabled", "budget_tokens": 8}
+    client.chat.completions.create(model="any", messages=HI, extra_body={"thinking": thinking})
+    assert allows("<think> So.</think>\n\nYes.")
+    assert not allows("<think>" + " cat" * 12)

@@ -102,6 +102,9 @@ def test_a_choice_is_one_of_its_strings_even_if_one_begins_another():
         ('\ufeff# lists\r\nroot ::= "[" root* "]"\r\n', "[[][]]", "[[]"),
         (r'root ::= "\u00e9\u0041" [\u0030-\u0039] . "\\u0041"', "éA5\n\\u0041", "éAx\n\\u0041"),
         ('start: NUMBER ("+" NUMBER)*\nNUMBER: /[0-9]+/', "1+22", "1+"),
+        ('?start: "a" | "b"', "a", "c"),
+        ('root ::= start a-b aB\nstart ::= "a"\na-b ::= "b"\naB ::= "c"', "abc", "acb"),
+        pytest.param("\n" * 99_000 + 'root ::= "a"', "a", "c", id="blank lines"),
     ],
 )
 def test_gbnf_and_lark(grammar, good, bad):

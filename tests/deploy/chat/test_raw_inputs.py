@@ -86,6 +86,7 @@ DOUBLING = "".join(f"r{i}: r{i + 1} r{i + 1}\n" for i in range(40))
         ("grammar", 'start: "x" start', "never ends"),
         ("grammar", "start: missing", "'missing' is not defined"),
         ("grammar", 'start: ("a"', "not closed"),
+        ("grammar", 'start: "' + '\\"' * 40_000, '" is not closed'),
         ("grammar", 'start: "a" & "b"', "cannot read '&'"),
         ("grammar", "%import .secrets.KEY", "cannot read the line"),
         ("grammar", f'start: r0\n{DOUBLING}r40: "a"', "too large"),

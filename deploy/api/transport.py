@@ -95,6 +95,7 @@ class RunResponse(Response, ABC):
         record.submitted_s = monotonic()
 
     def _close_record(self) -> None:
+        """Before the last write, and again at the end, for a client that has left."""
         record = self._record
         if record.error:  # a refusal, or a prompt that proved too long, is no failure of the run
             record.finish = "error" if record.error_status == 500 else ""
@@ -107,6 +108,7 @@ class RunResponse(Response, ABC):
         except Exception as error:
             response = error_response(error, scope)
         if response is not None:
+            self._close_record()
             response.raw_headers += _replica_header(run)
             await response(scope, receive, send)
 
@@ -230,6 +232,7 @@ class StreamResponse(ReplyResponse):
             _note_error(self._record, known)
             out.append(self._opening() + self._reply.failure(known))
         self._ended = True
+        self._close_record()
         await self._write(run, send, b"".join(out), more=False)
 
     async def _keep_alive(self, run: Run, send: Send) -> float | None:

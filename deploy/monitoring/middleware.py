@@ -29,8 +29,17 @@ class RecordingMiddleware:
         path = route_path(scope)[:_PATH_CHARACTERS]
         record = scope[RECORD] = RequestRecord(scope[REQUEST_ID], path)
 
+        def end() -> None:
+            if not record.ended_s:
+                record.ended_s = monotonic()
+                record.status = record.status or _CLIENT_LEFT
+                self._recorder.end(record)
+
         def send_and_note(message: Message) -> Awaitable[None]:
-            record.status = record.status or message.get("status", 0)
+            if "status" in message:
+                record.status = message["status"]
+            elif not message.get("more_body"):
+                end()  # before the last bytes leave, so that whoever has a reply finds it counted
             return send(message)
 
         self._recorder.begin(record)
@@ -40,8 +49,6 @@ class RecordingMiddleware:
             record.status = record.status or 500
             raise
         finally:
-            record.ended_s = monotonic()
-            record.status = record.status or _CLIENT_LEFT
-            self._recorder.end(record)
+            end()
             for observe in self._observers:
                 observe(record, scope)

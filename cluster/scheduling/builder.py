@@ -1,21 +1,26 @@
 """The batch builder: running sequences first, then prefill within the inter-token target."""
 
+import math
 from typing import NamedTuple
 
 import numpy as np
 
+from caravan.cluster.arrays import Floats, Ints
 from caravan.cluster.scheduling.backend import Limits
 from caravan.cluster.scheduling.batch import BatchEntry, BatchKind
 from caravan.cluster.scheduling.costs import CostCurve, Shape, shape_of
 from caravan.cluster.scheduling.running import Live
 from caravan.cluster.speculation.verifier import NO_DRAFT, Draft
 
-# Unless told otherwise, aim at this, but never cut chunks so small that prefill gets slower.
+# Unless told otherwise, aim at this, but not with a batch so small that its tokens cost much more.
 _DEFAULT_INTER_TOKEN_MS = 100.0
-_EFFICIENT_CHUNK_TOKENS = 64
+_SMALL_BATCH_TOKENS = np.array([16, 32, 64])  # CPU kernels are quickest on rows in sixteens
+_SMALL_BATCH_PREMIUM = 1.3
 # With no stream to stall, chunks only have to let newcomers and cancellations in.
 _UNHURRIED_CHUNK_TOKENS = 256
 _ROW_GROUP_TOKENS = 4
+_CHUNK_TOKENS = np.unique(np.geomspace(1, 512, 24).astype(np.int64)) * _ROW_GROUP_TOKENS
+_LONGEST_STEP_TOKENS = 64
 # Shorter prompts overtake a long one until it has waited this many times what it has left to do.
 _PATIENCE = 8.0
 # Templates render the start of a reply differently once it is history, so a checkpoint at the
@@ -49,7 +54,7 @@ class BatchBuilder:
 
     def split(self, running: list[Live]) -> tuple[list[Live], list[Live]]:
         """Those that take a decode step, and those with a run too long for one."""
-        longest = min(_EFFICIENT_CHUNK_TOKENS, self._limits.batch_tokens // self._limits.parallel)
+        longest = min(_LONGEST_STEP_TOKENS, self._limits.batch_tokens // self._limits.parallel)
         stepping: list[Live] = []
         prefilling: list[Live] = []
         for sequence in running:
@@ -75,8 +80,14 @@ class BatchBuilder:
             return [self._chunks(queue, budget, [])]
 
         steps_ms = self._time_ms(steps)
-        budget = self._fitting_tokens(queue[0], steps_ms)
-        apart, joined = self._chunks(queue, budget, []), self._chunks(queue, budget, steps)
+        budget = shared_budget = self._fitting_tokens(queue[0], steps_ms)
+        if not self._inter_token_ms:
+            # Prefill fills an efficient batch, and gets at least half of it.
+            unit, taken = self._efficient_tokens(queue[0]), _tokens(steps)
+            rounded = taken - taken % _ROW_GROUP_TOKENS
+            shared_budget = max(budget, unit * math.ceil(2 * taken / unit) - rounded)
+            budget = max(budget, unit * math.ceil(taken / unit))
+        apart, joined = self._chunks(queue, budget, []), self._chunks(queue, shared_budget, steps)
         if joined:
             extra_tokens = _tokens(joined) - _tokens(apart)
             apart_ms = steps_ms + self._time_ms(apart) + extra_tokens * token_ms
@@ -87,13 +98,18 @@ class BatchBuilder:
     def _time_ms(self, batch: list[Work]) -> float:
         return float(self._costs.predict_ms(shape_of([work.entry for work in batch]))[0])
 
+    def _chunk_ms(self, sequence: Live, sizes: Ints) -> Floats:
+        cached = sequence.cached
+        return self._costs.predict_ms(Shape(sizes, 1, cached, sizes * (cached + sizes // 2)))
+
     def _fitting_tokens(self, first: Live, spent_ms: float) -> int:
-        sizes = np.unique(np.geomspace(1, 512, 24).astype(np.int64)) * _ROW_GROUP_TOKENS
-        shape = Shape(sizes, 1, first.cached, sizes * (first.cached + sizes // 2))
-        target_ms = self._inter_token_ms or _DEFAULT_INTER_TOKEN_MS
-        fitting = sizes[self._costs.predict_ms(shape) <= target_ms - spent_ms]
-        least = _ROW_GROUP_TOKENS if self._inter_token_ms else _EFFICIENT_CHUNK_TOKENS
-        return int(fitting.max(initial=least))
+        left_ms = (self._inter_token_ms or _DEFAULT_INTER_TOKEN_MS) - spent_ms
+        fitting = _CHUNK_TOKENS[self._chunk_ms(first, _CHUNK_TOKENS) <= left_ms]
+        return int(fitting.max(initial=_ROW_GROUP_TOKENS))
+
+    def _efficient_tokens(self, first: Live) -> int:
+        each_ms = self._chunk_ms(first, _SMALL_BATCH_TOKENS) / _SMALL_BATCH_TOKENS
+        return int(_SMALL_BATCH_TOKENS[(each_ms <= _SMALL_BATCH_PREMIUM * each_ms[-1]).argmax()])
 
     def _chunks(self, queue: list[Live], budget: int, beside: list[Work]) -> list[Work]:
         taken = _tokens(beside)

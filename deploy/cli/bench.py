@@ -3,17 +3,15 @@
 import argparse
 import json
 import logging
-import math
 import os
 import random
-from collections.abc import Callable
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
-from urllib.parse import urlsplit
 
 from caravan.deploy.bench.plan import Objective, Settings
 from caravan.deploy.bench.workloads import WORKLOADS, build_workload
+from caravan.deploy.cli.options import number, url
 from caravan.deploy.errors import UserError
 
 _EXAMPLES = """examples:
@@ -38,9 +36,9 @@ def add_parser(commands: Any) -> argparse.ArgumentParser:
         formatter_class=argparse.RawDescriptionHelpFormatter,
         allow_abbrev=False,
     )
-    positive = _number(float, lambda value: value > 0, "a number above 0")
+    positive = number(float, lambda value: value > 0, "a number above 0")
     add = parser.add_argument
-    add("urls", nargs="+", type=_url, metavar="URL", help="a server, with or without /v1")
+    add("urls", nargs="+", type=url, metavar="URL", help="a server, with or without /v1")
     add("--round-robin", action="store_true", help="treat the URLs as one server's replicas")
     add("--model", metavar="NAME", help="default: the first that the server lists")
     add("--api-key", metavar="KEY", help="sent to every URL as a bearer token")
@@ -59,7 +57,7 @@ def add_parser(commands: Any) -> argparse.ArgumentParser:
     )
     load.add_argument(
         "--scale",
-        type=_number(float, lambda value: 0 < value <= _MAX_SCALE, f"above 0, up to {_MAX_SCALE}"),
+        type=number(float, lambda value: 0 < value <= _MAX_SCALE, f"above 0, up to {_MAX_SCALE}"),
         default=1.0,
         metavar="X",
         help="multiplies the number of conversations",
@@ -67,7 +65,7 @@ def add_parser(commands: Any) -> argparse.ArgumentParser:
     loop = load.add_mutually_exclusive_group()
     loop.add_argument(
         "--clients",
-        type=_number(int, lambda value: value > 0, "a whole number above 0"),
+        type=number(int, lambda value: value > 0, "a whole number above 0"),
         metavar="N",
         help="conversations at once, in a closed loop (default: the workload's)",
     )
@@ -76,7 +74,7 @@ def add_parser(commands: Any) -> argparse.ArgumentParser:
     )
     load.add_argument(
         "--temperature",
-        type=_number(float, lambda value: value >= 0, "a number, 0 or more"),
+        type=number(float, lambda value: value >= 0, "a number, 0 or more"),
         default=Settings.temperature,
         metavar="T",
         help="default: 0",
@@ -149,30 +147,3 @@ def _check(arguments: argparse.Namespace) -> None:
     for path in filter(None, (arguments.json, arguments.plot)):
         if path.is_dir() or not (path.parent.is_dir() and os.access(path.parent, os.W_OK)):
             raise UserError(f"cannot write {path}")
-
-
-def _number(
-    kind: Callable[[str], float], is_allowed: Callable[[float], bool], wanted: str
-) -> Callable[[str], float]:
-    def read(text: str) -> float:
-        try:
-            if math.isfinite(value := kind(text)) and is_allowed(value):
-                return value
-        except (ValueError, OverflowError):
-            pass
-        raise argparse.ArgumentTypeError(f"should be {wanted}, not {text!r}")
-
-    return read
-
-
-def _url(text: str) -> str:
-    url = text.strip() if "://" in text else f"http://{text.strip()}"
-    try:
-        parts = urlsplit(url)
-        if parts.username is not None:  # URLs are printed, and written to the reports
-            raise argparse.ArgumentTypeError("give a key with --api-key, not in the URL")
-        if parts.scheme in ("http", "https") and parts.hostname and parts.port != 0:
-            return f"{parts.scheme}://{parts.netloc}{parts.path.rstrip('/').removesuffix('/v1')}"
-    except ValueError:
-        pass
-    raise argparse.ArgumentTypeError(f"{text!r} is not an HTTP address")

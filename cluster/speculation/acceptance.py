@@ -1,12 +1,14 @@
 """How often guesses come true, measured against what the drafters claim."""
 
 import math
+from bisect import bisect
 from collections.abc import Iterable
 
 from caravan.cluster.messages import Origin
-from caravan.cluster.speculation.lookup import LONGEST_MATCH_TOKENS
+from caravan.cluster.speculation.lookup import LONGEST_MATCH_TOKENS, Found
 
 PROBABILITY_BINS = 10
+_MATCH_EDGES = 2, 3, 4, 6, 9, 16, LONGEST_MATCH_TOKENS
 _PRIOR_TRIES = 4.0
 _MEMORY_TRIES = 200.0
 
@@ -45,6 +47,11 @@ def _by_probability(priors: Iterable[float]) -> list[Rate]:
     return [Rate(prior) for prior in priors]
 
 
+def _by_length(*priors: float) -> list[Rate]:
+    rates = [Rate(prior) for prior in priors]
+    return [rates[bisect(_MATCH_EDGES, length)] for length in range(LONGEST_MATCH_TOKENS + 1)]
+
+
 class Acceptance:
     """The rates for one way of sampling: greedy or not."""
 
@@ -54,17 +61,14 @@ class Acceptance:
         self.runner_up = _by_probability(min(middle + 0.03, 0.35) for middle in middles)
         # Of any drafted token, before its probability is known. A few early misses prove nothing.
         self.model = Rate(0.7, credit_tries=8)
-        edges = [1, 2, 3, 4, 6, 9, 16, LONGEST_MATCH_TOKENS]
-        rates = [Rate(prior) for prior in (0.15, 0.35, 0.5, 0.6, 0.75, 0.85, 0.92, 0.96)]
-        self._by_length = [
-            rates[sum(length >= edge for edge in edges[1:])]
-            for length in range(LONGEST_MATCH_TOKENS + 1)
-        ]
+        self._fresh = _by_length(0.15, 0.35, 0.5, 0.6, 0.75, 0.85, 0.92, 0.96)
+        self._resumed = _by_length(0.6, 0.8, 0.85, 0.9, 0.9, 0.92, 0.94, 0.96)
 
-    def copied(self, matched_tokens: int, n_tokens: int) -> list[Rate]:
+    def copied(self, found: Found, n_tokens: int) -> list[Rate]:
         """For each token of a lookup: those before it will have made the match longer."""
-        rates = self._by_length[matched_tokens : matched_tokens + n_tokens]
-        return rates + [self._by_length[-1]] * (n_tokens - len(rates))
+        by_length = self._resumed if found.resumed else self._fresh
+        rates = by_length[found.matched_tokens : found.matched_tokens + n_tokens]
+        return rates + [by_length[-1]] * (n_tokens - len(rates))
 
 
 class Proposal:

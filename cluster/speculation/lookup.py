@@ -6,6 +6,8 @@ from typing import NamedTuple
 LONGEST_MATCH_TOKENS = 32  # a longer one says no more
 _KEY_TOKENS = 3
 _STORE_TOKENS = 200_000
+_COPY_TOKENS = 6  # a match this long is a copy, which is likely to go on after an edit
+_EDIT_TOKENS = 12  # the most that an edit may add or drop
 
 
 def as_text(tokens: list[int]) -> str:
@@ -18,6 +20,7 @@ class Found(NamedTuple):
     source: str
     end: int  # of the match, so where the continuation begins
     own: bool = False  # the source is the sequence itself
+    resumed: bool = False  # it takes up a copy again, after an edit
 
     def continuation(self, n_tokens: int) -> list[int]:
         text = self.source[self.end : self.end + n_tokens]
@@ -86,11 +89,13 @@ class Lookup:
         self._prediction = as_text(prediction)
         self._store = store
         self._last: Found | None = None
+        self._copy: Found | None = None  # where the last copy stopped
+        self._copied_to = 0  # the sequence's length then
 
     def find(self, tokens: list[int]) -> Found | None:
         added = as_text(tokens[len(self.text) :])
         self.text += added
-        found = self._follow(added)
+        found = self._follow(added) or self._resume()
         if found is None or found.matched_tokens < LONGEST_MATCH_TOKENS:
             candidates = [
                 found,
@@ -98,7 +103,7 @@ class Lookup:
                 search(self.text, self.text),
                 self._store.search(self._salt, self.text),
             ]
-            found = max(filter(None, candidates), key=lambda f: f.matched_tokens, default=None)
+            found = max(filter(None, candidates), key=_merit, default=None)
         self._last = found
         return found
 
@@ -106,8 +111,29 @@ class Lookup:
         """Stay on a match that came true: among equals, it is the one being copied."""
         if self._last is None:
             return None
-        matched, source, end, own = self._last
+        matched, source, end, own, resumed = self._last
         source = self.text if own else source
-        if not source.startswith(added, end) or end + len(added) >= len(source):
+        kept = len(added)
+        while not source.startswith(added[:kept], end):
+            kept -= 1
+        last = Found(min(matched + kept, LONGEST_MATCH_TOKENS), source, end + kept, own, resumed)
+        if kept == len(added) and last.end < len(source):
+            return last
+        if last.matched_tokens >= _COPY_TOKENS or (resumed and last.matched_tokens > 1):
+            self._copy, self._copied_to = last, len(self.text) - len(added) + kept
+        return None
+
+    def _resume(self) -> Found | None:
+        """The last token, where it first comes again in the source of a copy that just broke."""
+        if self._copy is None or len(self.text) - self._copied_to > _EDIT_TOKENS:
             return None
-        return Found(min(matched + len(added), LONGEST_MATCH_TOKENS), source, end + len(added), own)
+        source, end = self._copy.source, self._copy.end
+        start = source.find(self.text[-1], end, min(end + _EDIT_TOKENS, len(source) - 1))
+        if start < 0:
+            return None
+        matched = _matched(self.text, source, start + 1, 1)
+        return Found(matched, source, start + 1, self._copy.own, resumed=True)
+
+
+def _merit(found: Found) -> int:
+    return found.matched_tokens + _COPY_TOKENS // 2 * found.resumed

@@ -22,6 +22,8 @@ MAX_GAMMA = 31
 _CATCH_UP_TOKENS = 256  # in one call, since a drafter on our device holds up our streams
 _BACKGROUND_TOKENS = 1024  # one on its own device holds up only its other targets
 _USUAL_REPLY_TOKENS = 128
+# Reading a prompt may take this part of what drafts should save: lookups will do some of that.
+_READING_ODDS = 0.4
 # After a shorter match, the later tokens of a copy are too unlikely to be worth weighing.
 _LONG_MATCH_TOKENS = 3
 _SHORT_COPY_TOKENS = 7
@@ -47,10 +49,10 @@ class _Guesses:
         self.copied.catch_up(tokens)
         self.drafted.catch_up(tokens)
         found = self.lookup.find(tokens)
-        if found and found.matched_tokens < _LONG_MATCH_TOKENS:
+        if found and found.matched_tokens < _LONG_MATCH_TOKENS and not found.resumed:
             depth = min(depth, _SHORT_COPY_TOKENS)
         copied = found.continuation(depth) if found else []
-        rates = self.acceptance.copied(found.matched_tokens, len(copied)) if found else []
+        rates = self.acceptance.copied(found, len(copied)) if found else []
         self.copied = Proposal(Origin.LOOKUP, len(tokens), copied, rates)
 
     def receive(self, drafted: Drafted, vocabulary_size: int) -> None:
@@ -230,7 +232,8 @@ class Speculator:
             if backlog > 2 * MAX_GAMMA and client.link.shares_device:
                 made = len(sequence.tokens) - sequence.prompt_tokens
                 to_come = min(sequence.room, max(made, _USUAL_REPLY_TOKENS))
-                if prompts_wait or backlog * costs.token_ms > to_come * order.saving_ms:
+                worth_ms = _READING_ODDS * to_come * order.saving_ms
+                if prompts_wait or backlog * costs.token_ms > worth_ms:
                     continue
             asked.append(guesses)
             backlog_tokens += backlog

@@ -4,6 +4,7 @@ from msgspec.structs import replace
 
 from caravan import BatchKind
 from caravan.cluster.messages import Sampling, Sequence
+from caravan.cluster.scheduling.costs import warm_up
 from caravan.cluster.scheduling.running import PRIORITY_STEP_MS
 from tests.support.scripted import END, Harness, Script, ScriptedBackend
 
@@ -76,6 +77,25 @@ def test_a_long_prompt_keeps_to_the_inter_token_target_and_is_overtaken():
     harness.run(request("short", 30))
     assert max(np.diff(harness.times_ms["stream"])) <= 60 * 1.1
     assert harness.times_ms["short"][0] < harness.times_ms["long"][0] / 4
+
+
+@pytest.mark.parametrize(("decode_ms", "largest"), [(20, 16), (1000, 64)])
+def test_a_slow_device_stalls_streams_for_its_smallest_efficient_batch(decode_ms, largest):
+    def cost(shape):
+        sizes.append(shape.tokens)
+        return decode_ms + 20 * shape.tokens
+
+    sizes = []
+    harness = plain(cost=cost)
+    warm_up(harness.backend, harness.engine.costs, harness.clock)
+    harness.add(Sequence("stream", [1] * 100, 500))
+    for _ in range(5):
+        harness.engine.step()
+    sizes.clear()
+    harness.add(Sequence("long", [2] * 600, 1))
+    while "long" not in harness.finished:
+        harness.engine.step()
+    assert max(sizes) == largest
 
 
 def test_a_suspect_runs_alone():

@@ -4,7 +4,7 @@ from hypothesis import strategies as st
 from msgspec.structs import replace
 
 from caravan.cluster.messages import Sampling, Sequence
-from caravan.cluster.speculation.lookup import OutputStore, as_text, search
+from caravan.cluster.speculation.lookup import Lookup, OutputStore, as_text, search
 from tests.support.scripted import Harness, Script, ScriptedBackend
 
 
@@ -25,6 +25,17 @@ def test_search_finds_the_latest_of_the_longest_matches(tokens):
 def test_a_loop_is_continued_past_the_end_of_the_sequence():
     text = as_text([9, 1, 2, 1, 2])
     assert search(text, text).continuation(5) == [1, 2, 1, 2, 1]
+
+
+@pytest.mark.parametrize("edit", [[], [90], [90, 91, 92]], ids=["dropped", "changed", "added"])
+def test_a_copy_is_taken_up_again_after_an_edit(edit):
+    prompt = [*range(1, 20), 50, 11, 51, 52]  # the latest 11 is not the one being copied
+    tokens, lookup = [*prompt], Lookup("", [], OutputStore())
+    for token in [*range(1, 10), *edit, 11]:
+        tokens.append(token)
+        found = lookup.find(tokens)
+    assert found.resumed
+    assert found.continuation(3) == [12, 13, 14]
 
 
 def test_the_store_drops_its_oldest_outputs():

@@ -13,9 +13,13 @@ from caravan.deploy.machine import Machine
 
 C = TypeVar("C", bound=PoolConfig, covariant=True)
 
-# How long OpenMP's threads spin before they sleep: across llama.cpp's barriers, but not across the
-# gap between steps, when a draft actor or the ingress wants the core. Read when llama.cpp loads.
-ENGINE_ENVIRONMENT = {"GOMP_SPINCOUNT": "50000"}
+ENGINE_ENVIRONMENT = {
+    # How long OpenMP's threads spin before they sleep: across llama.cpp's barriers, but not across
+    # the gap between steps, when a draft actor or the ingress wants the core.
+    "GOMP_SPINCOUNT": "50000",
+    # Huge pages for repacked weights and the KV cache, where Linux gives them only on request.
+    "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1",
+}
 
 _DRAFT_MEMORY_WEIGHT = 0.25  # of a target's
 

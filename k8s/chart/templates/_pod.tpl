@@ -11,7 +11,7 @@ capabilities: {drop: [ALL]}
 {{- /* On SIGTERM, Ray moves the node's replicas and drains them, for up to this long. */}}
 {{- $_ = set $env "RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S" (sub .graceSeconds 10) }}
 {{- /* Idle threads give up their cores, numpy starts none, and engines are not run at nice 15. */}}
-{{- $_ = merge $env (dict "GOMP_SPINCOUNT" "50000" "OPENBLAS_NUM_THREADS" "1" "RAY_worker_niceness" "0") }}
+{{- $_ = merge $env (dict "GOMP_SPINCOUNT" "50000" "GLIBC_TUNABLES" "glibc.malloc.hugetlb=1" "OPENBLAS_NUM_THREADS" "1" "RAY_worker_niceness" "0") }}
 {{- if eq .name "head" }}
 {{- /* A dead node is noticed in 9 s, and not in a minute. */}}
 {{- $_ = merge $env (dict "RAY_health_check_period_ms" "1000" "RAY_health_check_timeout_ms" "2000" "RAY_health_check_failure_threshold" "3") }}

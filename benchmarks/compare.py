@@ -11,10 +11,11 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+from benchmarks.bare import BareLoop
 from benchmarks.llama_source import TOOLS
-from benchmarks.peers import Budget, Contender, PythonServer, serving
+from benchmarks.peers import Budget, PythonServer, serving
 from benchmarks.ratios import compare_runs
-from benchmarks.rows import DRAFT, ROWS, Row
+from benchmarks.rows import DRAFT, ROWS, Contender, Row
 from benchmarks.useless_draft import useless_draft
 from caravan.actors.host import physical_cpus
 from caravan.deploy.bench.load import run_workload, warm_up
@@ -81,9 +82,13 @@ class Comparison:
             chunks_are_tokens=isinstance(contender, PythonServer),
         )
         workload = build_workload(row.workload, scale=scale, seed=settings.seed)
-        with serving(contender, budget, _LOGS / f"{row_name}.{name}.log") as urls:
-            asyncio.run(warm_up(urls, settings, clients=budget.replicas // len(urls)))
-            summary = summarize(asyncio.run(run_workload(urls, workload, settings)), Objective())
+        if isinstance(contender, BareLoop):
+            replies = contender.play(workload, budget)
+        else:
+            with serving(contender, budget, _LOGS / f"{row_name}.{name}.log") as urls:
+                asyncio.run(warm_up(urls, settings, clients=budget.replicas // len(urls)))
+                replies = asyncio.run(run_workload(urls, workload, settings))
+        summary = summarize(replies, Objective())
         print(f"{row_name} {name} #{repeat + 1}: {_describe(summary, row)}", flush=True)
         self.records.append(
             {

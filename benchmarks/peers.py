@@ -89,16 +89,16 @@ class PythonServer:
         return True
 
 
-Contender = Caravan | LlamaServer | PythonServer
+Server = Caravan | LlamaServer | PythonServer
 
 
 @contextmanager
-def serving(contender: Contender, budget: Budget, log: Path) -> Iterator[list[str]]:
+def serving(server: Server, budget: Budget, log: Path) -> Iterator[list[str]]:
     """The contender's URLs, once it is ready. No process of it outlives the block."""
     with ExitStack() as stack:
         output = stack.enter_context(log.open("wb"))
         urls = []
-        for command in contender.commands(budget):
+        for command in server.commands(budget):
             port = _free_port()
             process = subprocess.Popen(
                 [*command, "--host", _HOST, "--port", str(port)],
@@ -110,16 +110,16 @@ def serving(contender: Contender, budget: Budget, log: Path) -> Iterator[list[st
             stack.callback(_stop, process)
             urls.append(f"http://{_HOST}:{port}")
             deadline_s = time.monotonic() + _START_TIMEOUT_S
-            while not _is_ready(contender, urls[-1], budget):
+            while not _is_ready(server, urls[-1], budget):
                 if process.poll() is not None or time.monotonic() > deadline_s:
                     raise UserError(f"the server did not start; its output is in {log}")
                 time.sleep(0.2)
         yield urls
 
 
-def _is_ready(contender: Contender, url: str, budget: Budget) -> bool:
+def _is_ready(server: Server, url: str, budget: Budget) -> bool:
     try:
-        return contender.is_ready(url, budget)
+        return server.is_ready(url, budget)
     except OSError:
         return False
 

@@ -17,7 +17,7 @@ def compare_runs(runs: Runs, figures: Sequence[str]) -> str:
         failures = sum(summary.failures for summary in repeats.values())
         title = f"{name} [{failures} failed]" if failures else name
         rows.append([title, *(_spread(_values(repeats, f), f) for f in figures)])
-    for baseline in (best_peer(runs, figures[0]), "caravan-off"):
+    for baseline in (best_peer(runs, figures[0]), "caravan-off", "bare-loop"):
         for name in runs:
             if baseline in runs and name.startswith("caravan") and name != baseline:
                 cells = (_spread(paired_ratios(runs[name], runs[baseline], f)) for f in figures)
@@ -31,7 +31,7 @@ def best_peer(runs: Runs, figure: str) -> str | None:
     ranks = {
         name: (max(summary.failures for summary in repeats.values()), sign * median(values))
         for name, repeats in runs.items()
-        if not name.startswith("caravan") and (values := _values(repeats, figure))
+        if not name.startswith(("caravan", "bare")) and (values := _values(repeats, figure))
     }
     return min(ranks, key=ranks.__getitem__, default=None)
 

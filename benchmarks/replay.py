@@ -12,6 +12,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from benchmarks import curves
+from benchmarks.bare import first_prompt
 from benchmarks.kernels import open_backend
 from benchmarks.llama_source import TOOLS
 from benchmarks.rows import DRAFT, ROWS
@@ -21,7 +22,7 @@ from caravan.actors.worker import clock_ms
 from caravan.cluster.messages import Sampling, Sequence
 from caravan.cluster.scheduling.costs import warm_up
 from caravan.deploy.bench.workloads import build_workload
-from caravan.deploy.chat.model import ChatModel, ChatRequest
+from caravan.deploy.chat.model import ChatModel
 from tests.support.drafting import draft_engine, link_engine
 from tests.support.scripted import Harness, ScriptedBackend
 
@@ -48,9 +49,7 @@ def record(row_name: str, temperature: float, seed: int, threads: int) -> tuple[
     for n, each in enumerate(
         build_workload(row.workload, scale=row.scale, seed=seed).conversations
     ):
-        turns = ("system", each.system), ("user", each.questions[0])
-        messages = [{"role": role, "content": content} for role, content in turns]
-        prompt = chat.prepare(ChatRequest(messages=messages)).prompt
+        prompt = first_prompt(chat, each)
         sampling = Sampling(seed=n, temperature=temperature)
         requests.append(Sequence(f"{seed}-{n}", prompt, each.max_tokens, sampling))
     outputs = Harness(target, clock_ms, speculation="off").run(*requests)

@@ -2,11 +2,14 @@
 
 from dataclasses import dataclass, field
 
-from benchmarks.peers import Caravan, Contender, LlamaServer, PythonServer
+from benchmarks.bare import BareLoop
+from benchmarks.peers import Caravan, LlamaServer, PythonServer, Server
 from caravan.deploy.bench.workloads import PRESSURE_CACHE_CELLS
 
 TARGET = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 DRAFT = "HuggingFaceTB/SmolLM2-135M-Instruct:Q4_0"
+
+Contender = Server | BareLoop
 
 
 @dataclass(frozen=True)
@@ -94,24 +97,15 @@ def _one_stream(
 
 
 ROWS = {
-    "plain-one": Row(
-        "chat", _OVERALL, {"caravan-off": _OFF, **_pick(_ONE_STREAM_PEERS, "llama-plain")}
-    ),
-    "plain-streams": Row(
-        "streams",
-        _OVERALL,
-        {"caravan-off": _OFF, **_pick(_SIXTEEN_PEERS, "llama-unified")},
-        _pick(_SIXTEEN_PEERS, "llama-split"),
-    ),
-    "chat": _one_stream("chat", "llama-draft3"),
+    "chat": _one_stream("chat", "llama-draft3", "llama-plain"),
     "chat-f16": _one_stream("chat", "llama-draft3", quant="F16", scale=0.5),
-    "edit": _one_stream("edit", "llama-ngram7", "llama-ngram7-draft3"),
+    "edit": _one_stream("edit", "llama-ngram7", "llama-ngram3"),
     "useless": _one_stream("chat", "llama-plain", useless=True),
     "streams": Row(
         "streams",
         _OVERALL,
         {"caravan": _AUTO, "caravan-off": _OFF, **_pick(_SIXTEEN_PEERS, "llama-unified")},
-        {**_ANY_ROW, **_GAMMAS, **_SIXTEEN_PEERS},
+        {**_ANY_ROW, **_GAMMAS, **_SIXTEEN_PEERS, "bare-loop": BareLoop()},
     ),
     "shared": Row(
         "shared",

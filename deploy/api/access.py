@@ -6,7 +6,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from caravan.deploy.api.callers import Caller
 from caravan.deploy.api.errors import ApiError
-from caravan.deploy.api.transport import error_response
+from caravan.deploy.api.json_responses import error_response
 from caravan.deploy.config import AccessConfig
 from caravan.deploy.config_keys import digest
 

@@ -16,12 +16,12 @@ from starlette.responses import Response
 from caravan.deploy.api.access import AccessMiddleware
 from caravan.deploy.api.endpoints import ENDPOINTS
 from caravan.deploy.api.errors import ApiError, Json
+from caravan.deploy.api.json_responses import error_response
 from caravan.deploy.api.openapi import with_endpoints, with_keys
 from caravan.deploy.api.request_id import RequestIdMiddleware
 from caravan.deploy.api.served import Catalog, ServedModel
 from caravan.deploy.api.service import Service
 from caravan.deploy.api.status import status_routes
-from caravan.deploy.api.transport import error_response
 from caravan.deploy.config import AccessConfig, Config, LogsConfig
 from caravan.deploy.dashboard.shell import shell_routes
 from caravan.deploy.gateway import Monitored, RefusedError

@@ -17,8 +17,9 @@ from caravan.deploy.api.callers import CallerGateway
 from caravan.deploy.api.errors import Json
 from caravan.deploy.api.generation import Generation, Reply
 from caravan.deploy.api.job import GenerationBody, Job
+from caravan.deploy.api.json_responses import error_response
 from caravan.deploy.api.served import Catalog, ServedModel
-from caravan.deploy.api.transport import ReplyResponse, StreamResponse, error_response
+from caravan.deploy.api.transport import ReplyResponse, StreamResponse
 from caravan.deploy.gateway import Gateway
 from caravan.deploy.monitoring.record import RECORD, RequestRecord
 

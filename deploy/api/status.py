@@ -7,8 +7,8 @@ from starlette.responses import Response
 
 from caravan.cluster.status import ClusterStatus, ReplicaStatus
 from caravan.deploy.api.errors import ApiError, Json
+from caravan.deploy.api.json_responses import json_response
 from caravan.deploy.api.served import Catalog, ServedModel
-from caravan.deploy.api.transport import json_response
 from caravan.deploy.gateway import Gateway, RefusedError, UnavailableError
 
 

@@ -3,9 +3,9 @@
 from starlette.responses import Response
 
 from caravan.deploy.api.body import Body
+from caravan.deploy.api.json_responses import json_response
 from caravan.deploy.api.prompts import check_countable, check_tokens
 from caravan.deploy.api.service import Target
-from caravan.deploy.api.transport import json_response
 
 
 class TokenizeBody(Body, kw_only=True):

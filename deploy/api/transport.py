@@ -1,8 +1,6 @@
 """Carries a run to its client: refusals, heartbeats, disconnects and errors."""
 
 import asyncio
-import logging
-import traceback
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from functools import partial
@@ -14,48 +12,19 @@ from starlette.types import Receive, Scope, Send
 
 from caravan.cluster.messages import Progress, Sequence
 from caravan.deploy.api.choice import Update
-from caravan.deploy.api.errors import ApiError, from_refusal
-from caravan.deploy.api.generation import Reply, encode, merge, raise_if_failed
-from caravan.deploy.gateway import Gateway, RefusedError, Run
+from caravan.deploy.api.errors import ApiError
+from caravan.deploy.api.generation import Reply, merge, raise_if_failed
+from caravan.deploy.api.json_responses import (
+    as_api_error,
+    error_response,
+    json_response,
+    note_error,
+)
+from caravan.deploy.gateway import Gateway, Run
 from caravan.deploy.monitoring.record import RECORD, RequestRecord
 
 HEARTBEAT_S = 10.0  # also how long a stream's headers wait, so that a refusal can be a status
 _INLINE_TOKENS = 4096  # a larger body of logprobs or vectors is written in a thread
-
-logger = logging.getLogger(__name__)
-
-
-def json_response(
-    content: object, status: int = 200, headers: dict[str, str] | None = None
-) -> Response:
-    return Response(encode(content), status, headers, "application/json")
-
-
-def error_response(error: Exception, scope: Scope) -> Response:
-    known, path = as_api_error(error), scope["path"]
-    if record := scope.get(RECORD):
-        _note_error(record, known)
-    # Both APIs have /v1/models, so there the client's own header decides.
-    is_anthropic = "/v1/messages" in path or (
-        "/v1/models" in path and b"anthropic-version" in dict(scope["headers"])
-    )
-    body = known.for_anthropic() if is_anthropic else known.for_openai()
-    return json_response(body, known.status, known.headers)
-
-
-def _note_error(record: RequestRecord, error: ApiError) -> None:
-    record.error, record.error_status = error.code or "invalid_request", error.status
-
-
-def as_api_error(error: Exception) -> ApiError:
-    if isinstance(error, ApiError):
-        return error
-    if isinstance(error, RefusedError):
-        return from_refusal(error)
-    # Only the type and the place: an exception's message may quote a prompt.
-    place = "".join(traceback.format_tb(error.__traceback__))
-    logger.error("A request failed with %s\n%s", type(error).__name__, place)
-    return ApiError(f"Internal error ({type(error).__name__})", status=500, code="server_error")
 
 
 class RunResponse(Response, ABC):
@@ -229,7 +198,7 @@ class StreamResponse(ReplyResponse):
                 self._ended = True
                 raise
             known = as_api_error(error)
-            _note_error(self._record, known)
+            note_error(self._record, known)
             out.append(self._opening() + self._reply.failure(known))
         self._ended = True
         self._close_record()

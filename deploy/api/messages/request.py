@@ -11,9 +11,9 @@ from caravan.deploy.api.constraints import ONLY_ELSEWHERE, Format
 from caravan.deploy.api.conversation import Effort, Name, Part, Thinking
 from caravan.deploy.api.errors import ApiError, Json, unsupported
 from caravan.deploy.api.job import GenerationBody, Job, Stops
+from caravan.deploy.api.json_responses import json_response
 from caravan.deploy.api.served import ServedModel
 from caravan.deploy.api.service import Target
-from caravan.deploy.api.transport import json_response
 from caravan.deploy.chat.request import ChatRequest, Named, ToolChoice
 
 # Anthropic's own servers would run these, so no client waits for their calls.

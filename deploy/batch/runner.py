@@ -48,6 +48,7 @@ class Runner:
         self._requests = requests
         self._on_answer = on_answer
         self._on_wait = on_wait
+        self._served_s = 0.0  # when a request last succeeded
 
     async def run(self, todo: list[Request], concurrency: int | None) -> None:
         """Without `concurrency`, follows the cluster's size as it grows."""
@@ -105,13 +106,19 @@ class Runner:
                     raise self._server.refusal(status, data)
                 failures += status == 500
                 if status not in (429, 500, 502, 503, 504) or failures == _ATTEMPTS_AFTER_500:
+                    if status == 200:
+                        self._served_s = time.monotonic()
                     request_id = response.headers.get("x-request-id", "")
                     return _read(status, request_id.encode(errors="replace").decode(), data)
                 absence = calls.error_message(status, data) if status > 500 else ""
                 if (asked := response.headers.get("retry-after", "")).isdecimal():
                     wait_s = max(wait_s, min(float(asked), PATIENCE_S))
-            away_since_s = (away_since_s or time.monotonic()) if absence else None
-            if away_since_s:
+            if not absence:
+                away_since_s = None
+            else:
+                # If others were served meanwhile, this is a long queue or a second restart.
+                if away_since_s is None or away_since_s < self._served_s:
+                    away_since_s = time.monotonic()
                 if time.monotonic() - away_since_s > PATIENCE_S:
                     raise UserError(
                         f"{self._server.url} has not served for {PATIENCE_S:g} s: {absence}"

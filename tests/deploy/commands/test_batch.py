@@ -2,8 +2,10 @@ import json
 import signal
 import subprocess
 import threading
+import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import openai
 import pytest
@@ -257,5 +259,26 @@ def test_an_outage_is_waited_out_but_not_for_ever(batch, output, gateway, monkey
 
     gateway.refusal = None
     monkeypatch.setattr(gateway, "start", refuse_thrice)
+    assert batch(lines(2)).status == 0
+    assert_answered_once(output, 2)
+
+
+def test_patience_starts_again_when_another_request_is_served(batch, output, gateway, monkeypatch):
+    """One request is refused before the other is served, and again long after."""
+    start, tries = gateway.start, Counter()
+
+    def refuse(model, sequences):
+        tries[key := tuple(sequences[0].prompt)] += 1
+        is_first = key == next(iter(tries))
+        if tries[key] == 1 or (is_first and not output.read_bytes()):
+            raise UnavailableError("waited too long", retry_after_s=0)
+        if is_first and not clock.skipped_s:
+            clock.skipped_s = 2 * runner.PATIENCE_S
+            raise UnavailableError("waited too long", retry_after_s=0)
+        return start(model, sequences)
+
+    clock = SimpleNamespace(skipped_s=0, monotonic=lambda: time.monotonic() + clock.skipped_s)
+    monkeypatch.setattr(runner, "time", clock)
+    monkeypatch.setattr(gateway, "start", refuse)
     assert batch(lines(2)).status == 0
     assert_answered_once(output, 2)

@@ -6,6 +6,7 @@ import itertools
 import re
 import sys
 import time
+from collections import Counter
 from typing import TYPE_CHECKING, Any
 
 from caravan.deploy.cli import options
@@ -61,7 +62,7 @@ def run(arguments: argparse.Namespace) -> None:
     if arguments.json:
         print_json(document)
     else:
-        print(_report(server.url, status, problem, None))
+        print(_report(server, status, problem, None))
     if problem:
         raise UserError(problem)
 
@@ -82,7 +83,7 @@ def _watch(server: "Connection", period_s: float, *, as_json: bool) -> None:
             elapsed_s, read_s = time.monotonic() - read_s, time.monotonic()
             before, totals = totals, {r.id: r.generated_tokens for r in status.replicas}
             rates = {id: (totals[id] - before[id]) / elapsed_s for id in totals if id in before}
-            text = _report(server.url, status, problem, rates)
+            text = "" if as_json else _report(server, status, problem, rates)
         if as_json:
             print_json(document, indent=None)
         else:
@@ -112,12 +113,32 @@ def _read(server: "Connection") -> tuple["Json", "ClusterStatus", str]:
     return document, status, ""
 
 
-def _report(url: str, status: "ClusterStatus", problem: str, rates: dict[str, float] | None) -> str:
+def _shortfalls(server: "Connection", status: "ClusterStatus") -> list[str]:
+    """/cluster lists the replicas that there are. The dashboard knows how many there should be."""
+    from caravan.deploy.python.calls import ClusterError
+
+    try:
+        models = server.get("/dashboard/data")["models"]
+    except ClusterError:  # an older server, or a router that has just gone
+        return []
+    ready = Counter((r.model, r.role) for r in status.replicas if r.state == "ready")
+    return [
+        f"{model['name']}: {ready[model['name'], role]} of {count(pool['wanted'], role)} ready"
+        for model in models
+        for role, pool in model["health"]["pools"].items()
+        if ready[model["name"], role] < pool["wanted"]
+    ]
+
+
+def _report(
+    server: "Connection", status: "ClusterStatus", problem: str, rates: dict[str, float] | None
+) -> str:
+    shortfalls = _shortfalls(server, status)
     replicas = sorted(status.replicas, key=lambda r: (r.model, r.role != "target", r.node, r.id))
     targets = [replica for replica in replicas if replica.role == "target"]
-    verdict = "not ready" if problem else "degraded" if status.failures else "healthy"
+    verdict = "not ready" if problem else "degraded" if status.failures or shortfalls else "healthy"
     lines = [
-        f"{url} is {verdict}: {count(len(targets), 'target')} and"
+        f"{server.url} is {verdict}: {count(len(targets), 'target')} and"
         f" {count(len(replicas) - len(targets), 'draft')}"
         f" on {count(len({replica.node for replica in replicas}), 'node')};"
         f" {sum(target.running for target in targets)} running,"
@@ -125,7 +146,7 @@ def _report(url: str, status: "ClusterStatus", problem: str, rates: dict[str, fl
     ]
     for model, group in itertools.groupby(replicas, lambda replica: replica.model):
         lines += ["", one_line(model), _table(list(group), rates)]
-    notes = [
+    notes = shortfalls + [
         f"{model}: {count(queued, 'request')} in the router's queue,"
         f" the oldest for {status.queue_wait_ms.get(model, 0) / 1000:.1f} s"
         for model, queued in status.queued.items()

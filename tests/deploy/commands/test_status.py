@@ -5,8 +5,11 @@ from types import SimpleNamespace
 import pytest
 
 from caravan.cluster.status import ClusterStatus, ReplicaStatus, StartFailure
+from caravan.deploy.api.app import create_app
 from caravan.deploy.cli import status
+from caravan.deploy.config_errors import validate
 from caravan.deploy.gateway import UnavailableError
+from tests.support.api import listening
 
 
 @pytest.fixture
@@ -59,6 +62,15 @@ def test_a_model_that_cannot_serve_fails_the_command(caravan, url, gateway):
     assert r"small: a target cannot start (3 attempts): no memory\x07" in ended.out
     assert ended.status == 1
     assert json.loads(caravan("status", "--json", "--url", url).out)["failures"][0]["attempts"] == 3
+
+
+def test_a_missing_replica_is_not_healthy(caravan, models, gateway, target):
+    config = validate({"models": [{"model": "m.gguf", "name": "small", "replicas": 2}]})
+    with listening(create_app(models, gateway, config=config)) as url:
+        ended = caravan("status", "--url", url)
+    assert f"{url} is degraded" in ended.out
+    assert "small: 1 of 2 targets ready" in ended.out
+    assert ended.status == 0
 
 
 def test_something_else_at_the_address(caravan, url):

@@ -22,7 +22,7 @@ _KEEP_ALIVE_S = 90  # longer than clients keep an idle connection, so that they 
 logger = logging.getLogger(__name__)
 
 
-async def _create_api(config: Config) -> FastAPI:
+async def _create_api(config: Config, *, behind_serve: bool = False) -> FastAPI:
     # Not at the top: whoever only builds the application has no use for these.
     from caravan.deploy.api.app import create_app
     from caravan.deploy.api.served import ServedModel
@@ -33,7 +33,8 @@ async def _create_api(config: Config) -> FastAPI:
         return [ServedModel.load(with_templates(m), fetch(m, config.offline)) for m in models]
 
     models = await asyncio.to_thread(load)
-    app = create_app(models, RayGateway(router_name()), config.access, config)
+    gateway = RayGateway(router_name())
+    app = create_app(models, gateway, config.access, config, behind_serve=behind_serve)
     gc.freeze()  # a full collection stops every stream while it walks all that has been loaded
     return app
 
@@ -49,7 +50,7 @@ class ProxiedIngress(HandleMethods):
             self._config.access.add_keys(keys_in_environment())
             if not self._config.access.key_digests:
                 logger.warning("There is no API key: whoever can reach Serve's port can use it.")
-            self._api = app = await _create_api(self._config)
+            self._api = app = await _create_api(self._config, behind_serve=True)
             return app
 
 

@@ -39,6 +39,8 @@ def create_app(
     gateway: Monitored,
     access: AccessConfig | None = None,
     config: Config | None = None,
+    *,
+    behind_serve: bool = False,
 ) -> FastAPI:
     """`config` says how to log, and what the cluster should consist of."""
     access = access or AccessConfig()
@@ -82,7 +84,7 @@ def create_app(
         )
     observers = _observers(config.logs if config else LogsConfig(), spans)
     app.add_middleware(RecordingMiddleware, recorder, observers)
-    app.add_middleware(RequestIdMiddleware)
+    app.add_middleware(RequestIdMiddleware, behind_serve)
     own_spec = app.openapi
 
     def spec() -> Json:

@@ -10,8 +10,11 @@ _PLAIN = re.compile(rb"[\x21-\x7e]{1,200}")
 
 
 class RequestIdMiddleware:
-    def __init__(self, app: ASGIApp) -> None:
+    def __init__(self, app: ASGIApp, behind_serve: bool) -> None:
         self._app = app
+        # Anthropic's clients read the second name. Serve appends the first to every response, and
+        # a client would join two into one value.
+        self._names = [b"request-id"] if behind_serve else [b"x-request-id", b"request-id"]
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
@@ -22,8 +25,7 @@ class RequestIdMiddleware:
 
         async def send_with_id(message: Message) -> None:
             if message["type"] == "http.response.start":
-                # Anthropic's clients read the second name.
-                ids = [(b"x-request-id", request_id), (b"request-id", request_id)]
+                ids = [(name, request_id) for name in self._names]
                 message["headers"] = [*message.get("headers", ()), *ids]
             await send(message)
 

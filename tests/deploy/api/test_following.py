@@ -211,3 +211,11 @@ def test_explain_gives_each_tokens_origin_and_the_route(http, gateway, vocabular
 def test_other_routes_refuse_explain_by_name(http):
     refusal = http.post("/v1/completions", json={"prompt": "Hi", "explain": True})
     assert (refusal.status_code, refusal.json()["error"]["param"]) == (400, "explain")
+
+
+def test_serves_proxy_does_not_double_the_id(models, gateway):
+    from ray.serve._private.http_util import RequestIdMiddleware
+
+    with listening(RequestIdMiddleware(create_app(models, gateway, behind_serve=True))) as url:
+        headers = httpx.get(f"{url}/health", trust_env=False).headers
+    assert headers.get_list("x-request-id") == [headers["request-id"]]

@@ -2,7 +2,7 @@
 
 import math
 import secrets
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from numbers import Integral, Real
 from typing import Self
 
@@ -60,12 +60,15 @@ class Sampler(Closeable):
 
     def sample(self, logits: NDArray[np.float32], tokens: list[int], prompt_tokens: int) -> int:
         """The token that follows `tokens`, of which the first `prompt_tokens` are the prompt."""
-        settings = self.settings
-        if (largest := max(settings.logit_bias, default=0)) >= len(logits):
-            raise TokenError(f"logit_bias: {largest} is not in the vocabulary of {len(logits)}")
+        settings, row = self.settings, np.array(logits, np.float32)
+        if row.ndim != 1 or not row.size:
+            raise OptionError(f"logits should be one row with a token in it, not shape {row.shape}")
+        _whole("prompt_tokens", prompt_tokens, 0)
+        _check_ids("logit_bias", settings.logit_bias, len(row))
+        if settings.repeat_penalty != 1 or settings.presence_penalty or settings.frequency_penalty:
+            _check_ids("tokens", tokens, len(row))
         if not self._seeded:
             settings = replace(settings, seed=secrets.randbits(64))
-        row = np.array(logits, np.float32)
         adjust(row, settings, tokens, prompt_tokens)
         return sample(row, settings, len(tokens))
 
@@ -74,6 +77,12 @@ class Sampler(Closeable):
 
     def __repr__(self) -> str:
         return repr(self.settings).replace("Sampling", "Sampler", 1)
+
+
+def _check_ids(name: str, tokens: Collection[int], vocabulary_size: int) -> None:
+    for token in (min(tokens, default=0), max(tokens, default=0)):
+        if not 0 <= token < vocabulary_size:
+            raise TokenError(f"{name}: {token} is not in the vocabulary of {vocabulary_size}")
 
 
 def _real(name: str, value: object, low: float, high: float) -> float:

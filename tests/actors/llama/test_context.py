@@ -82,6 +82,26 @@ def test_a_bad_sampler_setting_is_refused_by_name(setting):
         Sampler(**setting)
 
 
+@pytest.mark.parametrize("penalty", ["presence_penalty", "frequency_penalty", "repeat_penalty"])
+@pytest.mark.parametrize("token", [-1, 2])
+def test_a_penalty_refuses_tokens_that_have_no_logit(penalty, token):
+    with pytest.raises(TokenError, match=f"tokens: {token} is not"):
+        Sampler(**{penalty: 2}).sample(np.zeros(2, np.float32), [0, token], 0)
+
+
+@pytest.mark.parametrize("shape", [(), (0,), (1, 5), (2, 5)])
+def test_a_sampler_takes_one_row(shape):
+    with pytest.raises(OptionError, match="one row"):
+        GREEDY.sample(np.zeros(shape, np.float32), [], 0)
+
+
+@pytest.mark.parametrize("dtype", [np.float16, np.float32, np.float64, np.int32])
+def test_a_sampler_reads_any_type_and_stride(dtype):
+    logits, sampler = (np.arange(1400) % 5).astype(dtype)[::-2], Sampler(top_p=0.9, seed=1)
+    plain = np.ascontiguousarray(logits, np.float32)
+    assert sampler.sample(logits, [], 0) == sampler.sample(plain, [], 0)
+
+
 def test_decode_appends_in_batches_and_returns_a_copy(tiny):
     context = tiny(n_batch=8)
     first = context.decode(range(30))

@@ -61,6 +61,25 @@ def test_logits_that_choose_nothing_are_an_error(value):
         sample(np.full(10, value, np.float32), Sampling(), 0)
 
 
+@pytest.mark.parametrize("settings", [Sampling(temperature=0), *FILTERS])
+@pytest.mark.parametrize("value", [np.nan, np.inf])
+def test_one_bad_logit_in_any_block_is_an_error(settings, value):
+    for token in (0, 300, 699):
+        logits = random_logits(700)
+        logits[token] = value
+        with pytest.raises(ValueError, match="not finite"):
+            sample(logits, settings, 0)
+
+
+@pytest.mark.parametrize("temperature", [1e-5, 1, 1e6])
+@pytest.mark.parametrize("size", [1, 2, 256, 257, 700])
+def test_among_ties_the_noise_alone_decides(temperature, size):
+    logits = np.full(size, 7, np.float32)
+    for position in range(10):
+        expected = Noise(0, position).of(np.arange(size)).argmax()
+        assert sample(logits, Sampling(temperature=temperature), position) == expected
+
+
 @pytest.mark.parametrize("count", [0, 1, 5, 20, 400, 3000])
 def test_largest_agrees_with_a_sort(count):
     logits = random_logits(2999)

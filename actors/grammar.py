@@ -71,14 +71,6 @@ class Grammar:
             return int(tokens[0] in self._end_tokens)
         return self._matcher.validate_tokens(list(tokens))
 
-    def rollback(self, n_tokens: int) -> None:
-        if n_tokens and self._ended:
-            self._ended = False
-            n_tokens -= 1
-        if n_tokens:
-            self._matcher.rollback(n_tokens)
-            self._raise_error()
-
     def _check_forced(self) -> None:
         if len(self._matcher.compute_ff_bytes()) > MAX_FORCED_BYTES:
             raise ValueError(f"the grammar forces more than {MAX_FORCED_BYTES} bytes in a row")

@@ -79,16 +79,11 @@ def test_a_refused_token_leaves_the_grammar_usable(vocabulary):
     assert allowed(grammar, vocabulary) == before
 
 
-def test_rollback_undoes_tokens_and_an_end(vocabulary):
-    grammar = start(vocabulary, '/[0-9]+/ (" end" | " stop")', "1")
-    before = allowed(grammar, vocabulary)
-    tokens = [*tokenize_continuation(vocabulary, " end"), vocabulary.eos]
-    for token in tokens:
-        grammar.advance(token)
-    assert grammar.done
-    grammar.rollback(len(tokens))
+def test_an_end_token_finishes_a_grammar_that_could_go_on(vocabulary):
+    grammar = start(vocabulary, "/[0-9]+/", "1")
     assert not grammar.done
-    assert allowed(grammar, vocabulary) == before
+    grammar.advance(vocabulary.eos)
+    assert grammar.done
 
 
 def test_copies_of_one_grammar_advance_apart_on_many_threads(vocabulary):

@@ -11,8 +11,8 @@ from msgspec import msgpack
 from caravan.actors.worker import clock_ms
 from caravan.cluster.speculation.client import Call, DrafterError
 from caravan.cluster.speculation.draft_model import DraftModel
-from caravan.cluster.speculation.drafters import PluginDrafter
 from caravan.cluster.speculation.messages import DraftReply, DraftRequest
+from caravan.cluster.speculation.plugin import PluginDrafter
 
 logger = logging.getLogger(__name__)
 
@@ -56,9 +56,8 @@ class PluginLink:
                 return future.result()
             if not self._warned:
                 self._warned = True
-                logger.warning(
-                    "the drafter raised %s", type(error).__name__
-                )  # its text may quote tokens
+                # Its text may quote tokens.
+                logger.warning("the drafter raised %s", type(error).__name__)
             raise DrafterError from error
 
         return result

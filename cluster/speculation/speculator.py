@@ -11,11 +11,11 @@ from caravan.cluster.scheduling.backend import Limits
 from caravan.cluster.scheduling.batch import Branch
 from caravan.cluster.scheduling.costs import CostCurve
 from caravan.cluster.scheduling.running import Live
-from caravan.cluster.speculation.acceptance import Acceptance, Proposal, Rate, probability_bin
+from caravan.cluster.speculation.acceptance import Acceptance, Proposal
 from caravan.cluster.speculation.client import DraftClient
 from caravan.cluster.speculation.controller import Choice, DraftCosts, GammaController, Load, Order
-from caravan.cluster.speculation.lookup import Lookup, OutputStore, as_text
-from caravan.cluster.speculation.messages import Drafted
+from caravan.cluster.speculation.guesses import Guesses
+from caravan.cluster.speculation.lookup import OutputStore, as_text
 from caravan.cluster.speculation.verifier import NO_DRAFT, Draft
 
 MAX_GAMMA = 31
@@ -24,76 +24,8 @@ _BACKGROUND_TOKENS = 1024  # one on its own device holds up only its other targe
 _USUAL_REPLY_TOKENS = 128
 # Reading a prompt may take this part of what drafts should save: lookups will do some of that.
 _READING_ODDS = 0.4
-# After a shorter match, the later tokens of a copy are too unlikely to be worth weighing.
-_LONG_MATCH_TOKENS = 3
-_SHORT_COPY_TOKENS = 7
 # Evidence against the draft model fades by this much each step, and that is what probes it.
 _FADING = 0.998
-_OWN_MEMORY_TRIES = 24.0
-
-
-class _Guesses:
-    """What speculation keeps for one sequence."""
-
-    def __init__(self, sequence: Live, acceptance: Acceptance, store: OutputStore) -> None:
-        self.sequence = sequence
-        self.acceptance = acceptance
-        self.lookup = Lookup(sequence.salt, sequence.request.prediction, store)
-        self.own = Rate(acceptance.model.chance, _OWN_MEMORY_TRIES)
-        self.copied = self.drafted = Proposal(Origin.LOOKUP, 0, [], [])
-        self.asked_at = 0
-        self.assumed: list[int] = []
-
-    def refresh(self, depth: int) -> None:
-        tokens = self.sequence.tokens
-        self.copied.catch_up(tokens)
-        self.drafted.catch_up(tokens)
-        found = self.lookup.find(tokens)
-        if found and found.matched_tokens < _LONG_MATCH_TOKENS and not found.resumed:
-            depth = min(depth, _SHORT_COPY_TOKENS)
-        copied = found.continuation(depth) if found else []
-        rates = self.acceptance.copied(found, len(copied)) if found else []
-        self.copied = Proposal(Origin.LOOKUP, len(tokens), copied, rates)
-
-    def receive(self, drafted: Drafted, vocabulary_size: int) -> None:
-        tokens, rates = self.sequence.tokens, self.acceptance
-        start = self.asked_at + len(self.assumed)
-        if len(tokens) < start or tokens[self.asked_at : start] != self.assumed:
-            return
-        if drafted.answered and not drafted.guesses:
-            rates.model.record(False)
-        last = vocabulary_size - 1  # a draft model's vocabulary may be padded further
-        self.drafted = Proposal(
-            Origin.DRAFT,
-            start,
-            [min(token, last) for token, _ in drafted.guesses],
-            [rates.drafted[probability_bin(p)] for _, p in drafted.guesses],
-            [(min(t, last), rates.runner_up[probability_bin(p)]) for t, p in drafted.runners_up],
-            totals=(rates.model, self.own),
-        )
-        self.drafted.catch_up(tokens)
-
-    def expectation(self) -> float:
-        """The hopeful chance of a token that is not drafted yet."""
-        shared = self.acceptance.model
-        self.own.prior = shared.chance
-        self.own.fade(0.98)
-        return min(0.98, (self.own.chance + shared.chance) / 2 + shared.doubt)
-
-    def best(self, depth: int) -> tuple[Proposal, list[float]]:
-        """The better drafter's guesses and their chances, as far as they can be of use."""
-        depth = min(depth, self.sequence.room - 1)
-        copied = self._chances(self.copied, depth)
-        if self.drafted.tokens and sum(drafted := self._chances(self.drafted, depth)) >= sum(
-            copied
-        ):
-            return self.drafted, drafted
-        return self.copied, copied
-
-    def _chances(self, proposal: Proposal, depth: int) -> list[float]:
-        if self.sequence.grammar is not None and proposal.tokens:
-            depth = self.sequence.grammar.accepts(proposal.tokens[:depth])
-        return proposal.chances(depth)
 
 
 class Speculator:
@@ -109,7 +41,7 @@ class Speculator:
         self._clock_ms = clock_ms
         self._store = OutputStore()
         self._acceptance = {greedy: Acceptance() for greedy in (True, False)}
-        self._guesses: dict[str, _Guesses] = {}
+        self._guesses: dict[str, Guesses] = {}
         self._catch_up_ms = 0.0  # of the last `propose`, which says nothing about later steps
         self._plain_token_ms = 0.0
 
@@ -178,11 +110,11 @@ class Speculator:
         self._ask_ahead(batch, drafts, depth, verify_ms)
         return drafts
 
-    def _guesses_of(self, sequence: Live) -> _Guesses:
+    def _guesses_of(self, sequence: Live) -> Guesses:
         key = sequence.request.id
         if key not in self._guesses:
             acceptance = self._acceptance[is_greedy(sequence.sampling)]
-            self._guesses[key] = _Guesses(sequence, acceptance, self._store)
+            self._guesses[key] = Guesses(sequence, acceptance, self._store)
         return self._guesses[key]
 
     def _branches(self, proposal: Proposal, chances: list[float]) -> list[tuple[float, Branch]]:
@@ -204,7 +136,7 @@ class Speculator:
             if drafted.id in self._guesses:
                 self._guesses[drafted.id].receive(drafted, self._limits.vocabulary_size)
 
-    def _ask(self, batch: list[_Guesses], load: Load, in_hand: Floats, prompts_wait: bool) -> bool:
+    def _ask(self, batch: list[Guesses], load: Load, in_hand: Floats, prompts_wait: bool) -> bool:
         """Call the draft model and wait for it, if that should pay."""
         client = self.client
         if client is None or not client.free:
@@ -255,7 +187,7 @@ class Speculator:
         return True
 
     def _ask_ahead(
-        self, batch: list[_Guesses], drafts: list[Draft], depth: int, verify_ms: float
+        self, batch: list[Guesses], drafts: list[Draft], depth: int, verify_ms: float
     ) -> None:
         """On a device of its own, have the drafter go on as if this step's guesses will hold."""
         client = self.client
@@ -280,7 +212,7 @@ class Speculator:
     def _send(
         self,
         client: DraftClient,
-        asked: list[tuple[_Guesses, list[int]]],
+        asked: list[tuple[Guesses, list[int]]],
         floors: list[float],
         prefill_tokens: int,
         expected_ms: float | None,

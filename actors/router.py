@@ -65,6 +65,10 @@ class RouterActor:
     async def assign(self, payload: bytes, ingress: str) -> bytes:
         """Waits while no target has room. Returns an Assignment, a Refusal or ASK_AGAIN."""
         ask = _decode_ask(payload)
+        if ask.output_tokens and ask.prompt_tokens < self._demand.context_tokens(ask.model):
+            # A target that it fills would end the reply, while a longer pool may only be asleep.
+            ask.prompt_tokens += 1
+            ask.output_tokens -= 1
         if ask.id in self._waiting:  # the call was repeated over a broken connection
             self._dismiss(ask.model, ask.id)
         answer: asyncio.Future[bytes] = asyncio.get_running_loop().create_future()

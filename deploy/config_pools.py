@@ -92,7 +92,9 @@ class ReplicaSettings(Section):
     @property
     def label_selector(self) -> dict[str, str]:
         kind = self.accelerator_type
-        return self.node_labels | ({_ACCELERATOR_LABEL: kind} if kind else {})
+        selector = self.node_labels | ({_ACCELERATOR_LABEL: kind} if kind else {})
+        # Ray accepts a space after a comma, but its scheduler takes it for a part of the value.
+        return {key: condition.replace(", ", ",") for key, condition in selector.items()}
 
     def check_context_options(self, *path: str | int) -> None:
         sizes = {"n_ctx": self.kv_cells or MAX_TOKENS, "n_seq_max": self.parallel or 1}
@@ -126,7 +128,7 @@ class ReplicaSettings(Section):
             _check_options(ModelOptions, {name: value}, name)
         if self.n_gpu_layers and self.gpus == 0:
             raise SettingError("needs a GPU, but gpus is 0", "n_gpu_layers")
-        if self.tensor_split and self.gpus and len(self.tensor_split) > math.ceil(self.gpus):
+        if self.tensor_split and self.gpus and any(self.tensor_split[math.ceil(self.gpus) :]):
             raise SettingError(f"has more shares than gpus ({self.gpus:g})", "tensor_split")
         if self.n_gpu_layers == 0 and self.gpus is None:
             self.gpus = 0
@@ -142,7 +144,7 @@ class ReplicaSettings(Section):
                 raise SettingError("is not a label's name, such as example.com/zone", *path)
             if not re.fullmatch(_LABEL_CONDITION, condition):
                 raise SettingError("should be a word, !word, in(a,b) or !in(a,b)", *path)
-            if key in self.node_labels and self.node_labels[key] != condition:
+            if self.node_labels.get(key, condition).replace(", ", ",") != condition:
                 raise SettingError(f"contradicts accelerator_type {condition}", *path)
         return self
 

@@ -44,6 +44,6 @@ class Following:
 def _selects(selector: dict[str, str], labels: dict[str, str]) -> bool:
     for key, condition in selector.items():
         words = condition.removeprefix("!").removeprefix("in(").removesuffix(")").split(",")
-        if (labels.get(key) in [word.strip() for word in words]) == condition.startswith("!"):
+        if (labels.get(key) in words) == condition.startswith("!"):
             return False
     return True

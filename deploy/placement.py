@@ -127,9 +127,16 @@ def place_on_cluster(config: Config, machine: Machine) -> list[ModelPlacement]:
     if not machine.gpus:
         drafts = [(pool, n) for pool, n in drafts if pool.needs_gpu]
     shares = share_out(machine.gpus or spared + 1, targets, drafts)
-    followers = [pool for pool, _ in targets if not pool.replicas]
-    on_gpus = sum(pool.gpus != 0 for pool in followers)
-    on_cpus = sum(not pool.needs_gpu for pool in followers)
+
+    def may_use_gpu(pool: PoolPlacement[ModelConfig]) -> bool:
+        """Not if other pools take all that there are: it would wait, though it asked for none."""
+        undecided = pool.config.gpus is None and not machine.gpus
+        return bool(pool.gpus or pool.config.needs_gpu or undecided)
+
+    here = place(config, machine)
+    followers = [pool for model in here for pool in model.targets if not pool.config.replicas]
+    on_gpus = sum(map(may_use_gpu, followers))
+    on_cpus = sum(not pool.config.needs_gpu for pool in followers)
 
     def on_gpu(pool: PoolPlacement[C], default: float, node_share: float = 0) -> PoolPlacement[C]:
         gpus = pool.gpus or default or 1.0
@@ -142,11 +149,11 @@ def place_on_cluster(config: Config, machine: Machine) -> list[ModelPlacement]:
             return [on_gpu(pool, shares.target) if pool.gpus or own.needs_gpu else pool]
         rule = Following(
             labels=own.label_selector,
-            either=own.gpus is None and not own.needs_gpu,
+            either=may_use_gpu(pool) and not own.needs_gpu,
             any_gpu=machine.gpu_build or own.needs_gpu,
         )
         found = []
-        if own.gpus != 0:
+        if may_use_gpu(pool):
             per_gpu = (1 if own.gpus else shares.targets_per_gpu) / on_gpus
             by_gpu = replace(rule, gpus=math.ceil(own.gpus or 1), spared=spared, per_gpu=per_gpu)
             count = pool.replicas if pool.gpus or own.needs_gpu else 0
@@ -157,7 +164,7 @@ def place_on_cluster(config: Config, machine: Machine) -> list[ModelPlacement]:
         return sorted(found, key=lambda pool: not pool.replicas)
 
     placements = []
-    for model in place(config, machine):
+    for model in here:
         placed = [found for pool in model.targets for found in spread(pool)]
         draft, node_share = model.draft, placed[0].node_share
         if draft and (draft.gpus or draft.config.needs_gpu):

@@ -33,6 +33,7 @@ def shapes(placements):
         (8, 4, [{}], [(4, 2, 2, 1)]),
         (8, 4, [{}, {}], [(2, 2, 2, 1), (2, 2, 2, 1)]),
         (8, 4, [{"gpus": 2}], [(2, 4, 4, 2)]),
+        (8, 1, [{"gpus": 1, "tensor_split": [1, 0]}], [(1, 8, 8, 1)]),
         (8, 2, [{"draft": DRAFT}], [(2, 4, 4, 0.8), (1, 4, 0, 0.2)]),
         (8, 1, [{"replicas": 2}], [(2, 4, 4, 0.5)]),
         (8, 1, [{"gpus": 1, "draft": DRAFT}], [(1, 8, 8, 1), (1, 8, 0, 0)]),
@@ -115,6 +116,20 @@ DESKTOPS = [joined(2, 0), joined(16, 0, zone="a"), joined(8, 3, zone="a"), joine
 )
 def test_defaults_follow_the_nodes_of_a_cluster(nodes, models, expected):
     assert on_cluster(nodes, *models) == expected
+
+
+@pytest.mark.parametrize("first", [{"gpus": 1}, {"gpus": 1, "replicas": 1}])
+def test_a_model_that_no_gpu_is_left_for_runs_on_the_cpu_of_a_cluster_too(first):
+    config = Config(models=[{"model": "a.gguf", **first}, {"model": "b.gguf"}])
+    _, second = place_on_cluster(config, Machine(8, 1, gpu_build=True))
+    [pool] = second.targets
+    assert (pool.gpus, pool.following.label_selector) == (0, {})
+    assert pool.following.replicas([joined(8, 1)]) == 1
+
+
+def test_ray_gets_a_list_of_labels_without_spaces():
+    config = Config(models=[{"model": "a.gguf", "node_labels": {"zone": "!in(a, b)"}}])
+    assert config.models[0].label_selector == {"zone": "!in(a,b)"}
 
 
 def test_a_build_for_the_cpu_leaves_alone_the_gpus_that_nobody_asked_for():

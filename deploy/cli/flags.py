@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from caravan.deploy.cli import llama_flags
+from caravan.deploy.cli.titles import hide_values
 from caravan.deploy.config_keys import KEYS_VARIABLE, keys_in_list
 from caravan.deploy.errors import UserError
 
@@ -69,6 +70,9 @@ def add_config_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def read_config(arguments: argparse.Namespace) -> "Config":
+    if arguments.api_key:
+        hide_values("--api-key")  # before the slow imports
+
     from caravan.deploy.config_errors import KeyPath, dotted, validate
     from caravan.deploy.config_file import load_config
 

@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import logging
+import os
 import re
 import time
 from typing import TYPE_CHECKING, Any
@@ -10,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 from caravan.deploy.cli.logs import use_format
 from caravan.deploy.cli.signals import Interrupts
 from caravan.deploy.cli.titles import hide_values
+from caravan.deploy.config_keys import KEYS_VARIABLE
 from caravan.deploy.errors import UserError
 from caravan.deploy.local.tokens import TOKEN_VARIABLE, given_token
 
@@ -62,6 +64,7 @@ def add_parser(commands: Any) -> argparse.ArgumentParser:
 def run(arguments: argparse.Namespace) -> None:
     interrupts = Interrupts()
     hide_values("--token")
+    os.environ.pop(KEYS_VARIABLE, None)  # or every process of Ray's would inherit it
     use_format(arguments.log_format)
     with contextlib.ExitStack() as stack:
         with interrupts.allowed():

@@ -14,7 +14,6 @@ from typing import TYPE_CHECKING, Any
 from caravan.deploy.cli.flags import add_config_arguments, read_config
 from caravan.deploy.cli.logs import use_format
 from caravan.deploy.cli.signals import Interrupts
-from caravan.deploy.cli.titles import hide_values
 from caravan.deploy.config_keys import KEYS_VARIABLE
 from caravan.deploy.errors import UserError
 from caravan.deploy.local.tokens import TOKEN_VARIABLE, given_token
@@ -65,8 +64,6 @@ def add_parser(commands: Any) -> argparse.ArgumentParser:
 
 def run(arguments: argparse.Namespace) -> None:
     interrupts = Interrupts()
-    if arguments.api_key:
-        hide_values("--api-key")
     with contextlib.ExitStack() as stack:
         with interrupts.allowed():
             config = read_config(arguments)

@@ -65,6 +65,11 @@ class LocalCluster(Serving):
         machine = find_machine()
         if not invitation:
             check_fit(place(self.config, machine), machine)  # before a download of many gigabytes
+        elif any(pool.config.needs_gpu for pool in pools(place(self.config, machine))):
+            try:
+                machine.require_gpu()
+            except UserError as error:
+                logger.warning("Warning: waiting for a machine with a GPU. On this one, %s", error)
         self.config = with_local_files(self.config)
         placements = (place_on_cluster if invitation else place)(self.config, machine)
         for model in placements:

@@ -174,12 +174,12 @@ class Visit:
             self._line.send(host=own.host, ports=[first, last])
             reached = self._line.receive()["reached"]
         if not reached:
-            raise UserError(
+            raise UnreachableError(
                 f"the head cannot reach this machine at {own.host}: let TCP ports {own.block_text}"
                 f" in here ({_firewall_fix(own, head)}), or give --node-address"
             )
         if not _answers(head.host, head.gcs_port):
-            raise UserError(
+            raise UnreachableError(
                 f"port {head.gcs_port} of the head does not answer: let TCP ports "
                 f"{head.block_text} in there ({_firewall_fix(head, own)})"
             )

@@ -1,7 +1,9 @@
 """What is checked before a machine joins, on loopback and without Ray."""
 
 import contextlib
+import re
 import socket
+import subprocess
 import sys
 import threading
 
@@ -72,9 +74,27 @@ def test_a_closed_port_on_the_head():
     head = free_block()
     with (
         contextlib.closing(Reception(head, TOKEN, VERSIONS)),
-        pytest.raises(UserError, match=f"let TCP ports {head.block_text} in there"),
+        pytest.raises(UnreachableError, match=f"let TCP ports {head.block_text} in there"),
     ):
         visit(head)
+
+
+def test_a_probe_that_the_network_lost_is_worth_another_try(head, monkeypatch):
+    monkeypatch.setattr("caravan.deploy.local.handshake._answers", lambda *_: False)
+    with pytest.raises(UnreachableError, match="the head cannot reach this machine"):
+        visit(head)
+
+
+def test_a_head_without_a_gpu_says_what_it_waits_for():
+    script = (
+        "from caravan.deploy.cli import main; from caravan.deploy.local import cluster\n"
+        "from caravan.deploy.machine import Machine\n"
+        "cluster.find_machine = lambda: Machine(2, 0); main()"
+    )
+    line = f"serve absent.gguf --gpus 1 --port {free_port()} --cluster --node-address"
+    command = [sys.executable, "-c", script, *line.split(), str(free_block())]
+    ended = subprocess.run(command, capture_output=True, text=True, timeout=60, check=False)
+    assert re.search(r"(?s)waiting for a machine with a GPU.*CMAKE_ARGS.*not found", ended.stderr)
 
 
 @pytest.mark.parametrize("junk", [b"", b"GET / HTTP/1.1\r\n\r\n", b"[]\n", b'{"proof": 1}\n'])

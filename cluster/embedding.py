@@ -6,12 +6,12 @@ from typing import Protocol
 from msgspec.structs import asdict, replace
 
 from caravan.cluster.arrays import Logits
-from caravan.cluster.engine import Totals, refusal
+from caravan.cluster.engine import refusal
 from caravan.cluster.messages import Progress, Sequence
 from caravan.cluster.routing.messages import Report
 from caravan.cluster.scheduling.backend import Limits
 from caravan.cluster.scheduling.running import PRIORITY_STEP_MS
-from caravan.cluster.status import ReplicaStatus
+from caravan.cluster.status import ReplicaStatus, Totals
 
 # An encoder attends over its whole batch, masked, so a large one costs more for each token.
 _BATCH_TOKENS = 512

@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from typing import Literal, cast
 
-from msgspec import Struct
 from msgspec.structs import asdict, replace
 
 from caravan.cluster.arrays import Logits
@@ -27,31 +26,9 @@ from caravan.cluster.speculation.verifier import (
     take_forced,
     verify,
 )
-from caravan.cluster.status import ReplicaStatus
+from caravan.cluster.status import ReplicaStatus, Totals
 
 _GUESSED = frozenset({Origin.DRAFT, Origin.LOOKUP})
-
-
-class Totals(Struct):
-    served: int = 0
-    prompt_tokens: int = 0
-    cached_tokens: int = 0
-    generated_tokens: int = 0
-    accepted_prediction_tokens: int = 0
-    rejected_prediction_tokens: int = 0
-    steps: int = 0
-    gamma: float = 0.0
-    decode_ms: float = 0.0
-    plain_decode_ms: float = 0.0
-
-    def count(self, sequence: Live, event: Progress) -> None:
-        if event.cached_tokens is not None:
-            self.prompt_tokens += sequence.prompt_tokens
-            self.cached_tokens += event.cached_tokens
-        self.generated_tokens += len(event.tokens)
-        for origin in event.origins:
-            self.accepted_prediction_tokens += origin in _GUESSED
-        self.rejected_prediction_tokens += event.rejected_tokens
 
 
 def refusal(request: Sequence, limits: Limits) -> str | None:
@@ -216,8 +193,15 @@ class Engine:
     def _publish(self, sequences: list[Live]) -> None:
         events = [sequence.take_progress() for sequence in sequences]
         self._emit(events)
+        totals = self.totals
         for sequence, event in zip(sequences, events, strict=True):
-            self.totals.count(sequence, event)
+            if event.cached_tokens is not None:
+                totals.prompt_tokens += sequence.prompt_tokens
+                totals.cached_tokens += event.cached_tokens
+            totals.generated_tokens += len(event.tokens)
+            for origin in event.origins:
+                totals.accepted_prediction_tokens += origin in _GUESSED
+            totals.rejected_prediction_tokens += event.rejected_tokens
             if event.finish:
                 self.cancel(event.id)
 

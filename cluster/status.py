@@ -7,8 +7,23 @@ from msgspec import Struct
 Role = Literal["target", "draft"]
 
 
-class ReplicaStatus(Struct):
-    """One target or draft actor. Totals count from its start."""
+class Totals(Struct, kw_only=True):
+    """What an engine has done since its start."""
+
+    served: int = 0
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
+    generated_tokens: int = 0
+    accepted_prediction_tokens: int = 0
+    rejected_prediction_tokens: int = 0
+    steps: int = 0
+    gamma: float = 0.0  # drafted tokens per sequence and step, lately
+    decode_ms: float = 0.0  # in steps that could speculate, drafting included
+    plain_decode_ms: float = 0.0  # what their tokens would have taken without speculation
+
+
+class ReplicaStatus(Totals):
+    """One target or draft actor."""
 
     id: str
     role: Role
@@ -27,18 +42,8 @@ class ReplicaStatus(Struct):
     ram_cache_bytes: int = 0
     running: int = 0
     waiting: int = 0
-    served: int = 0
-    prompt_tokens: int = 0
-    cached_tokens: int = 0
-    generated_tokens: int = 0
-    accepted_prediction_tokens: int = 0
-    rejected_prediction_tokens: int = 0
     preemptions: int = 0
-    steps: int = 0
-    gamma: float = 0.0  # drafted tokens per sequence and step, lately
     pool: str = ""  # its deployment's name in Serve
-    decode_ms: float = 0.0  # in steps that could speculate, drafting included
-    plain_decode_ms: float = 0.0  # what their tokens would have taken without speculation
 
 
 class StartFailure(Struct):

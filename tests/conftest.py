@@ -1,8 +1,20 @@
 """Real models, fetched and converted into the user's model cache on first use."""
 
+import logging
+
 import pytest
 
 from caravan.deploy.models.resolve import resolve_model
+
+
+@pytest.fixture(autouse=True)
+def _own_logging():
+    """The command points our logger at a stream that closes with its test."""
+    logger = logging.getLogger("caravan")
+    handlers, propagate, level = logger.handlers.copy(), logger.propagate, logger.level
+    yield
+    logger.handlers, logger.propagate = handlers, propagate
+    logger.setLevel(level)
 
 
 @pytest.fixture(scope="session")

@@ -42,7 +42,7 @@ class Speculator:
         self._store = OutputStore()
         self._acceptance = {greedy: Acceptance() for greedy in (True, False)}
         self._guesses: dict[str, Guesses] = {}
-        self._catch_up_ms = 0.0  # of the last `propose`, which says nothing about later steps
+        self._caught_up = False  # the drafter read a prompt, which says nothing about later steps
         self._plain_token_ms = 0.0
 
     def forget(self, sequence: Live) -> None:
@@ -55,7 +55,8 @@ class Speculator:
     def observe(self, tokens: int, elapsed_ms: float) -> float:
         """What the step of the last `propose` made. Returns what plain steps would take."""
         plain_ms = tokens * self._plain_token_ms or elapsed_ms
-        self.controller.observe(plain_ms, elapsed_ms - self._catch_up_ms)
+        if not self._caught_up:
+            self.controller.observe(plain_ms, elapsed_ms)
         return plain_ms
 
     def rest(self) -> None:
@@ -68,7 +69,7 @@ class Speculator:
         """A draft for each sequence, with at most `budget_tokens` guesses in all."""
         longest = max(len(sequence.tokens) for sequence in sequences)
         depth = min(self._gamma or MAX_GAMMA, self._limits.ctx_size - longest, budget_tokens)
-        self._catch_up_ms = self._plain_token_ms = 0.0
+        self._caught_up, self._plain_token_ms = False, 0.0
         if depth < 1:
             return [NO_DRAFT] * len(sequences)
         pending = [sequence.pending for sequence in sequences]
@@ -182,8 +183,7 @@ class Speculator:
         expected_ms = reading_ms + min(costs.round_trip_ms + len(floors) * token_ms, most_ms)
         self._send(client, [(g, []) for g in asked], floors, _CATCH_UP_TOKENS, expected_ms)
         self._collect(at_once=True)
-        if backlog_tokens > 2 * MAX_GAMMA:
-            self._catch_up_ms = reading_ms
+        self._caught_up = backlog_tokens > 2 * MAX_GAMMA
         return True
 
     def _ask_ahead(

@@ -12,6 +12,7 @@ from typing import Any
 from caravan.deploy.bench.plan import Objective, Settings
 from caravan.deploy.bench.workloads import WORKLOADS, build_workload
 from caravan.deploy.cli.options import number, url
+from caravan.deploy.cli.titles import hide_values
 from caravan.deploy.errors import UserError
 
 _EXAMPLES = """examples:
@@ -101,6 +102,8 @@ def run(arguments: argparse.Namespace) -> None:
     from caravan.deploy.bench.report import plot, table
     from caravan.deploy.bench.summary import Summary, summarize
 
+    if arguments.api_key:
+        hide_values("--api-key")
     _check(arguments)
     seed = random.getrandbits(31) if arguments.seed is None else arguments.seed
     settings = Settings(

@@ -21,6 +21,7 @@ _UNHURRIED_CHUNK_TOKENS = 256
 _ROW_GROUP_TOKENS = 4
 _CHUNK_TOKENS = np.unique(np.geomspace(1, 512, 24).astype(np.int64)) * _ROW_GROUP_TOKENS
 _LONGEST_STEP_TOKENS = 64
+_JUST_BEGUN_TOKENS = 6
 # Shorter prompts overtake a long one until it has waited this many times what it has left to do.
 _PATIENCE = 8.0
 # Templates render the start of a reply differently once it is history, so a checkpoint at the
@@ -84,6 +85,7 @@ class BatchBuilder:
         if not self._inter_token_ms:
             # Prefill fills an efficient batch, and gets at least half of it.
             unit, taken = self._efficient_tokens(queue[0]), _tokens(steps)
+            budget = max(budget, _burst_tokens(stepping, queue))
             rounded = taken - taken % _ROW_GROUP_TOKENS
             shared_budget = max(budget, unit * math.ceil(2 * taken / unit) - rounded)
             budget = max(budget, unit * math.ceil(taken / unit))
@@ -130,6 +132,17 @@ class BatchBuilder:
             budget -= size
             rows -= outputs
         return chunks
+
+
+def _burst_tokens(stepping: list[Live], queue: list[Live]) -> int:
+    """Short prompts that came with the streams are read at once, so that all step together.
+
+    Started one by one they would also end one by one, in batches too small to be efficient.
+    """
+    if any(len(s.tokens) - s.prompt_tokens > _JUST_BEGUN_TOKENS for s in stepping):
+        return 0
+    short = sum(s.pending for s in queue if s.pending <= _LONGEST_STEP_TOKENS)
+    return min(_UNHURRIED_CHUNK_TOKENS, -(-short // _ROW_GROUP_TOKENS) * _ROW_GROUP_TOKENS)
 
 
 def _tokens(batch: list[Work]) -> int:

@@ -98,6 +98,13 @@ def test_a_slow_device_stalls_streams_for_its_smallest_efficient_batch(decode_ms
     assert max(sizes) == largest
 
 
+def test_a_burst_of_short_prompts_starts_together():
+    harness = plain(cost=lambda shape: 20 + 20 * shape.tokens)
+    warm_up(harness.backend, harness.engine.costs, harness.clock)
+    harness.run(*(Sequence(str(n), [n + 1] * 40, 30) for n in range(16)))
+    assert harness.engine.totals.steps <= 30 + 4
+
+
 def test_a_suspect_runs_alone():
     harness = plain()
     harness.add(request("before"))

@@ -1,10 +1,27 @@
-"""Real models, fetched and converted into the user's model cache on first use."""
+"""Two lanes of tests, and real models, fetched and converted into the user's cache on first use."""
 
 import logging
 
 import pytest
 
 from caravan.deploy.models.resolve import resolve_model
+
+# These mostly wait, so they run beside the others. They include every test that makes network
+# namespaces or takes a block of ports, which must not run at once.
+_WAITING = (
+    "tests/failover/",
+    "tests/scaling/",
+    "tests/k8s/",
+    "tests/deploy/local/test_handshake.py",
+    "tests/deploy/local/test_joining.py",
+)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        lane = "waiting" if item.nodeid.startswith(_WAITING) else "working"
+        item.add_marker(pytest.mark.xdist_group(lane))
 
 
 @pytest.fixture(autouse=True)

@@ -102,7 +102,8 @@ def test_a_stray_client_is_told_nothing_and_harms_nothing(head, junk):
     with socket.create_connection(head, 30) as stray, stray.makefile("rb") as answer:
         answer.readline()
         stray.sendall(junk)
-        stray.shutdown(socket.SHUT_WR)
+        with contextlib.suppress(OSError):  # the head may have hung up already
+            stray.shutdown(socket.SHUT_WR)
         with contextlib.suppress(ConnectionResetError):
             assert answer.read() == b""
     with visit(head) as member:

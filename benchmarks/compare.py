@@ -26,7 +26,18 @@ from caravan.deploy.bench.workloads import build_workload
 from caravan.deploy.errors import UserError
 from caravan.deploy.models.resolve import resolve_model
 
-_LOGS = TOOLS / "logs"
+LOGS = TOOLS / "logs"
+
+
+def budget_of(row: Row, model: str, draft: str, threads: int, scale: float = 1.0) -> Budget:
+    draft_path = resolve_model(draft)
+    return Budget(
+        model=resolve_model(model),
+        draft=useless_draft(draft_path) if row.useless_draft else draft_path,
+        replicas=row.replicas,
+        threads=max(1, threads // row.replicas),
+        kv_cells=row.kv_cells * (max(1, round(scale)) if row.cells_follow_scale else 1),
+    )
 
 
 class Comparison:
@@ -40,7 +51,9 @@ class Comparison:
 
     def run_row(self, row_name: str) -> None:
         row = ROWS[row_name]
-        budget = self._budget(row)
+        options = self.options
+        model = options.model or row.model
+        budget = budget_of(row, model, options.draft, options.threads, options.scale)
         contenders = list(_choose_contenders(row, self.options.only).items())
         runs: dict[str, dict[int, Summary]] = {name: {} for name, _ in contenders}
         for repeat in range(self.options.repeats):
@@ -60,17 +73,6 @@ class Comparison:
             }
             self.options.plot.write_text(plot(self.plotted), encoding="utf-8")
 
-    def _budget(self, row: Row) -> Budget:
-        draft = resolve_model(self.options.draft)
-        growth = max(1, round(self.options.scale)) if row.cells_follow_scale else 1
-        return Budget(
-            model=resolve_model(self.options.model or row.model),
-            draft=useless_draft(draft) if row.useless_draft else draft,
-            replicas=row.replicas,
-            threads=max(1, self.options.threads // row.replicas),
-            kv_cells=row.kv_cells * growth,
-        )
-
     def _run(
         self, row_name: str, name: str, contender: Contender, budget: Budget, repeat: int
     ) -> Summary:
@@ -85,7 +87,7 @@ class Comparison:
         if isinstance(contender, BareLoop):
             replies = contender.play(workload, budget)
         else:
-            with serving(contender, budget, _LOGS / f"{row_name}.{name}.log") as urls:
+            with serving(contender, budget, LOGS / f"{row_name}.{name}.log") as urls:
                 asyncio.run(warm_up(urls, settings, clients=budget.replicas // len(urls)))
                 replies = asyncio.run(run_workload(urls, workload, settings))
         summary = summarize(replies, Objective())
@@ -166,7 +168,7 @@ def _parse_options() -> argparse.Namespace:
 def main() -> int:
     options = _parse_options()
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # unwinding stops the servers
-    _LOGS.mkdir(parents=True, exist_ok=True)
+    LOGS.mkdir(parents=True, exist_ok=True)
     comparison = Comparison(options)
     try:
         for row_name in options.rows:

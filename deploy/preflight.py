@@ -1,5 +1,6 @@
 """Finds what would stop a cluster from starting, before anything slow has been started."""
 
+import contextlib
 import errno
 import importlib
 import os
@@ -28,6 +29,20 @@ def listen(host: str, port: int) -> socket.socket:
             raise UserError(f"port {port} is in use; choose another with --port") from None
         reason = os.strerror(error.errno) if error.errno else error
         raise UserError(f"cannot listen on {host} port {port}: {reason}") from None
+
+
+def reserve(host: str, port: int) -> socket.socket:
+    """Checks the port, and keeps Linux from handing it to one of Ray's servers while it is idle.
+
+    The socket is bound and does not listen, which still lets `listen` have the port.
+    """
+    with listen(host, port) as probe:
+        holder, address = socket.socket(probe.family), probe.getsockname()
+    if sys.platform == "linux":
+        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        with contextlib.suppress(OSError):  # taken just now, which `listen` will report
+            holder.bind(address)
+    return holder
 
 
 def fetch(pool: PoolConfig, offline: bool) -> Path:

@@ -26,7 +26,7 @@ from caravan.deploy.placement import (
     place_on_cluster,
     pools,
 )
-from caravan.deploy.preflight import listen, with_local_files
+from caravan.deploy.preflight import reserve, with_local_files
 
 logger = logging.getLogger(__name__)
 
@@ -53,7 +53,7 @@ class LocalCluster(Serving):
         invitation = self._invitation
         endpoint = invitation.endpoint if invitation else None
         check_listening(self.config)
-        listen(self.config.host, self.config.port).close()
+        self._cleanup.enter_context(reserve(self.config.host, self.config.port))
         if endpoint:
             endpoint.check_free()
             if self.config.port in endpoint.block:

@@ -11,7 +11,7 @@ from caravan.deploy.errors import UserError
 from caravan.deploy.local.serving import Serving
 from caravan.deploy.local.settings import DRIVER
 from caravan.deploy.placement import check_listening, describe, place_on_cluster
-from caravan.deploy.preflight import listen, with_local_files
+from caravan.deploy.preflight import reserve, with_local_files
 
 _CONNECT_TIMEOUT_S = 5
 _CHECK_PERIOD_S = 10
@@ -31,7 +31,7 @@ class ExistingCluster(Serving):
 
     def _start(self) -> None:
         check_listening(self.config)
-        listen(self.config.host, self.config.port).close()
+        self._cleanup.enter_context(reserve(self.config.host, self.config.port))
         address = _reachable(self._address)
         for name, value in DRIVER.items():
             os.environ.setdefault(name, value)

@@ -7,17 +7,20 @@ import json
 import platform
 import signal
 import sys
-from dataclasses import asdict
+from collections.abc import Iterator
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
 from benchmarks.bare import BareLoop
+from benchmarks.interleave import Session, play_interleaved
 from benchmarks.llama_source import TOOLS
 from benchmarks.peers import Budget, PythonServer, serving
 from benchmarks.ratios import compare_runs
 from benchmarks.rows import DRAFT, ROWS, Contender, Row
 from benchmarks.useless_draft import useless_draft
 from caravan.actors.host import physical_cpus
+from caravan.deploy.bench.client import Reply
 from caravan.deploy.bench.load import run_workload, warm_up
 from caravan.deploy.bench.plan import Objective, Settings
 from caravan.deploy.bench.report import FIGURES, format_figure, plot
@@ -54,16 +57,15 @@ class Comparison:
         options = self.options
         model = options.model or row.model
         budget = budget_of(row, model, options.draft, options.threads, options.scale)
-        contenders = list(_choose_contenders(row, self.options.only).items())
-        runs: dict[str, dict[int, Summary]] = {name: {} for name, _ in contenders}
-        for repeat in range(self.options.repeats):
+        contenders = _choose_contenders(row, options.only)
+        runs: dict[str, dict[int, Summary]] = {name: {} for name in contenders}
+        for repeat in range(options.repeats):
             # Every other repeat runs backwards, so that a drifting machine favours nobody.
-            for name, contender in contenders[:: -1 if repeat % 2 else 1]:
-                try:
-                    runs[name][repeat] = self._run(row_name, name, contender, budget, repeat)
-                except UserError as error:
-                    print(f"{row_name} {name}: {error}", flush=True)
-                    self.complete = False
+            ordered = dict(list(contenders.items())[:: -1 if repeat % 2 else 1])
+            for name, replies in self._play(row_name, ordered, budget, options.seed + repeat):
+                summary = runs[name][repeat] = summarize(replies, Objective())
+                print(f"{row_name} {name} #{repeat + 1}: {_describe(summary, row)}", flush=True)
+                self._record(row_name, name, contenders[name].commands(budget), repeat, summary)
         print(f"\n{row_name}\n{compare_runs(runs, row.figures)}\n", flush=True)
         if self.options.plot and any(runs.values()):
             self.plotted[row_name] = {
@@ -73,33 +75,49 @@ class Comparison:
             }
             self.options.plot.write_text(plot(self.plotted), encoding="utf-8")
 
-    def _run(
-        self, row_name: str, name: str, contender: Contender, budget: Budget, repeat: int
-    ) -> Summary:
+    def _play(
+        self, row_name: str, contenders: dict[str, Contender], budget: Budget, seed: int
+    ) -> Iterator[tuple[str, list[Reply]]]:
         row = ROWS[row_name]
-        scale = row.scale * self.options.scale
-        settings = Settings(
-            temperature=self.options.temperature,
-            seed=self.options.seed + repeat,
-            chunks_are_tokens=isinstance(contender, PythonServer),
-        )
-        workload = build_workload(row.workload, scale=scale, seed=settings.seed)
-        if isinstance(contender, BareLoop):
-            replies = contender.play(workload, budget)
-        else:
-            with serving(contender, budget, LOGS / f"{row_name}.{name}.log") as urls:
-                asyncio.run(warm_up(urls, settings, clients=budget.replicas // len(urls)))
-                replies = asyncio.run(run_workload(urls, workload, settings))
-        summary = summarize(replies, Objective())
-        print(f"{row_name} {name} #{repeat + 1}: {_describe(summary, row)}", flush=True)
+        workload = build_workload(row.workload, scale=row.scale * self.options.scale, seed=seed)
+        settings = Settings(temperature=self.options.temperature, seed=seed)
+        sessions = {
+            name: Session(
+                serving(contender, budget, LOGS / f"{row_name}.{name}.log"),
+                replace(settings, chunks_are_tokens=isinstance(contender, PythonServer)),
+            )
+            for name, contender in contenders.items()
+            if not isinstance(contender, BareLoop)
+        }
+        if workload.clients == 1 and self.options.interleave:
+            yield from play_interleaved(sessions, workload).items()
+            return
+        for name, contender in contenders.items():
+            if isinstance(contender, BareLoop):
+                yield name, contender.play(workload, budget)
+                continue
+            server, own = sessions[name]
+            try:
+                with server as urls:
+                    asyncio.run(warm_up(urls, own, clients=budget.replicas // len(urls)))
+                    replies = asyncio.run(run_workload(urls, workload, own))
+            except UserError as error:
+                print(f"{row_name} {name}: {error}", flush=True)
+                self.complete = False
+            else:
+                yield name, replies
+
+    def _record(
+        self, row_name: str, name: str, commands: list[list[str]], repeat: int, summary: Summary
+    ) -> None:
         self.records.append(
             {
                 "row": row_name,
                 "contender": name,
-                "commands": contender.commands(budget),
-                "scale": scale,
-                "seed": settings.seed,
-                "temperature": settings.temperature,
+                "commands": commands,
+                "scale": ROWS[row_name].scale * self.options.scale,
+                "seed": self.options.seed + repeat,
+                "temperature": self.options.temperature,
                 **asdict(summary),
             }
         )
@@ -107,7 +125,6 @@ class Comparison:
             machine = {"platform": platform.platform(), "cores": physical_cpus()}
             document = json.dumps({"machine": machine, "runs": self.records}, indent=2)
             self.options.json.write_text(document + "\n", encoding="utf-8")
-        return summary
 
 
 def _choose_contenders(row: Row, patterns: list[str]) -> dict[str, Contender]:
@@ -152,6 +169,7 @@ def _parse_options() -> argparse.Namespace:
     add("--temperature", type=float, default=0.0)
     add("--scale", type=float, default=1.0, help="multiplies the number of requests")
     add("--seed", type=int, default=0, help="of the first repeat's prompts")
+    add("--interleave", action="store_true", help="on one stream, alternate after every prompt")
     add("--json", type=Path, metavar="FILE", help="write every run's figures")
     add("--plot", type=Path, metavar="FILE", help="draw each contender's median run as SVG")
     options = parser.parse_args()

@@ -1,0 +1,80 @@
+"""One stream against several servers, prompt by prompt, for a machine whose speed drifts.
+
+Every server stays loaded, but only the one that is being measured runs: the processes of the
+others are suspended, so that nobody bears another's idling.
+"""
+
+import asyncio
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from dataclasses import replace
+from typing import NamedTuple
+
+import psutil
+
+from caravan.deploy.bench.client import Reply
+from caravan.deploy.bench.load import run_workload, warm_up
+from caravan.deploy.bench.plan import Settings, Workload
+
+_WAKING_S = 1.0  # for the timers that fell due while a server was suspended
+
+
+class Session(NamedTuple):
+    server: AbstractContextManager[list[str]]  # starts it, and gives its URLs
+    settings: Settings
+
+
+def play_interleaved(sessions: Mapping[str, Session], workload: Workload) -> dict[str, list[Reply]]:
+    """Each server's replies, on a clock that stands still between its turns."""
+    replies: dict[str, list[Reply]] = {name: [] for name in sessions}
+    with ExitStack() as stack:
+        started = []
+        for name, (server, settings) in sessions.items():
+            others = set(psutil.Process().children(recursive=True))
+            urls = stack.enter_context(server)
+            asyncio.run(warm_up(urls, settings))
+            processes = set(psutil.Process().children(recursive=True)) - others
+            stack.callback(_resume, processes)
+            _suspend(processes)
+            started.append((name, urls, processes))
+        for turn, conversation in enumerate(workload.conversations):
+            one = replace(workload, conversations=(conversation,))
+            for name, urls, processes in started[:: -1 if turn % 2 else 1]:
+                with _awake(processes):
+                    later = asyncio.run(run_workload(urls, one, sessions[name].settings))
+                append_without_gap(replies[name], later)
+    return replies
+
+
+def append_without_gap(earlier: list[Reply], later: list[Reply]) -> None:
+    gap_s = later[0].sent_s - earlier[-1].ended_s if earlier else 0.0
+    earlier += [
+        replace(
+            reply,
+            sent_s=reply.sent_s - gap_s,
+            arrivals_s=[arrival_s - gap_s for arrival_s in reply.arrivals_s],
+            ended_s=reply.ended_s - gap_s,
+        )
+        for reply in later
+    ]
+
+
+@contextmanager
+def _awake(processes: set[psutil.Process]) -> Iterator[None]:
+    _resume(processes)
+    time.sleep(_WAKING_S)
+    yield
+    _suspend(processes)
+
+
+def _suspend(processes: set[psutil.Process]) -> None:
+    for process in processes:
+        with suppress(psutil.NoSuchProcess):
+            process.suspend()
+
+
+def _resume(processes: set[psutil.Process]) -> None:
+    for process in processes:
+        with suppress(psutil.NoSuchProcess):
+            process.resume()

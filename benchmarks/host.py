@@ -7,7 +7,7 @@ llama.cpp's batch, and the messages to the ingresses. Times are this thread's CP
 import argparse
 import time
 from collections.abc import Callable
-from statistics import median
+from statistics import fmean, median
 from typing import Any, Literal
 from unittest.mock import patch
 
@@ -63,7 +63,7 @@ def sampling_ratio(logits: Logits, settings: Sampling, repeats: int) -> tuple[fl
 
 
 class _Device:
-    """Fills a batch as the real backend does, and charges a GPU's time to a simulated clock."""
+    """Fills a batch as the real backend does, and adds a GPU's time to the engine's clock."""
 
     def __init__(self, logits: Logits) -> None:
         self.limits = Limits(
@@ -81,6 +81,9 @@ class _Device:
         self._cost = curves.nearly_flat(8.0)
         self._batch = LlamaBatch(self.limits.batch_tokens)
 
+    def clock_ms(self) -> float:
+        return self.now_ms + 1000 * time.perf_counter()
+
     def decode(self, entries: list[BatchEntry]) -> Logits:
         self._batch.clear()
         for entry in entries:
@@ -95,12 +98,14 @@ class _Device:
         pass
 
 
-def step_ms(logits: Logits, speculation: Literal["auto", "off"], steps: int) -> tuple[float, float]:
-    """The host's median time for a step apart from sampling, and the messages of a step."""
+def step_ms(
+    logits: Logits, speculation: Literal["auto", "off"], steps: int
+) -> tuple[float, float, int]:
+    """The host's mean and p99 time for a step apart from sampling, and the messages of a step."""
     device: Any = _Device(logits)
     outbox, channels = Outbox(lambda keys: None), [_Channel() for _ in range(_INGRESSES)]
-    engine = Engine(device, outbox.deliver, lambda: device.now_ms, speculation=speculation)
-    warm_up(device, engine.costs, lambda: device.now_ms)
+    engine = Engine(device, outbox.deliver, device.clock_ms, speculation=speculation)
+    warm_up(device, engine.costs, device.clock_ms)
     rng = np.random.default_rng(0)
     words = iter((rng.zipf(1.2, 1 << 20) % _VOCABULARY).tolist())  # repeats as a text's do
     for n in range(_SEQUENCES):
@@ -120,7 +125,7 @@ def step_ms(logits: Logits, speculation: Literal["auto", "off"], steps: int) -> 
         while not all(sequence.generating for sequence in engine.sequences.values()):
             step()
         times_ms, messages = zip(*(step() for _ in range(steps)), strict=True)
-    return median(times_ms), max(messages)
+    return fmean(times_ms), float(np.percentile(times_ms, 99)), max(messages)
 
 
 def main() -> None:
@@ -130,8 +135,8 @@ def main() -> None:
     logits = language_like(4 * _SEQUENCES)
     print(f"{_SEQUENCES} sequences, a vocabulary of {_VOCABULARY}, {_INGRESSES} ingresses")
     for speculation in ("off", "auto"):
-        ms, messages = step_ms(logits, speculation, 20 * options.repeats)
-        print(f"a step, speculation {speculation}: {ms:.2f} ms, {messages} messages")
+        ms, p99_ms, messages = step_ms(logits, speculation, 20 * options.repeats)
+        print(f"a step, {speculation}: {ms:.2f} ms (p99 {p99_ms:.2f}), {messages} messages")
     for name, settings in _SETTINGS.items():
         ms, ratio = sampling_ratio(logits[:_SEQUENCES], settings, options.repeats)
         print(f"sampling, {name}: {ms:.1f} ms, {ratio:.2f} times one max")

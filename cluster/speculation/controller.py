@@ -17,6 +17,8 @@ MOST_FILLERS = 3
 _OPTIMISM = 0.5  # standard deviations, so that untried batch sizes get tried
 _EVERY_SIZE_BELOW = 36
 _SMOOTHING = 0.04
+_SEARCH_SHARE = 0.01  # of plain steps' time, for looking for guesses that do not repay it
+_LONGEST_PAUSE_STEPS = 15
 
 
 class Load(NamedTuple):
@@ -57,17 +59,29 @@ class Choice(NamedTuple):
     branches: list[int]
     verify_ms: float
     plain_ms: float  # for the step with no guess
+    saving_ms: float = 0.0  # expected, against plain steps for as many tokens
 
 
 class GammaController:
     def __init__(self, costs: CostCurve) -> None:
         self._costs = costs
         self._worth_ms = self._spent_ms = 1.0
+        self._loss_ms = 0.0
 
     def observe(self, plain_ms: float, elapsed_ms: float) -> None:
         """What plain steps would take for a step's tokens, and what it took with drafting."""
         self._worth_ms += _SMOOTHING * (plain_ms - self._worth_ms)
         self._spent_ms += _SMOOTHING * (elapsed_ms - self._spent_ms)
+
+    def pause_steps(self, choice: Choice, search_ms: float) -> int:
+        """Steps to go without guesses, after the host took `search_ms` to find and weigh these.
+
+        Beside a CPU's step that is nothing, but for a large batch on a GPU it is a tenth.
+        """
+        loss_ms = search_ms - choice.saving_ms
+        self._loss_ms += _SMOOTHING * (loss_ms - self._loss_ms)
+        steps = min(loss_ms, self._loss_ms) / (_SEARCH_SHARE * choice.plain_ms)
+        return min(max(int(steps), 0), _LONGEST_PAUSE_STEPS)
 
     def _tokens_per_ms(self, load: Load, plain_ms: float) -> float:
         return max(1.0, self._worth_ms / self._spent_ms) * load.sequences / plain_ms
@@ -133,11 +147,13 @@ class GammaController:
         ragged = np.concatenate((picks > 0, np.zeros(len(gammas), bool))) | load.ragged
         shape = load.shape(np.concatenate((picks, gammas * n)), ragged)
         times = self._costs.predict_ms(shape, _OPTIMISM)
-        best = int((gains - self._tokens_per_ms(load, times[0]) * times).argmax())
+        savings_ms = gains / self._tokens_per_ms(load, times[0]) - (times - times[0])
+        best = int(savings_ms.argmax())
+        expected_ms = times[best], times[0], savings_ms[best]
 
         if best >= len(picks):
-            return Choice([int(gammas[best - len(picks)])] * n, [], times[best], times[0])
+            return Choice([int(gammas[best - len(picks)])] * n, [], *expected_ms)
         taken = likeliest[: picks[best]]
         own = np.bincount(taken[taken < chances.size] % n, minlength=n)
         branches = taken[taken >= chances.size] - chances.size
-        return Choice(own.tolist(), branches.tolist(), times[best], times[0])
+        return Choice(own.tolist(), branches.tolist(), *expected_ms)

@@ -44,6 +44,8 @@ class Speculator:
         self._guesses: dict[str, Guesses] = {}
         self._caught_up = False  # the drafter read a prompt, which says nothing about later steps
         self._plain_token_ms = 0.0
+        self._paused_steps = 0
+        self._waited_ms = 0.0  # for the drafter, in this step
 
     def forget(self, sequence: Live) -> None:
         key = sequence.request.id
@@ -67,9 +69,13 @@ class Speculator:
 
     def propose(self, sequences: list[Live], budget_tokens: int, prompts_wait: bool) -> list[Draft]:
         """A draft for each sequence, with at most `budget_tokens` guesses in all."""
+        self._caught_up, self._plain_token_ms, self._waited_ms = False, 0.0, 0.0
+        if self._paused_steps:
+            self._paused_steps -= 1
+            return [NO_DRAFT] * len(sequences)
+        started_ms = self._clock_ms()
         longest = max(len(sequence.tokens) for sequence in sequences)
         depth = min(self._gamma or MAX_GAMMA, self._limits.ctx_size - longest, budget_tokens)
-        self._caught_up, self._plain_token_ms = False, 0.0
         if depth < 1:
             return [NO_DRAFT] * len(sequences)
         pending = [sequence.pending for sequence in sequences]
@@ -95,7 +101,9 @@ class Speculator:
         else:
             chances = [chance for chance, _ in options]
             choice = self.controller.choose(load, in_hand, chances)
-        gammas, taken, verify_ms, plain_ms = choice
+            search_ms = self._clock_ms() - started_ms - self._waited_ms
+            self._paused_steps = self.controller.pause_steps(choice, search_ms)
+        gammas, taken, verify_ms, plain_ms, _ = choice
         self._plain_token_ms = float(plain_ms) / len(batch)
 
         drafts = []
@@ -133,7 +141,10 @@ class Speculator:
         return client.costs(self._costs.step_ms(), self._costs.prefill_token_ms())
 
     def _collect(self, at_once: bool = False) -> None:
-        for drafted in self.client.collect(at_once) if self.client else []:
+        started_ms = self._clock_ms()
+        replies = self.client.collect(at_once) if self.client else []
+        self._waited_ms += self._clock_ms() - started_ms
+        for drafted in replies:
             if drafted.id in self._guesses:
                 self._guesses[drafted.id].receive(drafted, self._limits.vocabulary_size)
 

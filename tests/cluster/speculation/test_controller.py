@@ -4,6 +4,7 @@ import pytest
 
 from caravan import DraftModel, SimpleDraftModel
 from caravan.cluster.messages import Sampling, Sequence
+from caravan.cluster.speculation.lookup import Lookup
 from caravan.cluster.speculation.messages import DraftItem, DraftRequest, Opening
 from tests.support.drafting import draft_engine, link_engine, link_plugin
 from tests.support.scripted import Harness, Script, ScriptedBackend
@@ -65,6 +66,26 @@ def test_a_confident_drafter_that_is_always_wrong_is_found_out():
     harness = target(staircase)
     link_plugin(harness, SimpleDraftModel([5], 0.99))
     assert 0.97 * time_ms(harness) < time_ms(target(staircase, "off"))
+
+
+def test_searching_pauses_while_it_does_not_repay_its_own_time(monkeypatch):
+    def run(speculation, prediction=()):
+        harness = Harness(ScriptedBackend(TARGET, cost=flat), speculation=speculation)
+
+        def slow_find(lookup, tokens):
+            harness.clock.now_ms += 1.5
+            return find(lookup, tokens)
+
+        monkeypatch.setattr(Lookup, "find", slow_find)
+        request = Sequence("a", [1, 2, 3], 300, Sampling(seed=1), prediction=list(prediction))
+        return harness.run(request)[0], harness.clock()
+
+    find = Lookup.find
+    output, off_ms = run("off")
+    assert 0.97 * run("auto")[1] < off_ms
+    late_output, late_ms = run("auto", prediction=output[150:])
+    assert late_output == output
+    assert late_ms < 0.65 * off_ms
 
 
 def test_free_places_are_filled():

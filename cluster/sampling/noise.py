@@ -6,11 +6,14 @@ distribution as independent draws, and it bounds a block's noise without making 
 """
 
 import math
+from functools import lru_cache
 
 import numpy as np
 from numpy.typing import NDArray
 
 from caravan.cluster.arrays import Floats, Ints
+
+_Words = NDArray[np.uint64]
 
 BLOCK_BITS = 8
 BLOCK_TOKENS = 1 << BLOCK_BITS
@@ -18,6 +21,11 @@ BLOCK_TOKENS = 1 << BLOCK_BITS
 # SplitMix64
 _STRIDE, _FIRST, _SECOND = 0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB
 _WORD = (1 << 64) - 1
+# As arrays, which numpy need not convert for every call.
+_ROUNDS = [
+    (np.array(n, np.uint64), np.array(m, np.uint64)) for n, m in ((30, _FIRST), (27, _SECOND))
+]
+_LAST_SHIFT = np.array(31, np.uint64)
 _FEW_TOKENS = 10  # are quicker one by one than as an array
 
 
@@ -28,23 +36,31 @@ def _mix(key: int, index: int = 1) -> int:
     return value ^ value >> 31
 
 
-def _mix_all(key: int, indices: Ints) -> NDArray[np.uint64]:
-    value = indices.astype(np.uint64)
-    value *= _STRIDE
-    value += key
-    value ^= value >> 30
-    value *= _FIRST
-    value ^= value >> 27
-    value *= _SECOND
-    value ^= value >> 31
+def _strided(indices: Ints) -> _Words:
+    return indices.astype(np.uint64) * _STRIDE
+
+
+def _mix_all(key: int, strided: _Words) -> _Words:
+    value = strided + np.uint64(key)
+    for shift, factor in _ROUNDS:
+        value ^= value >> shift
+        value *= factor
+    value ^= value >> _LAST_SHIFT
     return value
+
+
+@lru_cache(maxsize=8)
+def blocks_of(n_tokens: int) -> tuple[Ints, _Words]:
+    """Each block's first token, and its number as `_mix_all` takes it."""
+    starts = np.arange(0, n_tokens, BLOCK_TOKENS)
+    return starts, _strided(starts >> BLOCK_BITS)
 
 
 def _exponential(bits: int) -> float:
     return -math.log(((bits >> 12) + 0.5) * 2.0**-52)
 
 
-def _exponentials(bits: NDArray[np.uint64]) -> Floats:
+def _exponentials(bits: _Words) -> Floats:
     draws: Floats = -np.log(((bits >> 12).view(np.int64) + 0.5) * 2.0**-52)
     return draws
 
@@ -54,10 +70,12 @@ class Noise:
         self._block_key = _mix(_mix(seed) ^ position)
         self._token_key = _mix(self._block_key)
 
-    def peaks(self, blocks: Ints) -> tuple[Ints, Floats]:
-        """For each block, the token with the most noise, and that noise."""
-        luckiest, smallest = self._minima(blocks)
-        return luckiest, -np.log(smallest)
+    def peaks(self, n_tokens: int) -> tuple[Ints, Floats]:
+        """For each block of a vocabulary, the token with the most noise, and that noise."""
+        starts, strided = blocks_of(n_tokens)
+        bits = _mix_all(self._block_key, strided)
+        luckiest = starts | bits.view(np.int64) & BLOCK_TOKENS - 1
+        return luckiest, math.log(BLOCK_TOKENS) - np.log(_exponentials(bits))
 
     def at(self, token: int) -> float:
         bits = _mix(self._block_key, token >> BLOCK_BITS)
@@ -69,13 +87,8 @@ class Noise:
     def of(self, tokens: Ints) -> Floats:
         if len(tokens) <= _FEW_TOKENS:
             return np.array([self.at(token) for token in tokens.tolist()])
-        luckiest, smallest = self._minima(tokens >> BLOCK_BITS)
-        above = _exponentials(_mix_all(self._token_key, tokens))
-        above[tokens == luckiest] = 0.0
-        noise: Floats = -np.log(smallest + above)
+        bits = _mix_all(self._block_key, _strided(tokens >> BLOCK_BITS))
+        above = _exponentials(_mix_all(self._token_key, _strided(tokens)))
+        above[(bits.view(np.int64) ^ tokens) & BLOCK_TOKENS - 1 == 0] = 0.0
+        noise: Floats = -np.log(_exponentials(bits) / BLOCK_TOKENS + above)
         return noise
-
-    def _minima(self, blocks: Ints) -> tuple[Ints, Floats]:
-        bits = _mix_all(self._block_key, blocks)
-        offsets = bits.view(np.int64) & BLOCK_TOKENS - 1
-        return blocks << BLOCK_BITS | offsets, _exponentials(bits) / BLOCK_TOKENS

@@ -3,13 +3,13 @@
 import numpy as np
 
 from caravan.cluster.arrays import Floats, Ints, Logits
-from caravan.cluster.sampling.noise import BLOCK_BITS, BLOCK_TOKENS
+from caravan.cluster.sampling.noise import BLOCK_BITS, BLOCK_TOKENS, blocks_of
 
 
 class Row:
     def __init__(self, logits: Logits) -> None:
         self.logits = logits
-        self.maxima: Logits = np.maximum.reduceat(logits, np.arange(0, len(logits), BLOCK_TOKENS))
+        self.maxima: Logits = np.maximum.reduceat(logits, blocks_of(len(logits))[0])
         start = int(self.maxima.argmax()) << BLOCK_BITS
         self.best = start + int(logits[start : start + BLOCK_TOKENS].argmax())
         self.top = float(logits[self.best])

@@ -70,13 +70,15 @@ def _draw(row: Row, settings: Sampling, floor: float, noise: Noise) -> int:
     """A winner of a wider set that lies in the nucleus is the nucleus's winner too, so the nucleus
     is never listed. After one that lies outside, only likelier tokens are left."""
     temperature, total = settings.temperature, 0.0
-    luckiest, peaks = noise.peaks(np.arange(len(row.maxima)))
+    luckiest, peaks = noise.peaks(len(row.logits))
     peaks *= temperature
     lucky = row.logits.take(luckiest, mode="clip")
     lucky[-1] = _LOWEST  # a short block may lack its luckiest token
     best_score = row.top + temperature * noise.at(row.best)
     while True:
-        reached = float((lucky + peaks).max(where=lucky >= floor, initial=best_score))
+        if floor > _LOWEST:
+            lucky[lucky < floor] = _LOWEST
+        reached = max(float((lucky + peaks).max()), best_score)
         reached -= _ROUNDING * (abs(reached) + 32 * temperature)
         # Those that could still win, if they had the most noise of their block.
         token = _winner(row, row.at_least(np.maximum(reached - peaks, floor)), temperature, noise)

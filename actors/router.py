@@ -16,7 +16,7 @@ from caravan.actors.worker import clock_ms
 from caravan.cluster.routing.failures import StartFailures
 from caravan.cluster.routing.messages import Ask, Assignment, Refusal, Report
 from caravan.cluster.routing.router import SILENCE_MS, QueueFullError, Router
-from caravan.cluster.routing.scaling import Backlog
+from caravan.cluster.routing.scaling import Backlog, Load
 from caravan.cluster.status import ClusterStatus, Role
 
 ASK_AGAIN = b""
@@ -176,13 +176,12 @@ class RouterActor:
 
     def _scale(self, model: str) -> None:
         waiting = [w for w in self._waiting.values() if w.ask.model == model]
-        asks = [w.ask for w in waiting]
-        backlog = Backlog(
-            sequences=sum(ask.sequences for ask in asks) or self._wakers[model],
-            cells=sum(ask.prompt_tokens + ask.sequences * ask.output_tokens for ask in asks),
-            longest_prompt_tokens=max((ask.prompt_tokens for ask in asks), default=0),
-            wait_ms=clock_ms() - waiting[0].since_ms if waiting else 0.0,
-        )
+        loads = [
+            Load(a.sequences, a.prompt_tokens + a.sequences * a.output_tokens, a.prompt_tokens)
+            for a in (w.ask for w in waiting)
+        ]
+        wait_ms = clock_ms() - waiting[0].since_ms if waiting else 0.0
+        backlog = Backlog(loads or [Load(1)] * self._wakers[model], wait_ms)
         self._demand.decide(model, self._router.status().replicas, backlog)
 
     def _answer(self, answers: Iterable[tuple[str, Assignment]]) -> None:

@@ -1,6 +1,7 @@
 """How many replicas each pool should have, from its model's load."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -25,12 +26,18 @@ class ScaledPool:
     ctx_size: int = 0  # as configured; 0 leaves it to a replica to say
 
 
+class Load(NamedTuple):
+    """Sequences that wait, or that one target has."""
+
+    sequences: int
+    cells: int = 0
+    prompt_tokens: int = 0  # the context that a target needs for one of them
+
+
 class Backlog(NamedTuple):
     """What waits for one model in the router."""
 
-    sequences: int = 0
-    cells: int = 0
-    longest_prompt_tokens: int = 0
+    loads: Sequence[Load] = ()
     wait_ms: float = 0.0  # of the oldest
 
 
@@ -129,15 +136,16 @@ class Scaler:
             t.pool for t in targets if t.running + t.waiting or self._work[t.id] > work.get(t.id, 0)
         }
 
-        needs = self._room_needed(targets, ready, backlog)
-        able = [pool for pool in self._targets if pool.may_take(backlog.longest_prompt_tokens)]
+        needs = self._room_needed([*backlog.loads, *map(_load_of, targets)], ready)
+        longest_tokens = max((load.prompt_tokens for load in backlog.loads), default=0)
+        able = [pool for pool in self._targets if pool.may_take(longest_tokens)]
         if backlog.wait_ms >= _LONG_WAIT_MS:  # whatever the sums say, there is no room
             for pool in able:
                 if (count := sum(t.pool == pool.spec.name for t in ready)) < pool.spec.max:
                     needs[pool] = max(needs[pool], count + 1)
                     break
-        servable = any(target.ctx_size >= backlog.longest_prompt_tokens for target in ready)
-        if backlog.sequences and able and not servable:
+        servable = any(target.ctx_size >= longest_tokens for target in ready)
+        if backlog.loads and able and not servable:
             woken = max(able, key=lambda pool: pool.wanted > 0)
             needs[woken] = max(needs[woken], 1)
             if not woken.wanted:
@@ -146,36 +154,30 @@ class Scaler:
             pool.follow(max(need, pool.spec.name in at_work), now_ms)
 
         for pool in self._drafts:
-            active = bool(at_work or backlog.sequences)
+            active = bool(at_work or backlog.loads)
             if active and not pool.wanted:  # with no draft there is no load to measure
                 pool.hold(1, now_ms)
             # A target drafts with one actor, so more drafts than targets would stand idle.
             need = min(self._drafts_needed(drafts), len(ready))
             pool.follow(max(1, need) if active else 0, now_ms)
 
-    def _room_needed(
-        self, targets: list[ReplicaStatus], ready: list[ReplicaStatus], backlog: Backlog
-    ) -> dict[_Pool, int]:
+    def _room_needed(self, loads: list[Load], ready: list[ReplicaStatus]) -> dict[_Pool, int]:
+        """Long sequences first, since fewer pools can take them. The rest fill what they leave."""
         needs = {pool: pool.spec.min for pool in self._targets}
-        sequences = backlog.sequences + sum(t.running + t.waiting for t in targets)
-        cells = backlog.cells + sum(t.kv_used_cells for t in targets)
-        if not sequences:
-            return needs
-
-        def share(replica: ReplicaStatus | None) -> float:
-            """How much of the load one replica holds: at least a sequence, which cannot split."""
-            if replica is None:
-                return 1.0
-            by_cells = _KV_TARGET * (replica.kv_total_cells or math.inf) / max(1, cells)
-            return max(1 / sequences, min(1.0, replica.parallel / sequences, by_cells))
-
-        left = 1.0 - sum(share(target) for target in ready if target.pool not in self._pools)
-        left -= sum(pool.spec.min * share(pool.example) for pool in self._targets)
-        for pool in self._targets:
-            more = max(0, math.ceil(left / share(pool.example) - 1e-6))
-            more = min(more, pool.spec.max - pool.spec.min)
-            needs[pool] += more
-            left -= more * share(pool.example)
+        fixed = [target for target in ready if target.pool not in self._pools]
+        contexts = {pool.ctx_size for pool in self._targets} | {t.ctx_size for t in fixed}
+        for least_tokens in sorted({0, *(tokens + 1 for tokens in contexts)}, reverse=True):
+            longer = [load for load in loads if load.prompt_tokens >= least_tokens]
+            total = Load(sum(load.sequences for load in longer), sum(load.cells for load in longer))
+            if not total.sequences:
+                continue
+            shares = {p: _share(p.example, total) for p in needs if p.may_take(least_tokens)}
+            left = 1.0 - sum(_share(t, total) for t in fixed if t.ctx_size >= least_tokens)
+            left -= sum(needs[pool] * share for pool, share in shares.items())
+            for pool, share in shares.items():
+                more = min(max(0, math.ceil(left / share - 1e-6)), pool.spec.max - needs[pool])
+                needs[pool] += more
+                left -= more * share
         return needs
 
     def _drafts_needed(self, drafts: list[ReplicaStatus]) -> int:
@@ -183,3 +185,17 @@ class Scaler:
         cells = sum(d.kv_used_cells / max(1, d.kv_total_cells) for d in drafts) / _KV_TARGET
         busy = sum(meter.busy for meter in self._meters.values()) / _BUSY_TARGET
         return math.ceil(max(seats, cells, busy) - 1e-6)
+
+
+def _load_of(target: ReplicaStatus) -> Load:
+    """A target reports no lengths, so its sequences count as long as their mean."""
+    mean_tokens = min(target.ctx_size, target.kv_used_cells // max(1, target.running))
+    return Load(target.running + target.waiting, target.kv_used_cells, mean_tokens)
+
+
+def _share(replica: ReplicaStatus | None, load: Load) -> float:
+    """How much of the load one replica holds: at least a sequence, which cannot split."""
+    if replica is None:
+        return 1.0
+    by_cells = _KV_TARGET * (replica.kv_total_cells or math.inf) / max(1, load.cells)
+    return max(1 / load.sequences, min(1.0, replica.parallel / load.sequences, by_cells))

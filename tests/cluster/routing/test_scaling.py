@@ -1,11 +1,11 @@
 from msgspec.structs import replace
 
 from caravan.cluster.routing.messages import Report
-from caravan.cluster.routing.scaling import Backlog, ScaledPool, Scaler
+from caravan.cluster.routing.scaling import Backlog, Load, ScaledPool, Scaler
 from caravan.cluster.status import ReplicaStatus
 
 NOTHING = Backlog()
-ONE_WAITS = Backlog(sequences=1, cells=100, longest_prompt_tokens=50)
+ONE_WAITS = Backlog([Load(sequences=1, cells=100, prompt_tokens=50)])
 
 
 def pool(name="gpu", role="target", **settings):
@@ -36,7 +36,7 @@ def test_the_first_request_wakes_one_replica_at_once_however_long_it_loads():
     clock = Clock(pool())
     assert clock.run(100) == [0]
     assert clock.run(1, backlog=ONE_WAITS) == [1]
-    assert clock.run(100, backlog=Backlog(500, 50_000, 50, 100_000)) == [1]
+    assert clock.run(100, backlog=Backlog([Load(500, 50_000, 50)], 100_000)) == [1]
 
 
 def test_kv_pressure_adds_replicas_after_the_delay():
@@ -50,7 +50,7 @@ def test_kv_pressure_adds_replicas_after_the_delay():
 def test_a_spike_shorter_than_the_delay_adds_none():
     clock = Clock(pool(min=1))
     for _ in range(5):
-        assert clock.run(4, [replica(running=10)], Backlog(30, 0, 5, 2000)) == [1]
+        assert clock.run(4, [replica(running=10)], Backlog([Load(30, 0, 5)], 2000)) == [1]
         assert clock.run(1, [replica(running=1)]) == [1]
 
 
@@ -59,8 +59,8 @@ def test_one_long_sequence_cannot_be_split():
 
 
 def test_a_queue_is_sized_by_its_seats_up_to_max():
-    assert Clock(pool(min=1)).run(9, [replica(running=10)], Backlog(25, 0, 5, 0)) == [4]
-    assert Clock(pool(min=1)).run(9, [replica(running=10)], Backlog(900, 0, 5, 0)) == [8]
+    assert Clock(pool(min=1)).run(9, [replica(running=10)], Backlog([Load(25, 0, 5)])) == [4]
+    assert Clock(pool(min=1)).run(9, [replica(running=10)], Backlog([Load(900, 0, 5)])) == [8]
 
 
 def test_a_long_wait_adds_one_even_when_the_sums_say_that_there_is_room():
@@ -99,13 +99,27 @@ def test_fixed_pools_count_as_room_and_earlier_pools_grow_first():
     assert clock.run(60, [fixed]) == [0, 0]
     replicas = [fixed, replica("a", running=10), replica("b", running=10)]
     assert clock.run(9, replicas) == [2, 0]
-    assert clock.run(9, replicas, Backlog(5, 0, 5, 2000)) == [2, 1]
+    assert clock.run(9, replicas, Backlog([Load(5, 0, 5)], 2000)) == [2, 1]
 
 
 def test_a_long_prompt_wakes_the_pool_that_can_take_it():
     clock = Clock(pool("short", ctx_size=1000), pool("long", ctx_size=9000))
-    waiting = ONE_WAITS._replace(longest_prompt_tokens=5000)
+    waiting = Backlog([Load(1, 100, 5000)])
     assert clock.run(1, [replica(pool="fixed")], waiting) == [0, 1]
+
+
+def test_a_pool_grows_only_for_sequences_that_it_can_take():
+    def wanted(replicas, *loads):
+        clock = Clock(pool("short", min=1, ctx_size=1000), pool("long", ctx_size=9000))
+        return clock.run(60, [replica("s", "short"), *replicas], Backlog(loads))
+
+    def long(name, sequences):
+        sizes = {"ctx_size": 9000, "kv_total_cells": 25_000}
+        return replica(name, "long", **sizes, running=sequences, kv_used_cells=5000 * sequences)
+
+    assert wanted([long("a", 4)], *[Load(1, 5000, 5000)] * 8) == [1, 3]
+    assert wanted([long(name, 4) for name in "abc"]) == [1, 3]
+    assert wanted([long("a", 0)], Load(1, 5000, 5000), *[Load(1, 10, 5)] * 79) == [7, 1]
 
 
 def test_drafts_wake_with_their_targets_and_grow_on_their_own_load():

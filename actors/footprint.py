@@ -5,11 +5,13 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from caravan.actors.llama.options import EXPERT_TENSORS
+
 GPU_BUFFER_BYTES = 1 << 30  # on each card: the driver's context, and llama.cpp's compute buffers
 GPU_HEADROOM = 0.95
 
 _LAYER = re.compile(r"blk\.(\d+)\.")
-_EXPERTS = re.compile(r"ffn_(up|down|gate|gate_up)_(ch|)exps")
+_EXPERTS = re.compile(EXPERT_TENSORS)
 
 
 class Card(NamedTuple):

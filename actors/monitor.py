@@ -1,4 +1,4 @@
-"""The router actor's second job: keeping the figures behind /metrics and the dashboard."""
+"""The router actor's part in monitoring: keeping the figures behind /metrics and the dashboard."""
 
 import time
 from collections.abc import Callable

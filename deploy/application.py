@@ -20,12 +20,8 @@ from caravan.deploy.errors import UserError
 from caravan.deploy.following import DEVICE_LABEL
 from caravan.deploy.ingress import ListeningIngress, ProxiedIngress
 from caravan.deploy.machine import Machine, find_machine
-from caravan.deploy.placement import (
-    ModelPlacement,
-    PoolPlacement,
-    check_listening,
-    place_on_cluster,
-)
+from caravan.deploy.placement import ModelPlacement, PoolPlacement, place_on_cluster
+from caravan.deploy.preflight import check_listening
 from caravan.deploy.replicas import CHECK_TIMEOUT_S, DRAIN_TIMEOUT_S, RouterReplica
 
 _EVERY_DEPLOYMENT: dict[str, Any] = {

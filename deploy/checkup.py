@@ -7,7 +7,6 @@ import platform
 import re
 import resource
 import shutil
-import subprocess
 import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -18,17 +17,16 @@ from typing import Any, Literal
 from caravan.actors import host
 from caravan.deploy.config_keys import KEYS_VARIABLE, keys_in_environment
 from caravan.deploy.errors import UserError
+from caravan.deploy.machine import LLAMA_PACKAGE, ask_llama, pinned_version, rebuild_command
 from caravan.deploy.models.cache import cache_dir, list_cached
 from caravan.deploy.terminal import count, size
 
-# In another process, since a build for another CPU dies of an illegal instruction.
 _PROBE = """
 import dataclasses, json
 from caravan.actors.llama.devices import list_devices, system_info
 print(json.dumps([system_info(), [dataclasses.asdict(device) for device in list_devices()]]))
 """
 _PROBE_TIMEOUT_S = 60
-_PINNED = "llama-cpp-python"
 # The instructions that decide speed: /proc/cpuinfo's name for each, and llama.cpp's.
 _INSTRUCTIONS = {
     "avx2": "AVX2",
@@ -74,19 +72,18 @@ def examine() -> list[Finding]:
 
 def gather() -> Facts:
     versions = {"python": platform.python_version()}
-    for package in ("llama-caravan", _PINNED, "ray"):
+    for package in ("llama-caravan", LLAMA_PACKAGE, "ray"):
         try:
             versions[package] = metadata.version(package)
         except metadata.PackageNotFoundError:
             versions[package] = "missing"
-    [pinned] = [r for r in metadata.requires("llama-caravan") or () if r.startswith(_PINNED)]
     flags: list[str] = []
     with contextlib.suppress(OSError):
         flags = re.findall(r"(?m)^(?:flags|Features)\s*:(.*)", Path("/proc/cpuinfo").read_text())
     hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     return Facts(
         versions,
-        pinned.partition("==")[2],
+        pinned_version(),
         *_probe(),
         cpu_flags=frozenset(flags[0].split() if flags else ()),
         gpu_maker=_gpu_maker(),
@@ -99,10 +96,10 @@ def gather() -> Facts:
 
 def judge(facts: Facts) -> Iterator[Finding]:
     versions = ", ".join(f"{name} {version}" for name, version in facts.versions.items())
-    if facts.versions[_PINNED] == facts.pinned_version:
+    if facts.versions[LLAMA_PACKAGE] == facts.pinned_version:
         yield Finding("versions", "ok", versions)
     else:
-        detail = f"{versions}; Caravan needs {_PINNED} {facts.pinned_version}"
+        detail = f"{versions}; Caravan needs {LLAMA_PACKAGE} {facts.pinned_version}"
         yield Finding("versions", "problem", detail, _rebuild(facts))
     yield _build(facts)
     if not facts.load_error:
@@ -124,8 +121,7 @@ def judge(facts: Facts) -> Iterator[Finding]:
 
 def _build(facts: Facts) -> Finding:
     if facts.load_error:
-        detail = f"llama.cpp does not load: {facts.load_error}"
-        return Finding("build", "problem", detail, _rebuild(facts))
+        return Finding("build", "problem", facts.load_error, _rebuild(facts))
     built = re.findall(r"(\w+) = 1\b", facts.build)
     detail = " ".join(built) or facts.build
     offered = [name for flag, name in _INSTRUCTIONS.items() if flag in facts.cpu_flags]
@@ -164,25 +160,14 @@ def _gpus(facts: Facts) -> Iterator[Finding]:
 
 
 def _rebuild(facts: Facts) -> str:
-    backend = f" -DGGML_{_BACKENDS[facts.gpu_maker]}=on" if facts.gpu_maker else ""
-    return (
-        f'build it here: CMAKE_ARGS="-DLLAVA_BUILD=OFF{backend}" uv pip install --no-cache'
-        f" --reinstall-package {_PINNED} {_PINNED}=={facts.pinned_version}"
-    )
+    return f"build it here: {rebuild_command(facts.pinned_version, _BACKENDS.get(facts.gpu_maker))}"
 
 
 def _probe() -> tuple[str, str, list[dict[str, Any]]]:
-    command = [sys.executable, "-P", "-c", _PROBE]
     try:
-        probe = subprocess.run(
-            command, capture_output=True, errors="replace", timeout=_PROBE_TIMEOUT_S, check=False
-        )
-    except subprocess.TimeoutExpired:
-        return f"no answer in {_PROBE_TIMEOUT_S} s", "", []
-    if probe.returncode:
-        cause = probe.stderr.strip().rpartition("\n")[2] or f"exit status {probe.returncode}"
-        return cause, "", []
-    build, devices = json.loads(probe.stdout.splitlines()[-1])
+        build, devices = json.loads(ask_llama(_PROBE, _PROBE_TIMEOUT_S))
+    except UserError as error:
+        return str(error), "", []
     return "", build, devices
 
 

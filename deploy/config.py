@@ -73,6 +73,22 @@ class ModelConfig(PoolConfig):
             pools.append(self.model_copy(update=own))
         return pools
 
+    def unused_setting(self) -> tuple[str | int, ...] | None:
+        """The path of a setting that only generation has a use for, if this model has none."""
+        if self.task not in ("embed", "rerank"):
+            return None
+        for name in ("draft", "drafter", "inter_token_ms", "ram_cache_mb"):
+            if getattr(self, name):
+                return (name,)
+        if isinstance(self.speculation, int):
+            return ("speculation",)
+        plain = AliasConfig(name=self.name)
+        for index, section in enumerate((self, *self.aliases), -1):
+            for name in ("chat_template", "chat_template_kwargs", "sampling"):
+                if getattr(section, name) != getattr(plain, name):
+                    return (name,) if section is self else ("aliases", index, name)
+        return None
+
     @field_validator("speculation", mode="before")
     @classmethod
     def _read_speculation(cls, value: object) -> object:
@@ -103,9 +119,10 @@ class ModelConfig(PoolConfig):
                 self.task = "generate" if not embeddings else "rerank" if ranks else "embed"
             if embeddings == (self.task == "generate"):
                 raise SettingError(f"contradicts task {self.task}", "context", "embeddings")
-        for setting in ("draft", "drafter"):
-            if getattr(self, setting) and self.task in ("embed", "rerank"):
-                raise SettingError(f"is of no use to task {self.task}", setting)
+        if path := self.unused_setting():
+            raise SettingError(f"is of no use to task {self.task}", *path)
+        if self.draft and self.drafter:
+            raise SettingError("takes the place of draft: give one of them", "drafter")
         for index, pool in enumerate(self.target_pools()[1:]):
             pool.check_context_options("extra_pools", index, "context")
         return self

@@ -10,9 +10,8 @@ import yaml
 from caravan.deploy.config import Config
 from caravan.deploy.config_errors import KeyPath, dotted, validate
 from caravan.deploy.errors import UserError
-from caravan.deploy.text_files import encoding_of
+from caravan.deploy.text_files import encoding_of, read_small
 
-_MAX_BYTES = 1 << 20
 _MAX_VALUES = 100_000  # aliases can make a small file stand for a vast one
 _MAX_DEPTH = 32
 _VERBATIM = "chat_template_kwargs"  # its keys and values are the template's business
@@ -54,13 +53,7 @@ class _Reader:
         return f"{self._file}:{self._lines[known] if known else 1}: {dotted(path)}"
 
     def _text(self) -> str:
-        try:
-            with self._file.open("rb") as stream:
-                data = stream.read(_MAX_BYTES + 1)
-        except OSError as error:
-            raise UserError(f"cannot read {self._file}: {error.strerror}") from None
-        if len(data) > _MAX_BYTES:
-            raise UserError(f"{self._file} is over {_MAX_BYTES >> 20} MB, too large for a config")
+        data = read_small(self._file, "a config")
         try:
             text = data.decode(encoding_of(data))
         except UnicodeDecodeError as error:
@@ -126,6 +119,6 @@ class _Reader:
 
     def _beside(self, source: str) -> str:
         """A relative path starts at the file's folder. What is not there may be a hub's name."""
-        folder = self._file.absolute().parent
+        folder = self._file.expanduser().absolute().parent
         names = filter(None, (source, source.rpartition(":")[0]))  # a folder may end in :QUANT
         return str(folder / source) if any(os.path.exists(folder / n) for n in names) else source

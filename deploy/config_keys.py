@@ -6,11 +6,10 @@ import re
 from pathlib import Path
 
 from caravan.deploy.errors import UserError
-from caravan.deploy.text_files import encoding_of
+from caravan.deploy.text_files import encoding_of, read_small
 
 KEYS_VARIABLE = "CARAVAN_API_KEY"
 
-_MAX_FILE_BYTES = 1 << 20
 _MAX_KEY_CHARS = 1024
 _KEY = re.compile(r"[!-~]+")
 _COMMENT = re.compile(r"(^|\s)#.*")
@@ -64,12 +63,6 @@ def _checked(key: str, place: str) -> bytes:
 
 
 def _text_of(file: str) -> str:
-    try:
-        with Path(file).expanduser().open("rb") as stream:
-            data = stream.read(_MAX_FILE_BYTES + 1)
-    except OSError as error:
-        raise UserError(f"cannot read {file}: {error.strerror}") from None
-    if len(data) > _MAX_FILE_BYTES:
-        raise UserError(f"{file} is over {_MAX_FILE_BYTES >> 20} MB, too large for a list of keys")
+    data = read_small(Path(file), "a list of keys")
     # Keys are ASCII, so the encoding of a comment does not matter.
     return data.decode(encoding_of(data), errors="replace")

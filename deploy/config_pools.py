@@ -128,10 +128,17 @@ class ReplicaSettings(Section):
             _check_options(ModelOptions, {name: value}, name)
         if self.n_gpu_layers and self.gpus == 0:
             raise SettingError("needs a GPU, but gpus is 0", "n_gpu_layers")
-        if self.tensor_split and self.gpus and any(self.tensor_split[math.ceil(self.gpus) :]):
-            raise SettingError(f"has more shares than gpus ({self.gpus:g})", "tensor_split")
         if self.n_gpu_layers == 0 and self.gpus is None:
             self.gpus = 0
+        if self.tensor_split:
+            cards = max(card for card, share in enumerate(self.tensor_split, 1) if share)
+            self.gpus = cards if self.gpus is None else self.gpus
+            if cards > math.ceil(self.gpus):
+                raise SettingError(f"has more shares than gpus ({self.gpus:g})", "tensor_split")
+            if cards > 1 and self.split_mode == "none":
+                raise SettingError("contradicts split_mode none", "tensor_split")
+        if self.split_mode in ("row", "tensor") and (self.gpus or 0) < 2:
+            raise SettingError(f"{self.split_mode} needs gpus to be 2 or more", "split_mode")
         return self
 
     @model_validator(mode="after")

@@ -4,11 +4,14 @@ import importlib.util
 import subprocess
 import sys
 from dataclasses import dataclass
+from importlib import metadata
 from pathlib import Path
 
 from caravan.actors.host import physical_cpus
 from caravan.deploy.errors import UserError
 from caravan.deploy.following import DEVICE_LABEL
+
+LLAMA_PACKAGE = "llama-cpp-python"
 
 _COUNT_GPUS = """
 from caravan.actors.llama.devices import list_devices
@@ -28,20 +31,45 @@ class Machine:
             backend = "METAL" if sys.platform == "darwin" else "CUDA"
             raise UserError(
                 "a GPU was asked for, but llama.cpp is built for the CPU only or finds none; "
-                f'rebuild it: CMAKE_ARGS="-DGGML_{backend}=on" uv pip install --no-cache '
-                "--reinstall-package llama-cpp-python llama-cpp-python==0.3.38"
+                f"rebuild it: {rebuild_command(pinned_version(), backend)}"
             )
 
 
-def find_machine() -> Machine:
-    """Asks in another process: a GPU, once asked, holds memory for as long as the asker lives."""
-    probe = subprocess.run(
-        [sys.executable, "-P", "-c", _COUNT_GPUS], capture_output=True, text=True, check=False
+def pinned_version() -> str:
+    """Of llama-cpp-python."""
+    [pinned] = [r for r in metadata.requires("llama-caravan") or () if r.startswith(LLAMA_PACKAGE)]
+    return pinned.partition("==")[2]
+
+
+def rebuild_command(version: str, gpu_backend: str | None) -> str:
+    flags = "-DLLAVA_BUILD=OFF" + (f" -DGGML_{gpu_backend}=on" if gpu_backend else "")
+    return (
+        f'CMAKE_ARGS="{flags}" uv pip install --no-cache'
+        f" --reinstall-package {LLAMA_PACKAGE} {LLAMA_PACKAGE}=={version}"
     )
+
+
+def ask_llama(code: str, timeout_s: float | None = None) -> str:
+    """The last line that `code` prints in another process.
+
+    A GPU, once asked, holds memory for as long as the asker lives, and a build for another CPU
+    dies of an illegal instruction.
+    """
+    command = [sys.executable, "-P", "-c", code]
+    try:
+        probe = subprocess.run(
+            command, capture_output=True, errors="replace", timeout=timeout_s, check=False
+        )
+    except subprocess.TimeoutExpired:
+        raise UserError(f"llama.cpp does not load: no answer in {timeout_s} s") from None
     if probe.returncode:
         cause = probe.stderr.strip().rpartition("\n")[2] or f"exit status {probe.returncode}"
         raise UserError(f"llama.cpp does not load: {cause}")
-    gpus = int(probe.stdout.split()[-1])
+    return probe.stdout.splitlines()[-1]
+
+
+def find_machine() -> Machine:
+    gpus = int(ask_llama(_COUNT_GPUS))
     return Machine(physical_cpus(), gpus, gpu_build=bool(gpus) or _has_gpu_backend())
 
 

@@ -214,11 +214,6 @@ def replicas_while(
     ]
 
 
-def check_listening(config: Config) -> None:
-    if config.ingresses > 1:
-        raise UserError("ingresses above 1 need Serve's proxy: deploy caravan:build_app")
-
-
 def describe(model: ModelPlacement) -> str:
     def count(number: float, noun: str) -> str:
         return f"{number:g} {noun}{'' if number <= 1 else 's'}"

@@ -11,9 +11,15 @@ from functools import partial
 from pathlib import Path
 
 from caravan.deploy.config import AliasConfig, Config, ModelConfig, PoolConfig
+from caravan.deploy.config_errors import dotted
 from caravan.deploy.errors import UserError
 from caravan.deploy.models.inspect import check_draft, inspect_model
 from caravan.deploy.models.resolve import resolve_model
+
+
+def check_listening(config: Config) -> None:
+    if config.ingresses > 1:
+        raise UserError("ingresses above 1 need Serve's proxy: deploy caravan:build_app")
 
 
 def listen(host: str, port: int) -> socket.socket:
@@ -112,9 +118,9 @@ def on_this_node(model: ModelConfig, offline: bool) -> ModelConfig:
     """Fetches and checks a model and its draft. The result has their paths, and a known task."""
     path = fetch(model, offline)
     task = inspect_model(path).task if model.task == "auto" else model.task
-    if task != "generate" and (model.draft or model.drafter):
-        raise UserError(f"{model.name} does not generate text, so a draft is of no use to it")
     found = model.model_copy(deep=True, update={"model": str(path), "revision": None, "task": task})
+    if unused := found.unused_setting():
+        raise UserError(f"{model.name} does not generate text, so {dotted(unused)} is of no use")
     if found.draft:
         draft_path = fetch(found.draft, offline)
         check_draft(path, draft_path)

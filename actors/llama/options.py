@@ -13,6 +13,7 @@ from caravan.actors.llama.errors import OptionError
 MAX_SEQUENCES = 256
 MAX_THREADS = 512
 MAX_TOKENS = 2**24
+EXPERT_TENSORS = r"ffn_(up|down|gate|gate_up)_(ch|)exps"  # what `n_cpu_moe` keeps on the CPU
 _MAX_FLOAT32 = 3e38
 
 CacheType = Literal["f16", "f32", "bf16", "q8_0", "q4_0", "q4_1", "q5_0", "q5_1"]

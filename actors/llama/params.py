@@ -63,7 +63,7 @@ def model_params(options: ModelOptions) -> Any:
         params.tensor_split = (ctypes.c_float * limit)(*options.tensor_split)
     if options.n_cpu_moe:
         cpu = ggml("ggml_backend_cpu_buffer_type", ctypes.c_void_p)()
-        experts = rb"blk\.%d\.ffn_(up|down|gate|gate_up)_(ch|)exps"
+        experts = rb"blk\.%d\." + names.EXPERT_TENSORS.encode()
         overrides = [_Override(experts % layer, cpu) for layer in range(options.n_cpu_moe)]
         params.overrides = (_Override * (len(overrides) + 1))(*overrides)  # ends with a null
         params.tensor_buft_overrides = ctypes.addressof(params.overrides)

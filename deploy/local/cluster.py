@@ -18,15 +18,8 @@ from caravan.deploy.local.relay import LogReceiver
 from caravan.deploy.local.serving import Serving
 from caravan.deploy.local.versions import find_versions
 from caravan.deploy.machine import find_machine, node_labels
-from caravan.deploy.placement import (
-    check_fit,
-    check_listening,
-    describe,
-    place,
-    place_on_cluster,
-    pools,
-)
-from caravan.deploy.preflight import reserve, with_local_files
+from caravan.deploy.placement import check_fit, describe, place, place_on_cluster, pools
+from caravan.deploy.preflight import check_listening, reserve, with_local_files
 
 logger = logging.getLogger(__name__)
 

@@ -10,8 +10,8 @@ from caravan.deploy.config import Config
 from caravan.deploy.errors import UserError
 from caravan.deploy.local.serving import Serving
 from caravan.deploy.local.settings import DRIVER
-from caravan.deploy.placement import check_listening, describe, place_on_cluster
-from caravan.deploy.preflight import reserve, with_local_files
+from caravan.deploy.placement import describe, place_on_cluster
+from caravan.deploy.preflight import check_listening, reserve, with_local_files
 
 _CONNECT_TIMEOUT_S = 5
 _CHECK_PERIOD_S = 10

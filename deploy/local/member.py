@@ -3,42 +3,29 @@
 import contextlib
 import logging
 import time
-from typing import Self
 
 from caravan.deploy.errors import UserError
 from caravan.deploy.local import settings
 from caravan.deploy.local.folder import private_folder
 from caravan.deploy.local.handshake import UnreachableError, Visit
+from caravan.deploy.local.lifetime import Lifetime
 from caravan.deploy.local.nursery import Nursery, importing
 from caravan.deploy.local.ports import Endpoint
 from caravan.deploy.local.relay import LogReceiver
 from caravan.deploy.local.versions import find_versions
 from caravan.deploy.machine import Machine, find_machine, node_labels
+from caravan.deploy.terminal import count
 
 logger = logging.getLogger(__name__)
 
 
-class Member:
-    """Takes replicas from `__enter__` on, and leaves nothing behind at `__exit__`.
-
-    Enter it on the main thread. `own` may lack its host.
-    """
+class Member(Lifetime):
+    """Enter it on the main thread. `own` may lack its host."""
 
     def __init__(self, head: Endpoint, own: Endpoint, token: str, labels: dict[str, str]) -> None:
+        super().__init__()
         self._head, self._own, self._token, self._labels = head, own, token, labels
         self._versions = find_versions()
-        self._cleanup = contextlib.ExitStack()
-
-    def __enter__(self) -> Self:
-        try:
-            self._start()
-        except BaseException:
-            self._cleanup.close()
-            raise
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self._cleanup.close()
 
     def _start(self) -> None:
         visit = self._visit = Visit(self._head, self._own, self._token, self._versions)
@@ -89,4 +76,4 @@ class Member:
 
 def _devices(machine: Machine) -> str:
     counts = (machine.cpus, "core"), (machine.gpus, "GPU")
-    return " and ".join(f"{n} {noun}{'s' * (n > 1)}" for n, noun in counts if n)
+    return " and ".join(count(n, noun) for n, noun in counts if n)

@@ -5,11 +5,11 @@ import itertools
 import logging
 import time
 import urllib.request
-from abc import ABC, abstractmethod
-from typing import Self
+from abc import abstractmethod
 
 from caravan.deploy.config import Config
 from caravan.deploy.errors import UserError
+from caravan.deploy.local.lifetime import Lifetime
 from caravan.deploy.placement import ModelPlacement
 from caravan.deploy.preflight import claim_files
 
@@ -26,34 +26,18 @@ class _StartFailures(logging.Filter):
         return False
 
 
-class Serving(ABC):
-    """Serves from `__enter__` on, and leaves nothing behind at `__exit__`."""
-
+class Serving(Lifetime):
     application = "caravan"
 
     def __init__(self, config: Config) -> None:
+        super().__init__()
         self.config = config
-        self._cleanup = contextlib.ExitStack()
 
     @property
     def url(self) -> str:
         host = self.config.host.strip("[]")
         host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
         return f"http://{f'[{host}]' if ':' in host else host}:{self.config.port}"
-
-    def __enter__(self) -> Self:
-        try:
-            self._start()
-        except BaseException:
-            self._cleanup.close()
-            raise
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self._cleanup.close()
-
-    @abstractmethod
-    def _start(self) -> None: ...
 
     @abstractmethod
     def check(self) -> None:

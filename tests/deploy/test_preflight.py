@@ -3,8 +3,9 @@ import sys
 
 import pytest
 
+from caravan.deploy.config import ModelConfig
 from caravan.deploy.errors import UserError
-from caravan.deploy.preflight import listen, reserve
+from caravan.deploy.preflight import listen, on_this_node, reserve
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="other systems share no bound port")
@@ -17,3 +18,11 @@ def test_a_reserved_port_is_kept_for_the_ingress():
             socket.create_connection(address)
         with listen(*address), pytest.raises(UserError, match="in use"):
             reserve(*address)
+
+
+def test_a_model_that_turns_out_to_embed_refuses_the_settings_of_generation(embedding_model):
+    model = ModelConfig(model=str(embedding_model), speculation="off", ram_cache_mb=0)
+    assert on_this_node(model, offline=True).task == "embed"
+    model.sampling = model.sampling.model_copy(update={"top_k": 5})
+    with pytest.raises(UserError, match="does not generate text, so sampling is of no use"):
+        on_this_node(model, offline=True)

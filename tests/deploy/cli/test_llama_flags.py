@@ -93,7 +93,7 @@ def test_a_command_line_becomes_a_config():
 
 def test_each_flag_changes_the_config():
     values = {"-fa": "off", "-rea": "on", "--chat-template-kwargs": """'{"a": 1}'"""}
-    values |= {"-sm": "row", "--pooling": "cls", "--rope-scaling": "yarn", "-b": "4096"}
+    values |= {"-sm": "none", "--pooling": "cls", "--rope-scaling": "yarn", "-b": "4096"}
     values |= dict.fromkeys(["-ctk", "-ctv", "-ctkd", "-ctvd"], "q8_0")
     firsts = [group.split()[0] for group in llama_flags.VALUES]
     lines = [f"{flag} {values.get(flag, 1)}" for flag in firsts]

@@ -20,7 +20,7 @@ def test_flags_fill_the_config():
     found = config(
         "a.gguf --draft b.gguf --replicas 2 --draft-replicas 3 --threads 4 --ctx-size 500"
         " --kv-cells 600 --parallel 7 --name n --host 0.0.0.0 --port 9 --speculation 5"
-        " --drafter mine:Drafter --policy least-loaded --offline"
+        " --policy least-loaded --offline"
     )
     assert found.model_dump(exclude_defaults=True) == {
         "host": "0.0.0.0",
@@ -37,11 +37,11 @@ def test_flags_fill_the_config():
                 "kv_cells": 600,
                 "parallel": 7,
                 "speculation": 5,
-                "drafter": "mine:Drafter",
                 "draft": {"model": "b.gguf", "replicas": 3},
             }
         ],
     }
+    assert config("a.gguf --drafter mine:Drafter").models[0].drafter == "mine:Drafter"
 
 
 @pytest.mark.parametrize(

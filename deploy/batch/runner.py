@@ -16,9 +16,9 @@ import msgspec
 from caravan.deploy.batch.requests import Request, Requests
 from caravan.deploy.errors import UserError
 from caravan.deploy.python import calls
-from caravan.deploy.python.connection import Connection
+from caravan.deploy.python.connection import Connection, notice_dead_peer
 
-PATIENCE_S = 120.0  # with a server that is away or has no replica
+PATIENCE_S = 120.0  # with a server that is away, is silent or has no replica
 FIRST_BACKOFF_S = 0.25
 
 _MAX_BACKOFF_S = 10.0
@@ -26,7 +26,8 @@ _ATTEMPTS_AFTER_500 = 3
 _LEAST_CLIENTS = 32  # also for a server that does not say how many it can run
 _MOST_CLIENTS = 1024  # the router's queue, by default
 _SPARE_FILES = 64
-_RESIZE_PERIOD_S = 10.0
+_PROBE_PERIOD_S = 10.0
+_PROBE_TIMEOUT_S = 5.0
 
 
 @dataclass(frozen=True)
@@ -34,6 +35,14 @@ class Answer:
     status: int
     request_id: str
     body: Any
+
+
+class _Connector(aiohttp.TCPConnector):
+    async def connect(self, *args: Any, **kwargs: Any) -> aiohttp.connector.Connection:
+        connection = await super().connect(*args, **kwargs)
+        if connection.transport and (held := connection.transport.get_extra_info("socket")):
+            notice_dead_peer(held)
+        return connection
 
 
 class Runner:
@@ -49,12 +58,14 @@ class Runner:
         self._on_answer = on_answer
         self._on_wait = on_wait
         self._served_s = 0.0  # when a request last succeeded
+        self._heard_s = time.monotonic()  # when the server last answered anything
 
     async def run(self, todo: list[Request], concurrency: int | None) -> None:
         """Without `concurrency`, follows the cluster's size as it grows."""
         queue = deque(todo)
         most = _allow_sockets(concurrency or _MOST_CLIENTS)
-        connector = aiohttp.TCPConnector(limit=0)
+        connector = _Connector(limit=0)
+        # A request may queue and generate for any time, so the probes watch for silence instead.
         timeout = aiohttp.ClientTimeout(total=None, sock_connect=10)
         clients: list[asyncio.Task[None]] = []
         async with aiohttp.ClientSession(
@@ -62,11 +73,12 @@ class Runner:
         ) as session:
             try:
                 while queue or not all(client.done() for client in clients):
-                    wanted = min(concurrency or await self._capacity(session), most) if queue else 0
+                    status = await self._probe(session)
+                    wanted = min(concurrency or _capacity(status), most)
                     for _ in range(min(wanted - len(clients), len(queue))):
                         clients.append(asyncio.create_task(self._client(session, queue)))
                     ended, _ = await asyncio.wait(
-                        clients, timeout=_RESIZE_PERIOD_S, return_when=asyncio.FIRST_EXCEPTION
+                        clients, timeout=_PROBE_PERIOD_S, return_when=asyncio.FIRST_EXCEPTION
                     )
                     for client in ended:
                         client.result()
@@ -75,16 +87,23 @@ class Runner:
                     client.cancel()
                 await asyncio.gather(*clients, return_exceptions=True)
 
-    async def _capacity(self, session: aiohttp.ClientSession) -> int:
-        """Twice what can run: the next request is then waiting when one ends."""
-        with contextlib.suppress(aiohttp.ClientError, OSError, ValueError, KeyError, TypeError):
+    async def _probe(self, session: aiohttp.ClientSession) -> bytes:
+        """The body of /cluster. Any answer, even another server's 404, is a sign of life."""
+        try:
             async with (
-                asyncio.timeout(5),
+                asyncio.timeout(_PROBE_TIMEOUT_S),
                 session.get(f"{self._server.url}/cluster", allow_redirects=False) as response,
             ):
-                targets = [r for r in (await response.json())["replicas"] if r["role"] == "target"]
-                return max(_LEAST_CLIENTS, 2 * sum(int(target["parallel"]) for target in targets))
-        return _LEAST_CLIENTS
+                self._heard_s = time.monotonic()
+                return await response.read()
+        except (aiohttp.ClientError, OSError) as error:
+            self._bear(str(error) or "it does not answer", self._heard_s)
+            return b""
+
+    def _bear(self, absence: str, since_s: float) -> None:
+        if time.monotonic() - since_s > PATIENCE_S:
+            raise UserError(f"{self._server.url} has not served for {PATIENCE_S:g} s: {absence}")
+        self._on_wait(absence)
 
     async def _client(self, session: aiohttp.ClientSession, queue: deque[Request]) -> None:
         while queue:
@@ -102,6 +121,7 @@ class Runner:
             except (aiohttp.ClientError, OSError) as error:
                 absence = str(error) or type(error).__name__
             else:
+                self._heard_s = time.monotonic()
                 if status == 401:
                     raise self._server.refusal(status, data)
                 failures += status == 500
@@ -119,13 +139,17 @@ class Runner:
                 # If others were served meanwhile, this is a long queue or a second restart.
                 if away_since_s is None or away_since_s < self._served_s:
                     away_since_s = time.monotonic()
-                if time.monotonic() - away_since_s > PATIENCE_S:
-                    raise UserError(
-                        f"{self._server.url} has not served for {PATIENCE_S:g} s: {absence}"
-                    )
-                self._on_wait(absence)
+                self._bear(absence, away_since_s)
             await asyncio.sleep(wait_s * random.uniform(1, 1.25))
             backoff_s = min(2 * backoff_s, _MAX_BACKOFF_S)
+
+
+def _capacity(status: bytes) -> int:
+    """Twice what can run: the next request is then waiting when one ends."""
+    with contextlib.suppress(ValueError, msgspec.DecodeError, KeyError, TypeError):
+        targets = [r for r in msgspec.json.decode(status)["replicas"] if r["role"] == "target"]
+        return max(_LEAST_CLIENTS, 2 * sum(int(target["parallel"]) for target in targets))
+    return _LEAST_CLIENTS
 
 
 def _read(status: int, request_id: str, data: bytes) -> Answer:

@@ -5,6 +5,7 @@ It uses no proxy and follows no redirect, so a key goes only to the server that 
 
 import http.client
 import json
+import socket
 from collections.abc import Generator, Iterator
 from contextlib import closing, contextmanager
 from urllib.parse import urlsplit
@@ -15,6 +16,16 @@ from caravan.deploy.python.calls import ClusterError, Json
 
 _CONNECT_TIMEOUT_S = 10.0
 _GET_TIMEOUT_S = 15.0  # a POST has none: it may queue and generate for as long as it needs
+# macOS calls the first TCP_KEEPALIVE.
+_KEEPALIVE = {"TCP_KEEPIDLE": 30, "TCP_KEEPALIVE": 30, "TCP_KEEPINTVL": 10, "TCP_KEEPCNT": 3}
+
+
+def notice_dead_peer(connection: socket.socket) -> None:
+    """A machine that loses power or its network closes nothing. This ends the wait in a minute."""
+    connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    for option, value in _KEEPALIVE.items():
+        if hasattr(socket, option):
+            connection.setsockopt(socket.IPPROTO_TCP, getattr(socket, option), value)
 
 
 class Connection:
@@ -57,6 +68,7 @@ class Connection:
         try:
             with closing(kind(parts.netloc, timeout=_CONNECT_TIMEOUT_S)) as connection:
                 connection.connect()
+                notice_dead_peer(connection.sock)
                 connection.sock.settimeout(None if data else _GET_TIMEOUT_S)
                 connection.request("POST" if data else "GET", parts.path + path, data, self.headers)
                 with connection.getresponse() as response:

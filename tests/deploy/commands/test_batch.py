@@ -1,10 +1,13 @@
+import asyncio
 import json
 import signal
+import socket
 import subprocess
 import threading
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from types import SimpleNamespace
 
 import openai
@@ -14,6 +17,7 @@ from caravan.cluster.status import ClusterStatus, ReplicaStatus
 from caravan.deploy.batch import runner
 from caravan.deploy.batch.results import Results
 from caravan.deploy.gateway import UnavailableError
+from caravan.deploy.python import connection
 from tests.support.server import CARAVAN, wait_until
 
 
@@ -217,7 +221,7 @@ def test_it_keeps_twice_the_clusters_capacity_under_way(batch, output, gateway, 
         finally:
             gateway.release()
 
-    monkeypatch.setattr(runner, "_RESIZE_PERIOD_S", 0.05)
+    monkeypatch.setattr(runner, "_PROBE_PERIOD_S", 0.05)
     gateway.cluster, gateway.hold_after = targets(1), 0
     with ThreadPoolExecutor() as threads:
         growing = threads.submit(grow)
@@ -261,6 +265,60 @@ def test_an_outage_is_waited_out_but_not_for_ever(batch, output, gateway, monkey
     monkeypatch.setattr(gateway, "start", refuse_thrice)
     assert batch(lines(2)).status == 0
     assert_answered_once(output, 2)
+
+
+def test_a_slow_request_is_waited_for_and_a_silent_server_is_not(
+    batch, output, gateway, monkeypatch
+):
+    """Each probe moves the clock on by a minute."""
+    clock = SimpleNamespace(skipped_s=0, monotonic=lambda: time.monotonic() + clock.skipped_s)
+    monkeypatch.setattr(runner, "time", clock)
+    monkeypatch.setattr(runner, "_PROBE_PERIOD_S", 0.01)
+
+    async def refusing():
+        clock.skipped_s += 60
+        if clock.skipped_s > 3 * runner.PATIENCE_S:
+            gateway.release()
+        raise UnavailableError("a refusal is an answer too")
+
+    async def silent():
+        clock.skipped_s += 60
+        while gateway.hold_after is not None:
+            await asyncio.sleep(0.005)
+        return ClusterStatus([], {})
+
+    async def first_answers():  # /v1/models, with which a run begins
+        gateway.status = then
+        return ClusterStatus([], {})
+
+    then, gateway.hold_after = refusing, -1
+    monkeypatch.setattr(gateway, "status", first_answers)
+    assert batch(lines(1)).status == 0
+
+    then, gateway.hold_after, gateway.status = silent, -1, first_answers
+    monkeypatch.setattr(runner, "_PROBE_TIMEOUT_S", 0.05)
+    try:
+        ended = batch(lines(2), "--concurrency", 1)
+    finally:
+        gateway.release()
+    assert ended.status == 1
+    assert "has not served for 120 s: it does not answer" in ended.err
+    assert_answered_once(output, 1)
+
+
+def test_every_connection_would_notice_a_dead_machine(batch, monkeypatch):
+    idle_s, notice = {}, connection.notice_dead_peer
+    option = getattr(socket, "TCP_KEEPIDLE", None) or socket.TCP_KEEPALIVE
+
+    def note(module, held):
+        notice(held)
+        if held.getsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE):
+            idle_s[module] = held.getsockopt(socket.IPPROTO_TCP, option)
+
+    for module in (runner, connection):
+        monkeypatch.setattr(module, "notice_dead_peer", partial(note, module))
+    assert batch(lines(1)).status == 0
+    assert idle_s == {runner: 30, connection: 30}
 
 
 def test_patience_starts_again_when_another_request_is_served(batch, output, gateway, monkeypatch):

@@ -29,13 +29,13 @@ def add_parser(commands: Any) -> argparse.ArgumentParser:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from caravan.deploy.models.gguf_names import shard_names
+    from caravan.actors.llama.gguf_file import shard_paths
     from caravan.deploy.models.resolve import resolve_model
 
     pulled = []
     for source in arguments.sources:
         path = resolve_model(source, revision=arguments.revision)
-        size_bytes = sum(path.with_name(name).stat().st_size for name in shard_names(path.name))
+        size_bytes = sum(shard.stat().st_size for shard in shard_paths(path))
         pulled.append({"model": source, "path": str(path), "size_bytes": size_bytes})
         if not arguments.json:
             print(one_line(path), flush=True)

@@ -10,9 +10,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple, Self
 
+from caravan.actors.llama.gguf_file import shard_paths
 from caravan.deploy.errors import UserError
 from caravan.deploy.models.cache import Shelf, list_cached, require_space
-from caravan.deploy.models.gguf_names import canonical_quant, shard_names
+from caravan.deploy.models.gguf_names import canonical_quant
 
 _COPY = "COPY"  # the label of an entry that the hub has no name for
 
@@ -40,7 +41,7 @@ class Contents:
 
     @classmethod
     def of(cls, path: Path, digest: Digest) -> Self:
-        files = (File(file.name, file.stat().st_size, digest(file)) for file in _shards(path))
+        files = (File(file.name, file.stat().st_size, digest(file)) for file in shard_paths(path))
         return cls(tuple(files), _hub_entry(path))
 
     @property
@@ -49,7 +50,7 @@ class Contents:
 
     def are_at(self, path: Path, digest: Digest) -> bool:
         try:
-            pairs = list(zip(_shards(path), self.files, strict=True))
+            pairs = list(zip(shard_paths(path), self.files, strict=True))
             sized = all(ours.stat().st_size == file.size_bytes for ours, file in pairs)
             return sized and all(digest(ours) == file.sha256 for ours, file in pairs)
         except (OSError, ValueError):
@@ -107,10 +108,6 @@ class Copy:
 def sha256_of(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
-
-
-def _shards(path: Path) -> list[Path]:
-    return [path.with_name(name) for name in shard_names(path.name)]
 
 
 def _hub_entry(path: Path) -> HubEntry | None:

@@ -1,4 +1,4 @@
-"""What the names of GGUF files say: their shards and their quantisation."""
+"""What the names of GGUF files say about the models in a folder or a repository."""
 
 import re
 from collections.abc import Iterable
@@ -6,8 +6,6 @@ from pathlib import PurePosixPath
 
 from caravan.actors.llama.gguf_file import shard_names
 from caravan.deploy.errors import UserError
-
-__all__ = ["canonical_quant", "choose_model", "models_by_label", "shard_names"]
 
 _QUANT = re.compile(
     r"(?<![A-Z0-9])(?:UD-)?(?:[IT]?Q\d(?:_[A-Z0-9]{1,3})+|BF16|FP?16|FP?32|(?:MX|NV)FP4(?:_MOE)?)"

@@ -3,7 +3,6 @@
 `hf_hub_download` throws away a partial file when it is interrupted, so the transfer is done here.
 """
 
-import hashlib
 import os
 import re
 from collections.abc import Iterator
@@ -27,6 +26,7 @@ from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
 
 from caravan.deploy.errors import UserError
 from caravan.deploy.models.cache import require_space
+from caravan.deploy.models.copies import sha256_of
 from caravan.deploy.models.progress import byte_bar
 
 _LISTING_TIMEOUT_S = 15
@@ -148,7 +148,5 @@ def _append(url: str, part: Path, held_bytes: int, size_bytes: int) -> None:
 def _is_intact(path: Path, size_bytes: int, etag: str) -> bool:
     if path.stat().st_size != size_bytes:
         return False
-    if not re.fullmatch(r"[0-9a-f]{64}", etag):  # Only large files are tagged with their SHA-256.
-        return True
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest() == etag
+    # Only large files are tagged with their SHA-256.
+    return not re.fullmatch(r"[0-9a-f]{64}", etag) or sha256_of(path) == etag

@@ -4,11 +4,12 @@ that did the same work."""
 from fnmatch import fnmatch
 from pathlib import Path
 
+from caravan.actors.llama.gguf_file import shard_names
 from caravan.deploy.errors import UserError
 from caravan.deploy.models.cache import Shelf
 from caravan.deploy.models.convert.checkpoint import SETTINGS_FILES, weight_files
 from caravan.deploy.models.convert.converter import Converter
-from caravan.deploy.models.gguf_names import canonical_quant, choose_model, shard_names
+from caravan.deploy.models.gguf_names import canonical_quant, choose_model
 from caravan.deploy.models.hub import Repository
 from caravan.deploy.models.inspect import inspect_model
 

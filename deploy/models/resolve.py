@@ -9,14 +9,10 @@ import os
 import re
 from pathlib import Path
 
+from caravan.actors.llama.gguf_file import shard_paths
 from caravan.deploy.errors import UserError
 from caravan.deploy.models.cache import Shelf
-from caravan.deploy.models.gguf_names import (
-    canonical_quant,
-    choose_model,
-    models_by_label,
-    shard_names,
-)
+from caravan.deploy.models.gguf_names import canonical_quant, choose_model, models_by_label
 
 _REPOSITORY = re.compile(r"[A-Za-z0-9][\w.-]*/\w[\w.-]*", re.ASCII)
 _SOURCE_SUFFIXES = (".safetensors", ".json", ".jinja", ".model")
@@ -61,7 +57,7 @@ def _from_file(path: Path) -> Path:
     if not path.is_file():
         raise UserError(f"{path} is not a GGUF file")
     inspect_model(path)
-    return path.with_name(shard_names(path.name)[0])
+    return shard_paths(path)[0]
 
 
 def _from_folder(folder: Path, quant: str | None) -> Path:
@@ -72,12 +68,12 @@ def _from_folder(folder: Path, quant: str | None) -> Path:
             return _from_file(folder / models[choose_model(models, quant, str(folder))])
         raise _no_weights(str(folder))
 
-    stamp = hashlib.sha256()
-    for file in sorted(files):
+    stamp, real = hashlib.sha256(), folder.resolve()  # the same by whichever link it is named
+    for file in sorted(real / name for name in names):
         if file.suffix in _SOURCE_SUFFIXES:
             status = file.stat()
             stamp.update(os.fsencode(f"{file} {status.st_size} {status.st_mtime_ns}\n"))
-    shelf = Shelf(str(folder.resolve()), stamp=stamp.hexdigest())
+    shelf = Shelf(str(real), stamp=stamp.hexdigest())
     if cached := shelf.find(quant and canonical_quant(quant)):
         return cached
 

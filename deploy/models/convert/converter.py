@@ -60,7 +60,7 @@ class Converter:
     def __init__(self, folder: Path, source: str, quant: str | None) -> None:
         self._folder, self._source = folder, source
         self._name = Path(source).name
-        with explained_errors(source):
+        with _explained_errors(source):
             self._family = _family_of(folder)
         self.quant = canonical_quant(quant or self._family.default_quant)
         if self.quant not in (known := [*BITS_PER_WEIGHT, *_FILE_TYPES]):
@@ -68,7 +68,7 @@ class Converter:
 
     def write(self, scratch: Path) -> Path:
         result = scratch / f"{self._name}-{self.quant}.gguf"
-        with explained_errors(self._source):
+        with _explained_errors(self._source):
             tensors = self._family.tensors(Weights(read_tensors(self._folder)))
             if self.quant in _FILE_TYPES:
                 self._write_floats(result, tensors, self.quant, spare_bytes=0)
@@ -143,7 +143,7 @@ class Converter:
 
 
 @contextmanager
-def explained_errors(source: str) -> Iterator[None]:
+def _explained_errors(source: str) -> Iterator[None]:
     try:
         yield
     except UnsupportedError as error:

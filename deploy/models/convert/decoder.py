@@ -39,7 +39,9 @@ class Decoder:
         if self._rope_type not in known:
             raise UnsupportedError(f"it uses {self._rope_type} RoPE scaling")
         for key in ("attention_factor", "mscale", "mscale_all_dim", "partial_rotary_factor"):
-            if self._rope.get(key, self._config.get(key)) not in (None, 1):
+            # Even at 1, these two replace the scaling of attention that llama.cpp gives YaRN.
+            replaces = self._rope_type == "yarn" and key in ("attention_factor", "mscale_all_dim")
+            if self._rope.get(key, self._config.get(key)) not in (None, None if replaces else 1):
                 raise UnsupportedError(f"its RoPE sets {key}")
         if (activation := self._config.get("hidden_act", "silu")) not in ("silu", "swish"):
             raise UnsupportedError(f"it uses the {activation} activation")

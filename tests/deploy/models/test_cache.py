@@ -100,6 +100,14 @@ def test_changed_folder_is_converted_again(checkpoint):
     assert len(list_cached()) == 1
 
 
+def test_a_folder_named_by_a_link_is_not_converted_again(checkpoint, capsys):
+    path = resolve_model(f"{checkpoint}:F16")
+    capsys.readouterr()
+    (link := checkpoint.with_name("link")).symlink_to(checkpoint)
+    assert resolve_model(f"{link}:F16") == path
+    assert capsys.readouterr().err == ""
+
+
 def test_newer_converter_redoes_conversions_but_not_downloads(hub, checkpoint, monkeypatch):
     hub.publish("org/converted", checkpoint)
     hub.publish("org/ready", gguf_files())

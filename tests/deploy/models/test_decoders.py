@@ -6,6 +6,7 @@ from caravan.actors.llama.batch import LlamaBatch
 from caravan.actors.llama.context import Context
 from caravan.actors.llama.model import Model
 from caravan.actors.llama.quantize import BITS_PER_WEIGHT
+from caravan.deploy.errors import UserError
 from caravan.deploy.models.inspect import inspect_model
 from caravan.deploy.models.resolve import resolve_model
 from tests.deploy.models import forward
@@ -55,6 +56,13 @@ def relative_error(path, config, weights):
 def test_logits_match_the_reference(tmp_path, variant):
     config, weights = write_decoder(tmp_path / "m", **VARIANTS[variant])
     assert relative_error(resolve_model(f"{tmp_path}/m:F32"), config, weights) < 1e-4
+
+
+@pytest.mark.parametrize("ones", [["attention_factor"], ["mscale", "mscale_all_dim"]])
+def test_yarn_without_its_scaling_of_attention_is_refused(tmp_path, ones):
+    write_decoder(tmp_path / "m", **QWEN2, rope_scaling=YARN | dict.fromkeys(ones, 1.0))
+    with pytest.raises(UserError, match=f"its RoPE sets {ones[-1]};"):
+        resolve_model(f"{tmp_path}/m:F32")
 
 
 def test_tensors_that_span_several_blocks(tmp_path, monkeypatch):

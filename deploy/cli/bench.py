@@ -11,11 +11,11 @@ from typing import Any
 
 from caravan.deploy.bench.plan import Objective, Settings
 from caravan.deploy.bench.workloads import WORKLOADS, build_workload
-from caravan.deploy.cli.options import number, url
+from caravan.deploy.cli.options import add_command, counting_number, non_negative, number, url
 from caravan.deploy.cli.titles import hide_values
 from caravan.deploy.errors import UserError
 
-_EXAMPLES = """examples:
+_EXAMPLES = """
   caravan bench http://127.0.0.1:8000
   caravan bench http://127.0.0.1:8000 http://127.0.0.1:8080 -w shared -w turns --plot both.svg
   caravan bench http://127.0.0.1:8000 -w streams --scale 20 --rate 5
@@ -28,15 +28,12 @@ logger = logging.getLogger(__name__)
 
 def add_parser(commands: Any) -> argparse.ArgumentParser:
     listing = "".join(f"  {name:10}{make.__doc__}\n" for name, make in WORKLOADS.items())
-    parser: argparse.ArgumentParser = commands.add_parser(
-        "bench",
-        help="measure OpenAI-compatible servers",
-        usage="caravan bench URL... [options]",
-        description="Measure OpenAI-compatible servers, one after another, on the same prompts.",
-        epilog=f"workloads:\n{listing}\n{_EXAMPLES}",
-        formatter_class=argparse.RawDescriptionHelpFormatter,
-        allow_abbrev=False,
+    description = "Measure OpenAI-compatible servers, one after another, on the same prompts."
+    parser = add_command(
+        commands, "bench", "measure OpenAI-compatible servers", description, _EXAMPLES
     )
+    parser.usage = "caravan bench URL... [options]"
+    parser.epilog = f"workloads:\n{listing}\n{parser.epilog}"
     positive = number(float, lambda value: value > 0, "a number above 0")
     add = parser.add_argument
     add("urls", nargs="+", type=url, metavar="URL", help="a server, with or without /v1")
@@ -66,7 +63,7 @@ def add_parser(commands: Any) -> argparse.ArgumentParser:
     loop = load.add_mutually_exclusive_group()
     loop.add_argument(
         "--clients",
-        type=number(int, lambda value: value > 0, "a whole number above 0"),
+        type=counting_number,
         metavar="N",
         help="conversations at once, in a closed loop (default: the workload's)",
     )
@@ -75,7 +72,7 @@ def add_parser(commands: Any) -> argparse.ArgumentParser:
     )
     load.add_argument(
         "--temperature",
-        type=number(float, lambda value: value >= 0, "a number, 0 or more"),
+        type=non_negative,
         default=Settings.temperature,
         metavar="T",
         help="default: 0",

@@ -39,15 +39,10 @@ def add_parser(commands: Any) -> argparse.ArgumentParser:
     add("prompt", nargs="*", metavar="PROMPT", help="piped input is added after it")
     add("--model", "-m", metavar="NAME", help="default: the first that generates text")
     add("--system", metavar="TEXT", help="a system message")
-    add(
-        "--temperature",
-        type=options.number(float, lambda value: value >= 0, "a number, 0 or more"),
-        metavar="T",
-        help="default: the model's",
-    )
+    add("--temperature", type=options.non_negative, metavar="T", help="default: the model's")
     add(
         "--max-tokens",
-        type=options.number(int, lambda value: value > 0, "a whole number above 0"),
+        type=options.counting_number,
         metavar="N",
         help="for each reply (default: no limit)",
     )

@@ -9,6 +9,7 @@ import time
 from typing import TYPE_CHECKING, Any
 
 from caravan.deploy.cli.logs import use_format
+from caravan.deploy.cli.options import add_command
 from caravan.deploy.cli.signals import Interrupts
 from caravan.deploy.cli.titles import hide_values
 from caravan.deploy.config_keys import KEYS_VARIABLE
@@ -18,7 +19,7 @@ from caravan.deploy.local.tokens import TOKEN_VARIABLE, given_token
 if TYPE_CHECKING:
     from caravan.deploy.local.member import Member
 
-_EXAMPLES = """examples:
+_EXAMPLES = """
   caravan join 10.0.0.5:7400 --token TOKEN
   caravan join 10.0.0.5 --token TOKEN --label room=attic
 
@@ -32,14 +33,8 @@ logger = logging.getLogger(__name__)
 
 
 def add_parser(commands: Any) -> argparse.ArgumentParser:
-    parser: argparse.ArgumentParser = commands.add_parser(
-        "join",
-        help="lend this machine to a cluster",
-        description="Run replicas for another machine's cluster, until Ctrl-C.",
-        epilog=_EXAMPLES,
-        formatter_class=argparse.RawDescriptionHelpFormatter,
-        allow_abbrev=False,
-    )
+    description = "Run replicas for another machine's cluster, until Ctrl-C."
+    parser = add_command(commands, "join", "lend this machine to a cluster", description, _EXAMPLES)
     parser.add_argument("head", metavar="HOST:PORT", help="the machine that runs `caravan serve`")
     parser.add_argument("--token", help=f"the cluster's token; also read from {TOKEN_VARIABLE}")
     parser.add_argument(

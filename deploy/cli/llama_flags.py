@@ -136,7 +136,7 @@ REFUSED = {
     "--chat-template": "put the Jinja template in a file, and give --chat-template-file",
     "--no-jinja": "leave it out: chats always use a Jinja template",
     "--reasoning-format": "leave it out: thoughts always go to reasoning_content",
-    "--reasoning-budget": "turn thinking off with --reasoning off, or send max_tokens",
+    "--reasoning-budget": "send thinking.budget_tokens with each request, or give --reasoning off",
     "--reasoning-effort": "send reasoning_effort with each request",
     "-n --predict --n-predict": "send max_tokens with each request",
     "-s --seed --samplers --repeat-last-n --ignore-eos -l --logit-bias": (
@@ -214,7 +214,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 def apply_flags(arguments: argparse.Namespace, settings: dict[str, Any]) -> dict[str, str]:
     """Fills the first model of `settings`. Returns the flag that gave each setting."""
-    given: dict[str, tuple[str, object]] = getattr(arguments, "llama_flags", {})
+    given: dict[str, tuple[str, object]] = arguments.llama_flags
     for setting, (flag, value) in sorted(given.items()):  # a section before what it holds
         section = settings["models"][0]
         *parents, name = setting.split(".")

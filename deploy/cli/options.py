@@ -40,12 +40,12 @@ def connect(arguments: argparse.Namespace) -> "Connection":
     from caravan.deploy.python.connection import Connection
 
     if arguments.api_key is None:
-        return Connection(arguments.url, first_key(os.environ.get(KEYS_VARIABLE), KEYS_VARIABLE))
+        return Connection(arguments.url, _first_key(os.environ.get(KEYS_VARIABLE), KEYS_VARIABLE))
     hide_values("--api-key")
-    return Connection(arguments.url, first_key(arguments.api_key, "--api-key"))
+    return Connection(arguments.url, _first_key(arguments.api_key, "--api-key"))
 
 
-def first_key(keys: str | None, source: str) -> str | None:
+def _first_key(keys: str | None, source: str) -> str | None:
     if not keys:
         return None
     keys_in_list(keys, source)  # refuses what a header cannot carry
@@ -64,6 +64,10 @@ def number(
         raise argparse.ArgumentTypeError(f"should be {wanted}, not {text!r}")
 
     return read
+
+
+counting_number = number(int, lambda value: value > 0, "a whole number above 0")
+non_negative = number(float, lambda value: value >= 0, "a number, 0 or more")
 
 
 def url(text: str) -> str:

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 from caravan.deploy.cli.flags import add_config_arguments, read_config
 from caravan.deploy.cli.logs import use_format
+from caravan.deploy.cli.options import add_command
 from caravan.deploy.cli.signals import Interrupts
 from caravan.deploy.config_keys import KEYS_VARIABLE
 from caravan.deploy.errors import UserError
@@ -23,7 +24,7 @@ if TYPE_CHECKING:
     from caravan.deploy.local.cluster import Invitation
     from caravan.deploy.local.serving import Serving
 
-_EXAMPLES = """examples:
+_EXAMPLES = """
   caravan serve model.gguf
   caravan serve HuggingFaceTB/SmolLM2-360M-Instruct --draft HuggingFaceTB/SmolLM2-135M-Instruct
   caravan serve --config caravan.yaml --port 8080
@@ -37,15 +38,11 @@ logger = logging.getLogger(__name__)
 
 
 def add_parser(commands: Any) -> argparse.ArgumentParser:
-    parser: argparse.ArgumentParser = commands.add_parser(
-        "serve",
-        help="serve models from this machine",
-        usage="caravan serve (MODEL | --config FILE) [options]",
-        description="Serve models from this machine, until Ctrl-C.",
-        epilog=_EXAMPLES,
-        formatter_class=argparse.RawDescriptionHelpFormatter,
-        allow_abbrev=False,
+    description = "Serve models from this machine, until Ctrl-C."
+    parser = add_command(
+        commands, "serve", "serve models from this machine", description, _EXAMPLES
     )
+    parser.usage = "caravan serve (MODEL | --config FILE) [options]"
     add_config_arguments(parser)
     machines = parser.add_argument_group("several machines")
     machines.add_argument(

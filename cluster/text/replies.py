@@ -89,21 +89,12 @@ class Reply:
 Read = Callable[[Reader, Reply], Reading[None]]
 
 
-def read_content(reader: Reader, reply: Reply) -> Reading[None]:
-    yield from reader.until((), reply.content)
-
-
 class ReplyParser:
     """Parses one reply. However the text is cut into chunks, the deltas join to the same result."""
 
-    def __init__(
-        self,
-        read: Read = read_content,
-        tools: Mapping[str, Any] | None = None,
-        parallel: bool = True,
-    ) -> None:
+    def __init__(self, read: Read, tools: Mapping[str, Any], parallel: bool = True) -> None:
         self._reader = Reader()
-        self._reply = Reply(tools or {}, parallel)
+        self._reply = Reply(tools, parallel)
         self._reading = read(self._reader, self._reply)
 
     def feed(self, text: str) -> list[Delta]:

@@ -11,8 +11,6 @@ from starlette.requests import Request
 from caravan.deploy.api import limits
 from caravan.deploy.api.errors import ApiError, unsupported
 
-T = TypeVar("T")
-
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{},'))
 _DEPTH_CHANGE = np.zeros(256, np.int8)
 _DEPTH_CHANGE[list(b"[{")] = 1
@@ -63,20 +61,15 @@ def parse(data: bytes, kind: type[B]) -> B:
     for synonym, name in kind.synonyms.items():
         if synonym in fields and synonym not in kind.__struct_fields__:
             fields.setdefault(name, fields[synonym])
-    return convert(fields, kind)
-
-
-def convert(value: object, kind: type[T], field: str = "") -> T:
-    """Check `value`, found at `field` of the request, against a type."""
     try:
-        return msgspec.convert(value, kind, strict=False)
+        return msgspec.convert(fields, kind, strict=False)
     except msgspec.ValidationError as error:
-        raise _naming_the_field(error, field) from None
+        raise _naming_the_field(error) from None
 
 
-def _naming_the_field(error: msgspec.ValidationError, within: str = "") -> ApiError:
+def _naming_the_field(error: msgspec.ValidationError) -> ApiError:
     problem, _, place = str(error).partition(" - at `")
-    path = within + place.rpartition("$")[2].rstrip("`").replace("[...]", "")
+    path = place.rpartition("$")[2].rstrip("`").replace("[...]", "")
     if missing := re.fullmatch(r"Object missing required field `(.+)`", problem):
         path, problem = f"{path}.{missing[1]}", "this field is required"
     field = path.lstrip(".")

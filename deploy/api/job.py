@@ -128,10 +128,6 @@ class Job:
 
     def sequences(self, context_tokens: int) -> list[Sequence]:
         """One for each choice: the `n` of the first prompt, then those of the next."""
-        if len(self.prompts) * self.n > limits.SEQUENCES:
-            raise ApiError(
-                f"prompts times n is over the limit of {limits.SEQUENCES}", self.prompt_field
-            )
         sampling = _sampling(self.body, self.model)
         request_id = secrets.token_hex(8)
         sequences: list[Sequence] = []

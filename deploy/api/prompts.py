@@ -17,7 +17,7 @@ Prompts = Annotated[
 
 def split_prompts(value: Prompts, field: str, n: int = 1) -> list[str | list[int]]:
     if not value:
-        raise ApiError(f"{field}: must not be empty", field)
+        raise ApiError("must not be empty", field)
     if isinstance(value, str):
         return [value]
     ids = sum(isinstance(item, int) for item in value)

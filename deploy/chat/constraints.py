@@ -10,8 +10,6 @@ from caravan.deploy.chat.lark_regex import regex_of
 from caravan.deploy.chat.request import ChatError, Constraint
 from caravan.deploy.chat.schemas import for_generation, json_grammar
 
-__all__ = ["Constraint", "check_size", "lark_of", "pattern_of"]
-
 MAX_SCHEMA_CHARACTERS = 500_000  # also for a list of choices, and for all constrained tools
 MAX_GRAMMAR_CHARACTERS = 100_000  # also for a regular expression
 MAX_GBNF_RULES = 1000

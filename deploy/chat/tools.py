@@ -64,16 +64,13 @@ def as_plain_text(messages: Sequence[Message], tools: Sequence[Tool]) -> list[Me
 
 
 def _complete(tool: Tool, field: str) -> Tool:
-    function = tool.get("function")
-    if not isinstance(function, dict):
-        raise ChatError(f"{field} must be a function", field)
-    name = function.get("name")
-    if not isinstance(name, str) or not name or not NAME.fullmatch(name):
+    function = tool["function"]
+    name = function["name"]
+    if not name or not NAME.fullmatch(name):
         raise ChatError(f"the name of {field} must be letters, digits and _ - . : /", field)
-    parameters = function.get("parameters") or {}
-    if isinstance(parameters, dict):
-        parameters = {key: value for key, value in parameters.items() if value is not None}
-    if not isinstance(parameters, dict) or parameters.get("type", "object") != "object":
+    given = function.get("parameters") or {}
+    parameters = {key: value for key, value in given.items() if value is not None}
+    if parameters.get("type", "object") != "object":
         raise ChatError(f"the parameters of {field} must be the JSON schema of an object", field)
     if "type" not in parameters:
         parameters = {"type": "object", **(parameters or {"properties": {}})}

@@ -65,6 +65,8 @@ class ChatBody(OpenAIBody, kw_only=True):
         "function_call": ("none", "auto"),
         "functions": ([],),
         "modalities": ([], ["text"]),
+        "moderation": (),
+        "verbosity": ("medium",),
         "web_search_options": (),
     }
 

@@ -99,6 +99,7 @@ class Choice:
             self._held.append(Scored(token, piece, logprobs[0], start, end))
         if self._cutoff and (kept := self._cutoff(text)) is not None:
             self.finish, text = "length", text[:kept]
+            self._decoder.finish()  # half a character may follow the cut
         text = self._stops.feed(text)
         if self._stops.matched is not None:
             self.finish, self.stop_string = "stop", self._stops.matched

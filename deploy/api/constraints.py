@@ -7,7 +7,7 @@ from msgspec import Struct
 
 from caravan.deploy.api.errors import ApiError, Json
 from caravan.deploy.api.job import GenerationBody
-from caravan.deploy.chat.constraints import Constraint
+from caravan.deploy.chat.request import Constraint
 
 
 class NamedSchema(Struct):
@@ -94,6 +94,7 @@ ONLY_ELSEWHERE: dict[str, tuple[Any, ...]] = {
     "grammar": ("",),
     "response_format": ({"type": "text"},),
     "n": (1,),
+    "n_cmpl": (1,),
 }
 
 

@@ -1,5 +1,6 @@
 """One error for every route, written in the shape of the API that was called."""
 
+import re
 from typing import Any
 
 from caravan.deploy.gateway import OverloadedError, RefusedError
@@ -33,7 +34,7 @@ class ApiError(Exception):
         code: str | None = None,
         headers: dict[str, str] | None = None,
     ) -> None:
-        if field and field not in message:
+        if field and not re.search(rf"(?<![\w.]){re.escape(field)}(?!\w)", message):
             message = f"{field}: {message}"
         self.message = message[:_MESSAGE_CHARS]
         self.field = field[:_MESSAGE_CHARS] if field else None

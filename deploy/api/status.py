@@ -6,7 +6,7 @@ from fastapi import APIRouter
 from starlette.responses import Response
 
 from caravan.cluster.status import ClusterStatus, ReplicaStatus
-from caravan.deploy.api.errors import ApiError, Json
+from caravan.deploy.api.errors import Json
 from caravan.deploy.api.json_responses import json_response
 from caravan.deploy.api.served import Catalog, ServedModel
 from caravan.deploy.gateway import Gateway, RefusedError, UnavailableError
@@ -30,11 +30,9 @@ def status_routes(catalog: Catalog, gateway: Gateway) -> APIRouter:
 
     @router.get("/v1/models/{name:path}", summary="Describe one model")
     async def model(name: str) -> Response:
-        if name not in catalog.by_name and len(catalog.models) > 1:
-            message = f"The model {name!r} does not exist"
-            raise ApiError(message, "model", status=404, code="model_not_found")
-        found = catalog.find(name)
-        return json_response((await describe({name or found.name: found}))[0])
+        if not name:  # the list, with a trailing slash
+            return await models()
+        return json_response((await describe({name: catalog.find(name)}))[0])
 
     @router.get("/health", summary="200 once every model can serve, and 503 otherwise")
     async def health() -> Response:

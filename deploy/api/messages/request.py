@@ -64,6 +64,7 @@ class CountTokensBody(GenerationBody, kw_only=True):
         **ONLY_ELSEWHERE,
         "container": (),
         "mcp_servers": ([],),
+        "thread": (),
     }
 
     messages: Annotated[list[AnthropicMessage], conversation.SomeMessages]
@@ -77,6 +78,11 @@ class CountTokensBody(GenerationBody, kw_only=True):
 
 
 class MessagesBody(CountTokensBody, kw_only=True):
+    refused: ClassVar[dict[str, tuple[Any, ...]]] = CountTokensBody.refused | {
+        "compaction": (),
+        "resumption": ({"type": "disabled"},),
+    }
+
     max_tokens: Annotated[int, Meta(ge=0)]
     stop_sequences: Stops | None = None
 
@@ -102,6 +108,8 @@ def _chat_request(body: CountTokensBody) -> ChatRequest:
     if not messages:
         raise ApiError("must not be empty", "messages")
     config = body.output_config or OutputConfig()
+    if config.format and body.output_format:
+        raise ApiError("cannot be combined with output_config.format", "output_format")
     answer = config.format or body.output_format
     answer_field = "output_config.format" if config.format else "output_format"
     kwargs = conversation.thinking_kwargs(config.effort, body.thinking)

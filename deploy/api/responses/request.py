@@ -52,7 +52,9 @@ class ResponsesBody(GenerationBody, kw_only=True):
     refused: ClassVar[dict[str, tuple[Any, ...]]] = GenerationBody.refused | {
         **ONLY_ELSEWHERE,
         "background": (False,),
+        "context_management": ([],),
         "conversation": (),
+        "moderation": (),
         "previous_response_id": (),
         "prompt": (),
         "top_logprobs": (0,),

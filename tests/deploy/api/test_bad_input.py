@@ -12,6 +12,7 @@ from tests.support.api import GENERATING, HI
 CHAT, TEXT, RESPONSES, MESSAGES, LLAMA = GENERATING
 IMAGE = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "data:,"}}]}]
 IMPOSSIBLE = {"type": "integer", "minimum": 2, "maximum": 1}
+OBJECT = {"type": "json_schema", "schema": {"type": "object"}}
 
 
 @pytest.fixture(scope="module")
@@ -76,12 +77,22 @@ def message_of(response, status=400):
         (MESSAGES, {"thinking": {"type": "enabled", "budget_tokens": -1}}, "budget_tokens"),
         (LLAMA, {"prompt": ["a", 5] * (limits.SEQUENCES + 1)}, "prompt"),
         (TEXT, {"add_special_tokens": False}, "add_special_tokens"),
+        (TEXT, {"grammar": 'root ::= "a"', "guided_grammar": 'root ::= "b"'}, "grammar"),
+        (CHAT, {"verbosity": "low"}, "verbosity"),
+        (CHAT, {"moderation": {"model": "omni-moderation-latest"}}, "moderation"),
+        (RESPONSES, {"moderation": {"model": "omni-moderation-latest"}}, "moderation"),
+        (RESPONSES, {"context_management": [{"type": "compaction"}]}, "context_management"),
+        (RESPONSES, {"n_cmpl": 2}, "n_cmpl"),
+        (MESSAGES, {"thread": {"type": "continue", "previous_message_id": "msg_1"}}, "thread"),
+        (MESSAGES, {"compaction": {"type": "summarize"}}, "compaction"),
+        (MESSAGES, {"resumption": {"type": "enabled"}}, "resumption"),
+        (MESSAGES, {"output_config": {"format": OBJECT}, "output_format": OBJECT}, "output_format"),
     ],
     ids=lambda value: json.dumps(value)[:40],
 )
 def test_a_wrong_field_is_named_before_any_stream(http, gateway, path, fields, field):
     response = http.post(path, json=GENERATING[path] | fields | {"stream": True})
-    assert field in message_of(response)
+    assert re.search(rf"(?<!\w){re.escape(field)}(?!\w)", message_of(response))
     if path == MESSAGES:
         assert response.json()["type"] == "error"
     else:

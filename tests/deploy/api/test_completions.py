@@ -164,6 +164,14 @@ def test_an_autocompletion_stays_in_its_block(http, gateway):
     assert reply == {"content": "x = 1\n    y = 2\n  ", "timings/cache_n": 0}
 
 
+def test_an_autocompletion_leaves_out_half_a_character_after_its_end(http, gateway, vocabulary):
+    pieces = [vocabulary.piece(token) for token in range(vocabulary.size)]
+    straddling = pieces.index(b"\xd0\xbe\xd0")  # one Cyrillic letter and half of the next
+    gateway.reply = [*vocabulary.tokenize("x\n"), straddling]
+    reply = http.post("/completion", json={"prompt": "Say", "n_indent": 4}).json()
+    assert reply["content"] == "x\n"
+
+
 def test_a_late_autocompletion_ends_with_its_line(http, gateway):
     gateway.reply = "x " * 1500 + "\n" + CODE
     reply = http.post("/completion", json={"prompt": "Say", "t_max_predict_ms": 1}).json()

@@ -61,6 +61,7 @@ def test_models_and_aliases_are_listed_with_their_context(http, client, gateway)
     assert {card["context_length"] for card in cards} == {gateway.context}
     assert ModelInfo.model_validate(cards[0]).max_input_tokens == gateway.context
     assert client.models.retrieve("org/tuned").id == "org/tuned"
+    assert http.get("/v1/models/").json()["data"] == cards
     with pytest.raises(openai.NotFoundError):
         client.models.retrieve("other")
 

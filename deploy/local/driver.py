@@ -28,6 +28,13 @@ def connect(address: str) -> None:
         ray.init(address=address, log_to_driver=False, logging_level=logging.CRITICAL)
 
 
+def disconnect() -> None:
+    # A Serve handle has a loop on a thread of its own, which cannot be stopped. Whatever it was
+    # about to do fails once Ray has gone, and asyncio would print that.
+    logging.getLogger("asyncio").setLevel(logging.CRITICAL)
+    ray.shutdown()
+
+
 def serve_is_running() -> bool:
     return _get_global_client(raise_if_no_controller_running=False) is not None
 

@@ -11,6 +11,7 @@ from caravan.deploy.placement import ENGINE_ENVIRONMENT
 
 # For the command's own process, whoever started Ray.
 DRIVER = {
+    "RAY_ENABLE_AUTO_CONNECT": "0",  # or a call that comes after the end starts a default Ray
     "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",  # or `uv run` uploads the working directory
     "RAY_DISABLE_FAILURE_SIGNAL_HANDLER": "1",  # on SIGTERM it dumps the stack, and soon aborts
 }

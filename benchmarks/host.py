@@ -28,6 +28,7 @@ _SEQUENCES = 64
 _VOCABULARY = 150_000
 _PROMPT_TOKENS = 500
 _INGRESSES = 2
+_SETTLING_STEPS = 150  # in which a new engine learns its costs
 _SETTINGS = {
     "greedy": Sampling(temperature=0),
     "unfiltered": Sampling(),
@@ -123,6 +124,8 @@ def step_ms(
     stand_in: Callable[..., int] = lambda *_: next(words)  # noqa: E731
     with patch("caravan.cluster.speculation.verifier.sample", stand_in):
         while not all(sequence.generating for sequence in engine.sequences.values()):
+            step()
+        for _ in range(_SETTLING_STEPS):
             step()
         times_ms, messages = zip(*(step() for _ in range(steps)), strict=True)
     return fmean(times_ms), float(np.percentile(times_ms, 99)), max(messages)

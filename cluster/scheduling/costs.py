@@ -115,7 +115,11 @@ class CostCurve:
         drift = _DRIFT
         if surprise_ms < -3 * np.sqrt(row @ self._covariance @ row + (_JITTER * expected_ms) ** 2):
             drift = -surprise_ms / expected_ms  # nothing is quick by accident
-        self._covariance += np.outer(self._mean, self._mean * drift**2) + self._wander
+        # No term exceeds the whole. The priors are a CPU's, and a GPU's attention is far cheaper:
+        # doubt that grew by their measure would have every large batch try something new.
+        np.minimum(self._spread, elapsed_ms / np.maximum(row, 1e-9), out=self._spread)
+        self._covariance += np.outer(self._mean, self._mean * drift**2)
+        self._covariance += np.diag((_WANDER * self._spread) ** 2)
         # A slow step may be another process's doing, so the slower it is, the less it counts.
         noise = (_JITTER * min(elapsed_ms, expected_ms)) ** 2 + (0.5 * max(surprise_ms, 0.0)) ** 2
         shared = self._covariance @ row
@@ -126,8 +130,8 @@ class CostCurve:
 
     def _start(self, step_ms: float) -> None:
         self._mean = _PRIOR_MEAN * step_ms
-        self._covariance = np.diag((_PRIOR_SPREAD * step_ms) ** 2)
-        self._wander = self._covariance * _WANDER**2
+        self._spread = _PRIOR_SPREAD * step_ms
+        self._covariance = np.diag(self._spread**2)
 
 
 def warm_up(backend: Backend, costs: CostCurve, clock_ms: Callable[[], float]) -> None:

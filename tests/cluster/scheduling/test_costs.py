@@ -35,3 +35,13 @@ def test_learns_what_context_costs():
     for cells in rng.integers(0, 4000, 60):
         costs.observe(Shape(1, 1, cells, cells), 30 + 0.01 * cells)
     assert costs.predict_ms(Shape(1, 1, 8000, 8000)) == pytest.approx(110, rel=0.05)
+
+
+def test_doubt_about_a_large_batch_stays_small_where_attention_is_cheap():
+    cells = 40_000
+    plain = Shape(64, 64, cells, cells)
+    ragged = Shape(68, 68, cells, 68 * cells // 64, 67 * cells)
+    costs = CostCurve()
+    for shape in [Shape(1, 1), *[plain, ragged] * 10, *[plain] * 50]:
+        costs.observe(shape, 8 + 0.04 * shape.tokens)
+    assert costs.predict_ms(ragged, optimism=0.5) > 0.97 * costs.predict_ms(plain)

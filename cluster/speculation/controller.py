@@ -14,7 +14,7 @@ from caravan.cluster.arrays import Floats, Ints
 from caravan.cluster.scheduling.costs import CostCurve, Shape
 
 MOST_FILLERS = 3
-_OPTIMISM = 0.5  # standard deviations, so that untried batch sizes get tried
+_OPTIMISM = 0.3  # standard deviations, so that untried batch sizes get tried
 _EVERY_SIZE_BELOW = 36
 _SMOOTHING = 0.04
 _SEARCH_SHARE = 0.01  # of plain steps' time, for looking for guesses that do not repay it

@@ -33,8 +33,16 @@ class TargetSpec(EngineSpec):
     task: Task = "generate"
     speculation: Literal["auto", "off"] | int = "auto"
     drafter: str | None = None  # "module:name" of a DraftModel, or of what makes one
+    has_draft_pool: bool = False
     inter_token_ms: float | None = None
     ram_cache_mb: int | None = None
+
+    @property
+    def speculative_setting(self) -> str | None:
+        """One that asks for speculation in so many words, which the default does not."""
+        if self.has_draft_pool or self.drafter:
+            return "draft" if self.has_draft_pool else "drafter"
+        return "speculation" if self.speculation not in ("auto", "off", 0) else None
 
 
 @dataclass(frozen=True, kw_only=True)

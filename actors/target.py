@@ -114,6 +114,11 @@ class TargetActor(EngineActor[TargetSpec]):
             self._worker.expect_turns_of(min(token_s * backend.limits.ctx_size, _LONGEST_INPUT_S))
             self._engine = EmbeddingEngine(backend, self._emit, clock_ms)
             return backend.limits
+        if spec.speculative_setting and not backend.limits.rewindable:
+            raise ValueError(
+                f"{spec.speculative_setting} cannot be set: "
+                "a sliding-window or recurrent model cannot take back guessed tokens"
+            )
         self._engine = engine = Engine(
             backend,
             self._emit,

@@ -33,6 +33,7 @@ class TargetReplica(ActorOwner):
                 task=config.task,
                 speculation=config.speculation,
                 drafter=config.drafter,
+                has_draft_pool=config.draft is not None,
                 inter_token_ms=config.inter_token_ms,
                 ram_cache_mb=config.ram_cache_mb,
             )

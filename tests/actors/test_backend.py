@@ -1,12 +1,15 @@
 """The engine on real llama.cpp, with tiny models of every kind of memory."""
 
+import os
+
 import numpy as np
 import pytest
 
 from caravan import BatchEntry, BatchKind, Context
 from caravan.actors.backend import LlamaBackend
 from caravan.actors.llama.errors import ContextFullError, OptionError
-from caravan.actors.specs import EngineSpec
+from caravan.actors.specs import EngineSpec, TargetSpec
+from caravan.actors.target import TargetActor
 from caravan.cluster.embedding import EmbeddingEngine
 from caravan.cluster.messages import Sampling, Sequence
 from caravan.cluster.scheduling.batch import Branch
@@ -196,3 +199,22 @@ def test_embeddings_are_batched_across_requests_as_far_as_they_fit(tmp_path, opt
     for event, tokens in zip(events, inputs, strict=True):
         alone = backend.embed([tokens])[0]
         assert np.frombuffer(event.embedding, np.float32) == pytest.approx(alone, abs=0.05)
+
+
+@pytest.mark.parametrize("kind", ["window", "recurrent"])
+@pytest.mark.parametrize(
+    ("name", "setting"),
+    [
+        ("draft", {"has_draft_pool": True}),
+        ("drafter", {"drafter": "some:Drafter"}),
+        ("speculation", {"speculation": 3}),
+    ],
+)
+def test_a_target_that_cannot_speculate_refuses_to_be_told_to(
+    models, monkeypatch, kind, name, setting
+):
+    monkeypatch.setattr(os, "environ", os.environ.copy())  # an actor hides the GPUs in it
+    spec = {"id": "t", "router": "r", "model": "m", "path": models[kind], "threads": 1}
+    assert not TargetActor(TargetSpec(**spec, kv_cells=512))._load().rewindable
+    with pytest.raises(ValueError, match=f"^{name} cannot be set"):
+        TargetActor(TargetSpec(**spec, **setting, kv_cells=512))._load()

@@ -15,7 +15,7 @@ from caravan.cluster.speculation.verifier import NO_DRAFT, Draft
 # Unless told otherwise, aim at this, but not with a batch so small that its tokens cost much more.
 _DEFAULT_INTER_TOKEN_MS = 100.0
 _SMALL_BATCH_TOKENS = np.array([16, 32, 64])  # CPU kernels are quickest on rows in sixteens
-_SMALL_BATCH_PREMIUM = 1.3
+_SMALL_BATCH_PREMIUM = 1.5
 # With no stream to stall, chunks only have to let newcomers and cancellations in.
 _UNHURRIED_CHUNK_TOKENS = 256
 _ROW_GROUP_TOKENS = 4

@@ -128,6 +128,20 @@ class CostCurve:
         self._covariance -= np.outer(gain, gain) * (row @ shared + noise)
         np.maximum(self._mean[: len(_SLOPES)], 0.0, out=self._mean[: len(_SLOPES)])
 
+    def sketch(self, times_ms: dict[int, float]) -> None:
+        """Begin from times by batch size, of which any may be several times too long.
+
+        They are taken while the rest of a cluster starts on the same cores. So each is cut to
+        what the others allow, and none of them removes any doubt.
+        """
+        times_ms = times_ms | {1: min(times_ms.values())}
+        for size in sorted(times_ms):
+            in_parts = (ms * size / other for other, ms in times_ms.items() if other <= size)
+            in_larger = (ms for other, ms in times_ms.items() if other > size and size % 4 == 0)
+            times_ms[size] = min((*in_parts, *in_larger))
+            self.observe(Shape(size, size), times_ms[size])
+        self._covariance += np.diag(self._spread**2)
+
     def _start(self, step_ms: float) -> None:
         self._mean = _PRIOR_MEAN * step_ms
         self._spread = _PRIOR_SPREAD * step_ms
@@ -137,12 +151,13 @@ class CostCurve:
 def warm_up(backend: Backend, costs: CostCurve, clock_ms: Callable[[], float]) -> None:
     """Page the weights in and take first measurements, on a cache that is still empty."""
     limits = backend.limits
+    times_ms: dict[int, float] = {}
     # The first is not counted. Three and four are the two sides of the staircase's first step.
-    for turn, wanted in enumerate((1, 1, 4, 3, 16)):
+    for turn, wanted in enumerate((1, 1, 4, 3, 1, 16)):
         size = min(wanted, limits.batch_tokens, limits.ctx_size, limits.output_rows)
-        entries = [BatchEntry(0, BatchKind.PREFILL_CHUNK, [0] * size, 0, size)]
         started_ms = clock_ms()
-        backend.decode(entries)
+        backend.decode([BatchEntry(0, BatchKind.PREFILL_CHUNK, [0] * size, 0, size)])
         if turn:
-            costs.observe(shape_of(entries), clock_ms() - started_ms)
+            times_ms[size] = min(clock_ms() - started_ms, times_ms.get(size, np.inf))
         backend.truncate(0, 0)
+    costs.sketch(times_ms)

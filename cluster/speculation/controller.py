@@ -19,6 +19,8 @@ _EVERY_SIZE_BELOW = 36
 _SMOOTHING = 0.04
 _SEARCH_SHARE = 0.01  # of plain steps' time, for looking for guesses that do not repay it
 _LONGEST_PAUSE_STEPS = 15
+_RUN_GROWTH = 3
+_LONGEST_RUN_STEPS = 200
 
 
 class Load(NamedTuple):
@@ -67,6 +69,7 @@ class GammaController:
         self._costs = costs
         self._worth_ms = self._spent_ms = 1.0
         self._loss_ms = 0.0
+        self._run_steps, self._longest_run_steps = 0, _RUN_GROWTH  # with no plain one among them
 
     def observe(self, plain_ms: float, elapsed_ms: float) -> None:
         """What plain steps would take for a step's tokens, and what it took with drafting."""
@@ -76,11 +79,16 @@ class GammaController:
     def pause_steps(self, choice: Choice, search_ms: float) -> int:
         """Steps to go without guesses, after the host took `search_ms` to find and weigh these.
 
-        Beside a CPU's step that is nothing, but for a large batch on a GPU it is a tenth.
+        Beside a CPU's step that is nothing, but for a large batch on a GPU it is a tenth. And every
+        choice rests on the time of a plain step, which only a plain step can correct.
         """
         loss_ms = search_ms - choice.saving_ms
         self._loss_ms += _SMOOTHING * (loss_ms - self._loss_ms)
         steps = min(loss_ms, self._loss_ms) / (_SEARCH_SHARE * choice.plain_ms)
+        self._run_steps = self._run_steps + 1 if choice.branches or any(choice.gammas) else 0
+        if self._run_steps >= self._longest_run_steps:
+            self._longest_run_steps = min(_RUN_GROWTH * self._run_steps, _LONGEST_RUN_STEPS)
+            self._run_steps, steps = 0, max(steps, 1)
         return min(max(int(steps), 0), _LONGEST_PAUSE_STEPS)
 
     def _tokens_per_ms(self, load: Load, plain_ms: float) -> float:

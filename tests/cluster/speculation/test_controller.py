@@ -4,6 +4,7 @@ import pytest
 
 from caravan import DraftModel, SimpleDraftModel
 from caravan.cluster.messages import Sampling, Sequence
+from caravan.cluster.scheduling.costs import warm_up
 from caravan.cluster.speculation.lookup import Lookup
 from caravan.cluster.speculation.messages import DraftItem, DraftRequest, Opening
 from tests.support.drafting import draft_engine, link_engine, link_plugin
@@ -60,6 +61,15 @@ def test_auto_does_not_lose_where_drafts_cannot_pay(cost, drafter, streams):
     assert 0.97 * time_ms(target(cost, "auto", drafter), **work) < time_ms(
         target(cost, "off"), **work
     )
+
+
+@pytest.mark.parametrize("slowed", [{1: 5}, {1: 3, 3: 2, 4: 2}, {1: 4, 3: 4, 4: 4, 16: 4}])
+def test_a_start_on_busy_cores_does_not_make_guesses_look_free(slowed):
+    harness = target(compute_bound)
+    harness.backend.cost = lambda shape: compute_bound(shape) * slowed.get(shape.tokens, 1)
+    warm_up(harness.backend, harness.engine.costs, harness.clock)
+    harness.backend.cost = compute_bound
+    assert 0.97 * time_ms(harness, rounds=5) < time_ms(target(compute_bound, "off"), rounds=5)
 
 
 def test_a_confident_drafter_that_is_always_wrong_is_found_out():

@@ -46,6 +46,7 @@ class Speculator:
         self._caught_up = False  # the drafter read a prompt, which says nothing about later steps
         self._plain_token_ms = 0.0
         self._paused_steps = 0
+        self._priming = False  # after a pause, nothing has been drafted ahead
         self._waited_ms = 0.0  # for the drafter, in this step
 
     def forget(self, sequence: Live) -> None:
@@ -71,10 +72,15 @@ class Speculator:
     def propose(self, sequences: list[Live], budget_tokens: int, prompts_wait: bool) -> list[Draft]:
         """A draft for each sequence, with at most `budget_tokens` guesses in all."""
         self._caught_up, self._plain_token_ms, self._waited_ms = False, 0.0, 0.0
+        started_ms = self._clock_ms()
+        if self.client is not None and self.client.free:
+            for acceptance in self._acceptance.values():
+                acceptance.model.fade(_FADING)
         if self._paused_steps:
             self._paused_steps -= 1
+            self._priming = True
+            self._collect()
             return [NO_DRAFT] * len(sequences)
-        started_ms = self._clock_ms()
         longest = max(len(sequence.tokens) for sequence in sequences)
         depth = min(self._gamma or MAX_GAMMA, self._limits.ctx_size - longest, budget_tokens)
         if depth < 1:
@@ -103,7 +109,11 @@ class Speculator:
             chances = [chance for chance, _ in options]
             choice = self.controller.choose(load, in_hand, chances)
             search_ms = self._clock_ms() - started_ms - self._waited_ms
+            client = self.client
+            if client and not client.link.shares_device and (self._priming or not client.free):
+                search_ms = 0.0  # what it has set going pays in later steps
             self._paused_steps = self.controller.pause_steps(choice, search_ms)
+            self._priming = False
         gammas, taken, verify_ms, plain_ms, _ = choice
         self._plain_token_ms = float(plain_ms) / len(batch)
 
@@ -117,7 +127,8 @@ class Speculator:
             origin = proposal.origin if tokens or taken else Origin.TARGET
             branches = tuple(options[index][1] for index in taken)
             drafts.append(Draft(tokens + sequence.tokens[-1:] * fillers, origin, branches, fillers))
-        self._ask_ahead(batch, drafts, depth, verify_ms)
+        if self._paused_steps <= 1:
+            self._ask_ahead(batch, drafts, depth, verify_ms)
         return drafts
 
     def _guesses_of(self, sequence: Live) -> Guesses:
@@ -154,8 +165,6 @@ class Speculator:
         client = self.client
         if client is None or not client.free:
             return False
-        for acceptance in self._acceptance.values():
-            acceptance.model.fade(_FADING)
         costs = self._draft_costs(client)
         expected = np.array([guesses.expectation() for guesses in batch])
         if self._gamma:

@@ -98,6 +98,26 @@ def test_searching_pauses_while_it_does_not_repay_its_own_time(monkeypatch):
     assert late_ms < 0.65 * off_ms
 
 
+def test_pauses_do_not_keep_a_drafter_on_its_own_device_from_starting(monkeypatch):
+    def run(search_ms):
+        limits = {"cells": 40_000, "ctx_size": 500, "sequence_ids": 64, "parallel": 64}
+        limits |= {"batch_tokens": 2048, "output_rows": 512}
+        harness = Harness(ScriptedBackend(TARGET, cost=flat, **limits))
+        drafter = draft_engine(GOOD, lambda shape: 0.05 * flat(shape), **limits)
+        link_engine(harness, *drafter, shares_device=False)
+
+        def slow_find(lookup, tokens):
+            harness.clock.now_ms += search_ms
+
+        monkeypatch.setattr(Lookup, "find", slow_find)
+        prompts = [[1 + (7 * n + i * i) % 500 for i in range(300)] for n in range(64)]
+        greedy = Sampling(temperature=0)
+        harness.run(*(Sequence(str(n), p, 120, greedy) for n, p in enumerate(prompts)))
+        return harness.engine.totals.accepted_prediction_tokens
+
+    assert run(search_ms=0.03) > 0.8 * run(search_ms=0.0) > 1000
+
+
 def test_free_places_are_filled():
     harness = Harness(ScriptedBackend(TARGET, cost=staircase))
     assert time_ms(harness, streams=3) < 0.75 * time_ms(target(staircase, "off"), streams=3)

@@ -89,8 +89,13 @@ class Comparison:
             for name, contender in contenders.items()
             if not isinstance(contender, BareLoop)
         }
+
+        def failed(name: str, error: UserError) -> None:
+            print(f"{row_name} {name}: {error}", flush=True)
+            self.complete = False
+
         if workload.clients == 1 and self.options.interleave:
-            yield from play_interleaved(sessions, workload).items()
+            yield from play_interleaved(sessions, workload, failed).items()
             return
         for name, contender in contenders.items():
             if isinstance(contender, BareLoop):
@@ -102,8 +107,7 @@ class Comparison:
                     asyncio.run(warm_up(urls, own, clients=budget.replicas // len(urls)))
                     replies = asyncio.run(run_workload(urls, workload, own))
             except UserError as error:
-                print(f"{row_name} {name}: {error}", flush=True)
-                self.complete = False
+                failed(name, error)
             else:
                 yield name, replies
 

@@ -6,7 +6,8 @@ others are suspended, so that nobody bears another's idling.
 
 import asyncio
 import time
-from collections.abc import Iterator, Mapping
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from dataclasses import replace
 from typing import NamedTuple
@@ -16,6 +17,7 @@ import psutil
 from caravan.deploy.bench.client import Reply
 from caravan.deploy.bench.load import run_workload, warm_up
 from caravan.deploy.bench.plan import Settings, Workload
+from caravan.deploy.errors import UserError
 
 _WAKING_S = 1.0  # for the timers that fell due while a server was suspended
 
@@ -25,15 +27,23 @@ class Session(NamedTuple):
     settings: Settings
 
 
-def play_interleaved(sessions: Mapping[str, Session], workload: Workload) -> dict[str, list[Reply]]:
-    """Each server's replies, on a clock that stands still between its turns."""
-    replies: dict[str, list[Reply]] = {name: [] for name in sessions}
+def play_interleaved(
+    sessions: Mapping[str, Session], workload: Workload, failed: Callable[[str, UserError], None]
+) -> dict[str, list[Reply]]:
+    """The replies of each server that starts, on a clock that stands still between its turns."""
+    replies: dict[str, list[Reply]] = defaultdict(list)
     with ExitStack() as stack:
         started = []
         for name, (server, settings) in sessions.items():
             others = set(psutil.Process().children(recursive=True))
-            urls = stack.enter_context(server)
-            asyncio.run(warm_up(urls, settings))
+            try:
+                with ExitStack() as own:
+                    urls = own.enter_context(server)
+                    asyncio.run(warm_up(urls, settings))
+                    stack.push(own.pop_all())
+            except UserError as error:
+                failed(name, error)
+                continue
             processes = set(psutil.Process().children(recursive=True)) - others
             stack.callback(_resume, processes)
             _suspend(processes)

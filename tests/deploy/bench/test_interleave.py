@@ -8,13 +8,16 @@ from benchmarks import interleave
 from caravan.deploy.bench.client import Reply
 from caravan.deploy.bench.plan import Conversation, Objective, Settings, Workload
 from caravan.deploy.bench.summary import summarize
+from caravan.deploy.errors import UserError
 
 
 def test_only_the_measured_server_runs_and_its_clock_skips_the_others(monkeypatch):
-    processes, turns = {}, []
+    processes, turns, failures = {}, [], {}
 
     @contextmanager
     def server(name):
+        if name == "x":
+            raise UserError("no start")
         with subprocess.Popen([sys.executable, "-c", "input()"], stdin=subprocess.PIPE) as child:
             processes[name] = psutil.Process(child.pid)
             yield [name]
@@ -32,9 +35,11 @@ def test_only_the_measured_server_runs_and_its_clock_skips_the_others(monkeypatc
     monkeypatch.setattr(interleave, "run_workload", run_workload)
     monkeypatch.setattr(interleave, "warm_up", warm_up)
     monkeypatch.setattr(interleave, "_WAKING_S", 0.3)
-    sessions = {name: interleave.Session(server(name), Settings()) for name in "ab"}
-    replies = interleave.play_interleaved(sessions, Workload((Conversation("", ("",), 2),) * 2, 1))
+    sessions = {name: interleave.Session(server(name), Settings()) for name in "axb"}
+    workload = Workload((Conversation("", ("",), 2),) * 2, 1)
+    replies = interleave.play_interleaved(sessions, workload, failures.__setitem__)
 
+    assert (list(replies), list(failures)) == (["a", "b"], ["x"])
     assert turns == [["a"], ["b"], ["b"], ["a"]]
     for own in replies.values():
         summary = summarize(own, Objective())

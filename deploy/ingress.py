@@ -91,11 +91,12 @@ class ListeningIngress:
         if self._server and self._serving.done() and not self._server.should_exit:
             raise RuntimeError("the HTTP server has stopped")
 
-    async def drain(self) -> None:
-        """Take no more connections, and return when the requests under way have been answered."""
+    def close(self) -> bool:
+        """Take no more connections. Returns whether the requests under way have been answered."""
         if self._server:
             self._server.should_exit = True
-            await asyncio.shield(self._serving)
+        return not self._server or self._serving.done()
 
     async def __del__(self) -> None:
-        await self.drain()
+        if not self.close():
+            await asyncio.shield(self._serving)

@@ -1,7 +1,9 @@
 """This process as a driver of Ray and a client of Serve, without their output."""
 
+import contextlib
 import logging
 import sys
+import time
 from typing import Any
 from unittest.mock import patch
 
@@ -10,6 +12,8 @@ from ray import serve
 from ray.serve.context import _get_global_client
 
 from caravan.deploy.errors import UserError
+
+_DRAIN_POLL_S = 0.2
 
 
 def silence_ray() -> None:
@@ -26,13 +30,6 @@ def connect(address: str) -> None:
         patch("ray._private.utils.set_sigterm_handler", lambda _: None),
     ):
         ray.init(address=address, log_to_driver=False, logging_level=logging.CRITICAL)
-
-
-def disconnect() -> None:
-    # A Serve handle has a loop on a thread of its own, which cannot be stopped. Whatever it was
-    # about to do fails once Ray has gone, and asyncio would print that.
-    logging.getLogger("asyncio").setLevel(logging.CRITICAL)
-    ray.shutdown()
 
 
 def serve_is_running() -> bool:
@@ -70,6 +67,26 @@ def slow_serve_controller() -> None:
         vars(sys.modules["ray.serve._private.controller"])["CONTROL_LOOP_INTERVAL_S"] = 0.5
 
     ray.get(_controller().__ray_call__.remote(slow))
+
+
+def drain_ingress(application: str, timeout_s: float) -> None:
+    """Not through a Serve handle: its thread cannot be stopped, and a call that it makes once Ray
+    has shut down ends this process on the spot, with the clean-up half done."""
+
+    def close(_: object) -> bool:
+        ingress: Any = serve.get_replica_context().servable_object
+        return ingress is None or bool(ingress.close())
+
+    deadline_s = time.monotonic() + timeout_s
+    actors: list[Any] = ray.util.list_named_actors(all_namespaces=True)
+    for named in actors:
+        if named["name"].startswith(f"SERVE_REPLICA::{application}#ingress#"):
+            with contextlib.suppress(ray.exceptions.RayError, ValueError):  # it has gone, or hangs
+                call: Any = ray.get_actor(**named).__ray_call__
+                while (left_s := deadline_s - time.monotonic()) > 0:
+                    if ray.get(call.remote(close), timeout=left_s):
+                        break
+                    time.sleep(_DRAIN_POLL_S)
 
 
 def _controller() -> Any:

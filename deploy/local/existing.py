@@ -41,10 +41,10 @@ class ExistingCluster(Serving):
         from ray import serve
 
         from caravan.deploy.application import cluster_machine
-        from caravan.deploy.local.driver import connect, disconnect, serve_is_running
+        from caravan.deploy.local.driver import connect, serve_is_running
         from caravan.deploy.replicas import cause_of
 
-        self._cleanup.callback(disconnect)
+        self._cleanup.callback(ray.shutdown)
         try:
             connect(address)
         except ray.exceptions.AuthenticationError:

@@ -12,13 +12,14 @@ from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
+import ray
 from ray import _raylet
 from ray._private.node import Node
 from ray._private.parameter import RayParams
 from ray.core.generated import autoscaler_pb2
 
 from caravan.actors.host import total_memory_bytes
-from caravan.deploy.local.driver import connect, disconnect, silence_ray
+from caravan.deploy.local.driver import connect, silence_ray
 from caravan.deploy.local.ports import Endpoint
 from caravan.deploy.local.processes import kill_tree
 
@@ -141,7 +142,7 @@ class PrivateRay:
     def stop(self) -> None:
         """End every process at once. Whatever needs draining has been drained."""
         try:
-            disconnect()
+            ray.shutdown()
         finally:
             while self._processes:
                 kill_tree(self._processes.pop())

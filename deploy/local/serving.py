@@ -47,10 +47,11 @@ class Serving(Lifetime):
         """Take no more requests, and return when those under way have been answered."""
         from ray.exceptions import RayError
 
+        from caravan.deploy.local.driver import drain_ingress
         from caravan.deploy.replicas import DRAIN_TIMEOUT_S
 
         with contextlib.suppress(RayError, TimeoutError):
-            self._ingress.drain.remote().result(timeout_s=DRAIN_TIMEOUT_S + 5)
+            drain_ingress(self.application, DRAIN_TIMEOUT_S + 5)
 
     def _deploy(self, placements: list[ModelPlacement], *, alone: bool) -> None:
         """Unless this machine is `alone`, replicas may wait for others that have yet to come."""
@@ -65,7 +66,7 @@ class Serving(Lifetime):
         logging.getLogger("caravan.start").addFilter(failures)
         try:
             application = assemble(self.config, placements, listen=True)
-            [self._ingress] = serve.run_many(
+            serve.run_many(
                 [serve.RunTarget(application, self.application, None)],
                 wait_for_ingress_deployment_creation=False,
                 wait_for_applications_running=False,

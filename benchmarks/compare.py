@@ -29,18 +29,7 @@ from caravan.deploy.bench.workloads import build_workload
 from caravan.deploy.errors import UserError
 from caravan.deploy.models.resolve import resolve_model
 
-LOGS = TOOLS / "logs"
-
-
-def budget_of(row: Row, model: str, draft: str, threads: int, scale: float = 1.0) -> Budget:
-    draft_path = resolve_model(draft)
-    return Budget(
-        model=resolve_model(model),
-        draft=useless_draft(draft_path) if row.useless_draft else draft_path,
-        replicas=row.replicas,
-        threads=max(1, threads // row.replicas),
-        kv_cells=row.kv_cells * (max(1, round(scale)) if row.cells_follow_scale else 1),
-    )
+_LOGS = TOOLS / "logs"
 
 
 class Comparison:
@@ -55,8 +44,7 @@ class Comparison:
     def run_row(self, row_name: str) -> None:
         row = ROWS[row_name]
         options = self.options
-        model = options.model or row.model
-        budget = budget_of(row, model, options.draft, options.threads, options.scale)
+        budget = self._budget(row)
         contenders = _choose_contenders(row, options.only)
         runs: dict[str, dict[int, Summary]] = {name: {} for name in contenders}
         for repeat in range(options.repeats):
@@ -75,6 +63,17 @@ class Comparison:
             }
             self.options.plot.write_text(plot(self.plotted), encoding="utf-8")
 
+    def _budget(self, row: Row) -> Budget:
+        draft = resolve_model(self.options.draft)
+        growth = max(1, round(self.options.scale)) if row.cells_follow_scale else 1
+        return Budget(
+            model=resolve_model(self.options.model or row.model),
+            draft=useless_draft(draft) if row.useless_draft else draft,
+            replicas=row.replicas,
+            threads=max(1, self.options.threads // row.replicas),
+            kv_cells=row.kv_cells * growth,
+        )
+
     def _play(
         self, row_name: str, contenders: dict[str, Contender], budget: Budget, seed: int
     ) -> Iterator[tuple[str, list[Reply]]]:
@@ -83,7 +82,7 @@ class Comparison:
         settings = Settings(temperature=self.options.temperature, seed=seed)
         sessions = {
             name: Session(
-                serving(contender, budget, LOGS / f"{row_name}.{name}.log"),
+                serving(contender, budget, _LOGS / f"{row_name}.{name}.log"),
                 replace(settings, chunks_are_tokens=isinstance(contender, PythonServer)),
             )
             for name, contender in contenders.items()
@@ -190,7 +189,7 @@ def _parse_options() -> argparse.Namespace:
 def main() -> int:
     options = _parse_options()
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # unwinding stops the servers
-    LOGS.mkdir(parents=True, exist_ok=True)
+    _LOGS.mkdir(parents=True, exist_ok=True)
     comparison = Comparison(options)
     try:
         for row_name in options.rows:

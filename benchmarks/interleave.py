@@ -53,11 +53,11 @@ def play_interleaved(
             for name, urls, processes in started[:: -1 if turn % 2 else 1]:
                 with _awake(processes):
                     later = asyncio.run(run_workload(urls, one, sessions[name].settings))
-                append_without_gap(replies[name], later)
+                _append_without_gap(replies[name], later)
     return replies
 
 
-def append_without_gap(earlier: list[Reply], later: list[Reply]) -> None:
+def _append_without_gap(earlier: list[Reply], later: list[Reply]) -> None:
     gap_s = later[0].sent_s - earlier[-1].ended_s if earlier else 0.0
     earlier += [
         replace(

@@ -15,6 +15,7 @@ from caravan.cluster.scheduling.costs import CostCurve, shape_of
 from caravan.cluster.scheduling.prefixes import Prefix, common_length
 from caravan.cluster.speculation.acceptance import probability_bin
 from caravan.cluster.speculation.messages import (
+    RIDING_TOKENS,
     Drafted,
     DraftItem,
     DraftReply,
@@ -128,8 +129,7 @@ class DraftEngine:
 
         decoded = 0
         if self._seat(followed, len(job.request.floors), busy):
-            # A few tokens ride in the first drafting step; a backlog gets decodes of its own.
-            riding = max(1, min(8, self._limits.batch_tokens // self._limits.parallel))
+            riding = max(1, min(RIDING_TOKENS, self._limits.batch_tokens // self._limits.parallel))
             while followed.pending > riding and decoded < budget:
                 size = min(followed.pending - 1, budget - decoded, self._limits.batch_tokens)
                 self._decode([(followed, size)], BatchKind.PREFILL_CHUNK)

@@ -4,6 +4,8 @@ from msgspec import Struct
 
 from caravan.cluster.messages import Sampling
 
+RIDING_TOKENS = 8  # of backlog ride in the first drafting step; more get decodes of their own
+
 Guess = tuple[int, float]  # a token and the drafter's probability for it
 
 

@@ -16,12 +16,12 @@ from caravan.cluster.speculation.client import DraftClient
 from caravan.cluster.speculation.controller import Choice, DraftCosts, GammaController, Load, Order
 from caravan.cluster.speculation.guesses import Guesses
 from caravan.cluster.speculation.lookup import OutputStore, as_text
+from caravan.cluster.speculation.messages import RIDING_TOKENS
 from caravan.cluster.speculation.verifier import NO_DRAFT, Draft
 
 MAX_GAMMA = 31
 _CATCH_UP_TOKENS = 256  # in one call, since a drafter on our device holds up our streams
 _BACKGROUND_TOKENS = 1024  # one on its own device holds up only its other targets
-_RIDING_TOKENS = 8  # of backlog are part of an ordinary round trip
 _USUAL_REPLY_TOKENS = 128
 # Reading a prompt may take this part of what drafts should save: lookups will do some of that.
 _READING_ODDS = 0.4
@@ -183,7 +183,7 @@ class Speculator:
             if not client.takes(sequence):
                 continue
             backlog = client.backlog_tokens(sequence)
-            if backlog > _RIDING_TOKENS and client.link.shares_device:
+            if backlog > RIDING_TOKENS and client.link.shares_device:
                 made = len(sequence.tokens) - sequence.prompt_tokens
                 to_come = min(sequence.room, max(made, _USUAL_REPLY_TOKENS))
                 worth_ms = _READING_ODDS * to_come * order.saving_ms

@@ -17,6 +17,7 @@ import time
 from typing import Any
 
 from caravan.deploy.errors import UserError
+from caravan.deploy.keepalive import keep_alive
 from caravan.deploy.local.ports import Endpoint
 from caravan.deploy.local.versions import Versions, check_same
 
@@ -24,8 +25,6 @@ _PROBE_TIMEOUT_S = 3
 _TIMEOUT_S = 10
 _MAX_LINE_BYTES = 4096
 _MAX_CONNECTIONS = 2048
-# The kernel gives up on a silent peer after 10 to 15 s: later than Ray, and without waking us.
-_KEEPALIVE = {"TCP_KEEPIDLE": 5, "TCP_KEEPINTVL": 2, "TCP_KEEPCNT": 5}
 _BROKEN = (OSError, ValueError, LookupError, TypeError, RecursionError)
 
 logger = logging.getLogger(__name__)
@@ -42,9 +41,9 @@ class _Line:
         self.connection = connection
         self._reader = connection.makefile("rb", buffering=0)
         connection.settimeout(_TIMEOUT_S)
-        connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-        for option, value in _KEEPALIVE.items():
-            connection.setsockopt(socket.IPPROTO_TCP, getattr(socket, option), value)
+        # The kernel gives up on a silent peer after 10 to 15 s: later than Ray, and without
+        # waking us.
+        keep_alive(connection, idle_s=5, interval_s=2, probes=5)
 
     def send(self, **fields: object) -> None:
         self.connection.sendall(json.dumps(fields).encode() + b"\n")

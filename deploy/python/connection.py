@@ -11,21 +11,17 @@ from contextlib import closing, contextmanager
 from urllib.parse import urlsplit
 
 from caravan.deploy.config_keys import KEYS_VARIABLE
+from caravan.deploy.keepalive import keep_alive
 from caravan.deploy.python import calls
 from caravan.deploy.python.calls import ClusterError, Json
 
 _CONNECT_TIMEOUT_S = 10.0
 _GET_TIMEOUT_S = 15.0  # a POST has none: it may queue and generate for as long as it needs
-# macOS calls the first TCP_KEEPALIVE.
-_KEEPALIVE = {"TCP_KEEPIDLE": 30, "TCP_KEEPALIVE": 30, "TCP_KEEPINTVL": 10, "TCP_KEEPCNT": 3}
 
 
 def notice_dead_peer(connection: socket.socket) -> None:
-    """A machine that loses power or its network closes nothing. This ends the wait in a minute."""
-    connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-    for option, value in _KEEPALIVE.items():
-        if hasattr(socket, option):
-            connection.setsockopt(socket.IPPROTO_TCP, getattr(socket, option), value)
+    """Ends the wait for a machine that has vanished, in a minute."""
+    keep_alive(connection, idle_s=30, interval_s=10, probes=3)
 
 
 class Connection:

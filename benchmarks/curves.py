@@ -10,7 +10,7 @@ from caravan.cluster.scheduling.costs import Shape
 
 Cost = Callable[[Shape], float]
 
-# Written by `python -m benchmarks.kernels --json`; docs/performance.md names the machine.
+# Written by `python -m benchmarks.decodes --json`; docs/performance.md names the machine.
 MEASURED = Path(__file__).with_name("curves.json")
 
 

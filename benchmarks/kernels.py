@@ -1,92 +1,154 @@
-"""Times bare decodes: the cost curve over batch size, and what idle cached cells cost."""
+"""Times each kernel beside llama.cpp's, and beside what this machine could do at most.
+
+"Limit" is the time to read the operands or to do the multiplications, whichever is longer, over
+the time taken. "Stock" is llama.cpp's time over ours. "Mapped" is the limit's share for weights
+that were not packed.
+"""
 
 import argparse
-import json
-import time
-from pathlib import Path
-from statistics import median
+from collections.abc import Callable
+from contextlib import AbstractContextManager, ExitStack, nullcontext
+from typing import NamedTuple
 
-from benchmarks.rows import DRAFT, TARGET
-from caravan import BatchEntry, BatchKind
-from caravan.actors.backend import LlamaBackend
+import numpy as np
+
+from benchmarks.limits import Limits, best_times_s, measure_limits, require_kernels
 from caravan.actors.host import physical_cpus
-from caravan.actors.specs import EngineSpec
-from caravan.deploy.models.resolve import resolve_model
+from caravan.kernels.ggml import WEIGHT_TYPES, Graph
+from caravan.kernels.loader import Dispatcher
 
-SIZES = (1, 2, 3, 4, 5, 6, 7, 8, 12, 16, 32)
-_CONTEXT_TOKENS = 128
-_STREAMS = 8
-
-
-def open_backend(source: str, threads: int, cells: int = 8192) -> LlamaBackend:
-    path = str(resolve_model(source))
-    return LlamaBackend(
-        EngineSpec(id="", router="", model="", path=path, threads=threads, kv_cells=cells)
-    )
+_FLOAT_TYPES = ("F32", "F16", "BF16")
+_REPACKED_BY_STOCK = ("Q4_0", "Q4_K", "IQ4_NL", "MXFP4")
+_ROWS = _COLUMNS = 2048
+_UNCACHED_BYTES = 256 << 20  # operands are repeated up to this, so that they come from memory
+_MOST_MULTIPLIES = 8e9  # but no further than this
 
 
-def _prefill(backend: LlamaBackend, seq_id: int) -> None:
-    tokens = list(range(100, 100 + _CONTEXT_TOKENS))
-    backend.decode([BatchEntry(seq_id, BatchKind.PREFILL_CHUNK, tokens, 0)])
+class AttentionShape(NamedTuple):
+    name: str
+    tokens: int
+    heads: int
+    kv_heads: int
+    head_size: int
+    cells: int = 4096
 
 
-def _step_ms(backend: LlamaBackend, seq_ids: list[int], size: int) -> float:
-    kind = BatchKind.DECODE_STEP
-    entries = [BatchEntry(n, kind, [100] * size, _CONTEXT_TOKENS, size) for n in seq_ids]
-    started_s = time.perf_counter()
-    backend.decode(entries)
-    elapsed_s = time.perf_counter() - started_s
-    for seq_id in seq_ids:
-        backend.truncate(seq_id, _CONTEXT_TOKENS)
-    return 1000 * elapsed_s
+_ATTENTION_SHAPES = (
+    AttentionShape("1 token, 32 heads of 64", 1, 32, 32, 64),
+    AttentionShape("4 tokens, 32 heads of 64", 4, 32, 32, 64),
+    AttentionShape("1 token, 15 heads on 5 of 64", 1, 15, 5, 64),
+    AttentionShape("1 token, 32 heads on 8 of 128", 1, 32, 8, 128),
+    AttentionShape("4 tokens, 32 heads on 8 of 128", 4, 32, 8, 128),
+    AttentionShape("1 token, 8 heads on 4 of 256", 1, 8, 4, 256),
+    AttentionShape("256 tokens, 15 heads on 5 of 64", 256, 15, 5, 64),
+    AttentionShape("256 tokens, 32 heads on 8 of 128", 256, 32, 8, 128),
+)
 
 
-def cost_curve(backend: LlamaBackend, repeats: int) -> dict[int, float]:
-    """Milliseconds for a decode of each size, all with logits, after 128 cached tokens."""
-    _prefill(backend, 0)
-    rounds = [[_step_ms(backend, [0], size) for size in SIZES] for _ in range(repeats)]
-    backend.truncate(0, 0)
-    return {size: round(median(times), 1) for size, *times in zip(SIZES, *rounds, strict=True)}
+class Side(NamedTuple):
+    chosen: AbstractContextManager[object]
+    buffer_type: int | None = None
 
 
-def idle_cell_ratios(backend: LlamaBackend, repeats: int) -> dict[str, float]:
-    """Decode speed with the cache full of idle prefixes, over that with nothing else in it."""
-    _prefill(backend, 0)
-    state = backend.save(0)
-    ids = range(backend.limits.cells // _CONTEXT_TOKENS - 1)
-    running = list(ids[:: len(ids) // _STREAMS][:_STREAMS])  # scattered among the idle ones
-    times: dict[tuple[int, bool], list[float]] = {}
-    for _ in range(repeats):
-        for full in (False, True):
-            backend.context.clear()
-            for seq_id in ids if full else running:
-                backend.restore(seq_id, state)
-            for streams in (1, _STREAMS):
-                steps = [_step_ms(backend, running[-streams:], 1) for _ in range(4)]
-                times.setdefault((streams, full), []).extend(steps[1:])
-    return {
-        f"{streams} running": round(median(times[streams, False]) / median(times[streams, True]), 3)
-        for streams in (1, _STREAMS)
-    }
+class Bench:
+    def __init__(self, limits: Limits, threads: int, repeats: int) -> None:
+        self._kernels = require_kernels()
+        self._ours = Dispatcher(self._kernels, limits.instruction_set)
+        self._limits, self._threads, self._repeats = limits, threads, repeats
+        self._random = np.random.default_rng(0)
+
+    def product(self, type_name: str, tokens: int) -> str:
+        ggml, limits = self._kernels.ggml, self._limits
+        rows = ggml.encode(self._random.standard_normal((64, _COLUMNS)), type_name)
+        weights = np.tile(rows, (_ROWS // len(rows), 1))
+        inputs = self._random.standard_normal((tokens, _COLUMNS), np.float32)
+        repacked = ggml.extra_buffer_types().get("CPU_REPACK")
+        sides = {"stock": Side(nullcontext(), repacked if type_name in _REPACKED_BY_STOCK else None)}
+        if type_name in _FLOAT_TYPES:
+            sides["ours"], rate = Side(self._ours), limits.float_multiplies_per_s
+        else:
+            sides["ours"] = Side(self._ours, self._kernels.packed_buffer_type)
+            sides["mapped"], rate = Side(self._ours), limits.int8_multiplies_per_s
+
+        def add(graph: Graph, buffers: int | None) -> int:
+            matrix = graph.tensor(weights, type_name, _COLUMNS, buffers)
+            return graph.op("mul_mat", matrix, graph.tensor(inputs))
+
+        return self._compare(sides, add, weights.nbytes, tokens * _ROWS * _COLUMNS, rate)
+
+    def attention(self, shape: AttentionShape, type_name: str) -> str:
+        _, tokens, heads, kv_heads, size, cells = shape
+        values = self._random.standard_normal((cells, kv_heads, size))
+        cache = self._kernels.ggml.encode(values, type_name)
+        queries = self._random.standard_normal((tokens, heads, size), np.float32)
+        mask = np.triu(np.full((tokens, cells), -np.inf, np.float16), cells - tokens + 1)
+
+        def add(graph: Graph, _: int | None) -> int:
+            operands = [graph.tensor(queries), *(graph.tensor(cache, type_name, size) for _ in "kv")]
+            views = map(graph.swap_rows_and_heads, operands)
+            if not hasattr(graph, "mask"):  # a model's layers share theirs
+                graph.mask = graph.tensor(mask, "F16")
+            return graph.op("flash_attn_ext", *views, graph.mask, size**-0.5, 0, 0)
+
+        sides = {"stock": Side(nullcontext()), "ours": Side(self._ours)}
+        multiplies = 2 * size * heads * int((mask == 0).sum())
+        rate = self._limits.float_multiplies_per_s
+        return self._compare(sides, add, 2 * cache.nbytes, multiplies, rate)
+
+    def _compare(
+        self,
+        sides: dict[str, Side],
+        add: Callable[[Graph, int | None], int],
+        read_bytes: int,
+        multiplies: int,
+        multiplies_per_s: float,
+    ) -> str:
+        copies = max(1, min(_UNCACHED_BYTES // read_bytes, int(_MOST_MULTIPLIES / multiplies)))
+        with ExitStack() as stack:
+            runs = {}
+            for name, (chosen, buffers) in sides.items():
+                graph = stack.enter_context(Graph(self._kernels.ggml, self._threads))
+                with chosen:
+                    graph.compute(*(add(graph, buffers) for _ in range(copies)))
+
+                def run(graph: Graph = graph, chosen: AbstractContextManager[object] = chosen) -> None:
+                    with chosen:
+                        graph.compute()
+
+                runs[name] = run
+            times_s = best_times_s(runs, self._repeats)
+        least_s = copies * max(
+            read_bytes / self._limits.read_bytes_per_s, multiplies / multiplies_per_s
+        )
+        mapped = f"{least_s / times_s['mapped']:7.0%}" if "mapped" in times_s else ""
+        ours_s = times_s["ours"]
+        return (
+            f"{1e6 * ours_s / copies:9.0f}{least_s / ours_s:7.0%}"
+            f"{times_s['stock'] / ours_s:7.2f}{mapped}"
+        )
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.kernels", description=__doc__)
-    parser.add_argument("models", nargs="*", default=[f"{TARGET}:Q4_0", f"{TARGET}:F16", DRAFT])
-    parser.add_argument("--threads", type=int, default=physical_cpus())
-    parser.add_argument("--repeats", type=int, default=5)
-    parser.add_argument("--json", type=Path, metavar="FILE", help="write the curves")
+    add = parser.add_argument
+    add("--types", nargs="*", default=[*WEIGHT_TYPES], choices=WEIGHT_TYPES, help="of weights")
+    add("--caches", nargs="*", default=["F16", "Q8_0"], choices=["F16", "Q8_0"])
+    add("--tokens", nargs="+", type=int, default=[1, 4, 16, 256], help="in a product")
+    add("--instruction-set", choices=require_kernels().instruction_sets, help="default: the best")
+    add("--threads", type=int, default=physical_cpus())
+    add("--repeats", type=int, default=7)
     options = parser.parse_args()
-    curves = {}
-    for source in options.models:
-        backend = open_backend(source, options.threads)
-        curves[source] = cost_curve(backend, options.repeats)
-        print(source, "ms by batch size:", curves[source], flush=True)
-        if source == options.models[0]:
-            print("speed, full cache / empty:", idle_cell_ratios(backend, options.repeats))
-        backend.model.close()
-    if options.json:
-        options.json.write_text(json.dumps(curves, indent=2) + "\n")
+    limits = measure_limits(options.threads, options.instruction_set)
+    bench = Bench(limits, options.threads, options.repeats)
+    print(f"{limits}\n\n{'':44}{'µs':>9}{'limit':>7}{'stock':>7}{'mapped':>7}")
+    for type_name in options.types:
+        for tokens in options.tokens:
+            title = f"{type_name}, {_ROWS} by {_COLUMNS}, times {tokens}"
+            print(f"{title:44}{bench.product(type_name, tokens)}", flush=True)
+    for type_name in options.caches:
+        for shape in _ATTENTION_SHAPES:
+            title = f"{type_name} cache, {shape.name}"
+            print(f"{title:44}{bench.attention(shape, type_name)}", flush=True)
 
 
 if __name__ == "__main__":

@@ -13,7 +13,7 @@ from msgspec.structs import replace
 
 from benchmarks import curves
 from benchmarks.bare import first_prompt
-from benchmarks.kernels import open_backend
+from benchmarks.decodes import open_backend
 from benchmarks.llama_source import TOOLS
 from benchmarks.rows import DRAFT, ROWS
 from caravan import Context, LlamaBatch

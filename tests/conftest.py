@@ -4,7 +4,9 @@ import logging
 
 import pytest
 
+from caravan.actors.llama.library import installed_kernels
 from caravan.deploy.models.resolve import resolve_model
+from caravan.kernels.loader import UNSUPPORTED_CPU, UNSUPPORTED_PLATFORM
 
 # These mostly wait, so they run beside the others. They include every test that makes network
 # namespaces or takes a block of ports, which must not run at once.
@@ -32,6 +34,16 @@ def _own_logging():
     yield
     logger.handlers, logger.propagate = handlers, propagate
     logger.setLevel(level)
+
+
+@pytest.fixture(scope="session")
+def kernels():
+    """For tests of Caravan's kernels, and of the exactness that only they give."""
+    found = installed_kernels()
+    if found in (UNSUPPORTED_PLATFORM, UNSUPPORTED_CPU):
+        pytest.skip(found)
+    assert not isinstance(found, str), found
+    return found
 
 
 @pytest.fixture(scope="session")

@@ -36,6 +36,7 @@ class Context(Memory):
         self._causal = bool(self._memory and lib.llama_get_causal_attn(context.pointer))
         self._has_logits = bool(self._memory) and not self.options.embeddings
         self._vocabulary_size = model.vocabulary.size
+        self._kernels = model.kernels.computing(self._memory)
 
     def decode_batch(self, batch: LlamaBatch) -> NDArray[np.float32]:
         """A row of logits for each token that asked for one, in the batch's order.
@@ -48,7 +49,8 @@ class Context(Memory):
             self._check_batch(batch)
             check_tokens(arrays.tokens[: batch.n_tokens], self._vocabulary_size)
             forget_errors()
-            status = lib.llama_decode(context.pointer, arrays.struct)
+            with self._kernels:
+                status = lib.llama_decode(context.pointer, arrays.struct)
             if status == _NO_ROOM:
                 raise ContextFullError(f"the cache has no room for {batch.n_tokens} more tokens")
             if status:

@@ -10,6 +10,9 @@ from typing import Any
 
 from llama_cpp import llama_cpp
 
+from caravan.kernels import self_check
+from caravan.kernels.loader import Kernels, UnavailableError
+
 # Untyped on purpose: the bindings' annotations describe ctypes values that they never return.
 lib: Any = llama_cpp
 
@@ -33,6 +36,13 @@ def initialise() -> None:
     """Route llama.cpp's log to the `caravan.llama` logger and start its backends, once."""
     with _start_lock:
         _start()
+
+
+def installed_kernels() -> Kernels | str:
+    """Caravan's kernels, or why this process cannot use them."""
+    initialise()
+    with _start_lock:
+        return _install_kernels()
 
 
 def forget_errors() -> None:
@@ -73,3 +83,13 @@ def _start() -> None:
         folder = os.path.dirname(lib._lib._name)
         ggml("ggml_backend_load_all_from_path", None, ctypes.c_char_p)(os.fsencode(folder))
     lib.llama_backend_init()
+
+
+@cache
+def _install_kernels() -> Kernels | str:
+    try:
+        kernels = Kernels(lib._lib)
+        self_check.check(kernels, next(iter(kernels.instruction_sets)))
+    except UnavailableError as error:
+        return str(error)
+    return kernels

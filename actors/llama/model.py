@@ -11,6 +11,7 @@ from typing import Any, Literal
 
 from caravan.actors.llama.errors import LoadError
 from caravan.actors.llama.header import Header, read_header
+from caravan.actors.llama.kernels import KernelsInUse, choose_kernels
 from caravan.actors.llama.library import explain, forget_errors, initialise, lib
 from caravan.actors.llama.native import Native, Owner
 from caravan.actors.llama.options import CacheType, ModelOptions
@@ -30,7 +31,8 @@ class Model(Owner):
         self.path = Path(path).expanduser().absolute()
         if not self.path.is_file():
             raise LoadError(f"cannot load {self.path}: no such file")
-        native = _load(self.path, self.options)
+        self.kernels = choose_kernels("stock" if self.options.vocab_only else self.options.kernels)
+        native = _load(self.path, self.options, self.kernels)
         self.metadata = _read_metadata(native.pointer)
         if not lib.llama_vocab_type(lib.llama_model_get_vocab(native.pointer)):
             raise LoadError(f"cannot load {self.path}: it has no tokeniser")
@@ -122,11 +124,12 @@ class Model(Owner):
         return "window" if self.window_tokens else "attention"
 
 
-def _load(path: Path, options: ModelOptions) -> Native:
+def _load(path: Path, options: ModelOptions, kernels: KernelsInUse) -> Native:
     initialise()
     params = model_params(options)
     forget_errors()
-    pointer = lib.llama_model_load_from_file(os.fsencode(path), params)
+    with kernels.loading(path, options.load_mode, params):
+        pointer = lib.llama_model_load_from_file(os.fsencode(path), params)
     if not pointer:
         raise LoadError(explain(f"cannot load {path}"))
 

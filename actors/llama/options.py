@@ -22,6 +22,7 @@ FlashAttention = Literal["auto", "enabled", "disabled"]
 RopeScalingType = Literal["unspecified", "none", "linear", "yarn", "longrope"]
 AttentionType = Literal["unspecified", "causal", "non_causal"]
 SplitMode = Literal["none", "layer", "row", "tensor"]
+KernelChoice = Literal["auto", "caravan", "stock"]
 LoadMode = Literal["auto", "none", "mmap", "mlock", "mmap_mlock", "direct_io"]
 
 
@@ -63,6 +64,7 @@ class ModelOptions(_Options):
     tensor_split: tuple[float, ...] | None = None  # each GPU's share of the weights
     n_cpu_moe: int = _number(0, 0, 4096)  # the experts of this many layers stay on the CPU
     load_mode: LoadMode = "auto"
+    kernels: KernelChoice = "auto"
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,0 +1,52 @@
+// Loops that do nothing but read or multiply, so that a benchmark can say what a core could do.
+#pragma once
+
+#include "simd.h"
+
+namespace caravan {
+namespace {
+
+constexpr int INDEPENDENT_SUMS = 12;
+
+double read_memory(const uint8_t* data, size_t bytes) {
+    constexpr int STREAMS = 4;
+    const size_t stream_bytes = bytes / STREAMS / 64 * 64;
+    Words sum = {};
+    for (size_t at = 0; at < stream_bytes; at += 64) {
+        UNROLL for (int s = 0; s < STREAMS; s++) {
+            const uint8_t* line = data + s * stream_bytes + at;
+            __builtin_prefetch(line + 1024);
+            UNROLL for (int i = 0; i < 64; i += sizeof sum) sum += load<Words>(line + i);
+        }
+    }
+    asm volatile("" : : "v"(sum));
+    return 1.0 * STREAMS * stream_bytes;
+}
+
+// A multiplication and an addition for each byte: one instruction with VNNI, and else two.
+double multiply_int8(int64_t turns) {
+    Words sums[INDEPENDENT_SUMS] = {}, factor = {};
+    for (int64_t turn = 0; turn < turns; turn++) {
+        UNROLL for (Words& sum : sums) {
+            asm volatile("" : "+v"(factor));
+            sum = ByteDot<true>::add(sum, factor, factor);
+        }
+    }
+    UNROLL for (Words sum : sums) asm volatile("" : : "v"(sum));
+    return 1.0 * turns * sizeof sums;
+}
+
+double multiply_floats(int64_t turns) {
+    Floats sums[INDEPENDENT_SUMS] = {}, factor = {};
+    for (int64_t turn = 0; turn < turns; turn++) {
+        UNROLL for (Floats& sum : sums) {
+            asm volatile("" : "+v"(factor));
+            sum = fma(factor, factor, sum);
+        }
+    }
+    UNROLL for (Floats sum : sums) asm volatile("" : : "v"(sum));
+    return 1.0 * turns * INDEPENDENT_SUMS * LANES;
+}
+
+}  // namespace
+}  // namespace caravan

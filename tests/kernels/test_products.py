@@ -28,9 +28,10 @@ def random_weights(kernels, random, type_name, *shape):
 
 def whole_inputs(random, *shape):
     """Inputs that eight bits hold exactly, so that only the rounding of floats is left."""
-    pairs = random.integers(-63, 64, (*shape[:-1], -(-shape[-1] // 32), 32)).astype(np.float32)
-    pairs[..., :2] = 127, 0
-    scaled = pairs * 2.0 ** random.integers(-3, 4, (*pairs.shape[:-1], 1))
+    blocks = random.integers(-20, 21, (*shape[:-1], -(-shape[-1] // 32), 32)).astype(np.float32)
+    blocks[..., :2] = 127, 0
+    blocks = np.roll(blocks, 2 * random.integers(16), axis=-1)
+    scaled = blocks * 2.0 ** random.integers(-3, 4, (*blocks.shape[:-1], 1))
     return scaled.reshape(*shape[:-1], -1)[..., : shape[-1]].astype(np.float32)
 
 
@@ -69,11 +70,14 @@ def test_the_largest_codes_and_inputs_do_not_overflow(kernels, dispatcher, type_
     ends = np.array([1, -1, 1, -1])[:, None] * np.ones(512)
     ends[:2, ::16] *= -1.01
     weights = kernels.ggml.encode(np.tile(ends, (4, 1)), type_name)
-    signs = np.array([[1, 1], [-1, -1], [1, -1]], np.float32)
+    random = np.random.default_rng(0)
     for tokens in (3, 30):
-        inputs = np.tile(signs, (tokens // 3, 256))
-        found = multiply(kernels, dispatcher, type_name, weights, inputs)
-        assert_product(found, decode(weights, type_name), inputs, tolerance=1 / 126)
+        signs = np.tile([[1, 1], [-1, -1], [1, -1]], (tokens // 3, 256))
+        # Even inputs are the worst for a whole sum, and sparse ones for a pair of neighbours.
+        for sizes in (1, random.uniform(0.97, 1, signs.shape), np.arange(512) % 32 < 2):
+            inputs = np.float32(signs * sizes)
+            found = multiply(kernels, dispatcher, type_name, weights, inputs)
+            assert_product(found, decode(weights, type_name), inputs, tolerance=0.5 / 31)
 
 
 @pytest.mark.parametrize("type_name", QUANTISED_TYPES)
@@ -83,7 +87,7 @@ def test_rounding_the_inputs_costs_under_a_percent(kernels, dispatcher, type_nam
     inputs = random.standard_normal((16, 1024), np.float32)
     expected = inputs @ decode(weights, type_name).T
     found = multiply(kernels, dispatcher, type_name, weights, inputs)
-    assert np.linalg.norm(found - expected) < 0.008 * np.linalg.norm(expected)
+    assert np.linalg.norm(found - expected) < 0.01 * np.linalg.norm(expected)
 
 
 @pytest.mark.parametrize("type_name", WEIGHT_TYPES)

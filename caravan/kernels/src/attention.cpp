@@ -62,7 +62,7 @@ class Worker {
           group_(heads_ / keys_.ne[2]),
           state_bytes_(softmax_state_bytes(values_.ne[0])) {
         const size_t item_queries = std::max(ITEM_QUERIES, group_);
-        decoded_ = arena.take_own<float>(PAGE_SLOTS * (keys_.ne[0] + values_.ne[0]), threads, thread);
+        scratch_ = arena.take_own<float>(PAGE_SLOTS * (item_queries + std::max(keys_.ne[0], values_.ne[0])), threads, thread);
         page_queries_ = arena.take_own<Query>(item_queries, threads, thread);
         totals_ = arena.take_own<uint8_t>(item_queries * state_bytes_, threads, thread);
         partials_ = arena.take_own<uint8_t>(item_queries * state_bytes_, threads, thread);
@@ -142,38 +142,39 @@ class Worker {
         kernels_->finish(state, sink, op_.ne[0], op_.row<float>(head, token % op_.ne[2], token / op_.ne[2]));
     }
 
-    PageRows rows_of(const Page& page, int head) const {
-        return {page.cells, keys_.row(0, head / group_, page.stream), values_.row(0, head / group_, page.stream)};
+    CacheView view_of(const Tensor& cache, int head, int stream) const {
+        return {cache.type, int(cache.ne[0]), cache.row(0, head / group_, stream), cache.nb[1], cache.nb[2]};
     }
 
     void attend_segment(const Segment& pages, Range tokens, Range heads, const States& states) {
         for_each_query(tokens, heads, [&](int t, int h) { states.at(t, h)->sum = 0; });
-        PageTask task;
-        task.key_type = keys_.type, task.value_type = values_.type;
-        task.key_size = keys_.ne[0], task.value_size = values_.ne[0];
-        task.key_stride = keys_.nb[1], task.value_stride = values_.nb[1];
-        task.scale = float_param(op_, 0), task.soft_cap = float_param(op_, 2);
-        task.queries = page_queries_;
-        task.scratch = decoded_;
         for (const Page& page : pages) {
             const auto before = [](const Page::Viewer& viewer, int token) { return viewer.token < token; };
             const auto first = std::lower_bound(page.viewers.begin(), page.viewers.end(), tokens.begin, before);
             const auto last = std::lower_bound(first, page.viewers.end(), tokens.end, before);
-            for (int head = heads.begin; head < heads.end && first != last; head += group_) {
-                task.n_queries = 0;
-                for (auto viewer = first; viewer != last; ++viewer) {
-                    const int slice = viewer->token / queries_.ne[1], token = viewer->token % queries_.ne[1];
-                    for (int h = head; h < head + group_; h++) {
-                        SoftmaxState* state = states.at(viewer->token, h);
+            if (first == last) continue;
+            const int head_queries = (last - first) * group_;
+            for (auto viewer = first; viewer != last; ++viewer) {
+                const int slice = viewer->token / queries_.ne[1], token = viewer->token % queries_.ne[1];
+                Query* out = page_queries_ + (viewer - first) * group_;
+                for (int head = heads.begin; head < heads.end; head += group_, out += head_queries) {
+                    for (int i = 0; i < group_; i++) {
+                        SoftmaxState* state = states.at(viewer->token, head + i);
                         if (state->sum == 0) clear(state);
-                        page_queries_[task.n_queries++] = {queries_.row<float>(token, h, slice), viewer->visible, state};
+                        out[i] = {queries_.row<float>(token, head + i, slice), viewer->visible, state};
                     }
                 }
-                task.rows = rows_of(page, head);
-                const bool stays = head + group_ < heads.end || &page == &pages.back();
-                task.next_rows = stays ? rows_of(page, std::min(head + group_, heads_ - 1)) : rows_of((&page)[1], heads.begin);
-                kernels_->attend(task);
             }
+            PageTask task;
+            task.keys = view_of(keys_, heads.begin, page.stream);
+            task.values = view_of(values_, heads.begin, page.stream);
+            task.heads = (heads.end - heads.begin) / group_;
+            task.scale = float_param(op_, 0), task.soft_cap = float_param(op_, 2);
+            task.cells = page.cells;
+            task.next_cells = &page == &pages.back() ? page.cells : (&page)[1].cells;
+            task.queries = page_queries_, task.head_queries = head_queries;
+            task.scratch = scratch_;
+            kernels_->attend(task);
         }
     }
 
@@ -181,7 +182,7 @@ class Worker {
     const int threads_, thread_, tokens_, heads_, group_;
     const size_t state_bytes_;
     const KernelSet* kernels_ = nullptr;
-    float* decoded_;
+    float* scratch_;
     Query* page_queries_;
     uint8_t *totals_, *partials_, *segment_states_;
     size_t segment_states_bytes_;

@@ -20,10 +20,14 @@ struct F16 {
 };
 struct BF16 {
     static constexpr int BYTES = 2;
-    static INLINE Floats read(const void* at) { return Floats(widen_halves(at) << 16); }
+    static INLINE Floats read(const void* at) { return Floats(widen(load<Shorts>(at)) << 16); }
 };
 
-constexpr int FLOAT_TILE_ROWS = 4, FLOAT_TILE_TOKENS = REGISTERS == 32 ? 6 : 3;
+// A tile has four rows, or two if it has more tokens than the registers would then hold. A few tokens
+// go in the widest tiles, which convert each weight the fewest times. For many, the panel is
+// converted beforehand.
+constexpr int FLOAT_TILE_TOKENS = REGISTERS == 32 ? 6 : 3, MOST_FLOAT_TILE_TOKENS = 6;
+constexpr int CONVERT_FROM_TOKENS = 4 * FLOAT_TILE_TOKENS;
 
 // Fewer than LANES elements, followed by zeros.
 template <class F>
@@ -33,34 +37,35 @@ __attribute__((noinline)) Floats read_tail(const void* at, int count) {
     return F::read(padded);
 }
 
-template <class F, int N>
+template <class F, int N, int ROWS>
 void float_tile(const PanelTask& task, int first_row, int first_token) {
-    const uint8_t* rows[FLOAT_TILE_ROWS];
-    UNROLL for (int r = 0; r < FLOAT_TILE_ROWS; r++) {
+    const uint8_t* rows[ROWS];
+    UNROLL for (int r = 0; r < ROWS; r++) {
         rows[r] = task.weights + min(first_row + r, task.rows - 1) * task.row_bytes;
     }
     const float* inputs[N];
     UNROLL for (int t = 0; t < N; t++) inputs[t] = task.inputs[first_token + t];
-    const uint8_t* ahead = rows[0] + FLOAT_TILE_ROWS * task.row_bytes;
+    // The first tokens fetch the next rows, which later ones find in the cache.
+    const uint8_t* ahead = first_token || task.weights == task.scratch ? rows[0] : rows[0] + ROWS * task.row_bytes;
 
-    Floats sums[N][FLOAT_TILE_ROWS] = {};
+    Floats sums[N][ROWS] = {};
     const int64_t tail = task.columns % LANES, whole = task.columns - tail;
     for (int64_t c = 0; c < whole; c += LANES) {
-        UNROLL for (int line = 0; line < FLOAT_TILE_ROWS * LANES * F::BYTES; line += 64) {
-            __builtin_prefetch(ahead + c * FLOAT_TILE_ROWS * F::BYTES + line, 0, 2);
+        UNROLL for (int line = 0; line < ROWS * LANES * F::BYTES; line += 64) {
+            __builtin_prefetch(ahead + c * ROWS * F::BYTES + line, 0, 2);
         }
         Floats x[N];
         UNROLL for (int t = 0; t < N; t++) x[t] = load<Floats>(inputs[t] + c);
-        UNROLL for (int r = 0; r < FLOAT_TILE_ROWS; r++) {
+        UNROLL for (int r = 0; r < ROWS; r++) {
             const Floats weights = F::read(rows[r] + c * F::BYTES);
             UNROLL for (int t = 0; t < N; t++) sums[t][r] = fma(weights, x[t], sums[t][r]);
         }
     }
-    float results[N][FLOAT_TILE_ROWS];
+    float results[N][ROWS];
     UNROLL for (int t = 0; t < N; t++) {
-        UNROLL for (int r = 0; r < FLOAT_TILE_ROWS; r++) results[t][r] = sum_lanes(sums[t][r]);
+        UNROLL for (int r = 0; r < ROWS; r++) results[t][r] = sum_lanes(sums[t][r]);
     }
-    const int n_rows = min(FLOAT_TILE_ROWS, task.rows - first_row);
+    const int n_rows = min(ROWS, task.rows - first_row);
     NO_UNROLL for (int t = 0; t < N; t++) {
         NO_UNROLL for (int r = 0; r < n_rows; r++) {
             if (tail) {
@@ -72,17 +77,44 @@ void float_tile(const PanelTask& task, int first_row, int first_token) {
     }
 }
 
-template <class F, int N = FLOAT_TILE_TOKENS>
-void multiply_floats_from(const PanelTask& task, int token) {
-    for (; token + N <= task.tokens; token += N) {
-        for (int row = 0; row < task.rows; row += FLOAT_TILE_ROWS) float_tile<F, N>(task, row, token);
+template <class F, int N = MOST_FLOAT_TILE_TOKENS>
+INLINE void float_tiles(const PanelTask& task, int first_token, int tokens) {
+    constexpr int ROWS = N > FLOAT_TILE_TOKENS ? 2 : 4;
+    if (tokens == N) {
+        for (int row = 0; row < task.rows; row += ROWS) float_tile<F, N, ROWS>(task, row, first_token);
+    } else if constexpr (N > 1) {
+        float_tiles<F, N - 1>(task, first_token, tokens);
     }
-    if constexpr (N > 1) multiply_floats_from<F, N - 1>(task, token);
 }
 
 template <class F>
-constexpr ProductKernels float_kernels = {
-    [](const PanelTask& task) { multiply_floats_from<F>(task, 0); }, nullptr, nullptr, nullptr};
+void multiply_in_tiles(const PanelTask& task) {
+    const int most = task.tokens < CONVERT_FROM_TOKENS ? MOST_FLOAT_TILE_TOKENS : FLOAT_TILE_TOKENS;
+    for (int tiles = (task.tokens + most - 1) / most, token = 0; tiles; tiles--) {
+        const int tokens = (task.tokens - token) / tiles;
+        float_tiles<F>(task, token, tokens);
+        token += tokens;
+    }
+}
+
+template <class F>
+void multiply_float_panel(const PanelTask& task) {
+    if (F::BYTES == 4 || task.tokens < CONVERT_FROM_TOKENS) return multiply_in_tiles<F>(task);
+    PanelTask converted = task;
+    converted.weights = task.scratch;
+    converted.row_bytes = (task.columns / LANES + 1) * sizeof(Floats);
+    const int tail = task.columns % LANES, whole = task.columns - tail;
+    for (int r = 0; r < task.rows; r++) {
+        const uint8_t* row = task.weights + r * task.row_bytes;
+        float* out = reinterpret_cast<float*>(task.scratch + r * converted.row_bytes);
+        for (int c = 0; c < whole; c += LANES) store(out + c, F::read(row + c * F::BYTES));
+        if (tail) store(out + whole, read_tail<F>(row + whole * F::BYTES, tail));
+    }
+    multiply_in_tiles<F32>(converted);
+}
+
+template <class F>
+constexpr ProductKernels float_kernels = {multiply_float_panel<F>, nullptr, nullptr, nullptr};
 
 }  // namespace
 }  // namespace caravan

@@ -18,7 +18,7 @@ struct ActivationBlock {
     float scale;
     float sum;  // of the dequantised inputs, for formats whose weights have a minimum
     // Weights are multiplied as unsigned codes. A sum that starts from here has their offset
-    // taken out. The second is for formats with a scale for every 16 weights.
+    // taken out. The second is for formats that sum 16 weights at a time.
     int32_t corrections[2];
 };
 
@@ -38,11 +38,9 @@ struct PanelTask {
     uint8_t* scratch;   // of `panel_scratch_bytes`
 };
 
-// Room for a packed panel, and for a run of its columns with every weight expanded to a byte.
-constexpr int EXPANDED_COLUMNS = 1024;
-constexpr size_t EXPANDED_BYTES = 2 * PANEL_ROWS * EXPANDED_COLUMNS;
-static inline size_t panel_scratch_bytes(size_t row_bytes) {
-    return EXPANDED_BYTES + PANEL_ROWS * row_bytes;
+// Room for a panel of floats, or for a part of a quantised one both packed and expanded.
+static inline size_t panel_scratch_bytes(int64_t columns) {
+    return PANEL_ROWS * (columns + 16) * sizeof(float);
 }
 
 struct ProductKernels {
@@ -63,6 +61,7 @@ constexpr int MAX_HEAD_SIZE = 576;
 struct alignas(64) SoftmaxState {
     float max;  // of the scores, in powers of two
     float sum;  // of 2^(score - max); zero until a cell has been seen
+    float keep;  // within a page: the factor for what had been summed before it
 };
 static inline size_t softmax_state_bytes(int value_size) {
     return sizeof(SoftmaxState) + value_size * sizeof(float);
@@ -74,23 +73,24 @@ struct Query {
     SoftmaxState* state;
 };
 
-// Where one head's keys and values for a page lie.
-struct PageRows {
-    const int32_t* cells;  // for each slot
-    const uint8_t *keys, *values;  // of cell 0
+// The keys or the values of some heads.
+struct CacheView {
+    ggml::Type type;
+    int size;  // of a head
+    const uint8_t* data;
+    size_t cell_stride, head_stride;
 };
 
 struct PageTask {
-    ggml::Type key_type, value_type;
-    int key_size, value_size;
+    CacheView keys, values;
+    int heads;
     float scale;
-    float soft_cap;  // or zero
-    size_t key_stride, value_stride;  // from cell to cell
-    PageRows rows;
-    PageRows next_rows;  // to prefetch
-    const Query* queries;
-    int n_queries;
-    float* scratch;  // PAGE_SLOTS * (key_size + value_size)
+    float soft_cap;             // or zero
+    const int32_t* cells;       // for each slot
+    const int32_t* next_cells;  // of the page that comes next, to prefetch
+    const Query* queries;       // head by head
+    int head_queries;           // how many each head has
+    float* scratch;             // PAGE_SLOTS floats for each query, and for each dimension of a head
 };
 
 struct KernelSet {

@@ -25,11 +25,13 @@ double read_memory(const uint8_t* data, size_t bytes) {
 
 // A multiplication and an addition for each byte: one instruction with VNNI, and else two.
 double multiply_int8(int64_t turns) {
-    Words sums[INDEPENDENT_SUMS] = {}, factor = {};
+    Words sums[INDEPENDENT_SUMS] = {}, codes = {};
+    int8_t inputs[4] = {};
+    asm volatile("" : "+m"(inputs));
     for (int64_t turn = 0; turn < turns; turn++) {
         UNROLL for (Words& sum : sums) {
-            asm volatile("" : "+v"(factor));
-            sum = ByteDot<true>::add(sum, factor, factor);
+            asm volatile("" : "+v"(codes));
+            sum = add_dot(sum, codes, inputs);
         }
     }
     UNROLL for (Words sum : sums) asm volatile("" : : "v"(sum));

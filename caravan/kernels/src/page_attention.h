@@ -7,7 +7,7 @@
 
 #include <initializer_list>
 
-#include "packing.h"
+#include "formats.h"
 
 namespace caravan {
 namespace {
@@ -39,34 +39,34 @@ INLINE float* output_of(const SoftmaxState* state) {
     return reinterpret_cast<float*>(const_cast<SoftmaxState*>(state) + 1);
 }
 
-// The runs of slots that hold the set bits.
-struct Slots {
+struct Span {
     int begin, end;
-    explicit Slots(uint64_t bits)
-        : begin(__builtin_ctzll(bits) / SLOT_RUN * SLOT_RUN),
-          end(PAGE_SLOTS - __builtin_clzll(bits) / SLOT_RUN * SLOT_RUN) {}
 };
 
-INLINE uint64_t visible_to_any(const Query* queries, int count) {
+// The runs of slots that hold all that these queries see.
+INLINE Span seen_by(const Query* queries, int count) {
     uint64_t bits = 0;
     for (int n = 0; n < count; n++) bits |= queries[n].visible;
-    return bits;
+    return {__builtin_ctzll(bits) / SLOT_RUN * SLOT_RUN, PAGE_SLOTS - __builtin_clzll(bits) / SLOT_RUN * SLOT_RUN};
 }
 
-INLINE int row_bytes(ggml::Type type, int size) {
-    return type == ggml::Type::F16 ? 2 * size : size / Q8_0::WEIGHTS * Q8_0::BYTES;
+INLINE const uint8_t* row_of(const CacheView& view, int head, int32_t cell) {
+    return view.data + cell * view.cell_stride + head * view.head_stride;
 }
 
-INLINE void prefetch_row(const uint8_t* row, int bytes) {
+INLINE void prefetch_row(const CacheView& view, int head, int32_t cell) {
+    const uint8_t* row = row_of(view, head, cell);
+    const int bytes = view.type == ggml::Type::F16 ? 2 * view.size : view.size / Q8_0::WEIGHTS * Q8_0::BYTES;
     for (int line = 0; line < bytes; line += 64) __builtin_prefetch(row + line, 0, 2);
 }
 
-// Decodes a run of keys into `out[dimension][slot]`.
-INLINE void decode_f16_keys(const uint8_t* const* rows, int size, float* out) {
-    for (int d = 0; d < size; d += 8) {
+// Decodes eight keys into `out[dimension * stride + slot]`. No more are read at once, because a
+// cache's rows are often a multiple of 4 KB apart, and a set of the first-level cache holds eight.
+INLINE void decode_f16_keys(const uint8_t* const* rows, int size, float* out, int stride) {
+    for (int d = 0; d < size; d += 16, out += 16 * stride) {
         __m256i x[8], y[8];
-        UNROLL for (int i = 0; i < 8; i++) x[i] = load_pair(rows[i] + 2 * d, rows[i + 8] + 2 * d);
-        // Three perfect shuffles transpose eight rows of eight.
+        UNROLL for (int i = 0; i < 8; i++) x[i] = load<__m256i>(rows[i] + 2 * d);
+        // Three perfect shuffles transpose eight rows of eight, in each half of the vectors.
         UNROLL for (int round = 0; round < 3; round++) {
             UNROLL for (int i = 0; i < 4; i++) {
                 y[2 * i] = _mm256_unpacklo_epi16(x[i], x[i + 4]);
@@ -75,35 +75,29 @@ INLINE void decode_f16_keys(const uint8_t* const* rows, int size, float* out) {
             UNROLL for (int i = 0; i < 8; i++) x[i] = y[i];
         }
         UNROLL for (int i = 0; i < 8; i++) {
-            UNROLL for (int slot = 0; slot < SLOT_RUN; slot += LANES) {
-                store(out + (d + i) * PAGE_SLOTS + slot, load_f16(reinterpret_cast<uint16_t*>(&x[i]) + slot));
-            }
+            store(out + i * stride, _mm256_cvtph_ps(_mm256_castsi256_si128(x[i])));
+            store(out + (i + 8) * stride, _mm256_cvtph_ps(_mm256_extracti128_si256(x[i], 1)));
         }
     }
 }
 
-INLINE void decode_q8_keys(const uint8_t* const* rows, int size, float* out) {
-    static_assert(SLOT_RUN == PANEL_ROWS);
-    for (int d = 0, at = 0; d < size; d += Q8_0::WEIGHTS, at += Q8_0::BYTES) {
-        alignas(64) uint8_t panel[Q8_0::BYTES * PANEL_ROWS];
-        pack_block<Q8_0>([&](int r) { return rows[r] + at; }, panel);
-        for (int slot = 0; slot < SLOT_RUN; slot += LANES) {
-            const Block block{panel, slot};
-            const Floats scale = block.f16(0);
-            for (int word = 0; word < Q8_0::WEIGHTS; word += 4) {
-                UNROLL for (int i = 0; i < 4; i++) {
-                    const Ints codes = Ints(block.word(2 + word) << (24 - 8 * i)) >> 24;
-                    store(out + (d + word + i) * PAGE_SLOTS + slot, scale * to_floats(Words(codes)));
-                }
-            }
+// The same for LANES keys.
+INLINE void decode_q8_keys(const uint8_t* const* rows, int size, float* out, int stride) {
+    for (size_t d = 0, at = 0; d < size_t(size); d += Q8_0::WEIGHTS, at += Q8_0::BYTES) {
+        const RowsBlock<Q8_0> block{rows, at};
+        const Floats scale = from_f16(block.shorts(0));
+        UNROLL for (int word = 0; word < Q8_0::WEIGHTS; word += 4) {
+            const Words four = block.word(2 + word);
+            UNROLL for (int i = 0; i < 4; i++, out += stride) store(out, scale * to_floats(Words(Ints(four << (24 - 8 * i)) >> 24)));
         }
     }
 }
 
-INLINE void decode_value(ggml::Type type, const uint8_t* row, int size, float* out) {
-    if (type == ggml::Type::F16) {
+INLINE void decode_value(const CacheView& view, const uint8_t* row, float* out) {
+    const int size = view.size;
+    if (view.type == ggml::Type::F16) {
         for (int d = 0; d < size; d += HEAD_SIZE_UNIT) {
-            UNROLL for (int i = d; i < d + HEAD_SIZE_UNIT; i += LANES) store(out + i, load_f16(row + 2 * i));
+            UNROLL for (int i = 0; i < HEAD_SIZE_UNIT; i += LANES) store(out + d + i, load_f16(row + 2 * (d + i)));
         }
         return;
     }
@@ -115,40 +109,96 @@ INLINE void decode_value(ggml::Type type, const uint8_t* row, int size, float* o
     }
 }
 
-// For columns [begin, end): out[n] = keep[n] * out[n] + the sum over `steps` of a[n][i] * b[i].
-// Without `keep`, the sums start from zero. W vectors of columns are done at a time.
-template <int N, int W>
-INLINE void multiply(const float* const* a, Slots steps, const float* b, int b_stride, int begin,
-                     int end, const float* keep, float* const* out) {
-    for (; begin + W * LANES <= end; begin += W * LANES) {
-        Floats sums[N][W];
-        UNROLL for (int n = 0; n < N; n++) {
-            UNROLL for (int w = 0; w < W; w++) {
-                sums[n][w] = keep ? load<Floats>(out[n] + begin + w * LANES) * keep[n] : Floats{};
-            }
-        }
-        const float* row = b + steps.begin * b_stride + begin;
-        _Pragma("GCC unroll 2") for (int64_t i = steps.begin; i < steps.end; i++, row += b_stride) {
+// out[n][c] = keep[n] * out[n][c] + the sum over i of a[n][i] * b[i][c], in order of i.
+template <int N>
+struct SmallProduct {
+    const float* a[N];
+    float* out[N];
+    float keep[N];
+    const float* b;
+    int steps, b_stride;
+
+    // W vectors of columns at a time: as many as there is room for in the registers.
+    template <bool KEEPS, int W = LANES == 16 ? 4 : N == 1 ? 8 : N <= 3 ? 4 : 2>
+    INLINE void run(int begin, int end) const {
+        for (; begin + W * LANES <= end; begin += W * LANES) {
+            Floats sums[N][W];
             UNROLL for (int n = 0; n < N; n++) {
-                const Floats factor = splat(a[n][i]);
-                UNROLL for (int w = 0; w < W; w++) sums[n][w] = fma(factor, load<Floats>(row + w * LANES), sums[n][w]);
+                UNROLL for (int w = 0; w < W; w++) {
+                    sums[n][w] = KEEPS ? load<Floats>(out[n] + begin + w * LANES) * keep[n] : Floats{};
+                }
+            }
+            const float* row = b + begin;
+            for (int64_t i = 0; i < steps; i += 2) {
+                UNROLL for (int j = 0; j < 2; j++, row += b_stride) {
+                    UNROLL for (int n = 0; n < N; n++) {
+                        const Floats factor = splat(a[n][i + j]);
+                        UNROLL for (int w = 0; w < W; w++) sums[n][w] = fma(factor, load<Floats>(row + w * LANES), sums[n][w]);
+                    }
+                }
+            }
+            UNROLL for (int n = 0; n < N; n++) {
+                UNROLL for (int w = 0; w < W; w++) store(out[n] + begin + w * LANES, sums[n][w]);
             }
         }
-        UNROLL for (int n = 0; n < N; n++) {
-            UNROLL for (int w = 0; w < W; w++) store(out[n] + begin + w * LANES, sums[n][w]);
-        }
+        if constexpr (W * LANES > SLOT_RUN) run<KEEPS, W / 2>(begin, end);
     }
-    if constexpr (W * LANES > SLOT_RUN) multiply<N, W / 2>(a, steps, b, b_stride, begin, end, keep, out);
+};
+
+// Some of a head's queries, their rows of scores, and some of its slots, decoded.
+struct Tile {
+    const Query* queries;
+    int count;
+    float* scores;
+    const float* decoded;
+    Span slots;
+    int head_size;
+
+    void skip(int n) { queries += n, count -= n, scores += n * PAGE_SLOTS; }
+};
+
+template <int N = TILE_QUERIES>
+void score(Tile tile) {
+    for (; tile.count >= N; tile.skip(N)) {
+        SmallProduct<N> product;
+        UNROLL for (int n = 0; n < N; n++) {
+            product.a[n] = tile.queries[n].vector;
+            product.out[n] = tile.scores + n * PAGE_SLOTS + tile.slots.begin;
+        }
+        product.b = tile.decoded, product.steps = tile.head_size;
+        product.b_stride = tile.slots.end - tile.slots.begin;
+        product.template run<false>(0, product.b_stride);
+    }
+    if constexpr (N > 1) score<N - 1>(tile);
 }
 
-// Turns a query's dot products into weights. Returns the factor for what it had summed before.
-INLINE float softmax(const PageTask& task, const Query& query, Slots slots, float* scores) {
-    Floats largest = splat(query.state->max);
+template <int N = TILE_QUERIES>
+void add_values(Tile tile) {
+    for (; tile.count >= N; tile.skip(N)) {
+        SmallProduct<N> product;
+        UNROLL for (int n = 0; n < N; n++) {
+            SoftmaxState* state = tile.queries[n].state;
+            product.a[n] = tile.scores + n * PAGE_SLOTS + tile.slots.begin;
+            product.out[n] = output_of(state);
+            product.keep[n] = state->keep, state->keep = 1;
+        }
+        product.b = tile.decoded, product.b_stride = tile.head_size;
+        product.steps = tile.slots.end - tile.slots.begin;
+        product.template run<true>(0, tile.head_size);
+    }
+    if constexpr (N > 1) add_values<N - 1>(tile);
+}
+
+// Turns a query's dot products into weights.
+INLINE void softmax(const PageTask& task, const Query& query, Span slots, float* scores) {
+    SoftmaxState& state = *query.state;
+    const float scale = task.scale, cap = task.soft_cap;
+    const uint64_t visible = query.visible;
+    Floats largest = splat(state.max);
     for (int slot = slots.begin; slot < slots.end; slot += LANES) {
         Floats x = load<Floats>(scores + slot);
-        x = task.soft_cap ? tanh(x * (task.scale / task.soft_cap)) * (task.soft_cap * LOG2_E)
-                          : x * (task.scale * LOG2_E);
-        if (~query.visible) x = select(query.visible >> slot, x, splat(MINUS_INFINITY));
+        x = cap ? tanh(x * (scale / cap)) * (cap * LOG2_E) : x * (scale * LOG2_E);
+        if (~visible) x = select(visible >> slot, x, splat(MINUS_INFINITY));
         largest = max(largest, x);
         store(scores + slot, x);
     }
@@ -159,55 +209,55 @@ INLINE float softmax(const PageTask& task, const Query& query, Slots slots, floa
         sum += weights;
         store(scores + slot, weights);
     }
-    const float keep = power_of_two(query.state->max - top);
-    query.state->max = top;
-    query.state->sum = query.state->sum * keep + sum_lanes(sum);
-    return keep;
-}
-
-template <int N>
-void attend_tile(const PageTask& task, const Query* queries) {
-    // As many vectors as there is room for in the registers, and at most a page's.
-    constexpr int W = LANES == 16 ? 4 : N == 1 ? 8 : N <= 3 ? 4 : 2;
-    const float *keys = task.scratch, *values = keys + PAGE_SLOTS * task.key_size;
-    alignas(64) float scores[N][PAGE_SLOTS];
-    const float* vectors[N];
-    float *weights[N], *outputs[N], keep[N];
-    UNROLL for (int n = 0; n < N; n++) {
-        vectors[n] = queries[n].vector, weights[n] = scores[n], outputs[n] = output_of(queries[n].state);
-    }
-    const Slots slots(visible_to_any(queries, N));
-    Slots dimensions = slots;
-    dimensions.begin = 0, dimensions.end = task.key_size;
-    multiply<N, W>(vectors, dimensions, keys, PAGE_SLOTS, slots.begin, slots.end, nullptr, weights);
-    NO_UNROLL for (int n = 0; n < N; n++) keep[n] = softmax(task, queries[n], slots, scores[n]);
-    multiply<N, W>(weights, slots, values, task.value_size, 0, task.value_size, keep, outputs);
-}
-
-template <int N = TILE_QUERIES>
-INLINE void attend_tiles(const PageTask& task, int first) {
-    for (; first + N <= task.n_queries; first += N) attend_tile<N>(task, task.queries + first);
-    if constexpr (N > 1) attend_tiles<N - 1>(task, first);
+    state.keep = top == state.max ? 1 : power_of_two(state.max - top);
+    state.max = top;
+    state.sum = state.sum * state.keep + sum_lanes(sum);
 }
 
 void attend(const PageTask& task) {
-    float *keys = task.scratch, *values = keys + PAGE_SLOTS * task.key_size;
-    const Slots slots(visible_to_any(task.queries, task.n_queries));
-    const int key_bytes = row_bytes(task.key_type, task.key_size);
-    const int value_bytes = row_bytes(task.value_type, task.value_size);
-    for (int run = slots.begin; run < slots.end; run += SLOT_RUN) {
-        const uint8_t* rows[SLOT_RUN];
-        for (int i = 0; i < SLOT_RUN; i++) rows[i] = task.rows.keys + task.rows.cells[run + i] * task.key_stride;
-        if (task.key_type == ggml::Type::F16) decode_f16_keys(rows, task.key_size, keys + run);
-        else decode_q8_keys(rows, task.key_size, keys + run);
-        for (int slot = run; slot < run + SLOT_RUN; slot++) {
-            const PageRows& next = task.next_rows;
-            prefetch_row(next.keys + next.cells[slot] * task.key_stride, key_bytes);
-            prefetch_row(next.values + next.cells[slot] * task.value_stride, value_bytes);
-            decode_value(task.value_type, task.rows.values + task.rows.cells[slot] * task.value_stride, task.value_size, values + slot * task.value_size);
+    const int n_queries = task.heads * task.head_queries;
+    float *const scores = task.scratch, *const decoded = scores + n_queries * PAGE_SLOTS;
+    const Span seen = seen_by(task.queries, task.head_queries);
+    // With few queries, memory is the limit: so read a few cells at a time, across all their heads.
+    const int stretch = task.head_queries > 2 * TILE_QUERIES ? PAGE_SLOTS : SLOT_RUN;
+
+    // Calls `visit(tile, head, ahead)`. `ahead(slot)` prefetches what is read a stretch later.
+    const auto sweep = [&](const CacheView& view, const CacheView& next_view, const int32_t* next_cells, auto visit) {
+        for (int begin = seen.begin; begin < seen.end; begin += stretch) {
+            const Span slots{begin, min(begin + stretch, seen.end)};
+            const bool is_last = slots.end == seen.end;
+            const CacheView ahead_view = is_last ? next_view : view;
+            const int32_t* ahead_cells = (is_last ? next_cells : task.cells + slots.end) - begin;
+            for (int head = 0; head < task.heads; head++) {
+                const int first = head * task.head_queries;
+                visit(Tile{task.queries + first, task.head_queries, scores + first * PAGE_SLOTS, decoded, slots, view.size},
+                      head, [&](int slot) { prefetch_row(ahead_view, head, ahead_cells[slot]); });
+            }
         }
-    }
-    attend_tiles(task, 0);
+    };
+
+    sweep(task.keys, task.values, task.cells + seen.begin, [&](const Tile& tile, int head, auto ahead) {
+        const int stride = tile.slots.end - tile.slots.begin;
+        const bool is_f16 = task.keys.type == ggml::Type::F16;
+        const int count = is_f16 ? 8 : LANES;
+        for (int slot = tile.slots.begin; slot < tile.slots.end; slot += count) {
+            const uint8_t* rows[LANES];
+            for (int i = 0; i < count; i++) rows[i] = row_of(task.keys, head, task.cells[slot + i]), ahead(slot + i);
+            float* out = decoded + (slot - tile.slots.begin);
+            if (is_f16) decode_f16_keys(rows, tile.head_size, out, stride);
+            else decode_q8_keys(rows, tile.head_size, out, stride);
+        }
+        score(tile);
+    });
+    for (int n = 0; n < n_queries; n++) softmax(task, task.queries[n], seen, scores + n * PAGE_SLOTS);
+    sweep(task.values, task.keys, task.next_cells, [&](const Tile& tile, int head, auto ahead) {
+        float* out = decoded;
+        for (int slot = tile.slots.begin; slot < tile.slots.end; slot++, out += tile.head_size) {
+            ahead(slot);
+            decode_value(task.values, row_of(task.values, head, task.cells[slot]), out);
+        }
+        add_values(tile);
+    });
 }
 
 void merge(SoftmaxState* into, const SoftmaxState* later, int size) {

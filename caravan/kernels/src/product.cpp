@@ -26,9 +26,8 @@ struct Workspace {
         : queue(arena, threads, thread) {
         const Tensor& weights = *op.src[0];
         const int64_t tokens = op.rows(), blocks = weights.ne[0] / ActivationBlock::SIZE;
-        const bool quantised = kernels.quantise;
-        activations = arena.take<ActivationBlock>(quantised ? tokens * blocks : 0);
-        scratch = arena.take_own<uint8_t>(quantised ? panel_scratch_bytes(weights.nb[1]) : 0, threads, thread);
+        activations = arena.take<ActivationBlock>(kernels.quantise ? tokens * blocks : 0);
+        scratch = arena.take_own<uint8_t>(panel_scratch_bytes(weights.ne[0]), threads, thread);
         const int64_t most = op.op == ggml::Op::MUL_MAT ? op.ne[2] * op.ne[3] : weights.ne[2];
         matrices = arena.take_own<Matrix>(most, threads, thread);
         inputs = arena.take_own<const float*>(tokens, threads, thread);

@@ -4,177 +4,183 @@
 // their row. So a result does not depend on the tile, the thread or the path that computes it.
 #pragma once
 
-#include "packing.h"
+#include "activations.h"
+#include "formats.h"
 
 namespace caravan {
 namespace {
 
-constexpr int PREFETCH_BYTES = 3072;
-// From this many tokens on, decoding the weights once costs less than decoding them in every tile.
-constexpr int EXPAND_FROM_TOKENS = 3 * TILE_TOKENS;
-
-INLINE __m256i magnitude_bits(__m256 x) {
-    return _mm256_and_si256(_mm256_castps_si256(x), _mm256_set1_epi32(0x7FFFFFFF));
-}
-
-template <int GROUP, int OFFSET, bool NARROW>
-void quantise(const float* inputs, int blocks, ActivationBlock* out, int stride) {
-    for (; blocks--; inputs += ActivationBlock::SIZE, out += stride) {
-        // Magnitudes are compared as integers, so that a NaN wins and reaches the result.
-        __m256 x[4];
-        __m256i largest = _mm256_setzero_si256();
-        UNROLL for (int i = 0; i < 4; i++) {
-            x[i] = _mm256_loadu_ps(inputs + 8 * i);
-            largest = _mm256_max_epi32(largest, magnitude_bits(x[i]));
-            // Without VNNI, two products with full eight-bit codes are added in 16 bits. That
-            // cannot saturate if the sum of the two inputs is within the range of one.
-            if (!NARROW && !HAS_VNNI) {
-                largest = _mm256_max_epi32(largest, magnitude_bits(x[i] + _mm256_movehdup_ps(x[i]) * _mm256_setr_ps(1, 0, 1, 0, 1, 0, 1, 0)));
-            }
-        }
-        largest = _mm256_max_epi32(largest, _mm256_permute2x128_si256(largest, largest, 1));
-        largest = _mm256_max_epi32(largest, _mm256_shuffle_epi32(largest, 0x4E));
-        largest = _mm256_max_epi32(largest, _mm256_shuffle_epi32(largest, 0xB1));
-        const float top = _mm256_cvtss_f32(_mm256_castsi256_ps(largest));
-        const float inverse = top > 1e-30f ? 127 / top : 0;
-
-        __m256i whole[4];
-        UNROLL for (int i = 0; i < 4; i++) whole[i] = _mm256_cvtps_epi32(x[i] * inverse);
-        const __m256i bytes = _mm256_packs_epi16(_mm256_packs_epi32(whole[0], whole[1]),
-                                                 _mm256_packs_epi32(whole[2], whole[3]));
-        const __m256i codes = _mm256_permutevar8x32_epi32(bytes, _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7));
-        store(out->codes, codes);
-
-        // Each half of `sums` covers 16 codes, in the two 16-bit sums that ByteDot keeps.
-        __m256i sums = _mm256_maddubs_epi16(_mm256_set1_epi8(1), codes);
-        sums = _mm256_add_epi16(sums, _mm256_shuffle_epi32(sums, 0x4E));
-        sums = _mm256_add_epi16(sums, _mm256_shuffle_epi32(sums, 0xB1));
-        if (GROUP == 32) sums = _mm256_add_epi16(sums, _mm256_permute2x128_si256(sums, sums, 1));
-        const __m256i corrections = ByteDot<NARROW>::IN_HALVES
-                                        ? _mm256_mullo_epi16(sums, _mm256_set1_epi16(-OFFSET))
-                                        : _mm256_madd_epi16(sums, _mm256_set1_epi16(-OFFSET));
-        out->corrections[0] = _mm256_extract_epi32(corrections, 0);
-        out->corrections[1] = _mm256_extract_epi32(corrections, 4);
-        out->scale = top / 127;
-        out->sum = out->scale * _mm256_extract_epi32(_mm256_madd_epi16(sums, _mm256_set1_epi16(1)), 0);
-    }
-}
-
-// Adds a group of ROW_VECTORS vectors of rows, times N tokens, to `totals`.
-template <class F, int N, int ROW_VECTORS, int GROUPS>
-INLINE void add_group(Block block, int group, int part, const Floats (*scale)[GROUPS],
-                      const Floats (*min)[GROUPS], const ActivationBlock* inputs, float* totals) {
-    using Dot = ByteDot<F::NARROW>;
-    Words sums[N][ROW_VECTORS];
-    UNROLL for (int t = 0; t < N; t++) {
-        UNROLL for (int v = 0; v < ROW_VECTORS; v++) {
-            sums[t][v] = F::OFFSET ? splat_word(&inputs[t].corrections[part]) : Words{};
-        }
-    }
-    UNROLL for (int step = 0; step < F::GROUP / 4; step++) {
-        // The two halves of a byte come one after the other, so that it is loaded once.
-        const int j = F::GROUP == 32 ? step / 2 + step % 2 * 4 : step;
-        Words codes[ROW_VECTORS];
-        UNROLL for (int v = 0; v < ROW_VECTORS; v++) {
-            codes[v] = F::codes({block.panel, block.first_row + v * LANES}, group, j);
-        }
-        UNROLL for (int t = 0; t < N; t++) {
-            const Words four = splat_word(inputs[t].codes + part * F::GROUP + 4 * j);
-            UNROLL for (int v = 0; v < ROW_VECTORS; v++) sums[t][v] = Dot::add(sums[t][v], codes[v], four);
-        }
-    }
-    UNROLL for (int t = 0; t < N; t++) {
-        UNROLL for (int v = 0; v < ROW_VECTORS; v++) {
-            float* at = totals + t * PANEL_ROWS + block.first_row + v * LANES;
-            Floats total = fma(Dot::total(sums[t][v]), scale[v][group] * inputs[t].scale, load<Floats>(at));
-            if (F::HAS_MIN) total = fma(-min[v][group], splat(inputs[t].sum), total);
-            store(at, total);
-        }
-    }
-}
-
-// Adds `columns` columns of a panel, times N tokens, to `totals`, which has a row for each token.
-// A token's activation blocks are `stride` apart.
-template <class F, int N>
-void tile(const uint8_t* panel, int columns, const ActivationBlock* inputs, int stride, float* totals) {
-    constexpr int GROUPS = F::WEIGHTS / F::GROUP, PARTS = ActivationBlock::SIZE / F::GROUP;
-    constexpr int ROW_VECTORS = PANEL_ROWS / LANES, BLOCK_BYTES = F::BYTES * PANEL_ROWS;
-    constexpr int STEPS = GROUPS / PARTS, STEP_BYTES = BLOCK_BYTES / STEPS;
-    for (; columns > 0; columns -= F::WEIGHTS, panel += BLOCK_BYTES) {
-        Floats scale[ROW_VECTORS][GROUPS], min[ROW_VECTORS][GROUPS];
-        UNROLL for (int v = 0; v < ROW_VECTORS; v++) F::scales({panel, v * LANES}, scale[v], min[v]);
-        NO_UNROLL for (unsigned step = 0; step < STEPS; step++, inputs += stride) {
-            UNROLL for (int line = 0; line < STEP_BYTES; line += 64) {
-                __builtin_prefetch(panel + PREFETCH_BYTES + step * STEP_BYTES + line);
-            }
-            UNROLL for (int part = 0; part < PARTS; part++) {
-                add_group<F, N, ROW_VECTORS>({panel, 0}, step * PARTS + part, part, scale, min, inputs, totals);
-            }
-        }
-    }
-}
-
+constexpr int ROW_VECTORS = PANEL_ROWS / LANES;
+constexpr int STEP = ActivationBlock::SIZE;  // columns
 // The most tokens whose sums fit in the registers.
 constexpr int REGISTER_TOKENS = REGISTERS / 4;
+// From this many tokens on, decoding the weights once costs less than decoding them in every tile.
+constexpr int EXPAND_FROM_TOKENS = 3 * REGISTER_TOKENS;
+// Several tiles go over this many columns before any goes on, so that those stay in the cache.
+constexpr int RUN_COLUMNS = 1024;
+constexpr int PASS_TOKENS = 256;
+constexpr int PREFETCH_BYTES = 3072;
 
-template <class F, int N = REGISTER_TOKENS>
-INLINE void tile_of(int tokens, const uint8_t* panel, int columns, const ActivationBlock* inputs, int stride, float* totals) {
-    if (tokens == N) return tile<F, N>(panel, columns, inputs, stride, totals);
-    if constexpr (N > 1) tile_of<F, N - 1>(tokens, panel, columns, inputs, stride, totals);
+struct TileTask {
+    const uint8_t* panel;
+    int columns;
+    const ActivationBlock* inputs;
+    int stride;            // from one of a token's blocks to the next
+    float* totals;         // a row for each token, which is added to
+    const uint8_t* ahead;  // weights that will be needed later
+    int ahead_bytes;       // to prefetch for each step
+};
+
+INLINE void prefetch(const uint8_t*& ahead, int bytes) {
+    for (int line = 0; line < bytes; line += 64) __builtin_prefetch(ahead + line, 0, 2);
+    ahead += bytes;
+}
+
+// Adds V blocks of rows, times N tokens, to `totals`.
+template <class F, int N, int V, class Block>
+INLINE void add_blocks(const Block (&blocks)[V], TileTask& task, Floats (&totals)[N][V]) {
+    constexpr int GROUPS = F::WEIGHTS / F::GROUP, PARTS = STEP / SUM_WEIGHTS<F>, WORDS = SUM_WEIGHTS<F> / 4;
+    Floats scale[V][GROUPS], min[V][GROUPS];
+    UNROLL for (int v = 0; v < V; v++) F::scales(blocks[v], scale[v], min[v]);
+    UNROLL for (int turn = 0; turn < F::WEIGHTS / STEP * PARTS; turn++) {
+        const int step = turn / PARTS, part = turn % PARTS, group = F::GROUP == STEP ? step : turn;
+        const ActivationBlock* inputs = task.inputs;
+        if (part == PARTS - 1) task.inputs += task.stride, prefetch(task.ahead, task.ahead_bytes);
+        Words sums[N][V];
+        UNROLL for (int t = 0; t < N; t++) {
+            UNROLL for (Words& sum : sums[t]) sum = F::OFFSET ? splat_word(&inputs[t].corrections[part]) : Words{};
+        }
+        UNROLL for (int i = 0; i < WORDS; i++) {
+            // The two halves of a byte come one after the other, so that it is loaded once.
+            const int j = WORDS == 8 && F::WEIGHTS == STEP ? i / 2 + i % 2 * 4 : part * WORDS + i;
+            Words codes[V];
+            UNROLL for (int v = 0; v < V; v++) codes[v] = F::codes(blocks[v], step, j);
+            UNROLL for (int t = 0; t < N; t++) {
+                UNROLL for (int v = 0; v < V; v++) sums[t][v] = add_dot(sums[t][v], codes[v], inputs[t].codes + 4 * j);
+            }
+        }
+        UNROLL for (int t = 0; t < N; t++) {
+            UNROLL for (int v = 0; v < V; v++) {
+                Floats& total = totals[t][v];
+                total = fma(dot_total(sums[t][v]), scale[v][group] * inputs[t].scale, total);
+                if (F::HAS_MIN) total = fma(-min[v][group], splat(inputs[t].sum), total);
+            }
+        }
+        if (F::WEIGHTS > STEP) Block::end_step();
+    }
+}
+
+// What a step of a whole panel takes up.
+template <class F>
+constexpr int STEP_BYTES = F::BYTES * PANEL_ROWS * STEP / F::WEIGHTS;
+
+template <class F, int N, bool EXPANDED = false>
+__attribute__((noinline)) void tile(TileTask task) {
+    if (!EXPANDED) task.ahead_bytes = STEP_BYTES<F>;
+    Floats totals[N][ROW_VECTORS];
+    UNROLL for (int i = 0; i < N * ROW_VECTORS; i++) totals[i / ROW_VECTORS][i % ROW_VECTORS] = load<Floats>(task.totals + i * LANES);
+    for (; task.columns > 0; task.columns -= F::WEIGHTS, task.panel += F::BYTES * PANEL_ROWS) {
+        PackedBlock blocks[ROW_VECTORS];
+        UNROLL for (int v = 0; v < ROW_VECTORS; v++) blocks[v] = {task.panel, v * LANES};
+        add_blocks<F>(blocks, task, totals);
+    }
+    UNROLL for (int i = 0; i < N * ROW_VECTORS; i++) store(task.totals + i * LANES, totals[i / ROW_VECTORS][i % ROW_VECTORS]);
+}
+
+template <class F, bool EXPANDED, int N = REGISTER_TOKENS>
+INLINE void tile_of(int tokens, const TileTask& task) {
+    if (tokens == N) return tile<F, N, EXPANDED>(task);
+    if constexpr (N > 1) tile_of<F, EXPANDED, N - 1>(tokens, task);
+}
+
+// One token, times rows that are not packed.
+template <class F>
+void multiply_rows(const PanelTask& panel, float* out) {
+    const PanelRows rows(panel.weights, panel.row_bytes, panel.rows);
+    // Many short streams defeat the hardware's prefetcher, so the next rows are fetched in order.
+    const uint8_t* ahead = panel.weights + LANES * panel.row_bytes;
+    NO_UNROLL for (int row = 0; row < PANEL_ROWS; row += LANES) {
+        TileTask task{nullptr, panel.columns, panel.activations, 1, out, ahead + row * panel.row_bytes, STEP_BYTES<F> / ROW_VECTORS};
+        Floats totals[1][1] = {};
+        for (size_t begin = 0; task.columns > 0; task.columns -= F::WEIGHTS, begin += F::BYTES) {
+            const RowsBlock<F> blocks[] = {{rows.starts + row, begin}};
+            add_blocks<F>(blocks, task, totals);
+        }
+        store(out + row, totals[0][0]);
+    }
 }
 
 template <class F>
-void expand(const uint8_t* panel, int columns, uint8_t* out) {
+void expand(const uint8_t* panel, int columns, uint8_t* __restrict out) {
     using E = ExpandedFrom<F>;
-    constexpr int GROUPS = F::WEIGHTS / F::GROUP, PARTS = E::WEIGHTS / F::GROUP;
-    for (; columns > 0; columns -= F::WEIGHTS, panel += F::BYTES * PANEL_ROWS) {
+    constexpr int GROUPS = F::WEIGHTS / F::GROUP, STEPS = F::WEIGHTS / STEP, PARTS = STEP / F::GROUP;
+    for (; columns > 0; columns -= F::WEIGHTS, panel += F::BYTES * PANEL_ROWS, out += STEPS * STEP_BYTES<E>) {
         NO_UNROLL for (int row = 0; row < PANEL_ROWS; row += LANES) {
+            const PackedBlock block{panel, row};
             Floats scale[GROUPS], min[GROUPS];
-            F::scales({panel, row}, scale, min);
-            NO_UNROLL for (unsigned group = 0; group < GROUPS; group++) {
-                const int part = group % PARTS;
-                uint8_t* block = out + group / PARTS * E::BYTES * PANEL_ROWS + 4 * row;
-                UNROLL for (int j = 0; j < F::GROUP / 4; j++) {
-                    store(block + (part * F::GROUP + 4 * j) * PANEL_ROWS, F::codes({panel, row}, group, j));
-                }
-                store(block + (E::SCALES_AT + 4 * part) * PANEL_ROWS, scale[group]);
-                if (F::HAS_MIN) store(block + E::MIN_AT * PANEL_ROWS, min[group]);
+            F::scales(block, scale, min);
+            UNROLL for (int step = 0; step < STEPS; step++) {
+                const auto put = [&](int at, auto x) { store(out + step * STEP_BYTES<E> + block.offset(at, 4, row), x); };
+                UNROLL for (int j = 0; j < STEP / 4; j++) put(4 * j, F::codes(block, step, j));
+                UNROLL for (int part = 0; part < PARTS; part++) put(E::SCALES_AT + 4 * part, scale[step * PARTS + part]);
+                if (F::HAS_MIN) put(E::MIN_AT, min[step]);
+                block.end_step();
             }
         }
-        out += F::WEIGHTS / E::WEIGHTS * E::BYTES * PANEL_ROWS;
+    }
+}
+
+// Adds some columns of the panel, times tokens [first, end), to `totals`.
+template <class F>
+INLINE void multiply_run(const PanelTask& task, const PanelRows& rows, int column, int columns, int first, int end, float* totals) {
+    const size_t begin = column / F::WEIGHTS * F::BYTES, row_bytes = columns / F::WEIGHTS * F::BYTES;
+    uint8_t *const expanded = task.scratch, *const packed = expanded + columns / STEP * STEP_BYTES<ExpandedFrom<F>>;
+    TileTask part{task.weights + begin * PANEL_ROWS, columns, nullptr, 0, totals, nullptr, 0};
+    part.ahead = part.panel + PANEL_ROWS * (task.packed ? row_bytes : task.row_bytes);
+    if (!task.packed) pack_blocks<F>(rows, begin, begin + row_bytes, packed), part.panel = packed;
+    // The long blocks of the K formats take too much code to have a tile for each number of tokens.
+    const bool expands = F::WEIGHTS > STEP || end - first >= EXPAND_FROM_TOKENS;
+    if (expands) expand<F>(part.panel, columns, expanded), part.panel = expanded;
+
+    // Tiles of expanded weights take turns to prefetch.
+    const int tiles = (end - first + REGISTER_TOKENS - 1) / REGISTER_TOKENS;
+    const int share = (STEP_BYTES<F> + 64 * tiles - 1) / (64 * tiles) * 64;
+    for (int token = first, left = STEP_BYTES<F>; token < end; token += REGISTER_TOKENS, part.totals += REGISTER_TOKENS * PANEL_ROWS) {
+        const int base = token - token % TILE_TOKENS, tokens = min(REGISTER_TOKENS, end - token);
+        part.stride = min(TILE_TOKENS, task.tokens - base);
+        part.inputs = task.activations + int64_t{base} * (task.columns / STEP) + column / STEP * part.stride + (token - base);
+        if (expands) {
+            left -= part.ahead_bytes = min(share, left);
+            tile_of<ExpandedFrom<F>, true>(tokens, part);
+            part.ahead += columns / STEP * part.ahead_bytes;
+        } else if constexpr (F::WEIGHTS == STEP) {
+            tile_of<F, false>(tokens, part);
+        }
+    }
+}
+
+template <class F>
+void multiply_pass(const PanelTask& task, int first, int end, float* totals) {
+    if (task.tokens == 1 && !task.packed) return multiply_rows<F>(task, totals);
+    std::memset(totals, 0, (end - first) * PANEL_ROWS * sizeof(float));
+    if (task.packed && task.tokens <= (F::WEIGHTS == STEP ? REGISTER_TOKENS : 1)) {
+        const TileTask whole{task.weights, task.columns, task.activations, task.tokens, totals, task.weights + PREFETCH_BYTES, 0};
+        return tile_of<F, false, F::WEIGHTS == STEP ? REGISTER_TOKENS : 1>(task.tokens, whole);
+    }
+    // With few tokens, short runs spread the reads from memory evenly over the arithmetic.
+    const int run = task.tokens < EXPAND_FROM_TOKENS ? 256 : RUN_COLUMNS;
+    const PanelRows rows(task.weights, task.row_bytes, task.rows);
+    for (int column = 0; column < task.columns; column += run) {
+        multiply_run<F>(task, rows, column, min(run, task.columns - column), first, end, totals);
     }
 }
 
 template <class F>
 void multiply_quantised(const PanelTask& task) {
-    const int blocks = task.columns / ActivationBlock::SIZE;
-    const bool expands = task.tokens >= EXPAND_FROM_TOKENS;
-    uint8_t *expanded = task.scratch, *packed = task.scratch + EXPANDED_BYTES;
-    constexpr int PASS_TOKENS = 128;
     alignas(64) float totals[PASS_TOKENS][PANEL_ROWS];
     for (int first = 0; first < task.tokens; first += PASS_TOKENS) {
         const int end = min(first + PASS_TOKENS, task.tokens);
-        std::memset(totals, 0, (end - first) * sizeof totals[0]);
-        const int run = task.packed && task.tokens <= REGISTER_TOKENS ? task.columns : expands ? EXPANDED_COLUMNS : 256;
-        for (int column = 0; column < task.columns; column += run) {
-            const int columns = min(run, task.columns - column);
-            const size_t begin = column / F::WEIGHTS * F::BYTES;
-            const uint8_t* panel = task.packed ? task.weights + begin * PANEL_ROWS : packed;
-            if (!task.packed) {
-                pack_blocks<F>(task.weights, task.row_bytes, task.rows, begin, begin + columns / F::WEIGHTS * F::BYTES, packed);
-            }
-            if (expands) expand<F>(panel, columns, expanded);
-            for (int t = first; t < end; t += REGISTER_TOKENS) {
-                const int base = t - t % TILE_TOKENS, stride = min(TILE_TOKENS, task.tokens - base);
-                const ActivationBlock* inputs = task.activations + int64_t{base} * blocks + column / ActivationBlock::SIZE * stride + (t - base);
-                const int tokens = min(REGISTER_TOKENS, end - t);
-                if (expands && tokens == REGISTER_TOKENS) {
-                    tile<ExpandedFrom<F>, REGISTER_TOKENS>(expanded, columns, inputs, stride, totals[t - first]);
-                } else {
-                    tile_of<F>(tokens, panel, columns, inputs, stride, totals[t - first]);
-                }
-            }
-        }
+        multiply_pass<F>(task, first, end, totals[0]);
         for (int t = first; t < end; t++) {
             float* out = task.outputs[t] + task.first_row;
             if (task.rows == PANEL_ROWS) std::memcpy(out, totals[t - first], sizeof totals[0]);
@@ -184,8 +190,7 @@ void multiply_quantised(const PanelTask& task) {
 }
 
 template <class F>
-constexpr ProductKernels quantised_kernels = {
-    multiply_quantised<F>, quantise<F::GROUP, F::OFFSET, F::NARROW>, pack<F>, unpack<F>};
+constexpr ProductKernels quantised_kernels = {multiply_quantised<F>, quantise<SUM_WEIGHTS<F>, F::OFFSET>, pack<F>, unpack<F>};
 
 }  // namespace
 }  // namespace caravan

@@ -31,6 +31,12 @@ INLINE Raw widen_signed_bytes(const void* at) {
     return _mm512_cvtepi8_epi32(_mm_loadu_si128(static_cast<const __m128i*>(at)));
 }
 using Halves = __m256i;
+// 16 bytes from each of rows 0, 4, 8 and so on.
+INLINE Raw load_quarters(const uint8_t* const* rows, size_t at) {
+    const auto quarter = [&](int row) { return _mm_loadu_si128(reinterpret_cast<const __m128i*>(rows[row] + at)); };
+    const Raw half = _mm512_inserti32x4(_mm512_zextsi128_si512(quarter(0)), quarter(4), 1);
+    return _mm512_inserti32x4(_mm512_inserti32x4(half, quarter(8), 2), quarter(12), 3);
+}
 INLINE Raw repeat(__m128i table) { return _mm512_broadcast_i32x4(table); }
 INLINE __m256 fold_sum(Floats x) { return _mm512_castps512_ps256(x) + _mm512_extractf32x8_ps(x, 1); }
 INLINE __m256 fold_max(Floats x) {
@@ -40,7 +46,6 @@ INLINE __m256 fold_max(Floats x) {
 INLINE Floats select(uint64_t bits, Floats x, Floats other) {
     return _mm512_mask_blend_ps(static_cast<__mmask16>(bits), other, x);
 }
-INLINE Raw vnni(Raw sum, Raw a, Raw b) { return _mm512_dpbusd_epi32(sum, a, b); }
 
 #else
 
@@ -56,6 +61,9 @@ INLINE Raw widen_signed_bytes(const void* at) {
     return _mm256_cvtepi8_epi32(_mm_loadl_epi64(static_cast<const __m128i*>(at)));
 }
 using Halves = __m128i;
+INLINE Raw load_quarters(const uint8_t* const* rows, size_t at) {
+    return _mm256_loadu2_m128i(reinterpret_cast<const __m128i*>(rows[4] + at), reinterpret_cast<const __m128i*>(rows[0] + at));
+}
 INLINE Raw repeat(__m128i table) { return _mm256_broadcastsi128_si256(table); }
 INLINE __m256 fold_sum(Floats x) { return x; }
 INLINE __m256 fold_max(Floats x) { return x; }
@@ -66,7 +74,6 @@ INLINE Floats select(uint64_t bits, Floats x, Floats other) {
 }
 #if defined(__AVXVNNI__)
 constexpr bool HAS_VNNI = true;
-INLINE Raw vnni(Raw sum, Raw a, Raw b) { return _mm256_dpbusd_avx_epi32(sum, a, b); }
 #else
 constexpr bool HAS_VNNI = false;
 #endif
@@ -75,6 +82,7 @@ constexpr bool HAS_VNNI = false;
 
 // From here on, nothing depends on the width. Arithmetic uses the compiler's vector operators.
 typedef uint32_t Words __attribute__((vector_size(4 * LANES)));
+typedef uint16_t Shorts __attribute__((vector_size(2 * LANES)));
 typedef int32_t Ints __attribute__((vector_size(4 * LANES)));
 
 template <class T>
@@ -88,14 +96,16 @@ INLINE void store(void* at, T value) {
     std::memcpy(at, &value, sizeof value);
 }
 
-INLINE int min(int a, int b) { return a < b ? a : b; }
+constexpr int min(int a, int b) { return a < b ? a : b; }
 INLINE Floats splat(float x) { return SIMD(set1_ps)(x); }
-INLINE Words splat_word(const void* at) { return Words(SIMD(set1_epi32)(load<int32_t>(at))); }
+// As a float, because AMD's cores spend an arithmetic slot on broadcasting an integer.
+INLINE Words splat_word(const void* at) { return Words(splat(load<float>(at))); }
 INLINE Floats fma(Floats a, Floats b, Floats c) { return SIMD(fmadd_ps)(a, b, c); }
 INLINE Floats max(Floats a, Floats b) { return SIMD(max_ps)(a, b); }
 INLINE Floats to_floats(Words x) { return SIMD(cvtepi32_ps)(Raw(x)); }
-INLINE Floats load_f16(const void* at) { return SIMD(cvtph_ps)(load<Halves>(at)); }
-INLINE Words widen_halves(const void* at) { return Words(SIMD(cvtepu16_epi32)(load<Halves>(at))); }
+INLINE Floats from_f16(Shorts x) { return SIMD(cvtph_ps)(Halves(x)); }
+INLINE Floats load_f16(const void* at) { return from_f16(load<Shorts>(at)); }
+INLINE Words widen(Shorts x) { return Words(SIMD(cvtepu16_epi32)(Halves(x))); }
 // Replaces each byte, which is below 16, by that entry of the table.
 INLINE Words look_up(__m128i table, Words x) {
     return Words(SIMD(shuffle_epi8)(repeat(table), Raw(x)));
@@ -114,35 +124,25 @@ INLINE float max_lanes(Floats x) {
     return _mm_cvtss_f32(_mm_max_ps(four, _mm_movehdup_ps(four)));
 }
 
-// Keeps a running sum in one register. Left alone, GCC reorders integer additions into a tree,
-// whose terms do not fit in the registers.
-INLINE void pin([[maybe_unused]] Words& sum) { asm("" : "+v"(sum)); }
-
-// Dot products of unsigned bytes with signed bytes, four to a lane.
+// In each lane, adds the dot product of four unsigned bytes with the four signed bytes at `inputs`.
 //
-// Without VNNI, bytes multiply into 16-bit sums of two. If `NARROW`, the caller knows that the
-// final sums fit in 16 bits too, so they are widened once, by `total`. They may wrap on the way.
-template <bool NARROW>
-struct ByteDot {
-    static constexpr bool IN_HALVES = NARROW && !HAS_VNNI;
-
-    static INLINE Words add(Words sum, Words codes, Words inputs) {
-#if defined(__AVX512VNNI__) || defined(__AVXVNNI__)
-        sum = Words(vnni(Raw(sum), Raw(codes), Raw(inputs)));
+// Without VNNI, a lane holds two 16-bit sums, which `dot_total` adds. They may wrap on the way, but
+// must end within 16 bits. So must each pair of products, which saturates.
+INLINE Words add_dot(Words sum, Words codes, const int8_t* inputs) {
+#if defined(__AVX512VNNI__)
+    // GCC would not fold the broadcast into the instruction.
+    asm("vpdpbusd %2%{1to16%}, %1, %0" : "+v"(sum) : "v"(codes), "m"(*reinterpret_cast<const int8_t(*)[4]>(inputs)));
+#elif defined(__AVXVNNI__)
+    sum = Words(_mm256_dpbusd_avx_epi32(Raw(sum), Raw(codes), Raw(splat_word(inputs))));
 #else
-        const Raw pairs = SIMD(maddubs_epi16)(Raw(codes), Raw(inputs));
-        sum = IN_HALVES ? Words(SIMD(add_epi16)(Raw(sum), pairs)) : sum + widen(pairs);
+    sum = Words(_mm256_add_epi16(Raw(sum), _mm256_maddubs_epi16(Raw(codes), Raw(splat_word(inputs)))));
+    asm("" : "+v"(sum));  // or GCC reorders the additions into a tree that needs more registers
 #endif
-        pin(sum);
-        return sum;
-    }
-    static INLINE Floats total(Words sum) { return to_floats(IN_HALVES ? widen(Raw(sum)) : sum); }
-
-   private:
-    static INLINE Words widen(Raw pairs) {
-        return Words(SIMD(madd_epi16)(pairs, SIMD(set1_epi16)(1)));
-    }
-};
+    return sum;
+}
+INLINE Floats dot_total(Words sum) {
+    return to_floats(HAS_VNNI ? sum : Words(SIMD(madd_epi16)(Raw(sum), SIMD(set1_epi16)(1))));
+}
 
 }  // namespace
 }  // namespace caravan

@@ -1,7 +1,10 @@
 """llama.cpp as the backend of an engine."""
 
+from pathlib import Path
+
 from caravan.actors.llama.batch import LlamaBatch
 from caravan.actors.llama.context import Context
+from caravan.actors.llama.kernels import fits_packed
 from caravan.actors.llama.model import Model
 from caravan.actors.sizing import choose_sizes
 from caravan.actors.specs import EngineSpec, Task
@@ -12,7 +15,9 @@ from caravan.cluster.scheduling.batch import BatchEntry
 
 class LlamaBackend:
     def __init__(self, spec: EngineSpec, task: Task = "generate", drafts: bool = False) -> None:
-        self.model = Model(spec.path, **spec.model_options)
+        # Replicas that cannot each have a packed copy of the weights share the mapped file.
+        mapped = {} if fits_packed(Path(spec.path), spec.memory_share) else {"load_mode": "mmap"}
+        self.model = Model(spec.path, **mapped | spec.model_options)
         sizes = choose_sizes(spec, self.model, task, drafts)
         self.context = context = Context(self.model, **sizes.options)
         options = context.options
@@ -29,6 +34,8 @@ class LlamaBackend:
             branches=sizes.branches,
             bytes_per_cell=self.model.kv_bytes_per_cell(options.type_k, options.type_v),
             fingerprint=context.fingerprint,
+            kernels=self.model.kernels.name,
+            kernels_reason=self.model.kernels.reason,
         )
         self._batch = LlamaBatch(context.n_batch, 1 + sizes.branches)
         self._branch_ids: list[int] = []

@@ -73,6 +73,8 @@ class EngineActor(ABC, Generic[S]):
             ctx_size=limits.ctx_size,
             parallel=limits.parallel,
             pool=self._spec.pool,
+            kernels=limits.kernels,
+            kernels_reason=limits.kernels_reason,
         )
         first = self._report(snapshot=True)
         self._worker.expect_turns_of(_LONGEST_STEP_TOKENS * first.step_ms / 1000)

@@ -63,7 +63,9 @@ class Bench:
         weights = np.tile(rows, (_ROWS // len(rows), 1))
         inputs = self._random.standard_normal((tokens, _COLUMNS), np.float32)
         repacked = ggml.extra_buffer_types().get("CPU_REPACK")
-        sides = {"stock": Side(nullcontext(), repacked if type_name in _REPACKED_BY_STOCK else None)}
+        sides = {
+            "stock": Side(nullcontext(), repacked if type_name in _REPACKED_BY_STOCK else None)
+        }
         if type_name in _FLOAT_TYPES:
             sides["ours"], rate = Side(self._ours), limits.float_multiplies_per_s
         else:
@@ -84,7 +86,10 @@ class Bench:
         mask = np.triu(np.full((tokens, cells), -np.inf, np.float16), cells - tokens + 1)
 
         def add(graph: Graph, _: int | None) -> int:
-            operands = [graph.tensor(queries), *(graph.tensor(cache, type_name, size) for _ in "kv")]
+            operands = [
+                graph.tensor(queries),
+                *(graph.tensor(cache, type_name, size) for _ in "kv"),
+            ]
             views = map(graph.swap_rows_and_heads, operands)
             if not hasattr(graph, "mask"):  # a model's layers share theirs
                 graph.mask = graph.tensor(mask, "F16")
@@ -111,7 +116,9 @@ class Bench:
                 with chosen:
                     graph.compute(*(add(graph, buffers) for _ in range(copies)))
 
-                def run(graph: Graph = graph, chosen: AbstractContextManager[object] = chosen) -> None:
+                def run(
+                    graph: Graph = graph, chosen: AbstractContextManager[object] = chosen
+                ) -> None:
                     with chosen:
                         graph.compute()
 

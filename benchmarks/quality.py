@@ -1,4 +1,4 @@
-"""Perplexity on Caravan's kernels and on llama.cpp's, and each one's distance from the F16 model."""
+"""Perplexity on Caravan's kernels and on llama.cpp's, and how far each is from the F16 model."""
 
 import argparse
 import tomllib

@@ -44,6 +44,8 @@ class ReplicaStatus(Totals):
     waiting: int = 0
     preemptions: int = 0
     pool: str = ""  # its deployment's name in Serve
+    kernels: str = ""  # on the CPU: the instruction set of Caravan's, or "stock" for llama.cpp's
+    kernels_reason: str = ""
 
 
 class StartFailure(Struct):

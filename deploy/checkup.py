@@ -20,11 +20,14 @@ from caravan.deploy.errors import UserError
 from caravan.deploy.machine import LLAMA_PACKAGE, ask_llama, pinned_version, rebuild_command
 from caravan.deploy.models.cache import cache_dir, list_cached
 from caravan.deploy.terminal import count, size
+from caravan.kernels.loader import UNSUPPORTED_CPU, UNSUPPORTED_PLATFORM
 
 _PROBE = """
 import dataclasses, json
 from caravan.actors.llama.devices import list_devices, system_info
-print(json.dumps([system_info(), [dataclasses.asdict(device) for device in list_devices()]]))
+from caravan.actors.llama.kernels import choose_kernels
+devices, kernels = list(map(dataclasses.asdict, list_devices())), choose_kernels("auto")
+print(json.dumps([system_info(), devices, kernels.name, kernels.reason]))
 """
 _PROBE_TIMEOUT_S = 60
 # The instructions that decide speed: /proc/cpuinfo's name for each, and llama.cpp's.
@@ -58,6 +61,8 @@ class Facts:
     load_error: str  # why llama.cpp does not load, or empty
     build: str
     devices: list[dict[str, Any]]
+    kernels: str  # the instruction set of Caravan's, or "stock"
+    kernels_reason: str
     cpu_flags: frozenset[str]  # empty where the system does not say
     gpu_maker: str  # by the driver, whatever llama.cpp sees; or empty
     cores: int
@@ -103,6 +108,7 @@ def judge(facts: Facts) -> Iterator[Finding]:
         yield Finding("versions", "problem", detail, _rebuild(facts))
     yield _build(facts)
     if not facts.load_error:
+        yield _kernels(facts)
         yield from _gpus(facts)
     names = [device["description"] for device in facts.devices if device["name"] == "CPU"]
     yield Finding("cpu", "ok", ", ".join([*names, f"{count(facts.cores, 'core')} to use"]))
@@ -135,6 +141,14 @@ def _build(facts: Facts) -> Finding:
     return Finding("build", "ok", detail)
 
 
+def _kernels(facts: Facts) -> Finding:
+    detail = f"{facts.kernels}: {facts.kernels_reason}"
+    if facts.kernels != "stock" or facts.kernels_reason in (UNSUPPORTED_CPU, UNSUPPORTED_PLATFORM):
+        return Finding("kernels", "ok", detail)
+    fix = "reinstall Caravan and its pinned llama.cpp, with GCC 11 or Clang 13 or later"
+    return Finding("kernels", "warning", f"{detail}; llama.cpp's are about half as fast", fix)
+
+
 def _gpus(facts: Facts) -> Iterator[Finding]:
     gpus = [device for device in facts.devices if device["is_gpu"]]
     for gpu in gpus:
@@ -163,12 +177,12 @@ def _rebuild(facts: Facts) -> str:
     return f"build it here: {rebuild_command(facts.pinned_version, _BACKENDS.get(facts.gpu_maker))}"
 
 
-def _probe() -> tuple[str, str, list[dict[str, Any]]]:
+def _probe() -> tuple[str, str, list[dict[str, Any]], str, str]:
     try:
-        build, devices = json.loads(ask_llama(_PROBE, _PROBE_TIMEOUT_S))
+        build, devices, kernels, reason = json.loads(ask_llama(_PROBE, _PROBE_TIMEOUT_S))
     except UserError as error:
-        return str(error), "", []
-    return "", build, devices
+        return str(error), "", [], "", ""
+    return "", build, devices, kernels, reason
 
 
 def _gpu_maker() -> str:

@@ -123,6 +123,8 @@ class ModelConfig(PoolConfig):
             raise SettingError(f"is of no use to task {self.task}", *path)
         if self.draft and self.drafter:
             raise SettingError("takes the place of draft: give one of them", "drafter")
+        for other in filter(None, (self.draft, *self.extra_pools)):
+            other.kernels = other.kernels or self.kernels
         for index, pool in enumerate(self.target_pools()[1:]):
             pool.check_context_options("extra_pools", index, "context")
         return self

@@ -14,6 +14,7 @@ from caravan.actors.llama.options import (
     MAX_THREADS,
     MAX_TOKENS,
     ContextOptions,
+    KernelChoice,
     ModelOptions,
     SplitMode,
 )
@@ -31,7 +32,7 @@ MAX_REPLICAS = 1024
 
 # Context options that are another spelling of a pool's own setting.
 _SIZES = {"n_ctx": "kv_cells", "n_seq_max": "parallel", "n_threads": "threads"}
-_MODEL_OPTIONS = {"n_gpu_layers", "split_mode", "tensor_split", "n_cpu_moe"}
+_MODEL_OPTIONS = {"n_gpu_layers", "split_mode", "tensor_split", "n_cpu_moe", "kernels"}
 
 # The syntax of Ray's labels, which is that of Kubernetes.
 _LABEL_WORD = r"[A-Za-z0-9]([A-Za-z0-9_.-]{0,61}[A-Za-z0-9])?"
@@ -69,6 +70,7 @@ class ReplicaSettings(Section):
     split_mode: Annotated[SplitMode, AnyCase] | None = None
     tensor_split: list[Number] | None = None
     n_cpu_moe: Integer | None = None
+    kernels: Annotated[KernelChoice, AnyCase] | None = None
     kv_cells: Annotated[Count, Field(le=MAX_TOKENS)] | None = None
     parallel: Annotated[Count, Field(le=MAX_SEQUENCES)] | None = None
     context: dict[str, Any] = {}

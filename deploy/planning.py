@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from caravan.actors.footprint import GPU_BUFFER_BYTES, Card, Room, card_shares
 from caravan.actors.llama.errors import LoadError, OptionError
+from caravan.actors.llama.kernels import choose_kernels
 from caravan.actors.llama.model import Model
 from caravan.actors.sizing import cell_bytes, choose_sizes, footprint_of
 from caravan.actors.specs import EngineSpec, Task
@@ -43,6 +44,7 @@ class PoolPlan:
     kv_bytes: int
     gpu_bytes: int  # weights, cache and buffers, on all of its cards together
     host_bytes: int
+    kernels: str
 
 
 @dataclass(frozen=True)
@@ -125,6 +127,7 @@ def _plan_pool(
         kv_bytes=kv_bytes,
         gpu_bytes=offloaded_bytes + GPU_BUFFER_BYTES * sum(share > 0 for share in shares),
         host_bytes=footprint.host_weight_bytes + kv_bytes - gpu_kv_bytes,
+        kernels=choose_kernels(config.kernels or "auto").name,
     )
 
 

@@ -21,8 +21,9 @@ ARG CPU_KERNELS=baseline
 ARG CMAKE_ARGS=
 COPY pyproject.toml uv.lock ./
 RUN k8s/install.sh dependencies
-COPY README.md ./
+COPY README.md hatch_build.py ./
 COPY caravan/__init__.py caravan/py.typed caravan/
+COPY caravan/kernels caravan/kernels/
 COPY cluster cluster/
 COPY actors actors/
 COPY deploy deploy/

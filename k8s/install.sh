@@ -3,7 +3,7 @@
 #
 #   install.sh system [PACKAGE...]   what Caravan and KubeRay need of the system, as root
 #   install.sh dependencies          the locked packages; compiles llama.cpp
-#   install.sh caravan               Caravan itself, and a check that llama.cpp loads
+#   install.sh caravan               Caravan itself with its kernels, and a check that both load
 set -euo pipefail
 
 PREFIX=${PREFIX:-/opt/caravan}
@@ -59,7 +59,11 @@ case "${1:-}" in
     "$PREFIX/bin/python" -P -c '
 from caravan.actors.llama.devices import list_devices, system_info
 assert list_devices(), "llama.cpp has loaded no backend"
-print(system_info())'
+print(system_info())
+from caravan.actors.llama.library import installed_kernels
+from caravan.kernels.loader import UNSUPPORTED_CPU, UNSUPPORTED_PLATFORM
+kernels = installed_kernels()
+assert not isinstance(kernels, str) or kernels in (UNSUPPORTED_CPU, UNSUPPORTED_PLATFORM), kernels'
     ;;
   *) fail "the step should be system, dependencies or caravan" ;;
 esac

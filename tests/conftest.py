@@ -36,6 +36,15 @@ def _own_logging():
     logger.setLevel(level)
 
 
+@pytest.fixture(scope="session", autouse=True)
+def exact_kernels():
+    """A `kernels` setting that is exact where any is: with AMX, `auto` is not.
+
+    It also installs ours before any model loads, so that every test may pack its weights.
+    """
+    return "auto" if isinstance(installed_kernels(), str) else "caravan"
+
+
 @pytest.fixture(scope="session")
 def kernels():
     """For tests of Caravan's kernels, and of the exactness that only they give."""

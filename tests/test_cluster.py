@@ -3,28 +3,30 @@
 import asyncio
 
 import openai
+import psutil
 import pytest
 
-from caravan import Context, Model
-from tests.support.agreement import assert_greedy
+from caravan import Context, Model, Sampler
+from tests.support.metrics import Scrape
 from tests.support.server import serve, wait_until
 
 TOPICS = "rain bread chess bees ships glass maps salt owls clocks tea wool jazz coal ice kites"
 
 
 @pytest.fixture(scope="module")
-def server(medium_model, small_model):
+def server(medium_model, small_model, exact_kernels):
     # A fixed gamma, because `auto` rightly declines to draft when the batch is full.
     flags = "--replicas 2 --threads 1 --kv-cells 2048 --speculation 2 --name chat"
+    flags += f" --kernels {exact_kernels}"
     with serve(medium_model, "--draft", small_model, *flags.split()) as running:
         wait_until(lambda: len(running.replicas()) == 3)
         yield running
 
 
 @pytest.fixture(scope="module")
-def context(medium_model):
-    with Model(medium_model) as model, Context(model, n_threads=1, n_ctx=512) as context:
-        yield context
+def context(medium_model, kernels):
+    with Model(medium_model, kernels="caravan") as model:
+        yield Context(model, n_threads=1, n_ctx=512)
 
 
 @pytest.fixture
@@ -67,11 +69,8 @@ def test_sixteen_streams_from_two_targets_agree_with_generate(server, context):
 
     replies = asyncio.run(everyone())
     prompts = [prompt_of(messages, context) for messages in chats]
-    same = [
-        assert_greedy(context, prompt, text, 14)
-        for prompt, (text, _) in zip(prompts, replies, strict=True)
-    ]
-    assert sum(same) >= 8
+    alone = [context.generate(Sampler.greedy(), prompt, 14) for prompt in prompts]
+    assert [text for text, _ in replies] == alone
     assert [usage.prompt_tokens for _, usage in replies] == list(map(len, prompts))
 
     wait_until(lambda: total(server, "served") == 16 and total(server, "kv_used_cells") == 0)
@@ -94,6 +93,13 @@ def test_the_cluster_describes_itself(server, client):
         )
 
 
+def test_each_replica_says_which_kernels_it_runs(server, kernels):
+    best = next(iter(kernels.instruction_sets))
+    assert [replica["kernels"] for replica in server.replicas()] == [best] * 3
+    assert all(replica["kernels_reason"] for replica in server.replicas())
+    assert Scrape(server.get("/metrics"))("replica_kernels_info", kernels=best) == 3
+
+
 def test_a_conversation_returns_to_its_cache(client):
     messages = chat("Name a colour.", system="You answer questions for children. " * 12)
     first = client.chat.completions.create(model="chat", messages=messages, max_tokens=4)
@@ -109,14 +115,14 @@ def test_a_conversation_returns_to_its_cache(client):
     assert cached(cache_salt="another tenant") == 0
 
 
-def test_choices_differ_and_a_seed_repeats_them(client):
+def test_choices_differ_and_a_seed_repeats_them(client, kernels):
     def texts():
         reply = client.completions.create(model="chat", prompt="Once", n=4, seed=5, max_tokens=3)
         return [choice.text for choice in reply.choices]
 
     first, second = texts(), texts()
     assert len(set(first)) > 1
-    assert sum(a == b for a, b in zip(first, second, strict=True)) >= 3  # near ties aside
+    assert first == second
 
 
 def test_a_client_that_leaves_frees_its_cells(server, client):
@@ -128,3 +134,18 @@ def test_a_client_that_leaves_frees_its_cells(server, client):
         generated = total(server, "generated_tokens")
     wait_until(lambda: total(server, "running") == total(server, "kv_used_cells") == 0)
     assert total(server, "generated_tokens") < generated + 500
+
+
+def test_a_sampled_text_is_the_same_after_a_failover(server, client, kernels):
+    """It comes last, because it leaves a target starting."""
+    request = {"model": "chat", "prompt": "The harbour at night", "seed": 3, "max_tokens": 120}
+    request["extra_body"] = {"ignore_eos": True}
+    pieces = []
+    with client.completions.with_streaming_response.create(**request, stream=True) as response:
+        targets = {target["id"]: target["pid"] for target in server.replicas("target")}
+        for chunk in response.parse():
+            pieces.append(chunk.choices[0].text)
+            if len(pieces) == 5:
+                psutil.Process(targets[response.headers["x-caravan-replica"]]).kill()
+    assert "".join(pieces) == client.completions.create(**request).choices[0].text
+    wait_until(lambda: Scrape(server.get("/metrics"))("failovers_total", cause="lost") == 1)

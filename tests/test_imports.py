@@ -30,7 +30,12 @@ def within(name, *packages):
     ("folder", "allowed"),
     [
         ("cluster", "caravan.cluster numpy msgspec"),
-        ("actors", "caravan.cluster caravan.actors numpy msgspec psutil ray llama_cpp llguidance"),
+        ("caravan/kernels", "caravan.kernels numpy"),
+        (
+            "actors",
+            "caravan.cluster caravan.kernels caravan.actors numpy msgspec psutil ray llama_cpp"
+            " llguidance",
+        ),
     ],
 )
 def test_the_lower_layers_import_only_what_they_may(folder, allowed):

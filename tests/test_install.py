@@ -10,6 +10,7 @@ from pathlib import Path
 import psutil
 import pytest
 
+from caravan.kernels import build
 from tests.support.server import say_hello, serve
 
 CHECKOUT = Path(__file__).parents[1]
@@ -65,4 +66,7 @@ def test_an_install_serves_a_chat(make_source, small_model, tmp_path):
     with serve(*arguments, caravan=venv / "bin/caravan", **options) as server:
         assert say_hello(server)
         target = psutil.Process(server.replicas("target")[0]["pid"])
+        if build.is_supported_platform():
+            mapped = {Path(each.path) for each in target.memory_maps()}
+            assert packages.resolve() / f"{build.LIBRARY}.so" in mapped
         assert Path(target.parent().cmdline()[0]).parent == python.parent

@@ -98,14 +98,14 @@ def _open_library() -> ctypes.CDLL:
         raise UnavailableError(UNSUPPORTED_PLATFORM)
     spec = find_spec(build.LIBRARY)
     if spec is None:
-        raise UnavailableError("Caravan was installed without its kernels: GCC 11 builds them")
+        raise UnavailableError("Caravan was installed without its kernels")
     try:
         library = ctypes.CDLL(spec.origin)
     except OSError as error:
         raise UnavailableError(f"Caravan's kernels do not load: {error}") from None
     library.caravan_source_digest.restype = c_char_p
     if library.caravan_source_digest().decode() != build.source_digest():
-        raise UnavailableError("the kernels' source has changed: install Caravan again")
+        raise UnavailableError("the kernels' source has changed since they were built")
     for name, (result, *arguments) in _SIGNATURES.items():
         function = getattr(library, name)
         function.restype, function.argtypes = result, arguments

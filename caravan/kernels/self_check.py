@@ -2,9 +2,9 @@
 
 from collections.abc import Callable
 from contextlib import nullcontext
-from functools import partial
 
 import numpy as np
+from numpy.typing import NDArray
 
 from caravan.kernels.ggml import WEIGHT_TYPES, Graph
 from caravan.kernels.loader import Dispatcher, Kernels, UnavailableError
@@ -35,20 +35,22 @@ def check(kernels: Kernels, instruction_set: str) -> None:
             raise UnavailableError(f"{name} failed its self-check with {instruction_set}")
 
 
+def _normal(*shape: int) -> NDArray[np.float32]:
+    return np.random.default_rng(shape).standard_normal(shape, np.float32)
+
+
 def _product(kernels: Kernels, type_name: str) -> _Case:
-    normal = partial(np.random.default_rng(0).standard_normal, dtype=np.float32)
-    weights = kernels.ggml.encode(normal((_ROWS, _COLUMNS)), type_name)
-    inputs = normal((_TOKENS, _COLUMNS))
+    weights = kernels.ggml.encode(_normal(_ROWS, _COLUMNS), type_name)
+    inputs = _normal(_TOKENS, _COLUMNS)
     return lambda graph, buffers: graph.op(
         "mul_mat", graph.tensor(weights, type_name, _COLUMNS, buffers), graph.tensor(inputs)
     )
 
 
 def _attention(kernels: Kernels, type_name: str) -> _Case:
-    normal = partial(np.random.default_rng(0).standard_normal, dtype=np.float32)
-    queries = normal((_HEADS, 5, _HEAD_SIZE))
-    cache = kernels.ggml.encode(normal((2, _HEADS // 2, _CELLS, _HEAD_SIZE)), type_name)
-    mask = np.where(normal((5, _CELLS)) > 0, 0, -np.inf).astype(np.float16)
+    queries = _normal(_HEADS, 5, _HEAD_SIZE)
+    cache = kernels.ggml.encode(_normal(2, _HEADS // 2, _CELLS, _HEAD_SIZE), type_name)
+    mask = np.where(_normal(5, _CELLS) > 0, 0, -np.inf).astype(np.float16)
 
     def add(graph: Graph, _: int | None) -> int:
         keys, values = (graph.tensor(half, type_name, _HEAD_SIZE) for half in cache)

@@ -23,6 +23,8 @@ class Limits(Struct, frozen=True, kw_only=True):
     branches: int = 0  # in one decode; each takes a sequence id beyond `sequence_ids`
     bytes_per_cell: int = 0
     fingerprint: str = ""  # equal where one backend can restore what another saved
+    kernels: str = ""  # these two are only passed on to `ReplicaStatus`
+    kernels_reason: str = ""
 
 
 class Backend(Protocol):

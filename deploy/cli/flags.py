@@ -20,6 +20,7 @@ MODEL_FLAGS = {
     "threads": ("--threads -t", "N", "for each target (default: its share of the cores)"),
     "gpus": ("--gpus", "N", "for each target: a fraction, several, or 0 for the CPU"),
     "n_gpu_layers": ("--n-gpu-layers -ngl", "N", "layers on the GPU (default: all)"),
+    "kernels": ("--kernels", "auto|caravan|stock", "whose CPU kernels run (default: auto)"),
     "ctx_size": (
         "--ctx-size -c",
         "TOKENS",

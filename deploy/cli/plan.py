@@ -16,7 +16,7 @@ _EXAMPLES = """
   caravan plan --config caravan.yaml --json
   caravan plan --config caravan.yaml --vram 24,24    # as if this machine had two 24 GiB GPUs
 """
-_COLUMNS = "MODEL,ROLE,REPLICAS,GPUS,THREADS,CONTEXT,KV CELLS,WEIGHTS,KV,ON GPU,ON HOST"
+_COLUMNS = "MODEL,ROLE,REPLICAS,GPUS,THREADS,CONTEXT,KV CELLS,WEIGHTS,KV,ON GPU,ON HOST,KERNELS"
 _MOST_GPUS = 256
 
 
@@ -81,6 +81,7 @@ def _row(pool: "PoolPlan") -> list[str]:
         replicas,
         *map(str, numbers),
         *(size(n) if n else "-" for n in sizes),
+        pool.kernels,
     ]
 
 

@@ -89,6 +89,9 @@ class Exposition:
         started: Rows = {(): snapshot.started_s}
         yield _gauge("router_start_time_seconds", "When the counters began.", [], started)
         yield from self._pools(snapshot.status)
+        kernels: Rows = {(r.model, r.id, r.kernels): 1 for r in snapshot.status.replicas}
+        labels = [_MODEL, "replica", "kernels"]
+        yield _gauge("replica_kernels_info", "The CPU kernels that each runs.", labels, kernels)
         yield from _targets([r for r in snapshot.status.replicas if r.role == "target"])
         yield from _totals({name: snapshot.models.get(name, Tally()) for name in self._models})
         responses = {tuple(key.split()): count for key, count in snapshot.responses.items()}

@@ -163,6 +163,14 @@ def test_a_mask_with_biases_is_left_to_ggml(kernels, dispatcher):
         np.testing.assert_array_equal(attend(kernels, dispatcher, case, threads=2), stock)
 
 
+@pytest.mark.parametrize(("size", "type_name"), [(72, "F16"), (64, "Q4_0"), (64, "BF16")])
+def test_other_heads_and_caches_are_left_to_ggml(kernels, dispatcher, size, type_name):
+    case = random_case(np.random.default_rng(5), sizes=(size, size))
+    case.types = type_name, type_name
+    stock = attend(kernels, nullcontext(), case)
+    np.testing.assert_array_equal(attend(kernels, dispatcher, case), stock)
+
+
 def test_hidden_cells_are_never_read(kernels, dispatcher):
     """One sequence's infinite value must not reach another, even times a weight of zero."""
     random = np.random.default_rng(6)

@@ -116,7 +116,9 @@ def test_matrices_are_broadcast_over_batches(kernels, dispatcher, type_name):
 
 @pytest.mark.parametrize("type_name", WEIGHT_TYPES)
 @pytest.mark.parametrize(("tokens", "inputs_each"), [(1, 1), (5, 3), (70, 1)])
-def test_each_expert_gives_what_its_matrix_would(kernels, dispatcher, type_name, tokens, inputs_each):
+def test_each_expert_gives_what_its_matrix_would(
+    kernels, dispatcher, type_name, tokens, inputs_each
+):
     random = np.random.default_rng(4)
     weights = random_weights(kernels, random, type_name, 6, 37, 512)
     inputs = random.standard_normal((tokens, inputs_each, 512), np.float32)

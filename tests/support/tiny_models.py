@@ -24,6 +24,7 @@ CHAT_TEMPLATE = (
 
 _ARCHITECTURES = {
     "attention": "llama",
+    "experts": "llama",
     "window": "gemma3",
     "hybrid": "lfm2",
     "recurrent": "mamba",
@@ -32,11 +33,12 @@ _ARCHITECTURES = {
 }
 _LAYERS = 2
 _FEED_FORWARD = 128
+_EXPERTS = 5
 _CONV, _STATE, _RANK = 4, 16, 8
 
 
 def write_tiny_model(path, kind, *, seed=0, heads=2, pre_tokenizer="gpt-2", shard_tensors=0):
-    """Write a model of one of KINDS or ENCODER_KINDS, and return its first shard's path.
+    """Write a model of one of KINDS, ENCODER_KINDS or "experts", and return its first shard's path.
 
     All have the same vocabulary. Another seed gives other weights. End tokens are never the
     likeliest, so a greedy reply runs to its limit.
@@ -57,6 +59,7 @@ def write_tiny_model(path, kind, *, seed=0, heads=2, pre_tokenizer="gpt-2", shar
     else:
         {
             "attention": _add_llama,
+            "experts": _add_mixtral,
             "window": _add_gemma3,
             "hybrid": _add_lfm2,
             "recurrent": _add_mamba,
@@ -117,6 +120,24 @@ def _add_llama(weights):
         weights.norm(f"{block}.attn_norm")
         weights.attention(block)
         weights.feed_forward(block)
+
+
+def _add_mixtral(weights):
+    weights.writer.add_expert_count(_EXPERTS)
+    weights.writer.add_expert_used_count(2)
+    weights.norm("output_norm")
+    shapes = {
+        "gate": (_FEED_FORWARD, WIDTH),
+        "up": (_FEED_FORWARD, WIDTH),
+        "down": (WIDTH, _FEED_FORWARD),
+    }
+    for block in _blocks():
+        weights.norm(f"{block}.attn_norm")
+        weights.attention(block)
+        weights.norm(f"{block}.ffn_norm")
+        weights.linear(f"{block}.ffn_gate_inp", _EXPERTS, WIDTH)
+        for name, shape in shapes.items():
+            weights.random(f"{block}.ffn_{name}_exps.weight", _EXPERTS, *shape, scale=0.1)
 
 
 def _add_gemma3(weights):

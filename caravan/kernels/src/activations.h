@@ -14,7 +14,9 @@ constexpr int SUM_WEIGHTS = !HAS_VNNI && F::OFFSET == 128 ? 16 : F::GROUP;
 
 // Magnitudes are compared as integers, so that a NaN wins and reaches the result.
 INLINE __m256 magnitude(__m256 x) { return _mm256_andnot_ps(_mm256_set1_ps(-0.0f), x); }
-INLINE __m256 larger(__m256 a, __m256 b) { return __m256(_mm256_max_epi32(__m256i(a), __m256i(b))); }
+INLINE __m256 larger(__m256 a, __m256 b) {
+    return __m256(_mm256_max_epi32(__m256i(a), __m256i(b)));
+}
 
 // The magnitude that is given the code 127.
 template <int OFFSET>
@@ -25,7 +27,8 @@ INLINE float full_scale(const __m256 (&x)[4]) {
     // neighbours must add up to at most 128, and the magnitudes in one sum to at most 255. Rounding
     // adds up to a half to each.
     if (!HAS_VNNI && OFFSET == 128) {
-        UNROLL for (int i = 0; i < 4; i++) top = larger(top, magnitude(x[i] + _mm256_permute_ps(x[i], 0xB1)));
+        UNROLL for (int i = 0; i < 4; i++) top =
+            larger(top, magnitude(x[i] + _mm256_permute_ps(x[i], 0xB1)));
         UNROLL for (int i = 0; i < 4; i += 2) {
             __m256 sum = magnitude(x[i]) + magnitude(x[i + 1]);
             sum += _mm256_permute_ps(sum, 0xB1);
@@ -48,7 +51,8 @@ void quantise(const float* inputs, int blocks, ActivationBlock* out, int stride)
         UNROLL for (int i = 0; i < 4; i++) whole[i] = _mm256_cvtps_epi32(x[i] * inverse);
         const __m256i bytes = _mm256_packs_epi16(_mm256_packs_epi32(whole[0], whole[1]),
                                                  _mm256_packs_epi32(whole[2], whole[3]));
-        const __m256i codes = _mm256_permutevar8x32_epi32(bytes, _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7));
+        const __m256i codes =
+            _mm256_permutevar8x32_epi32(bytes, _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7));
         store(out->codes, codes);
 
         // Each half of `sums` covers 16 codes, in the two 16-bit sums that `add_dot` keeps.
@@ -57,11 +61,13 @@ void quantise(const float* inputs, int blocks, ActivationBlock* out, int stride)
         sums = _mm256_add_epi16(sums, _mm256_shuffle_epi32(sums, 0xB1));
         if (SUMMED == 32) sums = _mm256_add_epi16(sums, _mm256_permute2x128_si256(sums, sums, 1));
         const __m256i offset = _mm256_set1_epi16(-OFFSET);
-        const __m256i corrections = HAS_VNNI ? _mm256_madd_epi16(sums, offset) : _mm256_mullo_epi16(sums, offset);
+        const __m256i corrections =
+            HAS_VNNI ? _mm256_madd_epi16(sums, offset) : _mm256_mullo_epi16(sums, offset);
         out->corrections[0] = _mm256_extract_epi32(corrections, 0);
         out->corrections[1] = _mm256_extract_epi32(corrections, 4);
         out->scale = top * (1.0f / 127);
-        out->sum = out->scale * _mm256_extract_epi32(_mm256_madd_epi16(sums, _mm256_set1_epi16(1)), 0);
+        out->sum =
+            out->scale * _mm256_extract_epi32(_mm256_madd_epi16(sums, _mm256_set1_epi16(1)), 0);
     }
 }
 

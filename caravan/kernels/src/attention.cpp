@@ -34,7 +34,8 @@ struct States {
     Range tokens, heads;
 
     SoftmaxState* at(int token, int head) const {
-        const size_t index = size_t(token - tokens.begin) * (heads.end - heads.begin) + (head - heads.begin);
+        const size_t index =
+            size_t(token - tokens.begin) * (heads.end - heads.begin) + (head - heads.begin);
         return reinterpret_cast<SoftmaxState*>(memory + index * state_bytes);
     }
 };
@@ -48,7 +49,7 @@ void for_each_query(Range tokens, Range heads, Visit visit) {
 
 // One thread's part in one op.
 class Worker {
-   public:
+  public:
     Worker(const Tensor& op, Arena& arena, int threads, int thread)
         : queue(arena, threads, thread),
           op_(op),
@@ -62,32 +63,40 @@ class Worker {
           group_(heads_ / keys_.ne[2]),
           state_bytes_(softmax_state_bytes(values_.ne[0])) {
         const size_t item_queries = std::max(ITEM_QUERIES, group_);
-        scratch_ = arena.take_own<float>(PAGE_SLOTS * (item_queries + std::max(keys_.ne[0], values_.ne[0])), threads, thread);
+        scratch_ = arena.take_own<float>(
+            PAGE_SLOTS * (item_queries + std::max(keys_.ne[0], values_.ne[0])), threads, thread);
         page_queries_ = arena.take_own<Query>(item_queries, threads, thread);
         totals_ = arena.take_own<uint8_t>(item_queries * state_bytes_, threads, thread);
         partials_ = arena.take_own<uint8_t>(item_queries * state_bytes_, threads, thread);
         // A window can straddle one more segment than it would fill.
         const size_t segments = divide_up(op.src[3]->ne[0], SEGMENT_PAGES * PAGE_SLOTS) + 1;
-        const bool has_items_enough = op.rows() >= int64_t{ITEM_QUERIES} * ITEMS_PER_THREAD * threads;
-        segment_states_bytes_ = has_items_enough ? 0 : std::min(segments * op.rows() * state_bytes_, MAX_SEGMENT_STATE_BYTES);
+        const bool has_items_enough =
+            op.rows() >= int64_t{ITEM_QUERIES} * ITEMS_PER_THREAD * threads;
+        segment_states_bytes_ = has_items_enough ? 0
+                                                 : std::min(segments * op.rows() * state_bytes_,
+                                                            MAX_SEGMENT_STATE_BYTES);
         segment_states_ = arena.take<uint8_t>(segment_states_bytes_);
     }
 
     void run(const KernelSet& kernels, const std::vector<Segment>& segments, void* threadpool) {
         kernels_ = &kernels;
         const int n_segments = segments.size(), kv_heads = keys_.ne[2];
-        const bool splits = n_segments > 1 && n_segments * op_.rows() * state_bytes_ <= segment_states_bytes_;
+        const bool splits =
+            n_segments > 1 && n_segments * op_.rows() * state_bytes_ <= segment_states_bytes_;
         // An item has as many tokens as it can, since they share the decoding of a page. It has
         // as many heads as it can, since a cell's heads lie together in memory.
         int item_tokens = std::clamp(ITEM_QUERIES / group_, 1, tokens_);
         int item_heads = std::clamp(ITEM_QUERIES / (item_tokens * group_), 1, kv_heads);
         const auto items = [&] {
-            return divide_up(tokens_, item_tokens) * divide_up(kv_heads, item_heads) * (splits ? n_segments : 1);
+            return divide_up(tokens_, item_tokens) * divide_up(kv_heads, item_heads) *
+                   (splits ? n_segments : 1);
         };
-        while (item_heads > 1 && items() < ITEMS_PER_THREAD * threads_) item_heads = divide_up(item_heads, 2);
+        while (item_heads > 1 && items() < ITEMS_PER_THREAD * threads_)
+            item_heads = divide_up(item_heads, 2);
         while (item_tokens > 1 && items() < threads_) item_tokens = divide_up(item_tokens, 2);
 
-        const int token_ranges = divide_up(tokens_, item_tokens), head_ranges = divide_up(kv_heads, item_heads);
+        const int token_ranges = divide_up(tokens_, item_tokens),
+                  head_ranges = divide_up(kv_heads, item_heads);
         queue.run(items(), [&](int64_t item) {
             const int token = item % token_ranges * item_tokens;
             const int kv_head = item / token_ranges % head_ranges * item_heads;
@@ -107,9 +116,12 @@ class Worker {
 
     WorkQueue queue;
 
-   private:
+  private:
     States segment_states(int segment) const {
-        return {segment_states_ + segment * op_.rows() * state_bytes_, state_bytes_, {0, tokens_}, {0, heads_}};
+        return {segment_states_ + segment * op_.rows() * state_bytes_,
+                state_bytes_,
+                {0, tokens_},
+                {0, heads_}};
     }
 
     void clear(SoftmaxState* state) const {
@@ -118,50 +130,63 @@ class Worker {
     }
 
     void attend_all(const std::vector<Segment>& segments, Range tokens, Range heads) {
-        const States totals{totals_, state_bytes_, tokens, heads}, partials{partials_, state_bytes_, tokens, heads};
+        const States totals{totals_, state_bytes_, tokens, heads},
+            partials{partials_, state_bytes_, tokens, heads};
         for_each_query(tokens, heads, [&](int t, int h) { clear(totals.at(t, h)); });
         for (const Segment& segment : segments) {
             attend_segment(segment, tokens, heads, partials);
-            for_each_query(tokens, heads, [&](int t, int h) { kernels_->merge(totals.at(t, h), partials.at(t, h), op_.ne[0]); });
+            for_each_query(tokens, heads, [&](int t, int h) {
+                kernels_->merge(totals.at(t, h), partials.at(t, h), op_.ne[0]);
+            });
         }
         for_each_query(tokens, heads, [&](int t, int h) { finish(totals.at(t, h), t, h); });
     }
 
     void merge_segments(int n_segments) {
         auto* total = reinterpret_cast<SoftmaxState*>(totals_);
-        for (int64_t query = op_.rows() * thread_ / threads_; query < op_.rows() * (thread_ + 1) / threads_; query++) {
+        for (int64_t query = op_.rows() * thread_ / threads_;
+             query < op_.rows() * (thread_ + 1) / threads_; query++) {
             const int token = query / heads_, head = query % heads_;
             clear(total);
-            for (int s = 0; s < n_segments; s++) kernels_->merge(total, segment_states(s).at(token, head), op_.ne[0]);
+            for (int s = 0; s < n_segments; s++)
+                kernels_->merge(total, segment_states(s).at(token, head), op_.ne[0]);
             finish(total, token, head);
         }
     }
 
     void finish(const SoftmaxState* state, int token, int head) const {
         const float sink = op_.src[4] ? op_.src[4]->row<float>(0)[head] : -INFINITY;
-        kernels_->finish(state, sink, op_.ne[0], op_.row<float>(head, token % op_.ne[2], token / op_.ne[2]));
+        kernels_->finish(state, sink, op_.ne[0],
+                         op_.row<float>(head, token % op_.ne[2], token / op_.ne[2]));
     }
 
     CacheView view_of(const Tensor& cache, int head, int stream) const {
-        return {cache.type, int(cache.ne[0]), cache.row(0, head / group_, stream), cache.nb[1], cache.nb[2]};
+        return {cache.type, int(cache.ne[0]), cache.row(0, head / group_, stream), cache.nb[1],
+                cache.nb[2]};
     }
 
     void attend_segment(const Segment& pages, Range tokens, Range heads, const States& states) {
         for_each_query(tokens, heads, [&](int t, int h) { states.at(t, h)->sum = 0; });
         for (const Page& page : pages) {
-            const auto before = [](const Page::Viewer& viewer, int token) { return viewer.token < token; };
-            const auto first = std::lower_bound(page.viewers.begin(), page.viewers.end(), tokens.begin, before);
+            const auto before = [](const Page::Viewer& viewer, int token) {
+                return viewer.token < token;
+            };
+            const auto first =
+                std::lower_bound(page.viewers.begin(), page.viewers.end(), tokens.begin, before);
             const auto last = std::lower_bound(first, page.viewers.end(), tokens.end, before);
             if (first == last) continue;
             const int head_queries = (last - first) * group_;
             for (auto viewer = first; viewer != last; ++viewer) {
-                const int slice = viewer->token / queries_.ne[1], token = viewer->token % queries_.ne[1];
+                const int slice = viewer->token / queries_.ne[1],
+                          token = viewer->token % queries_.ne[1];
                 Query* out = page_queries_ + (viewer - first) * group_;
-                for (int head = heads.begin; head < heads.end; head += group_, out += head_queries) {
+                for (int head = heads.begin; head < heads.end;
+                     head += group_, out += head_queries) {
                     for (int i = 0; i < group_; i++) {
                         SoftmaxState* state = states.at(viewer->token, head + i);
                         if (state->sum == 0) clear(state);
-                        out[i] = {queries_.row<float>(token, head + i, slice), viewer->visible, state};
+                        out[i] = {queries_.row<float>(token, head + i, slice), viewer->visible,
+                                  state};
                     }
                 }
             }
@@ -189,8 +214,9 @@ class Worker {
 };
 
 bool is_supported_cache(const Tensor& cache) {
-    return (cache.type == ggml::Type::F16 || cache.type == ggml::Type::Q8_0) && cache.ne[0] % HEAD_SIZE_UNIT == 0 &&
-           cache.ne[0] <= MAX_HEAD_SIZE && cache.nb[0] <= cache.nb[1];
+    return (cache.type == ggml::Type::F16 || cache.type == ggml::Type::Q8_0) &&
+           cache.ne[0] % HEAD_SIZE_UNIT == 0 && cache.ne[0] <= MAX_HEAD_SIZE &&
+           cache.nb[0] <= cache.nb[1];
 }
 
 }  // namespace
@@ -199,8 +225,9 @@ bool Attention::can_attend(const Tensor& op) {
     if (op.op != ggml::Op::FLASH_ATTN_EXT || !op.rows()) return false;
     const Tensor &queries = *op.src[0], &keys = *op.src[1], &values = *op.src[2], *mask = op.src[3];
     const bool has_alibi = float_param(op, 1) != 0;
-    return queries.type == ggml::Type::F32 && op.type == ggml::Type::F32 && is_supported_cache(keys) && is_supported_cache(values) &&
-           keys.ne[2] == values.ne[2] && keys.ne[3] == values.ne[3] && mask && mask->type == ggml::Type::F16 &&
+    return queries.type == ggml::Type::F32 && op.type == ggml::Type::F32 &&
+           is_supported_cache(keys) && is_supported_cache(values) && keys.ne[2] == values.ne[2] &&
+           keys.ne[3] == values.ne[3] && mask && mask->type == ggml::Type::F16 &&
            mask->ne[2] == 1 && !has_alibi;
 }
 
@@ -220,19 +247,23 @@ const Attention::Table& Attention::table_for(const Tensor& op) {
     const Tensor& keys = *op.src[1];
     const Tensor* storage = keys.view_src ? keys.view_src : &keys;
     const CellPositions* const* streams = nullptr;
-    if (const auto found = caches_.find(storage); found != caches_.end() && keys.nb[1] == storage->nb[1]) {
+    if (const auto found = caches_.find(storage);
+        found != caches_.end() && keys.nb[1] == storage->nb[1]) {
         streams = found->second.data() + keys.view_offs / storage->nb[2];
     }
     const CellPositions* positions = streams ? streams[0] : nullptr;
     for (const Table& table : tables_) {
-        if (table.mask == op.src[3] && table.cell_lists == op.src[5] && table.positions == positions) return table;
+        if (table.mask == op.src[3] && table.cell_lists == op.src[5] &&
+            table.positions == positions)
+            return table;
     }
     Table& table = tables_.emplace_back(Table{op.src[3], op.src[5], positions, false, {}});
     table.supported = list_segments(op, streams, table.segments);
     return table;
 }
 
-bool Attention::attend(const KernelSet& kernels, const ggml::ComputeParams& params, const Tensor& op) {
+bool Attention::attend(const KernelSet& kernels, const ggml::ComputeParams& params,
+                       const Tensor& op) {
     Arena arena(params.wdata);
     Worker worker(op, arena, params.nth, params.ith);
     worker.queue.reset();

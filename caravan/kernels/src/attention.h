@@ -10,7 +10,7 @@ namespace caravan {
 
 // The attention of one context, which computes one graph at a time.
 class Attention {
-   public:
+  public:
     static bool can_attend(const ggml::Tensor& op);
     static size_t work_bytes(const ggml::Tensor& op, int threads);
 
@@ -19,9 +19,10 @@ class Attention {
     // Call it before each graph, whose masks will be new.
     void forget_masks() { tables_.clear(); }
     // Returns false, on every thread, if the op's mask turns out to be one for ggml.
-    bool attend(const KernelSet& kernels, const ggml::ComputeParams& params, const ggml::Tensor& op);
+    bool attend(const KernelSet& kernels, const ggml::ComputeParams& params,
+                const ggml::Tensor& op);
 
-   private:
+  private:
     // Layers that have the same mask share a table.
     struct Table {
         const ggml::Tensor *mask, *cell_lists;

@@ -9,19 +9,23 @@
 namespace caravan {
 namespace {
 
-// From a packed panel. Packing only transposes: a field that lies at byte `at` of a row's block lies
-// at byte `at * PANEL_ROWS` of the panel's block, with the rows side by side. So one load brings
-// the same word of many rows, and a panel is exactly as large as its rows.
+// From a packed panel. Packing only transposes: a field that lies at byte `at` of a row's block
+// lies at byte `at * PANEL_ROWS` of the panel's block, with the rows side by side. So one load
+// brings the same word of many rows, and a panel is exactly as large as its rows.
 struct PackedBlock {
     const uint8_t* panel;
     int first_row;
 
-    static constexpr int offset(int at, int width, int row) { return at * PANEL_ROWS + width * row; }
+    static constexpr int offset(int at, int width, int row) {
+        return at * PANEL_ROWS + width * row;
+    }
     // Loading a word again is cheaper than the spill that keeping it from step to step would cost.
     static INLINE void end_step() { asm("" ::: "memory"); }
     INLINE Words word(int at) const { return load<Words>(panel + offset(at, 4, first_row)); }
     INLINE Shorts shorts(int at) const { return load<Shorts>(panel + offset(at, 2, first_row)); }
-    INLINE Words bytes(int at) const { return Words(widen_bytes(panel + offset(at, 1, first_row))); }
+    INLINE Words bytes(int at) const {
+        return Words(widen_bytes(panel + offset(at, 1, first_row)));
+    }
 };
 
 // From rows as they lie in a file. Words are transposed four at a time, and the compiler keeps the
@@ -34,15 +38,23 @@ struct RowsBlock {
     static INLINE void end_step() {}
     INLINE Words word(int at) const {
         constexpr int END = F::BYTES - F::TRAILING_BYTES;
-        const int first = END - min((END - at + 15) / 16 * 16, END - F::WORDS_AT), index = (at - first) / 4;
+        const int first = END - min((END - at + 15) / 16 * 16, END - F::WORDS_AT),
+                  index = (at - first) / 4;
         Raw x[4];
         UNROLL for (int i = 0; i < 4; i++) x[i] = load_quarters(rows + i, begin + first);
-        const Raw a = index < 2 ? SIMD(unpacklo_epi32)(x[0], x[1]) : SIMD(unpackhi_epi32)(x[0], x[1]);
-        const Raw b = index < 2 ? SIMD(unpacklo_epi32)(x[2], x[3]) : SIMD(unpackhi_epi32)(x[2], x[3]);
-        return F::rearrange(Words(index % 2 ? SIMD(unpackhi_epi64)(a, b) : SIMD(unpacklo_epi64)(a, b)), at, false);
+        const Raw a =
+            index < 2 ? SIMD(unpacklo_epi32)(x[0], x[1]) : SIMD(unpackhi_epi32)(x[0], x[1]);
+        const Raw b =
+            index < 2 ? SIMD(unpacklo_epi32)(x[2], x[3]) : SIMD(unpackhi_epi32)(x[2], x[3]);
+        return F::rearrange(
+            Words(index % 2 ? SIMD(unpackhi_epi64)(a, b) : SIMD(unpacklo_epi64)(a, b)), at, false);
     }
-    INLINE Shorts shorts(int at) const { return gather<uint16_t>(at, std::make_index_sequence<LANES>()); }
-    INLINE Words bytes(int at) const { return widen(gather<uint8_t>(at, std::make_index_sequence<LANES>())); }
+    INLINE Shorts shorts(int at) const {
+        return gather<uint16_t>(at, std::make_index_sequence<LANES>());
+    }
+    INLINE Words bytes(int at) const {
+        return widen(gather<uint8_t>(at, std::make_index_sequence<LANES>()));
+    }
 
     template <class T, size_t... ROW>
     INLINE Shorts gather(int at, std::index_sequence<ROW...>) const {
@@ -69,7 +81,8 @@ void pack_blocks(const PanelRows& rows, size_t begin, size_t end, uint8_t* __res
             const auto pack_short = [&](int at) {
                 NO_UNROLL for (int r = row; r < row + LANES; r += 4) {
                     UNROLL for (int i = r; i < r + 4; i++) {
-                        std::memcpy(panel + PackedBlock::offset(at, F::SHORT_BYTES, i), rows.starts[i] + begin + at, F::SHORT_BYTES);
+                        std::memcpy(panel + PackedBlock::offset(at, F::SHORT_BYTES, i),
+                                    rows.starts[i] + begin + at, F::SHORT_BYTES);
                     }
                 }
             };

@@ -23,8 +23,8 @@ struct BF16 {
     static INLINE Floats read(const void* at) { return Floats(widen(load<Shorts>(at)) << 16); }
 };
 
-// A tile has four rows, or two if it has more tokens than the registers would then hold. A few tokens
-// go in the widest tiles, which convert each weight the fewest times. For many, the panel is
+// A tile has four rows, or two if it has more tokens than the registers would then hold. A few
+// tokens go in the widest tiles, which convert each weight the fewest times. For many, the panel is
 // converted beforehand.
 constexpr int FLOAT_TILE_TOKENS = REGISTERS == 32 ? 6 : 3, MOST_FLOAT_TILE_TOKENS = 6;
 constexpr int CONVERT_FROM_TOKENS = 4 * FLOAT_TILE_TOKENS;
@@ -46,7 +46,8 @@ void float_tile(const PanelTask& task, int first_row, int first_token) {
     const float* inputs[N];
     UNROLL for (int t = 0; t < N; t++) inputs[t] = task.inputs[first_token + t];
     // The first tokens fetch the next rows, which later ones find in the cache.
-    const uint8_t* ahead = first_token || task.weights == task.scratch ? rows[0] : rows[0] + ROWS * task.row_bytes;
+    const uint8_t* ahead =
+        first_token || task.weights == task.scratch ? rows[0] : rows[0] + ROWS * task.row_bytes;
 
     Floats sums[N][ROWS] = {};
     const int64_t tail = task.columns % LANES, whole = task.columns - tail;
@@ -81,7 +82,8 @@ template <class F, int N = MOST_FLOAT_TILE_TOKENS>
 INLINE void float_tiles(const PanelTask& task, int first_token, int tokens) {
     constexpr int ROWS = N > FLOAT_TILE_TOKENS ? 2 : 4;
     if (tokens == N) {
-        for (int row = 0; row < task.rows; row += ROWS) float_tile<F, N, ROWS>(task, row, first_token);
+        for (int row = 0; row < task.rows; row += ROWS)
+            float_tile<F, N, ROWS>(task, row, first_token);
     } else if constexpr (N > 1) {
         float_tiles<F, N - 1>(task, first_token, tokens);
     }

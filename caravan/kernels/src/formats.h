@@ -12,7 +12,9 @@ namespace {
 
 // The low or the high four bits of each byte.
 INLINE Words nibbles(Words x, int high) { return x >> 4 * high & 0x0F0F0F0F; }
-INLINE Words move_bits(Words x, int from, int to) { return from < to ? x << (to - from) : x >> (from - to); }
+INLINE Words move_bits(Words x, int from, int to) {
+    return from < to ? x << (to - from) : x >> (from - to);
+}
 
 // The defaults. A block is WORDS_AT bytes of short fields, then words, then more short fields.
 struct Format {
@@ -23,7 +25,9 @@ struct Format {
     // What packing makes of the word at `at`, or what that was made from.
     static INLINE Words rearrange(Words word, int /* at */, bool /* back */) { return word; }
     template <class Block>
-    static INLINE void scales(Block block, Floats* scale, Floats*) { scale[0] = from_f16(block.shorts(0)); }
+    static INLINE void scales(Block block, Floats* scale, Floats*) {
+        scale[0] = from_f16(block.shorts(0));
+    }
 };
 
 struct Q4_0 : Format {
@@ -59,7 +63,9 @@ struct Q5_0 : Format {
 struct Q8_0 : Format {
     static constexpr int BYTES = 34, OFFSET = 128;
     template <class Block>
-    static INLINE Words codes(Block block, int, int j) { return block.word(2 + 4 * j) ^ 0x80808080; }
+    static INLINE Words codes(Block block, int, int j) {
+        return block.word(2 + 4 * j) ^ 0x80808080;
+    }
 };
 
 struct IQ4_NL : Format {
@@ -71,7 +77,9 @@ struct IQ4_NL : Format {
         return look_up(_mm_xor_si128(table, _mm_set1_epi8(-128)), indices);
     }
     template <class Block>
-    static INLINE Words codes(Block block, int, int j) { return levels(Q4_0::codes(block, 0, j)); }
+    static INLINE Words codes(Block block, int, int j) {
+        return levels(Q4_0::codes(block, 0, j));
+    }
 };
 
 struct IQ4_XS : IQ4_NL {
@@ -81,7 +89,8 @@ struct IQ4_XS : IQ4_NL {
     static INLINE void scales(Block block, Floats* scale, Floats*) {
         const Floats unit = from_f16(block.shorts(0));
         UNROLL for (int g = 0; g < 8; g++) {
-            const Words low = block.word(4) >> 4 * g & 15, high = widen(block.shorts(2)) >> 2 * g & 3;
+            const Words low = block.word(4) >> 4 * g & 15,
+                        high = widen(block.shorts(2)) >> 2 * g & 3;
             scale[g] = unit * to_floats((low | high << 4) - 32);
         }
     }
@@ -163,7 +172,8 @@ struct Q6_K : Format {
     template <class Block>
     static INLINE Words codes(Block block, int step, int j) {
         const int half = step / 4, quarter = step % 4;
-        const Words high = move_bits(block.word(128 + 32 * half + 4 * j), 2 * quarter, 4) & 0x30303030;
+        const Words high =
+            move_bits(block.word(128 + 32 * half + 4 * j), 2 * quarter, 4) & 0x30303030;
         return nibbles(block.word(64 * half + quarter % 2 * 32 + 4 * j), quarter / 2) | high;
     }
 };
@@ -183,7 +193,9 @@ struct Expanded : Format {
         if (HAS_MIN) min[0] = Floats(block.word(MIN_AT));
     }
     template <class Block>
-    static INLINE Words codes(Block block, int, int j) { return block.word(4 * j); }
+    static INLINE Words codes(Block block, int, int j) {
+        return block.word(4 * j);
+    }
 };
 
 // A tile only needs to know whether there is an offset, and whether the codes fill a byte.

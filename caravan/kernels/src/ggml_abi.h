@@ -50,7 +50,8 @@ struct Tensor {
 
     template <class T = uint8_t>
     T* row(int64_t i1, int64_t i2 = 0, int64_t i3 = 0) const {
-        return reinterpret_cast<T*>(static_cast<char*>(data) + i1 * nb[1] + i2 * nb[2] + i3 * nb[3]);
+        return reinterpret_cast<T*>(static_cast<char*>(data) + i1 * nb[1] + i2 * nb[2] +
+                                    i3 * nb[3]);
     }
     int64_t rows() const { return ne[1] * ne[2] * ne[3]; }
 };

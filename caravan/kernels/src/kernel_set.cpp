@@ -29,6 +29,7 @@ const ProductKernels* product(ggml::Type type) {
 
 }  // namespace
 
-const KernelSet KERNEL_SET = {product, attend, merge, finish, read_memory, multiply_int8, multiply_floats};
+const KernelSet KERNEL_SET = {product,     attend,        merge,          finish,
+                              read_memory, multiply_int8, multiply_floats};
 
 }  // namespace caravan

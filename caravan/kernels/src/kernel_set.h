@@ -59,8 +59,8 @@ constexpr int MAX_HEAD_SIZE = 576;
 
 // A query's softmax over some of its cells. In memory, the weighted sum of their values follows.
 struct alignas(64) SoftmaxState {
-    float max;  // of the scores, in powers of two
-    float sum;  // of 2^(score - max); zero until a cell has been seen
+    float max;   // of the scores, in powers of two
+    float sum;   // of 2^(score - max); zero until a cell has been seen
     float keep;  // within a page: the factor for what had been summed before it
 };
 static inline size_t softmax_state_bytes(int value_size) {
@@ -90,7 +90,7 @@ struct PageTask {
     const int32_t* next_cells;  // of the page that comes next, to prefetch
     const Query* queries;       // head by head
     int head_queries;           // how many each head has
-    float* scratch;             // PAGE_SLOTS floats for each query, and for each dimension of a head
+    float* scratch;  // PAGE_SLOTS floats for each query, and for each dimension of a head
 };
 
 struct KernelSet {

@@ -36,8 +36,10 @@ auto method(void* llama, const char* name) {
 }
 
 void add_cache(void* llama, const void* cache, Attention& attention) {
-    const auto layers = method<std::vector<uint32_t>>(llama, "_ZNK14llama_kv_cache13get_layer_idsEv");
-    const auto keys_of = method<ggml::Tensor*, int32_t>(llama, "_ZNK14llama_kv_cache13get_k_storageEi");
+    const auto layers =
+        method<std::vector<uint32_t>>(llama, "_ZNK14llama_kv_cache13get_layer_idsEv");
+    const auto keys_of =
+        method<ggml::Tensor*, int32_t>(llama, "_ZNK14llama_kv_cache13get_k_storageEi");
     const auto cells_of = method<const Cells*, int32_t>(llama, "_ZNK14llama_kv_cache9get_cellsEi");
     if (!layers || !keys_of || !cells_of) return;
     for (uint32_t layer : layers(cache)) {
@@ -60,7 +62,8 @@ void add_caches(void* llama, const void* memory, Attention& attention) {
     if (type == "14llama_kv_cache") return add_cache(llama, memory, attention);
     for (const auto& part : PARTS) {
         if (part.type != type) continue;
-        if (const auto getter = method<const void*>(llama, part.getter)) add_caches(llama, getter(memory), attention);
+        if (const auto getter = method<const void*>(llama, part.getter))
+            add_caches(llama, getter(memory), attention);
     }
 }
 

@@ -13,7 +13,7 @@ double read_memory(const uint8_t* data, size_t bytes) {
     const size_t stream_bytes = bytes / STREAMS / 64 * 64;
     Words sum = {};
     for (size_t at = 0; at < stream_bytes; at += 64) {
-        UNROLL for (int s = 0; s < STREAMS; s++) {
+    UNROLL for (int s = 0; s < STREAMS; s++) {
             const uint8_t* line = data + s * stream_bytes + at;
             __builtin_prefetch(line + 1024);
             UNROLL for (int i = 0; i < 64; i += sizeof sum) sum += load<Words>(line + i);

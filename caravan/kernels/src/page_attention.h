@@ -47,7 +47,8 @@ struct Span {
 INLINE Span seen_by(const Query* queries, int count) {
     uint64_t bits = 0;
     for (int n = 0; n < count; n++) bits |= queries[n].visible;
-    return {__builtin_ctzll(bits) / SLOT_RUN * SLOT_RUN, PAGE_SLOTS - __builtin_clzll(bits) / SLOT_RUN * SLOT_RUN};
+    return {__builtin_ctzll(bits) / SLOT_RUN * SLOT_RUN,
+            PAGE_SLOTS - __builtin_clzll(bits) / SLOT_RUN * SLOT_RUN};
 }
 
 INLINE const uint8_t* row_of(const CacheView& view, int head, int32_t cell) {
@@ -56,7 +57,8 @@ INLINE const uint8_t* row_of(const CacheView& view, int head, int32_t cell) {
 
 INLINE void prefetch_row(const CacheView& view, int head, int32_t cell) {
     const uint8_t* row = row_of(view, head, cell);
-    const int bytes = view.type == ggml::Type::F16 ? 2 * view.size : view.size / Q8_0::WEIGHTS * Q8_0::BYTES;
+    const int bytes =
+        view.type == ggml::Type::F16 ? 2 * view.size : view.size / Q8_0::WEIGHTS * Q8_0::BYTES;
     for (int line = 0; line < bytes; line += 64) __builtin_prefetch(row + line, 0, 2);
 }
 
@@ -65,7 +67,7 @@ INLINE void prefetch_row(const CacheView& view, int head, int32_t cell) {
 INLINE void decode_f16_keys(const uint8_t* const* rows, int size, float* out, int stride) {
     for (int d = 0; d < size; d += 16, out += 16 * stride) {
         __m256i x[8], y[8];
-        UNROLL for (int i = 0; i < 8; i++) x[i] = load<__m256i>(rows[i] + 2 * d);
+    UNROLL for (int i = 0; i < 8; i++) x[i] = load<__m256i>(rows[i] + 2 * d);
         // Three perfect shuffles transpose eight rows of eight, in each half of the vectors.
         UNROLL for (int round = 0; round < 3; round++) {
             UNROLL for (int i = 0; i < 4; i++) {
@@ -88,7 +90,8 @@ INLINE void decode_q8_keys(const uint8_t* const* rows, int size, float* out, int
         const Floats scale = from_f16(block.shorts(0));
         UNROLL for (int word = 0; word < Q8_0::WEIGHTS; word += 4) {
             const Words four = block.word(2 + word);
-            UNROLL for (int i = 0; i < 4; i++, out += stride) store(out, scale * to_floats(Words(Ints(four << (24 - 8 * i)) >> 24)));
+            UNROLL for (int i = 0; i < 4; i++, out += stride)
+                store(out, scale * to_floats(Words(Ints(four << (24 - 8 * i)) >> 24)));
         }
     }
 }
@@ -97,7 +100,8 @@ INLINE void decode_value(const CacheView& view, const uint8_t* row, float* out) 
     const int size = view.size;
     if (view.type == ggml::Type::F16) {
         for (int d = 0; d < size; d += HEAD_SIZE_UNIT) {
-            UNROLL for (int i = 0; i < HEAD_SIZE_UNIT; i += LANES) store(out + d + i, load_f16(row + 2 * (d + i)));
+            UNROLL for (int i = 0; i < HEAD_SIZE_UNIT; i += LANES)
+                store(out + d + i, load_f16(row + 2 * (d + i)));
         }
         return;
     }
@@ -119,13 +123,17 @@ struct SmallProduct {
     int steps, b_stride;
 
     // W vectors of columns at a time: as many as there is room for in the registers.
-    template <bool KEEPS, int W = LANES == 16 ? 4 : N == 1 ? 8 : N <= 3 ? 4 : 2>
+    template <bool KEEPS, int W = LANES == 16 ? 4
+                                  : N == 1    ? 8
+                                  : N <= 3    ? 4
+                                              : 2>
     INLINE void run(int begin, int end) const {
         for (; begin + W * LANES <= end; begin += W * LANES) {
             Floats sums[N][W];
             UNROLL for (int n = 0; n < N; n++) {
                 UNROLL for (int w = 0; w < W; w++) {
-                    sums[n][w] = KEEPS ? load<Floats>(out[n] + begin + w * LANES) * keep[n] : Floats{};
+                    sums[n][w] =
+                        KEEPS ? load<Floats>(out[n] + begin + w * LANES) * keep[n] : Floats{};
                 }
             }
             const float* row = b + begin;
@@ -133,7 +141,8 @@ struct SmallProduct {
                 UNROLL for (int j = 0; j < 2; j++, row += b_stride) {
                     UNROLL for (int n = 0; n < N; n++) {
                         const Floats factor = splat(a[n][i + j]);
-                        UNROLL for (int w = 0; w < W; w++) sums[n][w] = fma(factor, load<Floats>(row + w * LANES), sums[n][w]);
+                        UNROLL for (int w = 0; w < W; w++) sums[n][w] =
+                            fma(factor, load<Floats>(row + w * LANES), sums[n][w]);
                     }
                 }
             }
@@ -222,7 +231,8 @@ void attend(const PageTask& task) {
     const int stretch = task.head_queries > 2 * TILE_QUERIES ? PAGE_SLOTS : SLOT_RUN;
 
     // Calls `visit(tile, head, ahead)`. `ahead(slot)` prefetches what is read a stretch later.
-    const auto sweep = [&](const CacheView& view, const CacheView& next_view, const int32_t* next_cells, auto visit) {
+    const auto sweep = [&](const CacheView& view, const CacheView& next_view,
+                           const int32_t* next_cells, auto visit) {
         for (int begin = seen.begin; begin < seen.end; begin += stretch) {
             const Span slots{begin, min(begin + stretch, seen.end)};
             const bool is_last = slots.end == seen.end;
@@ -230,26 +240,30 @@ void attend(const PageTask& task) {
             const int32_t* ahead_cells = (is_last ? next_cells : task.cells + slots.end) - begin;
             for (int head = 0; head < task.heads; head++) {
                 const int first = head * task.head_queries;
-                visit(Tile{task.queries + first, task.head_queries, scores + first * PAGE_SLOTS, decoded, slots, view.size},
+                visit(Tile{task.queries + first, task.head_queries, scores + first * PAGE_SLOTS,
+                           decoded, slots, view.size},
                       head, [&](int slot) { prefetch_row(ahead_view, head, ahead_cells[slot]); });
             }
         }
     };
 
-    sweep(task.keys, task.values, task.cells + seen.begin, [&](const Tile& tile, int head, auto ahead) {
-        const int stride = tile.slots.end - tile.slots.begin;
-        const bool is_f16 = task.keys.type == ggml::Type::F16;
-        const int count = is_f16 ? 8 : LANES;
-        for (int slot = tile.slots.begin; slot < tile.slots.end; slot += count) {
-            const uint8_t* rows[LANES];
-            for (int i = 0; i < count; i++) rows[i] = row_of(task.keys, head, task.cells[slot + i]), ahead(slot + i);
-            float* out = decoded + (slot - tile.slots.begin);
-            if (is_f16) decode_f16_keys(rows, tile.head_size, out, stride);
-            else decode_q8_keys(rows, tile.head_size, out, stride);
-        }
-        score(tile);
-    });
-    for (int n = 0; n < n_queries; n++) softmax(task, task.queries[n], seen, scores + n * PAGE_SLOTS);
+    sweep(task.keys, task.values, task.cells + seen.begin,
+          [&](const Tile& tile, int head, auto ahead) {
+              const int stride = tile.slots.end - tile.slots.begin;
+              const bool is_f16 = task.keys.type == ggml::Type::F16;
+              const int count = is_f16 ? 8 : LANES;
+              for (int slot = tile.slots.begin; slot < tile.slots.end; slot += count) {
+                  const uint8_t* rows[LANES];
+                  for (int i = 0; i < count; i++)
+                      rows[i] = row_of(task.keys, head, task.cells[slot + i]), ahead(slot + i);
+                  float* out = decoded + (slot - tile.slots.begin);
+                  if (is_f16) decode_f16_keys(rows, tile.head_size, out, stride);
+                  else decode_q8_keys(rows, tile.head_size, out, stride);
+              }
+              score(tile);
+          });
+    for (int n = 0; n < n_queries; n++)
+        softmax(task, task.queries[n], seen, scores + n * PAGE_SLOTS);
     sweep(task.values, task.keys, task.next_cells, [&](const Tile& tile, int head, auto ahead) {
         float* out = decoded;
         for (int slot = tile.slots.begin; slot < tile.slots.end; slot++, out += tile.head_size) {
@@ -275,8 +289,10 @@ void merge(SoftmaxState* into, const SoftmaxState* later, int size) {
 void finish(const SoftmaxState* state, float sink, int size, float* out) {
     sink *= LOG2_E;
     const float top = state->max > sink ? state->max : sink, keep = power_of_two(state->max - top);
-    const float factor = state->sum == 0 ? 0 : keep / (state->sum * keep + power_of_two(sink - top));
-    for (int d = 0; d < size; d += LANES) store(out + d, load<Floats>(output_of(state) + d) * factor);
+    const float factor =
+        state->sum == 0 ? 0 : keep / (state->sum * keep + power_of_two(sink - top));
+    for (int d = 0; d < size; d += LANES)
+        store(out + d, load<Floats>(output_of(state) + d) * factor);
 }
 
 }  // namespace

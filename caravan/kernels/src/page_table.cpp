@@ -15,7 +15,7 @@ constexpr int32_t MAX_POSITION = 1 << 22;
 enum class Outcome { DONE, UNSUPPORTED_MASK, UNUSABLE_POSITIONS };
 
 class Builder {
-   public:
+  public:
     // Notes that the current token sees a cell. Fails if its position is taken, as in an image.
     bool see(int32_t cell, int32_t position) {
         const size_t index = position / PAGE_SLOTS;
@@ -34,7 +34,8 @@ class Builder {
             Page& draft = drafts_[index];
             draft.stream = stream;
             std::vector<Page>& pages = pages_[index];
-            const auto found = std::find_if(pages.rbegin(), pages.rend(), [&](const Page& p) { return fits(draft, p); });
+            const auto found = std::find_if(pages.rbegin(), pages.rend(),
+                                            [&](const Page& p) { return fits(draft, p); });
             Page& page = found == pages.rend() ? pages.emplace_back(draft) : *found;
             for (uint64_t added = draft.used & ~page.used; added; added &= added - 1) {
                 page.cells[__builtin_ctzll(added)] = draft.cells[__builtin_ctzll(added)];
@@ -55,7 +56,8 @@ class Builder {
             for (Page& page : pages) {
                 // Empty slots are read too, with a weight of zero, so they need a real cell.
                 for (int slot = 0; slot < PAGE_SLOTS; slot++) {
-                    if (!(page.used >> slot & 1)) page.cells[slot] = page.cells[__builtin_ctzll(page.used)];
+                    if (!(page.used >> slot & 1))
+                        page.cells[slot] = page.cells[__builtin_ctzll(page.used)];
                 }
                 segments.back().push_back(std::move(page));
             }
@@ -63,7 +65,7 @@ class Builder {
         return segments;
     }
 
-   private:
+  private:
     // They must have a cell in common. Otherwise unrelated sequences could share a page, and an
     // infinite value of one, times a weight of zero, would reach the other.
     static bool fits(const Page& draft, const Page& page) {
@@ -71,7 +73,8 @@ class Builder {
         if (!common || draft.stream != page.stream) return false;
         if (!~common) return !std::memcmp(draft.cells, page.cells, sizeof page.cells);
         for (; common; common &= common - 1) {
-            if (draft.cells[__builtin_ctzll(common)] != page.cells[__builtin_ctzll(common)]) return false;
+            if (draft.cells[__builtin_ctzll(common)] != page.cells[__builtin_ctzll(common)])
+                return false;
         }
         return true;
     }
@@ -81,21 +84,24 @@ class Builder {
     std::map<size_t, std::vector<Page>> pages_;
 };
 
-// An encoder has no cache: its columns are the batch's own tokens, input after input. A token's
-// input begins where that of the first token that it sees does.
+// An encoder has no cache: its columns are the batch's own tokens, input after input, and padding.
+// A token's input begins where that of the first token that it sees does.
 CellPositions positions_in_inputs(const Tensor& mask) {
     CellPositions positions(mask.ne[0]);
-    for (int32_t token = 0; token < mask.ne[0]; token++) {
+    for (int32_t token = 0; token < mask.ne[1]; token++) {
         const uint16_t* row = mask.row<uint16_t>(token);
-        const int32_t first = std::find_if(row, row + token, [](uint16_t m) { return m != HIDDEN; }) - row;
+        const int32_t first =
+            std::find_if(row, row + token, [](uint16_t m) { return m != HIDDEN; }) - row;
         positions[token] = positions[first] + token - first;
     }
     return positions;
 }
 
 // Without `streams`, a cell's index stands in for its position.
-Outcome build(const Tensor& op, const CellPositions* const* streams, std::vector<Segment>& segments) {
-    const Tensor &queries = *op.src[0], &keys = *op.src[1], &mask = *op.src[3], *cell_lists = op.src[5];
+Outcome build(const Tensor& op, const CellPositions* const* streams,
+              std::vector<Segment>& segments) {
+    const Tensor &queries = *op.src[0], &keys = *op.src[1], &mask = *op.src[3],
+                 *cell_lists = op.src[5];
     Builder builder;
     for (int slice = 0; slice < queries.ne[3]; slice++) {
         const int stream = slice / (queries.ne[3] / keys.ne[3]);
@@ -109,7 +115,8 @@ Outcome build(const Tensor& op, const CellPositions* const* streams, std::vector
                 const int32_t cell = cells ? cells[column] : column;
                 if (cell < 0) continue;
                 const int32_t position = positions ? positions[cell] : cell;
-                if (positions && (position < 0 || position > MAX_POSITION)) return Outcome::UNUSABLE_POSITIONS;
+                if (positions && (position < 0 || position > MAX_POSITION))
+                    return Outcome::UNUSABLE_POSITIONS;
                 if (!builder.see(cell, position)) return Outcome::UNUSABLE_POSITIONS;
             }
             builder.end_token(slice * queries.ne[1] + token, stream);
@@ -121,11 +128,13 @@ Outcome build(const Tensor& op, const CellPositions* const* streams, std::vector
 
 }  // namespace
 
-bool list_segments(const Tensor& op, const CellPositions* const* streams, std::vector<Segment>& segments) {
+bool list_segments(const Tensor& op, const CellPositions* const* streams,
+                   std::vector<Segment>& segments) {
     const Tensor &queries = *op.src[0], &mask = *op.src[3];
     CellPositions derived;
     const CellPositions* one_stream = &derived;
-    if (!streams && !op.src[5] && queries.ne[3] == 1 && queries.ne[1] == mask.ne[0]) {
+    if (!streams && !op.src[5] && queries.ne[3] == 1 &&
+        mask.ne[0] == (mask.ne[1] + 255) / 256 * 256) {
         derived = positions_in_inputs(mask);
         streams = &one_stream;
     }

@@ -32,6 +32,7 @@ using Segment = std::vector<Page>;  // in order of position
 
 // The segments that any token sees, in order. `streams` has the positions for each stream of the
 // op's keys, or is null. Returns false for a mask that does more than hide cells.
-bool list_segments(const ggml::Tensor& op, const CellPositions* const* streams, std::vector<Segment>& segments);
+bool list_segments(const ggml::Tensor& op, const CellPositions* const* streams,
+                   std::vector<Segment>& segments);
 
 }  // namespace caravan

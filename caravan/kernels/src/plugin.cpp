@@ -53,7 +53,8 @@ struct Dispatcher {
 thread_local Dispatcher* entered = nullptr;
 
 bool may_take(const Tensor& op) {
-    return op.op == ggml::Op::MUL_MAT || op.op == ggml::Op::MUL_MAT_ID || op.op == ggml::Op::FLASH_ATTN_EXT;
+    return op.op == ggml::Op::MUL_MAT || op.op == ggml::Op::MUL_MAT_ID ||
+           op.op == ggml::Op::FLASH_ATTN_EXT;
 }
 
 // Before every graph, ggml asks for each op's work size on the calling thread. That is where an op
@@ -79,7 +80,8 @@ struct Hook final : ggml::ExtraBufferType, ggml::TensorTraits {
             Tensor& whole = source->view_src ? *source->view_src : *source;
             if (is_packed(whole)) unpack_in_place(whole);
         }
-        if (may_take(*op)) const_cast<Tensor*>(op)->extra = multiplies || attends ? entered : nullptr;
+        if (may_take(*op))
+            const_cast<Tensor*>(op)->extra = multiplies || attends ? entered : nullptr;
         if (multiplies) size = product_work_bytes(entered->kernels, *op, threads);
         if (attends) {
             entered->attention.forget_masks();
@@ -88,7 +90,8 @@ struct Hook final : ggml::ExtraBufferType, ggml::TensorTraits {
         return multiplies || attends;
     }
     bool compute_forward(ggml::ComputeParams* params, Tensor* op) override {
-        return may_take(*op) && op->extra && static_cast<Dispatcher*>(op->extra)->compute(params, op);
+        return may_take(*op) && op->extra &&
+               static_cast<Dispatcher*>(op->extra)->compute(params, op);
     }
 } hook;
 
@@ -108,7 +111,8 @@ ggml::Buffer* allocate(ggml::BufferType* type, size_t bytes) {
         load_packed(entered->kernels, *weights, static_cast<const uint8_t*>(data), size);
         if (entered->releases_source) advise(data, size, MADV_DONTNEED);
     };
-    buffer->get_tensor = [](ggml::Buffer*, const Tensor* weights, void* data, size_t offset, size_t size) {
+    buffer->get_tensor = [](ggml::Buffer*, const Tensor* weights, void* data, size_t offset,
+                            size_t size) {
         unpack_in_place(const_cast<Tensor&>(*weights));
         std::memcpy(data, weights->row(0) + offset, size);
     };
@@ -136,8 +140,9 @@ const KernelSet* caravan_kernel_set(const char* name) {
     const bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
     unsigned eax = 0, ebx, ecx, edx;
     const bool avx_vnni = __get_cpuid_count(7, 1, &eax, &ebx, &ecx, &edx) && eax & 1 << 4;
-    const bool avx512 = __builtin_cpu_supports("avx512vnni") && __builtin_cpu_supports("avx512bw") &&
-                        __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
+    const bool avx512 = __builtin_cpu_supports("avx512vnni") &&
+                        __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
+                        __builtin_cpu_supports("avx512vl");
     if (!avx2) return nullptr;
     if (!std::strcmp(name, "AVX-512 VNNI")) return avx512 ? &avx512_vnni_kernels : nullptr;
     if (!std::strcmp(name, "AVX-VNNI")) return avx_vnni ? &avx_vnni_kernels : nullptr;
@@ -148,9 +153,11 @@ const KernelSet* caravan_kernel_set(const char* name) {
 // library, of which a build may have several. Returns whether all that it needs was there.
 bool caravan_install(void* libllama, void* in_cpu_backend, void* cpu_device) {
     Dl_info info;
-    void* backend = dladdr(in_cpu_backend, &info) ? dlopen(info.dli_fname, RTLD_NOW | RTLD_NOLOAD) : nullptr;
+    void* backend =
+        dladdr(in_cpu_backend, &info) ? dlopen(info.dli_fname, RTLD_NOW | RTLD_NOLOAD) : nullptr;
     if (!backend) return false;
-    const auto list = find<std::vector<ggml::BufferType*>&()>(backend, "_Z39ggml_backend_cpu_get_extra_buffer_typesv");
+    const auto list = find<std::vector<ggml::BufferType*>&()>(
+        backend, "_Z39ggml_backend_cpu_get_extra_buffer_typesv");
     const auto plain_type = find<ggml::BufferType*()>(backend, "ggml_backend_cpu_buffer_type");
     ggml::barrier = find<void(void*)>(backend, "ggml_barrier");
     if (!list || !plain_type || !ggml::barrier) return false;
@@ -173,11 +180,18 @@ Dispatcher* caravan_open(const KernelSet* kernels, bool multiplies, bool release
 }
 void caravan_close(Dispatcher* dispatcher) { delete dispatcher; }
 void caravan_enter(Dispatcher* dispatcher) { entered = dispatcher; }
-void caravan_add_memory(Dispatcher* dispatcher, const void* memory) { add_caches(llama, memory, dispatcher->attention); }
+void caravan_add_memory(Dispatcher* dispatcher, const void* memory) {
+    add_caches(llama, memory, dispatcher->attention);
+}
 
-double caravan_read_memory(const KernelSet* kernels, const uint8_t* data, size_t bytes) { return kernels->read_memory(data, bytes); }
-double caravan_multiply_int8(const KernelSet* kernels, int64_t turns) { return kernels->multiply_int8(turns); }
-double caravan_multiply_floats(const KernelSet* kernels, int64_t turns) { return kernels->multiply_floats(turns); }
-
+double caravan_read_memory(const KernelSet* kernels, const uint8_t* data, size_t bytes) {
+    return kernels->read_memory(data, bytes);
+}
+double caravan_multiply_int8(const KernelSet* kernels, int64_t turns) {
+    return kernels->multiply_int8(turns);
+}
+double caravan_multiply_floats(const KernelSet* kernels, int64_t turns) {
+    return kernels->multiply_floats(turns);
+}
 }
 #pragma GCC visibility pop

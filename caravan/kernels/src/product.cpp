@@ -22,7 +22,8 @@ struct Matrix {
 // One thread's view of the work buffer. The lists are short, so each thread makes its own, and
 // none waits for another to.
 struct Workspace {
-    Workspace(const ProductKernels& kernels, const Tensor& op, Arena& arena, int threads, int thread)
+    Workspace(const ProductKernels& kernels, const Tensor& op, Arena& arena, int threads,
+              int thread)
         : queue(arena, threads, thread) {
         const Tensor& weights = *op.src[0];
         const int64_t tokens = op.rows(), blocks = weights.ne[0] / ActivationBlock::SIZE;
@@ -48,8 +49,10 @@ int list_batches(const Tensor& op, Workspace& space) {
     int count = 0, token = 0;
     for (int64_t i3 = 0; i3 < op.ne[3]; i3++) {
         for (int64_t i2 = 0; i2 < op.ne[2]; i2++) {
-            const uint8_t* matrix = weights.row(0, i2 / (op.ne[2] / weights.ne[2]), i3 / (op.ne[3] / weights.ne[3]));
-            if (!count || space.matrices[count - 1].weights != matrix) space.matrices[count++] = {matrix, token, 0};
+            const uint8_t* matrix =
+                weights.row(0, i2 / (op.ne[2] / weights.ne[2]), i3 / (op.ne[3] / weights.ne[3]));
+            if (!count || space.matrices[count - 1].weights != matrix)
+                space.matrices[count++] = {matrix, token, 0};
             space.matrices[count - 1].tokens += op.ne[1];
             for (int64_t i1 = 0; i1 < op.ne[1]; i1++, token++) {
                 space.inputs[token] = inputs.row<float>(i1, i2, i3);
@@ -86,18 +89,23 @@ int list_experts(const Tensor& op, Workspace& space, bool clears_unrouted) {
             }
         }
     }
-    return std::remove_if(experts, experts + weights.ne[2], [](const Matrix& e) { return !e.tokens; }) - experts;
+    return std::remove_if(experts, experts + weights.ne[2],
+                          [](const Matrix& e) { return !e.tokens; }) -
+           experts;
 }
 
 // A thread takes the same columns of every token, so that no two write to one cache line.
-void quantise_share(const ProductKernels& kernels, const ggml::ComputeParams& params, const Workspace& space,
-                    const Matrix& matrix, int64_t blocks) {
-    const int begin = blocks * params.ith / params.nth, end = blocks * (params.ith + 1) / params.nth;
+void quantise_share(const ProductKernels& kernels, const ggml::ComputeParams& params,
+                    const Workspace& space, const Matrix& matrix, int64_t blocks) {
+    const int begin = blocks * params.ith / params.nth,
+              end = blocks * (params.ith + 1) / params.nth;
     for (int token = 0; token < matrix.tokens; token++) {
-        const int tile = token - token % TILE_TOKENS, stride = std::min(TILE_TOKENS, matrix.tokens - tile);
-        ActivationBlock* out = space.activations + (matrix.first_token + tile) * blocks + (token - tile);
-        kernels.quantise(space.inputs[matrix.first_token + token] + begin * ActivationBlock::SIZE, end - begin,
-                         out + begin * stride, stride);
+        const int tile = token - token % TILE_TOKENS,
+                  stride = std::min(TILE_TOKENS, matrix.tokens - tile);
+        ActivationBlock* out =
+            space.activations + (matrix.first_token + tile) * blocks + (token - tile);
+        kernels.quantise(space.inputs[matrix.first_token + token] + begin * ActivationBlock::SIZE,
+                         end - begin, out + begin * stride, stride);
     }
 }
 
@@ -108,7 +116,8 @@ bool can_multiply(const KernelSet& kernels, const Tensor& op) {
     const Tensor &weights = *op.src[0], &inputs = *op.src[1];
     const bool has_hint = op.op == ggml::Op::MUL_MAT && op.op_params[1];  // of a quicker way
     return kernels.product(weights.type) && !has_hint && weights.nb[0] <= weights.nb[1] &&
-           inputs.type == ggml::Type::F32 && inputs.nb[0] == sizeof(float) && op.type == ggml::Type::F32;
+           inputs.type == ggml::Type::F32 && inputs.nb[0] == sizeof(float) &&
+           op.type == ggml::Type::F32;
 }
 
 size_t product_work_bytes(const KernelSet& kernels, const Tensor& op, int threads) {
@@ -122,9 +131,12 @@ void multiply(const KernelSet& set, const ggml::ComputeParams& params, const Ten
     const ProductKernels& kernels = *set.product(weights.type);
     Arena arena(params.wdata);
     Workspace space(kernels, op, arena, params.nth, params.ith);
-    const int matrices = op.op == ggml::Op::MUL_MAT ? list_batches(op, space) : list_experts(op, space, params.ith == 0);
-    const int64_t blocks = weights.ne[0] / ActivationBlock::SIZE, panels = divide_up(weights.ne[1], PANEL_ROWS);
-    for (int m = 0; kernels.quantise && m < matrices; m++) quantise_share(kernels, params, space, space.matrices[m], blocks);
+    const int matrices = op.op == ggml::Op::MUL_MAT ? list_batches(op, space)
+                                                    : list_experts(op, space, params.ith == 0);
+    const int64_t blocks = weights.ne[0] / ActivationBlock::SIZE,
+                  panels = divide_up(weights.ne[1], PANEL_ROWS);
+    for (int m = 0; kernels.quantise && m < matrices; m++)
+        quantise_share(kernels, params, space, space.matrices[m], blocks);
     space.queue.reset();
     ggml::barrier(params.threadpool);
 

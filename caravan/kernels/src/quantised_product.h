@@ -32,14 +32,15 @@ struct TileTask {
 };
 
 INLINE void prefetch(const uint8_t*& ahead, int bytes) {
-    for (int line = 0; line < bytes; line += 64) __builtin_prefetch(ahead + line, 0, 2);
+    for (int line = 0; line < bytes; line += 64) __builtin_prefetch(ahead + line);
     ahead += bytes;
 }
 
 // Adds V blocks of rows, times N tokens, to `totals`.
 template <class F, int N, int V, class Block>
 INLINE void add_blocks(const Block (&blocks)[V], TileTask& task, Floats (&totals)[N][V]) {
-    constexpr int GROUPS = F::WEIGHTS / F::GROUP, PARTS = STEP / SUM_WEIGHTS<F>, WORDS = SUM_WEIGHTS<F> / 4;
+    constexpr int GROUPS = F::WEIGHTS / F::GROUP, PARTS = STEP / SUM_WEIGHTS<F>,
+                  WORDS = SUM_WEIGHTS<F> / 4;
     Floats scale[V][GROUPS], min[V][GROUPS];
     UNROLL for (int v = 0; v < V; v++) F::scales(blocks[v], scale[v], min[v]);
     UNROLL for (int turn = 0; turn < F::WEIGHTS / STEP * PARTS; turn++) {
@@ -48,7 +49,8 @@ INLINE void add_blocks(const Block (&blocks)[V], TileTask& task, Floats (&totals
         if (part == PARTS - 1) task.inputs += task.stride, prefetch(task.ahead, task.ahead_bytes);
         Words sums[N][V];
         UNROLL for (int t = 0; t < N; t++) {
-            UNROLL for (Words& sum : sums[t]) sum = F::OFFSET ? splat_word(&inputs[t].corrections[part]) : Words{};
+            UNROLL for (Words& sum : sums[t]) sum =
+                F::OFFSET ? splat_word(&inputs[t].corrections[part]) : Words{};
         }
         UNROLL for (int i = 0; i < WORDS; i++) {
             // The two halves of a byte come one after the other, so that it is loaded once.
@@ -56,7 +58,8 @@ INLINE void add_blocks(const Block (&blocks)[V], TileTask& task, Floats (&totals
             Words codes[V];
             UNROLL for (int v = 0; v < V; v++) codes[v] = F::codes(blocks[v], step, j);
             UNROLL for (int t = 0; t < N; t++) {
-                UNROLL for (int v = 0; v < V; v++) sums[t][v] = add_dot(sums[t][v], codes[v], inputs[t].codes + 4 * j);
+                UNROLL for (int v = 0; v < V; v++) sums[t][v] =
+                    add_dot(sums[t][v], codes[v], inputs[t].codes + 4 * j);
             }
         }
         UNROLL for (int t = 0; t < N; t++) {
@@ -78,13 +81,15 @@ template <class F, int N, bool EXPANDED = false>
 __attribute__((noinline)) void tile(TileTask task) {
     if (!EXPANDED) task.ahead_bytes = STEP_BYTES<F>;
     Floats totals[N][ROW_VECTORS];
-    UNROLL for (int i = 0; i < N * ROW_VECTORS; i++) totals[i / ROW_VECTORS][i % ROW_VECTORS] = load<Floats>(task.totals + i * LANES);
+    UNROLL for (int i = 0; i < N * ROW_VECTORS; i++) totals[i / ROW_VECTORS][i % ROW_VECTORS] =
+        load<Floats>(task.totals + i * LANES);
     for (; task.columns > 0; task.columns -= F::WEIGHTS, task.panel += F::BYTES * PANEL_ROWS) {
         PackedBlock blocks[ROW_VECTORS];
         UNROLL for (int v = 0; v < ROW_VECTORS; v++) blocks[v] = {task.panel, v * LANES};
         add_blocks<F>(blocks, task, totals);
     }
-    UNROLL for (int i = 0; i < N * ROW_VECTORS; i++) store(task.totals + i * LANES, totals[i / ROW_VECTORS][i % ROW_VECTORS]);
+    UNROLL for (int i = 0; i < N * ROW_VECTORS; i++)
+        store(task.totals + i * LANES, totals[i / ROW_VECTORS][i % ROW_VECTORS]);
 }
 
 template <class F, bool EXPANDED, int N = REGISTER_TOKENS>
@@ -100,7 +105,13 @@ void multiply_rows(const PanelTask& panel, float* out) {
     // Many short streams defeat the hardware's prefetcher, so the next rows are fetched in order.
     const uint8_t* ahead = panel.weights + LANES * panel.row_bytes;
     NO_UNROLL for (int row = 0; row < PANEL_ROWS; row += LANES) {
-        TileTask task{nullptr, panel.columns, panel.activations, 1, out, ahead + row * panel.row_bytes, STEP_BYTES<F> / ROW_VECTORS};
+        TileTask task{nullptr,
+                      panel.columns,
+                      panel.activations,
+                      1,
+                      out,
+                      ahead + row * panel.row_bytes,
+                      STEP_BYTES<F> / ROW_VECTORS};
         Floats totals[1][1] = {};
         for (size_t begin = 0; task.columns > 0; task.columns -= F::WEIGHTS, begin += F::BYTES) {
             const RowsBlock<F> blocks[] = {{rows.starts + row, begin}};
@@ -113,16 +124,21 @@ void multiply_rows(const PanelTask& panel, float* out) {
 template <class F>
 void expand(const uint8_t* panel, int columns, uint8_t* __restrict out) {
     using E = ExpandedFrom<F>;
-    constexpr int GROUPS = F::WEIGHTS / F::GROUP, STEPS = F::WEIGHTS / STEP, PARTS = STEP / F::GROUP;
-    for (; columns > 0; columns -= F::WEIGHTS, panel += F::BYTES * PANEL_ROWS, out += STEPS * STEP_BYTES<E>) {
+    constexpr int GROUPS = F::WEIGHTS / F::GROUP, STEPS = F::WEIGHTS / STEP,
+                  PARTS = STEP / F::GROUP;
+    for (; columns > 0;
+         columns -= F::WEIGHTS, panel += F::BYTES * PANEL_ROWS, out += STEPS * STEP_BYTES<E>) {
         NO_UNROLL for (int row = 0; row < PANEL_ROWS; row += LANES) {
             const PackedBlock block{panel, row};
             Floats scale[GROUPS], min[GROUPS];
             F::scales(block, scale, min);
             UNROLL for (int step = 0; step < STEPS; step++) {
-                const auto put = [&](int at, auto x) { store(out + step * STEP_BYTES<E> + block.offset(at, 4, row), x); };
+                const auto put = [&](int at, auto x) {
+                    store(out + step * STEP_BYTES<E> + block.offset(at, 4, row), x);
+                };
                 UNROLL for (int j = 0; j < STEP / 4; j++) put(4 * j, F::codes(block, step, j));
-                UNROLL for (int part = 0; part < PARTS; part++) put(E::SCALES_AT + 4 * part, scale[step * PARTS + part]);
+                UNROLL for (int part = 0; part < PARTS; part++)
+                    put(E::SCALES_AT + 4 * part, scale[step * PARTS + part]);
                 if (F::HAS_MIN) put(E::MIN_AT, min[step]);
                 block.end_step();
             }
@@ -132,9 +148,13 @@ void expand(const uint8_t* panel, int columns, uint8_t* __restrict out) {
 
 // Adds some columns of the panel, times tokens [first, end), to `totals`.
 template <class F>
-INLINE void multiply_run(const PanelTask& task, const PanelRows& rows, int column, int columns, int first, int end, float* totals) {
-    const size_t begin = column / F::WEIGHTS * F::BYTES, row_bytes = columns / F::WEIGHTS * F::BYTES;
-    uint8_t *const expanded = task.scratch, *const packed = expanded + columns / STEP * STEP_BYTES<ExpandedFrom<F>>;
+INLINE void multiply_run(const PanelTask& task, const PanelRows& rows, int column, int columns,
+                         int first, int end, float* totals) {
+    const size_t begin = column / F::WEIGHTS * F::BYTES,
+                 row_bytes = columns / F::WEIGHTS * F::BYTES;
+    uint8_t *const expanded = task.scratch, *const packed =
+                                                expanded +
+                                                columns / STEP * STEP_BYTES<ExpandedFrom<F>>;
     TileTask part{task.weights + begin * PANEL_ROWS, columns, nullptr, 0, totals, nullptr, 0};
     part.ahead = part.panel + PANEL_ROWS * (task.packed ? row_bytes : task.row_bytes);
     if (!task.packed) pack_blocks<F>(rows, begin, begin + row_bytes, packed), part.panel = packed;
@@ -145,10 +165,12 @@ INLINE void multiply_run(const PanelTask& task, const PanelRows& rows, int colum
     // Tiles of expanded weights take turns to prefetch.
     const int tiles = (end - first + REGISTER_TOKENS - 1) / REGISTER_TOKENS;
     const int share = (STEP_BYTES<F> + 64 * tiles - 1) / (64 * tiles) * 64;
-    for (int token = first, left = STEP_BYTES<F>; token < end; token += REGISTER_TOKENS, part.totals += REGISTER_TOKENS * PANEL_ROWS) {
+    for (int token = first, left = STEP_BYTES<F>; token < end;
+         token += REGISTER_TOKENS, part.totals += REGISTER_TOKENS * PANEL_ROWS) {
         const int base = token - token % TILE_TOKENS, tokens = min(REGISTER_TOKENS, end - token);
         part.stride = min(TILE_TOKENS, task.tokens - base);
-        part.inputs = task.activations + int64_t{base} * (task.columns / STEP) + column / STEP * part.stride + (token - base);
+        part.inputs = task.activations + int64_t{base} * (task.columns / STEP) +
+                      column / STEP * part.stride + (token - base);
         if (expands) {
             left -= part.ahead_bytes = min(share, left);
             tile_of<ExpandedFrom<F>, true>(tokens, part);
@@ -164,8 +186,14 @@ void multiply_pass(const PanelTask& task, int first, int end, float* totals) {
     if (task.tokens == 1 && !task.packed) return multiply_rows<F>(task, totals);
     std::memset(totals, 0, (end - first) * PANEL_ROWS * sizeof(float));
     if (task.packed && task.tokens <= (F::WEIGHTS == STEP ? REGISTER_TOKENS : 1)) {
-        const TileTask whole{task.weights, task.columns, task.activations, task.tokens, totals, task.weights + PREFETCH_BYTES, 0};
-        return tile_of<F, false, F::WEIGHTS == STEP ? REGISTER_TOKENS : 1>(task.tokens, whole);
+        const TileTask whole{task.weights,
+                             task.columns,
+                             task.activations,
+                             task.tokens,
+                             totals,
+                             task.weights + PREFETCH_BYTES,
+                             0};
+        return tile_of < F, false, F::WEIGHTS == STEP ? REGISTER_TOKENS : 1 > (task.tokens, whole);
     }
     // With few tokens, short runs spread the reads from memory evenly over the arithmetic.
     const int run = task.tokens < EXPAND_FROM_TOKENS ? 256 : RUN_COLUMNS;
@@ -190,7 +218,8 @@ void multiply_quantised(const PanelTask& task) {
 }
 
 template <class F>
-constexpr ProductKernels quantised_kernels = {multiply_quantised<F>, quantise<SUM_WEIGHTS<F>, F::OFFSET>, pack<F>, unpack<F>};
+constexpr ProductKernels quantised_kernels = {
+    multiply_quantised<F>, quantise<SUM_WEIGHTS<F>, F::OFFSET>, pack<F>, unpack<F>};
 
 }  // namespace
 }  // namespace caravan

@@ -33,12 +33,16 @@ INLINE Raw widen_signed_bytes(const void* at) {
 using Halves = __m256i;
 // 16 bytes from each of rows 0, 4, 8 and so on.
 INLINE Raw load_quarters(const uint8_t* const* rows, size_t at) {
-    const auto quarter = [&](int row) { return _mm_loadu_si128(reinterpret_cast<const __m128i*>(rows[row] + at)); };
+    const auto quarter = [&](int row) {
+        return _mm_loadu_si128(reinterpret_cast<const __m128i*>(rows[row] + at));
+    };
     const Raw half = _mm512_inserti32x4(_mm512_zextsi128_si512(quarter(0)), quarter(4), 1);
     return _mm512_inserti32x4(_mm512_inserti32x4(half, quarter(8), 2), quarter(12), 3);
 }
 INLINE Raw repeat(__m128i table) { return _mm512_broadcast_i32x4(table); }
-INLINE __m256 fold_sum(Floats x) { return _mm512_castps512_ps256(x) + _mm512_extractf32x8_ps(x, 1); }
+INLINE __m256 fold_sum(Floats x) {
+    return _mm512_castps512_ps256(x) + _mm512_extractf32x8_ps(x, 1);
+}
 INLINE __m256 fold_max(Floats x) {
     return _mm256_max_ps(_mm512_castps512_ps256(x), _mm512_extractf32x8_ps(x, 1));
 }
@@ -62,7 +66,8 @@ INLINE Raw widen_signed_bytes(const void* at) {
 }
 using Halves = __m128i;
 INLINE Raw load_quarters(const uint8_t* const* rows, size_t at) {
-    return _mm256_loadu2_m128i(reinterpret_cast<const __m128i*>(rows[4] + at), reinterpret_cast<const __m128i*>(rows[0] + at));
+    return _mm256_loadu2_m128i(reinterpret_cast<const __m128i*>(rows[4] + at),
+                               reinterpret_cast<const __m128i*>(rows[0] + at));
 }
 INLINE Raw repeat(__m128i table) { return _mm256_broadcastsi128_si256(table); }
 INLINE __m256 fold_sum(Floats x) { return x; }
@@ -131,11 +136,14 @@ INLINE float max_lanes(Floats x) {
 INLINE Words add_dot(Words sum, Words codes, const int8_t* inputs) {
 #if defined(__AVX512VNNI__)
     // GCC would not fold the broadcast into the instruction.
-    asm("vpdpbusd %2%{1to16%}, %1, %0" : "+v"(sum) : "v"(codes), "m"(*reinterpret_cast<const int8_t(*)[4]>(inputs)));
+    asm("vpdpbusd %2%{1to16%}, %1, %0"
+        : "+v"(sum)
+        : "v"(codes), "m"(*reinterpret_cast<const int8_t (*)[4]>(inputs)));
 #elif defined(__AVXVNNI__)
     sum = Words(_mm256_dpbusd_avx_epi32(Raw(sum), Raw(codes), Raw(splat_word(inputs))));
 #else
-    sum = Words(_mm256_add_epi16(Raw(sum), _mm256_maddubs_epi16(Raw(codes), Raw(splat_word(inputs)))));
+    sum = Words(
+        _mm256_add_epi16(Raw(sum), _mm256_maddubs_epi16(Raw(codes), Raw(splat_word(inputs)))));
     asm("" : "+v"(sum));  // or GCC reorders the additions into a tree that needs more registers
 #endif
     return sum;

@@ -11,7 +11,7 @@ inline int64_t divide_up(int64_t a, int64_t b) { return (a + b - 1) / b; }
 
 // Carves aligned arrays out of ggml's work buffer. Without a buffer, it only adds up their sizes.
 class Arena {
-   public:
+  public:
     explicit Arena(void* memory = nullptr) : next_(reinterpret_cast<uintptr_t>(memory)) {}
 
     template <class T>
@@ -32,7 +32,7 @@ class Arena {
     }
     size_t bytes_needed() const { return next_ + LINE; }
 
-   private:
+  private:
     static constexpr size_t LINE = 64;
     uintptr_t next_;
 };
@@ -40,7 +40,7 @@ class Arena {
 // Each thread has a run of consecutive items, which keeps its reads in one stream. When it is
 // done it helps the others, so a thread that loses its core holds up only the item in its hands.
 class WorkQueue {
-   public:
+  public:
     WorkQueue(Arena& arena, int threads, int thread)
         : taken_(arena.take<Counter>(threads)), threads_(threads), thread_(thread) {}
 
@@ -60,7 +60,7 @@ class WorkQueue {
         }
     }
 
-   private:
+  private:
     struct alignas(64) Counter {
         std::atomic<int64_t> count;
     };

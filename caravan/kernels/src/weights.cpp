@@ -24,7 +24,8 @@ void for_each_panel(const ggml::Tensor& weights, Visit visit) {
 
 bool is_packed(const ggml::Tensor& weights) { return weights.extra == &packed_mark; }
 
-void load_packed(const KernelSet& kernels, ggml::Tensor& weights, const uint8_t* rows, size_t bytes) {
+void load_packed(const KernelSet& kernels, ggml::Tensor& weights, const uint8_t* rows,
+                 size_t bytes) {
     const ProductKernels* product = kernels.product(weights.type);
     if (!product || !product->pack) {
         std::memcpy(weights.data, rows, bytes);
@@ -46,7 +47,8 @@ void unpack_in_place(ggml::Tensor& weights) {
     for_each_panel(weights, [&](size_t offset, int64_t count) {
         if (count < PANEL_ROWS) return;
         // The layout is the same for every instruction set.
-        avx2_kernels.product(weights.type)->unpack(weights.row(0) + offset, weights.nb[1], rows.data());
+        avx2_kernels.product(weights.type)
+            ->unpack(weights.row(0) + offset, weights.nb[1], rows.data());
         std::memcpy(weights.row(0) + offset, rows.data(), rows.size());
     });
     weights.extra = nullptr;

@@ -9,7 +9,8 @@ namespace caravan {
 bool is_packed(const ggml::Tensor& weights);
 
 // Copies `rows`, as they lie in the file, into the tensor. It is packed if its type allows.
-void load_packed(const KernelSet& kernels, ggml::Tensor& weights, const uint8_t* rows, size_t bytes);
+void load_packed(const KernelSet& kernels, ggml::Tensor& weights, const uint8_t* rows,
+                 size_t bytes);
 
 // Puts a tensor back into ggml's layout, for a model that does more with it than multiply.
 void unpack_in_place(ggml::Tensor& weights);

@@ -22,8 +22,10 @@ function cells(replica) {
 }
 
 function row(replica, severalModels) {
-  const device = replica.device === "cpu" ? `cpu, ${counted(replica.threads, "thread")}` : replica.device;
-  const about = severalModels ? `${replica.model} · ${device}` : device;
+  const cpu = ["cpu", counted(replica.threads, "thread"), replica.kernels && `${replica.kernels} kernels`];
+  const device = replica.device === "cpu" ? cpu.filter(Boolean).join(", ") : replica.device;
+  const about = element("div", "muted", severalModels ? `${replica.model} · ${device}` : device);
+  about.title = replica.kernels_reason;
   const load =
     replica.role === "target"
       ? `${replica.running}/${replica.parallel} running` + (replica.waiting ? `, ${replica.waiting} waiting` : "")
@@ -32,7 +34,7 @@ function row(replica, severalModels) {
   return element(
     "li",
     "replica",
-    element("div", "", element("strong", "", replica.id), element("div", "muted", about)),
+    element("div", "", element("strong", "", replica.id), about),
     element("div", "", state, element("div", "muted", load)),
     cells(replica),
   );

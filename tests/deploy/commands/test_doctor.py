@@ -13,6 +13,8 @@ WELL = checkup.Facts(
     load_error="",
     build="CUDA : ARCHS = 890 | CPU : AVX2 = 1 | FMA = 1 | OPENMP = 1 |",
     devices=[GPU | {"free_bytes": 23e9}, CPU],
+    kernels="AVX2",
+    kernels_reason="the best",
     cpu_flags=frozenset({"avx2", "fma"}),
     gpu_maker="NVIDIA",
     cores=8,
@@ -32,6 +34,7 @@ WELL = checkup.Facts(
         ({"versions": {"llama-cpp-python": "1.3"}}, "problem", "needs llama-cpp", "python==1.2"),
         ({"load_error": "no libcuda", "devices": []}, "problem", "no libcuda", "build it here"),
         ({"available_bytes": 5 * 10**8}, "warning", "500 MB free", "close other programs"),
+        ({"kernels": "stock", "kernels_reason": "not built"}, "warning", "not built", "reinstall"),
         ({"open_files": 1024}, "warning", "at most 1024", "ulimit"),
     ],
 )
@@ -46,10 +49,15 @@ def test_a_system_that_does_not_list_its_instructions_is_not_blamed():
     assert {found.state for found in checkup.judge(replace(WELL, cpu_flags=set()))} == {"ok"}
 
 
+def test_a_machine_that_the_kernels_are_not_for_is_not_blamed():
+    facts = replace(WELL, kernels="stock", kernels_reason=checkup.UNSUPPORTED_PLATFORM)
+    assert {found.state for found in checkup.judge(facts)} == {"ok"}
+
+
 def test_this_machine(caravan):
     ended = caravan("doctor", "--json")
     checks = {finding["check"] for finding in json.loads(ended.out)}
-    assert checks >= {"versions", "build", "gpu", "cpu", "memory", "cache"}
+    assert checks >= {"versions", "build", "kernels", "gpu", "cpu", "memory", "cache"}
     assert ended.status == 0, ended.out
 
 

@@ -22,14 +22,14 @@ INLINE __m256 larger(__m256 a, __m256 b) {
 template <int OFFSET>
 INLINE float full_scale(const __m256 (&x)[4]) {
     __m256 top = {};
-    UNROLL for (int i = 0; i < 4; i++) top = larger(top, magnitude(x[i]));
+    UNROLLED_FOR (int i = 0; i < 4; i++) top = larger(top, magnitude(x[i]));
     // Against codes that fill a byte, 16-bit sums need more than that each input is in range. Two
     // neighbours must add up to at most 128, and the magnitudes in one sum to at most 255. Rounding
     // adds up to a half to each.
     if (!HAS_VNNI && OFFSET == 128) {
-        UNROLL for (int i = 0; i < 4; i++) top =
-            larger(top, magnitude(x[i] + _mm256_permute_ps(x[i], 0xB1)));
-        UNROLL for (int i = 0; i < 4; i += 2) {
+        UNROLLED_FOR (int i = 0; i < 4; i++)
+            top = larger(top, magnitude(x[i] + _mm256_permute_ps(x[i], 0xB1)));
+        UNROLLED_FOR (int i = 0; i < 4; i += 2) {
             __m256 sum = magnitude(x[i]) + magnitude(x[i + 1]);
             sum += _mm256_permute_ps(sum, 0xB1);
             sum += _mm256_permute2f128_ps(sum, sum, 1);
@@ -45,10 +45,10 @@ template <int SUMMED, int OFFSET>
 void quantise(const float* inputs, int blocks, ActivationBlock* out, int stride) {
     for (; blocks--; inputs += ActivationBlock::SIZE, out += stride) {
         __m256 x[4];
-        UNROLL for (int i = 0; i < 4; i++) x[i] = _mm256_loadu_ps(inputs + 8 * i);
+        UNROLLED_FOR (int i = 0; i < 4; i++) x[i] = _mm256_loadu_ps(inputs + 8 * i);
         const float top = full_scale<OFFSET>(x), inverse = top > 1e-30f ? 127 / top : 0;
         __m256i whole[4];
-        UNROLL for (int i = 0; i < 4; i++) whole[i] = _mm256_cvtps_epi32(x[i] * inverse);
+        UNROLLED_FOR (int i = 0; i < 4; i++) whole[i] = _mm256_cvtps_epi32(x[i] * inverse);
         const __m256i bytes = _mm256_packs_epi16(_mm256_packs_epi32(whole[0], whole[1]),
                                                  _mm256_packs_epi32(whole[2], whole[3]));
         const __m256i codes =

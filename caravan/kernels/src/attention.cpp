@@ -194,10 +194,12 @@ class Worker {
             task.keys = view_of(keys_, heads.begin, page.stream);
             task.values = view_of(values_, heads.begin, page.stream);
             task.heads = (heads.end - heads.begin) / group_;
-            task.scale = float_param(op_, 0), task.soft_cap = float_param(op_, 2);
+            task.scale = float_param(op_, 0);
+            task.soft_cap = float_param(op_, 2);
             task.cells = page.cells;
             task.next_cells = &page == &pages.back() ? page.cells : (&page)[1].cells;
-            task.queries = page_queries_, task.head_queries = head_queries;
+            task.queries = page_queries_;
+            task.head_queries = head_queries;
             task.scratch = scratch_;
             kernels_->attend(task);
         }

@@ -41,7 +41,7 @@ struct RowsBlock {
         const int first = END - min((END - at + 15) / 16 * 16, END - F::WORDS_AT),
                   index = (at - first) / 4;
         Raw x[4];
-        UNROLL for (int i = 0; i < 4; i++) x[i] = load_quarters(rows + i, begin + first);
+        UNROLLED_FOR (int i = 0; i < 4; i++) x[i] = load_quarters(rows + i, begin + first);
         const Raw a =
             index < 2 ? SIMD(unpacklo_epi32)(x[0], x[1]) : SIMD(unpackhi_epi32)(x[0], x[1]);
         const Raw b =
@@ -76,11 +76,11 @@ template <class F>
 void pack_blocks(const PanelRows& rows, size_t begin, size_t end, uint8_t* __restrict panel) {
     constexpr int WORDS_END = F::BYTES - F::TRAILING_BYTES;
     for (; begin < end; begin += F::BYTES, panel += F::BYTES * PANEL_ROWS) {
-        NO_UNROLL for (int row = 0; row < PANEL_ROWS; row += LANES) {
+        ROLLED_FOR (int row = 0; row < PANEL_ROWS; row += LANES) {
             const RowsBlock<F> block{rows.starts + row, begin};
             const auto pack_short = [&](int at) {
-                NO_UNROLL for (int r = row; r < row + LANES; r += 4) {
-                    UNROLL for (int i = r; i < r + 4; i++) {
+                ROLLED_FOR (int r = row; r < row + LANES; r += 4) {
+                    UNROLLED_FOR (int i = r; i < r + 4; i++) {
                         std::memcpy(panel + PackedBlock::offset(at, F::SHORT_BYTES, i),
                                     rows.starts[i] + begin + at, F::SHORT_BYTES);
                     }

@@ -40,11 +40,11 @@ __attribute__((noinline)) Floats read_tail(const void* at, int count) {
 template <class F, int N, int ROWS>
 void float_tile(const PanelTask& task, int first_row, int first_token) {
     const uint8_t* rows[ROWS];
-    UNROLL for (int r = 0; r < ROWS; r++) {
+    UNROLLED_FOR (int r = 0; r < ROWS; r++) {
         rows[r] = task.weights + min(first_row + r, task.rows - 1) * task.row_bytes;
     }
     const float* inputs[N];
-    UNROLL for (int t = 0; t < N; t++) inputs[t] = task.inputs[first_token + t];
+    UNROLLED_FOR (int t = 0; t < N; t++) inputs[t] = task.inputs[first_token + t];
     // The first tokens fetch the next rows, which later ones find in the cache.
     const uint8_t* ahead =
         first_token || task.weights == task.scratch ? rows[0] : rows[0] + ROWS * task.row_bytes;
@@ -52,23 +52,23 @@ void float_tile(const PanelTask& task, int first_row, int first_token) {
     Floats sums[N][ROWS] = {};
     const int64_t tail = task.columns % LANES, whole = task.columns - tail;
     for (int64_t c = 0; c < whole; c += LANES) {
-        UNROLL for (int line = 0; line < ROWS * LANES * F::BYTES; line += 64) {
+        UNROLLED_FOR (int line = 0; line < ROWS * LANES * F::BYTES; line += 64) {
             __builtin_prefetch(ahead + c * ROWS * F::BYTES + line, 0, 2);
         }
         Floats x[N];
-        UNROLL for (int t = 0; t < N; t++) x[t] = load<Floats>(inputs[t] + c);
-        UNROLL for (int r = 0; r < ROWS; r++) {
+        UNROLLED_FOR (int t = 0; t < N; t++) x[t] = load<Floats>(inputs[t] + c);
+        UNROLLED_FOR (int r = 0; r < ROWS; r++) {
             const Floats weights = F::read(rows[r] + c * F::BYTES);
-            UNROLL for (int t = 0; t < N; t++) sums[t][r] = fma(weights, x[t], sums[t][r]);
+            UNROLLED_FOR (int t = 0; t < N; t++) sums[t][r] = fma(weights, x[t], sums[t][r]);
         }
     }
     float results[N][ROWS];
-    UNROLL for (int t = 0; t < N; t++) {
-        UNROLL for (int r = 0; r < ROWS; r++) results[t][r] = sum_lanes(sums[t][r]);
+    UNROLLED_FOR (int t = 0; t < N; t++) {
+        UNROLLED_FOR (int r = 0; r < ROWS; r++) results[t][r] = sum_lanes(sums[t][r]);
     }
     const int n_rows = min(ROWS, task.rows - first_row);
-    NO_UNROLL for (int t = 0; t < N; t++) {
-        NO_UNROLL for (int r = 0; r < n_rows; r++) {
+    ROLLED_FOR (int t = 0; t < N; t++) {
+        ROLLED_FOR (int r = 0; r < n_rows; r++) {
             if (tail) {
                 results[t][r] += sum_lanes(read_tail<F>(rows[r] + whole * F::BYTES, tail) *
                                            read_tail<F32>(inputs[t] + whole, tail));

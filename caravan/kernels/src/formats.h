@@ -46,7 +46,7 @@ struct Q5_0 : Format {
         if (at != 2) return bits;
         constexpr int DISTANCES[] = {1, 3, 6, 12};
         constexpr uint32_t MASKS[] = {0x22222222, 0x0A0A0A0A, 0x00CC00CC, 0x0000F0F0};
-        UNROLL for (int step = 0; step < 4; step++) {
+        UNROLLED_FOR (int step = 0; step < 4; step++) {
             const int swap = back ? 3 - step : step;
             const Words moved = (bits >> DISTANCES[swap] ^ bits) & MASKS[swap];
             bits ^= moved ^ moved << DISTANCES[swap];
@@ -88,7 +88,7 @@ struct IQ4_XS : IQ4_NL {
     template <class Block>
     static INLINE void scales(Block block, Floats* scale, Floats*) {
         const Floats unit = from_f16(block.shorts(0));
-        UNROLL for (int g = 0; g < 8; g++) {
+        UNROLLED_FOR (int g = 0; g < 8; g++) {
             const Words low = block.word(4) >> 4 * g & 15,
                         high = widen(block.shorts(2)) >> 2 * g & 3;
             scale[g] = unit * to_floats((low | high << 4) - 32);
@@ -124,11 +124,11 @@ struct Q4_K : Format {
     // Twelve bytes hold eight scales and eight minimums, of six bits each.
     template <class Block>
     static INLINE void scales(Block block, Floats* scale, Floats* min) {
-        UNROLL for (int kind = 0; kind < 2; kind++) {
+        UNROLLED_FOR (int kind = 0; kind < 2; kind++) {
             const Floats unit = from_f16(block.shorts(2 * kind));
             const Words first = block.word(4 + 4 * kind);
             const Words last = nibbles(block.word(12), kind) | (first >> 2 & 0x30303030);
-            UNROLL for (int g = 0; g < 8; g++) {
+            UNROLLED_FOR (int g = 0; g < 8; g++) {
                 const Words level = (g < 4 ? first : last) >> g % 4 * 8 & 63;
                 (kind ? min : scale)[g] = unit * to_floats(level);
             }
@@ -147,7 +147,7 @@ struct Q5_K : Q4_K {
     template <class Block>
     static INLINE void scales(Block block, Floats* scale, Floats* min) {
         Q4_K::scales(block, scale, min);
-        UNROLL for (int g = 0; g < 8; g++) min[g] = fma(scale[g], splat(-OFFSET), min[g]);
+        UNROLLED_FOR (int g = 0; g < 8; g++) min[g] = fma(scale[g], splat(-OFFSET), min[g]);
     }
     template <class Block>
     static INLINE Words codes(Block block, int step, int j) {
@@ -163,7 +163,7 @@ struct Q6_K : Format {
     template <class Block>
     static INLINE void scales(Block block, Floats* scale, Floats*) {
         const Floats unit = from_f16(block.shorts(208));
-        UNROLL for (int g = 0; g < 16; g++) {
+        UNROLLED_FOR (int g = 0; g < 16; g++) {
             const Ints level = Ints(block.word(192 + g / 4 * 4) << (24 - g % 4 * 8)) >> 24;
             scale[g] = unit * to_floats(Words(level));
         }
@@ -187,7 +187,7 @@ struct Expanded : Format {
 
     template <class Block>
     static INLINE void scales(Block block, Floats* scale, Floats* min) {
-        UNROLL for (int g = 0; g < 32 / GROUP; g++) {
+        UNROLLED_FOR (int g = 0; g < 32 / GROUP; g++) {
             scale[g] = Floats(block.word(SCALES_AT + 4 * g));
         }
         if (HAS_MIN) min[0] = Floats(block.word(MIN_AT));

@@ -90,7 +90,8 @@ struct PageTask {
     const int32_t* next_cells;  // of the page that comes next, to prefetch
     const Query* queries;       // head by head
     int head_queries;           // how many each head has
-    float* scratch;  // PAGE_SLOTS floats for each query, and for each dimension of a head
+    // PAGE_SLOTS floats for each query, and for each dimension of a head.
+    float* scratch;
 };
 
 struct KernelSet {

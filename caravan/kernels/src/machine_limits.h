@@ -13,10 +13,10 @@ double read_memory(const uint8_t* data, size_t bytes) {
     const size_t stream_bytes = bytes / STREAMS / 64 * 64;
     Words sum = {};
     for (size_t at = 0; at < stream_bytes; at += 64) {
-    UNROLL for (int s = 0; s < STREAMS; s++) {
+        UNROLLED_FOR (int s = 0; s < STREAMS; s++) {
             const uint8_t* line = data + s * stream_bytes + at;
             __builtin_prefetch(line + 1024);
-            UNROLL for (int i = 0; i < 64; i += sizeof sum) sum += load<Words>(line + i);
+            UNROLLED_FOR (int i = 0; i < 64; i += sizeof sum) sum += load<Words>(line + i);
         }
     }
     asm volatile("" : : "v"(sum));
@@ -29,24 +29,24 @@ double multiply_int8(int64_t turns) {
     int8_t inputs[4] = {};
     asm volatile("" : "+m"(inputs));
     for (int64_t turn = 0; turn < turns; turn++) {
-        UNROLL for (Words& sum : sums) {
+        UNROLLED_FOR (Words& sum : sums) {
             asm volatile("" : "+v"(codes));
             sum = add_dot(sum, codes, inputs);
         }
     }
-    UNROLL for (Words sum : sums) asm volatile("" : : "v"(sum));
+    UNROLLED_FOR (Words sum : sums) asm volatile("" : : "v"(sum));
     return 1.0 * turns * sizeof sums;
 }
 
 double multiply_floats(int64_t turns) {
     Floats sums[INDEPENDENT_SUMS] = {}, factor = {};
     for (int64_t turn = 0; turn < turns; turn++) {
-        UNROLL for (Floats& sum : sums) {
+        UNROLLED_FOR (Floats& sum : sums) {
             asm volatile("" : "+v"(factor));
             sum = fma(factor, factor, sum);
         }
     }
-    UNROLL for (Floats sum : sums) asm volatile("" : : "v"(sum));
+    UNROLLED_FOR (Floats sum : sums) asm volatile("" : : "v"(sum));
     return 1.0 * turns * INDEPENDENT_SUMS * LANES;
 }
 

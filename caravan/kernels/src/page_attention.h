@@ -67,16 +67,16 @@ INLINE void prefetch_row(const CacheView& view, int head, int32_t cell) {
 INLINE void decode_f16_keys(const uint8_t* const* rows, int size, float* out, int stride) {
     for (int d = 0; d < size; d += 16, out += 16 * stride) {
         __m256i x[8], y[8];
-    UNROLL for (int i = 0; i < 8; i++) x[i] = load<__m256i>(rows[i] + 2 * d);
+        UNROLLED_FOR (int i = 0; i < 8; i++) x[i] = load<__m256i>(rows[i] + 2 * d);
         // Three perfect shuffles transpose eight rows of eight, in each half of the vectors.
-        UNROLL for (int round = 0; round < 3; round++) {
-            UNROLL for (int i = 0; i < 4; i++) {
+        UNROLLED_FOR (int round = 0; round < 3; round++) {
+            UNROLLED_FOR (int i = 0; i < 4; i++) {
                 y[2 * i] = _mm256_unpacklo_epi16(x[i], x[i + 4]);
                 y[2 * i + 1] = _mm256_unpackhi_epi16(x[i], x[i + 4]);
             }
-            UNROLL for (int i = 0; i < 8; i++) x[i] = y[i];
+            UNROLLED_FOR (int i = 0; i < 8; i++) x[i] = y[i];
         }
-        UNROLL for (int i = 0; i < 8; i++) {
+        UNROLLED_FOR (int i = 0; i < 8; i++) {
             store(out + i * stride, _mm256_cvtph_ps(_mm256_castsi256_si128(x[i])));
             store(out + (i + 8) * stride, _mm256_cvtph_ps(_mm256_extracti128_si256(x[i], 1)));
         }
@@ -88,9 +88,9 @@ INLINE void decode_q8_keys(const uint8_t* const* rows, int size, float* out, int
     for (size_t d = 0, at = 0; d < size_t(size); d += Q8_0::WEIGHTS, at += Q8_0::BYTES) {
         const RowsBlock<Q8_0> block{rows, at};
         const Floats scale = from_f16(block.shorts(0));
-        UNROLL for (int word = 0; word < Q8_0::WEIGHTS; word += 4) {
+        UNROLLED_FOR (int word = 0; word < Q8_0::WEIGHTS; word += 4) {
             const Words four = block.word(2 + word);
-            UNROLL for (int i = 0; i < 4; i++, out += stride)
+            UNROLLED_FOR (int i = 0; i < 4; i++, out += stride)
                 store(out, scale * to_floats(Words(Ints(four << (24 - 8 * i)) >> 24)));
         }
     }
@@ -100,14 +100,14 @@ INLINE void decode_value(const CacheView& view, const uint8_t* row, float* out) 
     const int size = view.size;
     if (view.type == ggml::Type::F16) {
         for (int d = 0; d < size; d += HEAD_SIZE_UNIT) {
-            UNROLL for (int i = 0; i < HEAD_SIZE_UNIT; i += LANES)
+            UNROLLED_FOR (int i = 0; i < HEAD_SIZE_UNIT; i += LANES)
                 store(out + d + i, load_f16(row + 2 * (d + i)));
         }
         return;
     }
     for (int d = 0; d < size; d += Q8_0::WEIGHTS, row += Q8_0::BYTES) {
         const float scale = _cvtsh_ss(load<uint16_t>(row));
-        UNROLL for (int i = 0; i < Q8_0::WEIGHTS; i += LANES) {
+        UNROLLED_FOR (int i = 0; i < Q8_0::WEIGHTS; i += LANES) {
             store(out + d + i, to_floats(Words(widen_signed_bytes(row + 2 + i))) * scale);
         }
     }
@@ -123,31 +123,29 @@ struct SmallProduct {
     int steps, b_stride;
 
     // W vectors of columns at a time: as many as there is room for in the registers.
-    template <bool KEEPS, int W = LANES == 16 ? 4
-                                  : N == 1    ? 8
-                                  : N <= 3    ? 4
-                                              : 2>
+    static constexpr int WIDEST = LANES == 16 ? 4 : N == 1 ? 8 : N <= 3 ? 4 : 2;
+    template <bool KEEPS, int W = WIDEST>
     INLINE void run(int begin, int end) const {
         for (; begin + W * LANES <= end; begin += W * LANES) {
             Floats sums[N][W];
-            UNROLL for (int n = 0; n < N; n++) {
-                UNROLL for (int w = 0; w < W; w++) {
+            UNROLLED_FOR (int n = 0; n < N; n++) {
+                UNROLLED_FOR (int w = 0; w < W; w++) {
                     sums[n][w] =
                         KEEPS ? load<Floats>(out[n] + begin + w * LANES) * keep[n] : Floats{};
                 }
             }
             const float* row = b + begin;
             for (int64_t i = 0; i < steps; i += 2) {
-                UNROLL for (int j = 0; j < 2; j++, row += b_stride) {
-                    UNROLL for (int n = 0; n < N; n++) {
+                UNROLLED_FOR (int j = 0; j < 2; j++, row += b_stride) {
+                    UNROLLED_FOR (int n = 0; n < N; n++) {
                         const Floats factor = splat(a[n][i + j]);
-                        UNROLL for (int w = 0; w < W; w++) sums[n][w] =
-                            fma(factor, load<Floats>(row + w * LANES), sums[n][w]);
+                        UNROLLED_FOR (int w = 0; w < W; w++)
+                            sums[n][w] = fma(factor, load<Floats>(row + w * LANES), sums[n][w]);
                     }
                 }
             }
-            UNROLL for (int n = 0; n < N; n++) {
-                UNROLL for (int w = 0; w < W; w++) store(out[n] + begin + w * LANES, sums[n][w]);
+            UNROLLED_FOR (int n = 0; n < N; n++) {
+                UNROLLED_FOR (int w = 0; w < W; w++) store(out[n] + begin + w * LANES, sums[n][w]);
             }
         }
         if constexpr (W * LANES > SLOT_RUN) run<KEEPS, W / 2>(begin, end);
@@ -163,18 +161,23 @@ struct Tile {
     Span slots;
     int head_size;
 
-    void skip(int n) { queries += n, count -= n, scores += n * PAGE_SLOTS; }
+    void skip(int n) {
+        queries += n;
+        count -= n;
+        scores += n * PAGE_SLOTS;
+    }
 };
 
 template <int N = TILE_QUERIES>
 void score(Tile tile) {
     for (; tile.count >= N; tile.skip(N)) {
         SmallProduct<N> product;
-        UNROLL for (int n = 0; n < N; n++) {
+        UNROLLED_FOR (int n = 0; n < N; n++) {
             product.a[n] = tile.queries[n].vector;
             product.out[n] = tile.scores + n * PAGE_SLOTS + tile.slots.begin;
         }
-        product.b = tile.decoded, product.steps = tile.head_size;
+        product.b = tile.decoded;
+        product.steps = tile.head_size;
         product.b_stride = tile.slots.end - tile.slots.begin;
         product.template run<false>(0, product.b_stride);
     }
@@ -185,13 +188,15 @@ template <int N = TILE_QUERIES>
 void add_values(Tile tile) {
     for (; tile.count >= N; tile.skip(N)) {
         SmallProduct<N> product;
-        UNROLL for (int n = 0; n < N; n++) {
+        UNROLLED_FOR (int n = 0; n < N; n++) {
             SoftmaxState* state = tile.queries[n].state;
             product.a[n] = tile.scores + n * PAGE_SLOTS + tile.slots.begin;
             product.out[n] = output_of(state);
-            product.keep[n] = state->keep, state->keep = 1;
+            product.keep[n] = state->keep;
+            state->keep = 1;
         }
-        product.b = tile.decoded, product.b_stride = tile.head_size;
+        product.b = tile.decoded;
+        product.b_stride = tile.head_size;
         product.steps = tile.slots.end - tile.slots.begin;
         product.template run<true>(0, tile.head_size);
     }
@@ -254,8 +259,10 @@ void attend(const PageTask& task) {
               const int count = is_f16 ? 8 : LANES;
               for (int slot = tile.slots.begin; slot < tile.slots.end; slot += count) {
                   const uint8_t* rows[LANES];
-                  for (int i = 0; i < count; i++)
-                      rows[i] = row_of(task.keys, head, task.cells[slot + i]), ahead(slot + i);
+                  for (int i = 0; i < count; i++) {
+                      rows[i] = row_of(task.keys, head, task.cells[slot + i]);
+                      ahead(slot + i);
+                  }
                   float* out = decoded + (slot - tile.slots.begin);
                   if (is_f16) decode_f16_keys(rows, tile.head_size, out, stride);
                   else decode_q8_keys(rows, tile.head_size, out, stride);

@@ -39,31 +39,34 @@ INLINE void prefetch(const uint8_t*& ahead, int bytes) {
 // Adds V blocks of rows, times N tokens, to `totals`.
 template <class F, int N, int V, class Block>
 INLINE void add_blocks(const Block (&blocks)[V], TileTask& task, Floats (&totals)[N][V]) {
-    constexpr int GROUPS = F::WEIGHTS / F::GROUP, PARTS = STEP / SUM_WEIGHTS<F>,
-                  WORDS = SUM_WEIGHTS<F> / 4;
+    constexpr int GROUPS = F::WEIGHTS / F::GROUP;
+    constexpr int PARTS = STEP / SUM_WEIGHTS<F>, WORDS = SUM_WEIGHTS<F> / 4;
     Floats scale[V][GROUPS], min[V][GROUPS];
-    UNROLL for (int v = 0; v < V; v++) F::scales(blocks[v], scale[v], min[v]);
-    UNROLL for (int turn = 0; turn < F::WEIGHTS / STEP * PARTS; turn++) {
+    UNROLLED_FOR (int v = 0; v < V; v++) F::scales(blocks[v], scale[v], min[v]);
+    UNROLLED_FOR (int turn = 0; turn < F::WEIGHTS / STEP * PARTS; turn++) {
         const int step = turn / PARTS, part = turn % PARTS, group = F::GROUP == STEP ? step : turn;
         const ActivationBlock* inputs = task.inputs;
-        if (part == PARTS - 1) task.inputs += task.stride, prefetch(task.ahead, task.ahead_bytes);
-        Words sums[N][V];
-        UNROLL for (int t = 0; t < N; t++) {
-            UNROLL for (Words& sum : sums[t]) sum =
-                F::OFFSET ? splat_word(&inputs[t].corrections[part]) : Words{};
+        if (part == PARTS - 1) {
+            task.inputs += task.stride;
+            prefetch(task.ahead, task.ahead_bytes);
         }
-        UNROLL for (int i = 0; i < WORDS; i++) {
+        Words sums[N][V];
+        UNROLLED_FOR (int t = 0; t < N; t++) {
+            UNROLLED_FOR (Words& sum : sums[t])
+                sum = F::OFFSET ? splat_word(&inputs[t].corrections[part]) : Words{};
+        }
+        UNROLLED_FOR (int i = 0; i < WORDS; i++) {
             // The two halves of a byte come one after the other, so that it is loaded once.
             const int j = WORDS == 8 && F::WEIGHTS == STEP ? i / 2 + i % 2 * 4 : part * WORDS + i;
             Words codes[V];
-            UNROLL for (int v = 0; v < V; v++) codes[v] = F::codes(blocks[v], step, j);
-            UNROLL for (int t = 0; t < N; t++) {
-                UNROLL for (int v = 0; v < V; v++) sums[t][v] =
-                    add_dot(sums[t][v], codes[v], inputs[t].codes + 4 * j);
+            UNROLLED_FOR (int v = 0; v < V; v++) codes[v] = F::codes(blocks[v], step, j);
+            UNROLLED_FOR (int t = 0; t < N; t++) {
+                UNROLLED_FOR (int v = 0; v < V; v++)
+                    sums[t][v] = add_dot(sums[t][v], codes[v], inputs[t].codes + 4 * j);
             }
         }
-        UNROLL for (int t = 0; t < N; t++) {
-            UNROLL for (int v = 0; v < V; v++) {
+        UNROLLED_FOR (int t = 0; t < N; t++) {
+            UNROLLED_FOR (int v = 0; v < V; v++) {
                 Floats& total = totals[t][v];
                 total = fma(dot_total(sums[t][v]), scale[v][group] * inputs[t].scale, total);
                 if (F::HAS_MIN) total = fma(-min[v][group], splat(inputs[t].sum), total);
@@ -81,14 +84,14 @@ template <class F, int N, bool EXPANDED = false>
 __attribute__((noinline)) void tile(TileTask task) {
     if (!EXPANDED) task.ahead_bytes = STEP_BYTES<F>;
     Floats totals[N][ROW_VECTORS];
-    UNROLL for (int i = 0; i < N * ROW_VECTORS; i++) totals[i / ROW_VECTORS][i % ROW_VECTORS] =
-        load<Floats>(task.totals + i * LANES);
+    UNROLLED_FOR (int i = 0; i < N * ROW_VECTORS; i++)
+        totals[i / ROW_VECTORS][i % ROW_VECTORS] = load<Floats>(task.totals + i * LANES);
     for (; task.columns > 0; task.columns -= F::WEIGHTS, task.panel += F::BYTES * PANEL_ROWS) {
         PackedBlock blocks[ROW_VECTORS];
-        UNROLL for (int v = 0; v < ROW_VECTORS; v++) blocks[v] = {task.panel, v * LANES};
+        UNROLLED_FOR (int v = 0; v < ROW_VECTORS; v++) blocks[v] = {task.panel, v * LANES};
         add_blocks<F>(blocks, task, totals);
     }
-    UNROLL for (int i = 0; i < N * ROW_VECTORS; i++)
+    UNROLLED_FOR (int i = 0; i < N * ROW_VECTORS; i++)
         store(task.totals + i * LANES, totals[i / ROW_VECTORS][i % ROW_VECTORS]);
 }
 
@@ -104,7 +107,7 @@ void multiply_rows(const PanelTask& panel, float* out) {
     const PanelRows rows(panel.weights, panel.row_bytes, panel.rows);
     // Many short streams defeat the hardware's prefetcher, so the next rows are fetched in order.
     const uint8_t* ahead = panel.weights + LANES * panel.row_bytes;
-    NO_UNROLL for (int row = 0; row < PANEL_ROWS; row += LANES) {
+    ROLLED_FOR (int row = 0; row < PANEL_ROWS; row += LANES) {
         TileTask task{nullptr,
                       panel.columns,
                       panel.activations,
@@ -124,20 +127,19 @@ void multiply_rows(const PanelTask& panel, float* out) {
 template <class F>
 void expand(const uint8_t* panel, int columns, uint8_t* __restrict out) {
     using E = ExpandedFrom<F>;
-    constexpr int GROUPS = F::WEIGHTS / F::GROUP, STEPS = F::WEIGHTS / STEP,
-                  PARTS = STEP / F::GROUP;
+    constexpr int STEPS = F::WEIGHTS / STEP, PARTS = STEP / F::GROUP, GROUPS = STEPS * PARTS;
     for (; columns > 0;
          columns -= F::WEIGHTS, panel += F::BYTES * PANEL_ROWS, out += STEPS * STEP_BYTES<E>) {
-        NO_UNROLL for (int row = 0; row < PANEL_ROWS; row += LANES) {
+        ROLLED_FOR (int row = 0; row < PANEL_ROWS; row += LANES) {
             const PackedBlock block{panel, row};
             Floats scale[GROUPS], min[GROUPS];
             F::scales(block, scale, min);
-            UNROLL for (int step = 0; step < STEPS; step++) {
+            UNROLLED_FOR (int step = 0; step < STEPS; step++) {
                 const auto put = [&](int at, auto x) {
                     store(out + step * STEP_BYTES<E> + block.offset(at, 4, row), x);
                 };
-                UNROLL for (int j = 0; j < STEP / 4; j++) put(4 * j, F::codes(block, step, j));
-                UNROLL for (int part = 0; part < PARTS; part++)
+                UNROLLED_FOR (int j = 0; j < STEP / 4; j++) put(4 * j, F::codes(block, step, j));
+                UNROLLED_FOR (int part = 0; part < PARTS; part++)
                     put(E::SCALES_AT + 4 * part, scale[step * PARTS + part]);
                 if (F::HAS_MIN) put(E::MIN_AT, min[step]);
                 block.end_step();
@@ -150,17 +152,22 @@ void expand(const uint8_t* panel, int columns, uint8_t* __restrict out) {
 template <class F>
 INLINE void multiply_run(const PanelTask& task, const PanelRows& rows, int column, int columns,
                          int first, int end, float* totals) {
-    const size_t begin = column / F::WEIGHTS * F::BYTES,
-                 row_bytes = columns / F::WEIGHTS * F::BYTES;
-    uint8_t *const expanded = task.scratch, *const packed =
-                                                expanded +
-                                                columns / STEP * STEP_BYTES<ExpandedFrom<F>>;
+    const size_t begin = column / F::WEIGHTS * F::BYTES;
+    const size_t row_bytes = columns / F::WEIGHTS * F::BYTES;
+    uint8_t* const expanded = task.scratch;
+    uint8_t* const packed = expanded + columns / STEP * STEP_BYTES<ExpandedFrom<F>>;
     TileTask part{task.weights + begin * PANEL_ROWS, columns, nullptr, 0, totals, nullptr, 0};
     part.ahead = part.panel + PANEL_ROWS * (task.packed ? row_bytes : task.row_bytes);
-    if (!task.packed) pack_blocks<F>(rows, begin, begin + row_bytes, packed), part.panel = packed;
+    if (!task.packed) {
+        pack_blocks<F>(rows, begin, begin + row_bytes, packed);
+        part.panel = packed;
+    }
     // The long blocks of the K formats take too much code to have a tile for each number of tokens.
     const bool expands = F::WEIGHTS > STEP || end - first >= EXPAND_FROM_TOKENS;
-    if (expands) expand<F>(part.panel, columns, expanded), part.panel = expanded;
+    if (expands) {
+        expand<F>(part.panel, columns, expanded);
+        part.panel = expanded;
+    }
 
     // Tiles of expanded weights take turns to prefetch.
     const int tiles = (end - first + REGISTER_TOKENS - 1) / REGISTER_TOKENS;
@@ -172,7 +179,8 @@ INLINE void multiply_run(const PanelTask& task, const PanelRows& rows, int colum
         part.inputs = task.activations + int64_t{base} * (task.columns / STEP) +
                       column / STEP * part.stride + (token - base);
         if (expands) {
-            left -= part.ahead_bytes = min(share, left);
+            part.ahead_bytes = min(share, left);
+            left -= part.ahead_bytes;
             tile_of<ExpandedFrom<F>, true>(tokens, part);
             part.ahead += columns / STEP * part.ahead_bytes;
         } else if constexpr (F::WEIGHTS == STEP) {
@@ -185,15 +193,12 @@ template <class F>
 void multiply_pass(const PanelTask& task, int first, int end, float* totals) {
     if (task.tokens == 1 && !task.packed) return multiply_rows<F>(task, totals);
     std::memset(totals, 0, (end - first) * PANEL_ROWS * sizeof(float));
-    if (task.packed && task.tokens <= (F::WEIGHTS == STEP ? REGISTER_TOKENS : 1)) {
-        const TileTask whole{task.weights,
-                             task.columns,
-                             task.activations,
-                             task.tokens,
-                             totals,
-                             task.weights + PREFETCH_BYTES,
-                             0};
-        return tile_of < F, false, F::WEIGHTS == STEP ? REGISTER_TOKENS : 1 > (task.tokens, whole);
+    constexpr int DIRECT_TOKENS = F::WEIGHTS == STEP ? REGISTER_TOKENS : 1;
+    if (task.packed && task.tokens <= DIRECT_TOKENS) {
+        const uint8_t* ahead = task.weights + PREFETCH_BYTES;
+        return tile_of<F, false, DIRECT_TOKENS>(
+            task.tokens,
+            {task.weights, task.columns, task.activations, task.tokens, totals, ahead, 0});
     }
     // With few tokens, short runs spread the reads from memory evenly over the arithmetic.
     const int run = task.tokens < EXPAND_FROM_TOKENS ? 256 : RUN_COLUMNS;

@@ -68,7 +68,7 @@ class Engine:
         self.speculator: Speculator | None = None
         if speculation not in ("off", 0) and limits.rewindable:
             gamma = speculation if isinstance(speculation, int) else None
-            self.speculator = Speculator(limits, self.costs, gamma, clock_ms)
+            self.speculator = Speculator(limits, self.costs, gamma, inter_token_ms, clock_ms)
         self.totals = Totals()
         self.sequences: dict[str, Live] = {}
         self._announced: dict[str, list[int]] = {}
@@ -148,7 +148,7 @@ class Engine:
             self.limits.batch_tokens - sum(sequence.pending for sequence in stepping),
         )
         drafts = self.speculator.propose(stepping, budget_tokens, prompts_wait)
-        gamma = sum(len(draft.tokens) - draft.fillers for draft in drafts) / len(drafts)
+        gamma = sum(len(draft.tokens) for draft in drafts) / len(drafts)
         self.totals.gamma += 0.1 * (gamma - self.totals.gamma)
         return drafts
 

@@ -8,18 +8,17 @@ import numpy as np
 from caravan.cluster.arrays import Floats, Ints
 from caravan.cluster.scheduling.backend import Limits
 from caravan.cluster.scheduling.batch import BatchEntry, BatchKind
-from caravan.cluster.scheduling.costs import CostCurve, Shape, shape_of
+from caravan.cluster.scheduling.costs import DEFAULT_INTER_TOKEN_MS, CostCurve, Shape, shape_of
 from caravan.cluster.scheduling.running import Live
 from caravan.cluster.speculation.verifier import NO_DRAFT, Draft
 
-# Unless told otherwise, aim at this, but not with a batch so small that its tokens cost much more.
-_DEFAULT_INTER_TOKEN_MS = 100.0
-_SMALL_BATCH_TOKENS = np.array([16, 32, 64])  # CPU kernels are quickest on rows in sixteens
+# Without an inter-token target of the user's, a batch is never so small that its tokens cost much
+# more than those of a large one.
+_SMALL_BATCH_TOKENS = np.array([16, 32, 64])
 _SMALL_BATCH_PREMIUM = 1.5
 # With no stream to stall, chunks only have to let newcomers and cancellations in.
 _UNHURRIED_CHUNK_TOKENS = 256
-_ROW_GROUP_TOKENS = 4
-_CHUNK_TOKENS = np.unique(np.geomspace(1, 512, 24).astype(np.int64)) * _ROW_GROUP_TOKENS
+_CHUNK_TOKENS = np.unique(np.geomspace(4, 2048, 28).round().astype(np.int64))
 _LONGEST_STEP_TOKENS = 64
 _JUST_BEGUN_TOKENS = 6
 # Shorter prompts overtake a long one until it has waited this many times what it has left to do.
@@ -66,8 +65,8 @@ class BatchBuilder:
     def plan(
         self, stepping: list[Live], drafts: list[Draft], prefilling: list[Live]
     ) -> list[list[Work]]:
-        """The decodes of one step. Unequal runs attend over each other's cells, masked, so
-        prefill gets a decode of its own when that is quicker."""
+        """The decodes of one step. In llama.cpp's kernels unequal runs attend over each other's
+        cells, masked, so prefill gets a decode of its own when that is quicker."""
         steps = [
             _work(s, BatchKind.DECODE_STEP, s.pending, 1 + len(draft.tokens), draft)
             for s, draft in zip(stepping, drafts, strict=True)
@@ -86,8 +85,7 @@ class BatchBuilder:
             # Prefill fills an efficient batch, and gets at least half of it.
             unit, taken = self._efficient_tokens(queue[0]), _tokens(steps)
             budget = max(budget, _burst_tokens(stepping, queue))
-            rounded = taken - taken % _ROW_GROUP_TOKENS
-            shared_budget = max(budget, unit * math.ceil(2 * taken / unit) - rounded)
+            shared_budget = max(budget, unit * math.ceil(2 * taken / unit) - taken)
             budget = max(budget, unit * math.ceil(taken / unit))
         apart, joined = self._chunks(queue, budget, []), self._chunks(queue, shared_budget, steps)
         if joined:
@@ -105,17 +103,16 @@ class BatchBuilder:
         return self._costs.predict_ms(Shape(sizes, 1, cached, sizes * (cached + sizes // 2)))
 
     def _fitting_tokens(self, first: Live, spent_ms: float) -> int:
-        left_ms = (self._inter_token_ms or _DEFAULT_INTER_TOKEN_MS) - spent_ms
+        left_ms = (self._inter_token_ms or DEFAULT_INTER_TOKEN_MS) - spent_ms
         fitting = _CHUNK_TOKENS[self._chunk_ms(first, _CHUNK_TOKENS) <= left_ms]
-        return int(fitting.max(initial=_ROW_GROUP_TOKENS))
+        return int(fitting.max(initial=_CHUNK_TOKENS[0]))
 
     def _efficient_tokens(self, first: Live) -> int:
         each_ms = self._chunk_ms(first, _SMALL_BATCH_TOKENS) / _SMALL_BATCH_TOKENS
         return int(_SMALL_BATCH_TOKENS[(each_ms <= _SMALL_BATCH_PREMIUM * each_ms[-1]).argmax()])
 
     def _chunks(self, queue: list[Live], budget: int, beside: list[Work]) -> list[Work]:
-        taken = _tokens(beside)
-        budget = min(budget - taken % _ROW_GROUP_TOKENS, self._limits.batch_tokens - taken)
+        budget = min(budget, self._limits.batch_tokens - _tokens(beside))
         rows = self._limits.output_rows - sum(work.entry.n_outputs for work in beside)
         chunks = []
         for sequence in queue:
@@ -142,7 +139,7 @@ def _burst_tokens(stepping: list[Live], queue: list[Live]) -> int:
     if any(len(s.tokens) - s.prompt_tokens > _JUST_BEGUN_TOKENS for s in stepping):
         return 0
     short = sum(s.pending for s in queue if s.pending <= _LONGEST_STEP_TOKENS)
-    return min(_UNHURRIED_CHUNK_TOKENS, -(-short // _ROW_GROUP_TOKENS) * _ROW_GROUP_TOKENS)
+    return min(_UNHURRIED_CHUNK_TOKENS, short)
 
 
 def _tokens(batch: list[Work]) -> int:

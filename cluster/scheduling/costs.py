@@ -14,10 +14,13 @@ from caravan.cluster.arrays import Floats
 from caravan.cluster.scheduling.backend import Backend
 from caravan.cluster.scheduling.batch import BatchEntry, BatchKind
 
-# Matrix kernels take rows four at a time and leftover rows one by one, so time is a staircase in
-# batch size. Small sizes also get a term each, for whatever else a device does.
-_OWN_TERMS = 32
-_TILED_FROM_TOKENS = 64  # where llama.cpp's CPU attention changes kernel
+DEFAULT_INTER_TOKEN_MS = 100.0  # what a step aims to stay within
+
+# Time is not quite a line in batch size: a few tokens hide behind the reading of the weights, and
+# every kernel has sizes that suit it. So each of these sizes has a correction of its own, and the
+# sizes between them interpolate.
+_KNOT_TOKENS = np.array([1, 2, 3, 4, 5, 6, 7, 8, 12, 16, 24, 32, 64])
+_PREFILL_TOKENS = 256
 _JITTER = 0.06  # of one step's time
 _DRIFT = 0.02  # of the whole machine's speed, each step
 _WANDER = 0.006  # of a coefficient's prior spread, each step
@@ -54,27 +57,26 @@ _SLOPES = [
     (0.0, 0.02),  # an output row
     (0.0, 2e-4),  # a cell
     (1e-4, 2e-4),  # a pair
-    (3e-5, 1e-4),  # a pair, tiled
-    (5e-6, 1e-5),  # a masked pair
-    (5e-6, 2e-5),  # a masked pair, tiled
+    (0.0, 1e-5),  # a masked pair, which only some kernels skip
 ]
-_STAIRS = [(0.0, 0.5)] * 3 + [(0.0, 0.25)] * 8 + [(0.0, 0.12)] * (_OWN_TERMS - 8)
-_PRIOR_MEAN, _PRIOR_SPREAD = np.array(_SLOPES + _STAIRS).T
+_CORRECTIONS = [(0.0, 0.25)] * (len(_KNOT_TOKENS) - 1)  # from the last knot on, there is none
+_PRIOR_MEAN, _PRIOR_SPREAD = np.array(_SLOPES + _CORRECTIONS).T
+# For each batch size up to the last knot, the weight of each correction.
+_INTERPOLATION = np.transpose(
+    [
+        np.interp(np.arange(_KNOT_TOKENS[-1] + 1), _KNOT_TOKENS, at_knots)
+        for at_knots in np.eye(len(_KNOT_TOKENS))[:-1]
+    ]
+)
 
 
 def _features(shape: Shape) -> Floats:
     tokens = np.atleast_1d(shape.tokens)
-    rows = np.zeros((len(tokens), len(_PRIOR_MEAN) + 1))  # the last column takes what has no term
-    every, tiled = np.arange(len(tokens)), tokens >= _TILED_FROM_TOKENS
-    rows[:, 0] = 1.0
-    rows[:, 1] = tokens
-    rows[:, 2] = shape.outputs
-    rows[:, 3] = shape.cells
-    rows[every, 4 + tiled] = shape.pairs
-    rows[every, 6 + tiled] = shape.masked
-    rows[every, np.where(tokens % 4, len(_SLOPES) - 1 + tokens % 4, -1)] = 1.0
-    rows[every, np.minimum(len(_SLOPES) + 2 + tokens, len(_PRIOR_MEAN))] = 1.0
-    return rows[:, :-1]
+    rows = np.empty((len(tokens), len(_PRIOR_MEAN)))
+    for column, values in enumerate((1.0, *shape)):
+        rows[:, column] = values
+    rows[:, len(_SLOPES) :] = _INTERPOLATION[np.minimum(tokens, _KNOT_TOKENS[-1])]
+    return rows
 
 
 class CostCurve:
@@ -96,12 +98,14 @@ class CostCurve:
             expected = np.maximum(expected - optimism * doubt, expected / 2)
         return expected
 
-    def step_ms(self) -> float:
-        return float(self.predict_ms(Shape(1, 1))[0])
+    def step_ms(self, cached: int = 0) -> float:
+        """For one token of a sequence that has `cached` before it."""
+        return float(self.predict_ms(Shape(1, 1, cached, cached))[0])
 
-    def prefill_token_ms(self) -> float:
-        tokens = 4 * _TILED_FROM_TOKENS
-        return max(1e-4, float(self._mean[0] / tokens + self._mean[1] + self._mean[5] * tokens))
+    def prefill_token_ms(self, cached: int = 0) -> float:
+        decode, token, _, cell, pair, _ = self._mean[: len(_SLOPES)].tolist()
+        shared = (decode + cell * cached) / _PREFILL_TOKENS
+        return max(1e-4, float(shared + token + pair * (cached + _PREFILL_TOKENS // 2)))
 
     def observe(self, shape: Shape, elapsed_ms: float) -> None:
         row = self._last = _features(shape)[0]
@@ -137,8 +141,7 @@ class CostCurve:
         times_ms = times_ms | {1: min(times_ms.values())}
         for size in sorted(times_ms):
             in_parts = (ms * size / other for other, ms in times_ms.items() if other <= size)
-            in_larger = (ms for other, ms in times_ms.items() if other > size and size % 4 == 0)
-            times_ms[size] = min((*in_parts, *in_larger))
+            times_ms[size] = min(in_parts)
             self.observe(Shape(size, size), times_ms[size])
         self._covariance += np.diag(self._spread**2)
 
@@ -152,8 +155,7 @@ def warm_up(backend: Backend, costs: CostCurve, clock_ms: Callable[[], float]) -
     """Page the weights in and take first measurements, on a cache that is still empty."""
     limits = backend.limits
     times_ms: dict[int, float] = {}
-    # The first is not counted. Three and four are the two sides of the staircase's first step.
-    for turn, wanted in enumerate((1, 1, 4, 3, 1, 16)):
+    for turn, wanted in enumerate((1, 1, 4, 3, 2, 1, 16)):  # the first is not counted
         size = min(wanted, limits.batch_tokens, limits.ctx_size, limits.output_rows)
         started_ms = clock_ms()
         backend.decode([BatchEntry(0, BatchKind.PREFILL_CHUNK, [0] * size, 0, size)])

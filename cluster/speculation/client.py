@@ -6,6 +6,7 @@ from typing import Protocol
 from caravan.cluster.scheduling.running import Live
 from caravan.cluster.speculation.controller import DraftCosts
 from caravan.cluster.speculation.messages import (
+    RIDING_TOKENS,
     Drafted,
     DraftItem,
     DraftReply,
@@ -68,6 +69,12 @@ class DraftClient:
             return guess
         pairs = zip(self._measured, guess, strict=True)
         return DraftCosts(*(min(ms, hope + self._trust * (ms - hope)) for ms, hope in pairs))
+
+    def tokens_read_in(self, time_ms: float) -> int:
+        """How much of a backlog to ask for. Until the drafter has said how quick it is, little."""
+        if not self._replies:
+            return 2 * RIDING_TOKENS
+        return max(2 * RIDING_TOKENS, int(time_ms / max(self._measured.token_ms, 1e-3)))
 
     def takes(self, sequence: Live) -> bool:
         refused_ms = self._refused_ms.get(sequence.request.id)
@@ -132,7 +139,7 @@ class DraftClient:
         if reply is None:
             return []
         self._call = None
-        if any(drafted.answered for drafted in reply.drafts):
+        if not all(drafted.lost for drafted in reply.drafts):
             self._measured = DraftCosts(round_trip_ms, reply.step_ms, reply.token_ms)
             self._replies, self._trust = self._replies + 1, 1.0
         drafts = [drafted for drafted in reply.drafts if drafted.id in self._known]

@@ -13,7 +13,6 @@ from numpy.typing import NDArray
 from caravan.cluster.arrays import Floats, Ints
 from caravan.cluster.scheduling.costs import CostCurve, Shape
 
-MOST_FILLERS = 3
 _OPTIMISM = 0.3  # standard deviations, so that untried batch sizes get tried
 _EVERY_SIZE_BELOW = 36
 _SMOOTHING = 0.04
@@ -31,6 +30,7 @@ class Load(NamedTuple):
     cells: int
     ragged: bool
     budget_tokens: int  # of guesses
+    budget_ms: float  # for the step, with its drafting
 
     def shape(self, extra_tokens: Ints, ragged: NDArray[np.bool_] | bool) -> Shape:
         tokens = self.tokens + extra_tokens
@@ -106,10 +106,13 @@ class GammaController:
         if depth < 1:
             return None
         gammas = np.arange(depth + 1)
-        extras = (gammas[:, None] * load.sequences + np.arange(MOST_FILLERS + 1)).ravel()
-        times = self._costs.predict_ms(load.shape(extras, load.ragged), _OPTIMISM)
+        times = self._costs.predict_ms(load.shape(gammas * load.sequences, load.ragged), _OPTIMISM)
         rate = self._tokens_per_ms(load, times[0])
-        times = np.minimum.accumulate(times[::-1])[::-1][:: MOST_FILLERS + 1]
+        drafting_ms = drafter.round_trip_ms + gammas * drafter.step_ms
+        depth = int(gammas[times + drafting_ms <= load.budget_ms].max(initial=0))
+        if depth < 1:
+            return None
+        gammas, times = gammas[: depth + 1], times[: depth + 1]
         prices = rate * (times - times[0]) / load.sequences  # of each gamma, for one sequence
 
         held = (in_hand[:, :depth].cumsum(axis=1) - prices[1:]).max(axis=1, initial=0.0)
@@ -135,20 +138,20 @@ class GammaController:
         )
 
     def choose(self, load: Load, chances: Floats, branch_chances: list[float]) -> Choice:
-        """How many of each row's guesses to verify. A chance of zero marks a filler.
+        """How many of each row's guesses to verify.
 
-        One gamma for all lets llama.cpp attend sequence by sequence, so that is weighed beside
-        the likeliest guesses of the whole batch.
+        One gamma for all lets llama.cpp's kernels attend sequence by sequence, so that is weighed
+        beside the likeliest guesses of the whole batch.
         """
         n = load.sequences
         flat = np.concatenate((chances.T.ravel(), branch_chances))
         likeliest = np.argsort(-flat, kind="stable")
-        most = min(int(np.count_nonzero(flat)) + MOST_FILLERS, len(flat), load.budget_tokens)
+        most = min(int(np.count_nonzero(flat)), load.budget_tokens)
         picks = np.arange(most + 1)
         if most > _EVERY_SIZE_BELOW:
-            stride = 4 * (1 + most // 128)
-            picks = picks[(picks < 8) | ((picks + load.tokens) % stride == 0)]
-        gammas = np.arange(1, min(chances.shape[1], load.budget_tokens // n) + 1)
+            picks = np.unique(np.geomspace(1, most + 1, _EVERY_SIZE_BELOW).round().astype(int)) - 1
+        shortest = int(np.count_nonzero(chances, axis=1).min())
+        gammas = np.arange(1, min(shortest, load.budget_tokens // n) + 1)
 
         gains = np.concatenate(([0.0], flat[likeliest[:most]].cumsum()))[picks]
         gains = np.concatenate((gains, chances.sum(axis=0).cumsum()[: len(gammas)]))
@@ -156,6 +159,7 @@ class GammaController:
         shape = load.shape(np.concatenate((picks, gammas * n)), ragged)
         times = self._costs.predict_ms(shape, _OPTIMISM)
         savings_ms = gains / self._tokens_per_ms(load, times[0]) - (times - times[0])
+        savings_ms[1:][times[1:] > load.budget_ms] = -np.inf
         best = int(savings_ms.argmax())
         expected_ms = times[best], times[0], savings_ms[best]
 

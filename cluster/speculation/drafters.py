@@ -84,7 +84,8 @@ class DraftEngine:
                 budget -= self._prepare(job, item, budget, busy)
 
         depth, planned_ms = 0, self._clock_ms() - started_ms
-        step_ms, token_ms = self.costs.step_ms(), self.costs.prefill_token_ms()
+        length = sum(len(followed.tokens) for followed in busy) // max(1, len(busy))
+        step_ms, token_ms = self.costs.step_ms(length), self.costs.prefill_token_ms(length)
         while going := [job for job in jobs if job.goes_on(depth)]:
             pending = [followed.pending for job in going for followed, _ in job.active]
             before_ms = self._clock_ms()

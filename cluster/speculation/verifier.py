@@ -23,7 +23,6 @@ class Draft(NamedTuple):
     tokens: list[int]
     origin: Origin = Origin.TARGET
     branches: tuple[Branch, ...] = ()
-    fillers: int = 0  # the last tokens only round the batch up to a quicker size
 
 
 NO_DRAFT = Draft([])
@@ -55,13 +54,12 @@ def verify(sequence: Live, rows: Logits, draft: Draft, end_tokens: frozenset[int
             elif (guess := Branch(len(sequence.tokens), token)) in draft.branches:
                 branch = draft.branches.index(guess)
                 row = len(draft.tokens) + 1 + branch
-        guessed = branch is not None or accepted <= len(draft.tokens) - draft.fillers
-        if row is not None and guessed and origin is Origin.TARGET:
+        if row is not None and origin is Origin.TARGET:
             origin = draft.origin
         _append(sequence, token, origin, end_tokens)
         forced = forced or _forced(sequence)
     _append_forced(sequence, forced, end_tokens)
-    guesses = len(draft.tokens) - draft.fillers + len(draft.branches)
+    guesses = len(draft.tokens) + len(draft.branches)
     sequence.rejected_tokens += max(0, guesses - accepted - (branch is not None))
     return Verdict(accepted, branch)
 

@@ -79,7 +79,7 @@ def test_a_long_prompt_keeps_to_the_inter_token_target_and_is_overtaken():
     assert harness.times_ms["short"][0] < harness.times_ms["long"][0] / 4
 
 
-@pytest.mark.parametrize(("decode_ms", "largest"), [(20, 16), (1000, 64)])
+@pytest.mark.parametrize(("decode_ms", "largest"), [(20, 16), (1000, 32), (4000, 64)])
 def test_a_slow_device_stalls_streams_for_its_smallest_efficient_batch(decode_ms, largest):
     def cost(shape):
         sizes.append(shape.tokens)

@@ -1,5 +1,6 @@
 """What speculation gains, on the scripted backend's own clock."""
 
+import numpy as np
 import pytest
 
 from caravan import DraftModel, SimpleDraftModel
@@ -15,8 +16,13 @@ GOOD, USELESS = Script(vocabulary=512, habit=0, blur=0.5), Script(vocabulary=512
 
 
 def staircase(shape):
-    """Four-bit weights on a CPU: four rows cost less than two or three."""
+    """llama.cpp's CPU kernels on four-bit weights: four rows cost less than two or three."""
     return 9 + 46 * (shape.tokens // 4) + 24 * (shape.tokens % 4)
+
+
+def ramp(shape):
+    """Caravan's: a few tokens hide behind the reading of the weights."""
+    return max(31 + shape.tokens, 14 + 6 * shape.tokens)
 
 
 def flat(shape):
@@ -45,11 +51,37 @@ def time_ms(harness, streams=1, tokens=200, rounds=3):
     return harness.clock() - started_ms
 
 
-@pytest.mark.parametrize("cost", [staircase, flat])
+def warmed(harness):
+    warm_up(harness.backend, harness.engine.costs, harness.clock)
+    return harness
+
+
+def longest_pause_ms(harness):
+    return max(np.diff(times).max() for times in harness.times_ms.values())
+
+
+@pytest.mark.parametrize("cost", [staircase, ramp, flat])
 def test_auto_is_as_good_as_the_best_fixed_gamma(cost):
-    fixed = min(time_ms(target(cost, gamma)) for gamma in (1, 2, 3, 5, 7))
-    assert time_ms(target(cost)) < 1.05 * fixed
-    assert fixed < time_ms(target(cost, "off")) / 1.1
+    fixed = min(time_ms(warmed(target(cost, gamma))) for gamma in (1, 2, 3, 5, 7))
+    assert time_ms(warmed(target(cost))) < 1.03 * fixed
+    assert fixed < time_ms(warmed(target(cost, "off"))) / 1.1
+
+
+@pytest.mark.parametrize(("inter_token_ms", "longest_ms"), [(None, 100), (50, 50), (400, 400)])
+def test_sure_guesses_do_not_stretch_a_step_past_the_inter_token_target(inter_token_ms, longest_ms):
+    request = Sequence("r", [1, 2, 3], 300, Sampling(seed=1))
+    request.prediction = TARGET.continuation(request)
+    harness = warmed(Harness(ScriptedBackend(TARGET, cost=ramp), inter_token_ms=inter_token_ms))
+    harness.run(request)
+    assert longest_ms / 2 < longest_pause_ms(harness) < 1.15 * longest_ms
+
+
+@pytest.mark.parametrize("speculation", ["auto", 3])
+def test_a_drafter_on_our_cores_reads_a_prompt_in_slices(speculation):
+    harness = warmed(target(ramp, speculation))
+    harness.run(Sequence("r", list(range(1, 400)), 300, Sampling(temperature=0)))
+    assert longest_pause_ms(harness) < 115
+    assert harness.engine.totals.accepted_prediction_tokens > 150
 
 
 @pytest.mark.parametrize(
@@ -116,11 +148,6 @@ def test_pauses_do_not_keep_a_drafter_on_its_own_device_from_starting(monkeypatc
         return harness.engine.totals.accepted_prediction_tokens
 
     assert run(search_ms=0.03) > 0.8 * run(search_ms=0.0) > 1000
-
-
-def test_free_places_are_filled():
-    harness = Harness(ScriptedBackend(TARGET, cost=staircase))
-    assert time_ms(harness, streams=3) < 0.75 * time_ms(target(staircase, "off"), streams=3)
 
 
 def test_drafting_on_another_device_overlaps_verification():

@@ -1,4 +1,4 @@
-"""Draws Caravan's ratio to each row's best peer, from the JSON of `benchmarks.compare`."""
+"""Draws Caravan's ratio to `llama-server` in each row, from the JSON of `benchmarks.compare`."""
 
 import argparse
 import json
@@ -11,7 +11,7 @@ from benchmarks.ratios import best_peer, compare_runs, paired_ratios
 from benchmarks.rows import ROWS
 from caravan.deploy.bench.summary import Summary
 
-_LEFT_PX, _UNIT_PX, _LINE_PX, _WIDTH_PX = 90, 260, 30, 760
+_LEFT_PX, _UNIT_PX, _LINE_PX, _WIDTH_PX = 90, 130, 30, 760
 
 RunsByRow = dict[str, dict[str, dict[int, Summary]]]
 
@@ -30,7 +30,7 @@ def speedups(runs: RunsByRow) -> dict[str, list[float]]:
     found = {}
     for name, row in ROWS.items():
         figure = row.figures[0]
-        if "caravan" in runs.get(name, ()) and (peer := best_peer(runs[name], figure)):
+        if "caravan" in runs.get(name, ()) and (peer := best_peer(runs[name], figure, "llama")):
             ratios = paired_ratios(runs[name]["caravan"], runs[name][peer], figure)
             found[name] = [1 / r if figure.endswith("_ms") else r for r in ratios]
     return found
@@ -40,7 +40,7 @@ def draw(ratios: dict[str, list[float]]) -> str:
     def x(ratio: float) -> int:
         return _LEFT_PX + round(_UNIT_PX * ratio)
 
-    shapes = ['<text x="8" y="20">Times better than the best peer; a dot for each run</text>']
+    shapes = ['<text x="8" y="20">Times better than llama-server; a dot for each run</text>']
     y = _LINE_PX
     for name, values in ratios.items():
         y, middle = y + _LINE_PX, median(values)

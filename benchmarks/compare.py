@@ -46,6 +46,8 @@ class Comparison:
         options = self.options
         budget = self._budget(row)
         contenders = _choose_contenders(row, options.only)
+        if options.ik_server and not options.only:
+            contenders = contenders | row.ik_contenders
         runs: dict[str, dict[int, Summary]] = {name: {} for name in contenders}
         for repeat in range(options.repeats):
             # Every other repeat runs backwards, so that a drifting machine favours nobody.
@@ -72,6 +74,8 @@ class Comparison:
             replicas=row.replicas,
             threads=max(1, self.options.threads // row.replicas),
             kv_cells=row.kv_cells * growth,
+            ctx_size=min(row.ctx_size, row.kv_cells * growth),
+            ik_server=self.options.ik_server,
         )
 
     def _play(
@@ -133,7 +137,7 @@ class Comparison:
 def _choose_contenders(row: Row, patterns: list[str]) -> dict[str, Contender]:
     if not patterns:
         return row.contenders
-    known = row.contenders | row.alternatives
+    known = row.contenders | row.ik_contenders | row.alternatives
     return {name: known[name] for pattern in patterns for name in fnmatch.filter(known, pattern)}
 
 
@@ -168,6 +172,7 @@ def _parse_options() -> argparse.Namespace:
     add("--only", type=lambda text: text.split(","), default=[], help="as in caravan,llama-*")
     add("--model", help="a target instead of the row's")
     add("--draft", default=DRAFT, help="the draft model")
+    add("--ik-server", type=Path, metavar="PATH", help="also run ik_llama.cpp's llama-server")
     add("--threads", type=int, default=physical_cpus(), help="shared among the replicas")
     add("--temperature", type=float, default=0.0)
     add("--scale", type=float, default=1.0, help="multiplies the number of requests")

@@ -12,24 +12,16 @@ Cost = Callable[[Shape], float]
 
 # Written by `python -m benchmarks.decodes --json`; docs/performance.md names the machine.
 MEASURED = Path(__file__).with_name("curves.json")
+_FAR_TOKENS = 1 << 16
 
 
 def measured(source: str) -> Cost:
-    """Whole groups of four rows lie on the curve, and leftover rows cost what they did from 4."""
+    """Straight lines between the measured sizes, and on from the last two."""
     times = {int(size): ms for size, ms in json.loads(MEASURED.read_text())[source].items()}
-    groups = [size for size in times if size % 4 == 0]
-    slope = (times[groups[-1]] - times[groups[-2]]) / (groups[-1] - groups[-2])
-    sizes = [*groups, 1 << 16]
-    line = [*(times[size] for size in groups), times[groups[-1]] + slope * (sizes[-1] - groups[-1])]
-
-    def time_ms(tokens: int) -> float:
-        if tokens not in times:
-            left = tokens % 4
-            times[tokens] = float(np.interp(tokens - left, sizes, line))
-            times[tokens] += times[4 + left] - times[4]
-        return times[tokens]
-
-    return lambda shape: time_ms(shape.tokens)
+    *_, (before, before_ms), (last, last_ms) = times.items()
+    times[last + _FAR_TOKENS] = last_ms + _FAR_TOKENS * (last_ms - before_ms) / (last - before)
+    sizes, times_ms = np.array(list(times.items())).T
+    return lambda shape: float(np.interp(shape.tokens, sizes, times_ms))
 
 
 def nearly_flat(step_ms: float) -> Cost:

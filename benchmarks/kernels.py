@@ -8,6 +8,7 @@ that were not packed.
 import argparse
 from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack, nullcontext
+from functools import cache
 from typing import NamedTuple
 
 import numpy as np
@@ -81,24 +82,26 @@ class Bench:
     def attention(self, shape: AttentionShape, type_name: str) -> str:
         _, tokens, heads, kv_heads, size, cells = shape
         values = self._random.standard_normal((cells, kv_heads, size))
-        cache = self._kernels.ggml.encode(values, type_name)
+        encoded = self._kernels.ggml.encode(values, type_name)
         queries = self._random.standard_normal((tokens, heads, size), np.float32)
         mask = np.triu(np.full((tokens, cells), -np.inf, np.float16), cells - tokens + 1)
+
+        @cache  # as a model's layers share theirs
+        def shared_mask(graph: Graph) -> int:
+            return graph.tensor(mask, "F16")
 
         def add(graph: Graph, _: int | None) -> int:
             operands = [
                 graph.tensor(queries),
-                *(graph.tensor(cache, type_name, size) for _ in "kv"),
+                *(graph.tensor(encoded, type_name, size) for _ in "kv"),
             ]
             views = map(graph.swap_rows_and_heads, operands)
-            if not hasattr(graph, "mask"):  # a model's layers share theirs
-                graph.mask = graph.tensor(mask, "F16")
-            return graph.op("flash_attn_ext", *views, graph.mask, size**-0.5, 0, 0)
+            return graph.op("flash_attn_ext", *views, shared_mask(graph), size**-0.5, 0, 0)
 
         sides = {"stock": Side(nullcontext()), "ours": Side(self._ours)}
         multiplies = 2 * size * heads * int((mask == 0).sum())
         rate = self._limits.float_multiplies_per_s
-        return self._compare(sides, add, 2 * cache.nbytes, multiplies, rate)
+        return self._compare(sides, add, 2 * encoded.nbytes, multiplies, rate)
 
     def _compare(
         self,

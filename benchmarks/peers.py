@@ -19,7 +19,6 @@ from caravan.deploy.errors import UserError
 _HOST = "127.0.0.1"
 _START_TIMEOUT_S = 600
 _STOP_TIMEOUT_S = 30
-_CONTEXT_TOKENS = 2048
 _direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
@@ -32,6 +31,8 @@ class Budget:
     replicas: int
     threads: int
     kv_cells: int
+    ctx_size: int = 2048
+    ik_server: Path | None = None
 
 
 @dataclass(frozen=True)
@@ -43,7 +44,7 @@ class Caravan:
         command = [str(Path(sys.executable).with_name("caravan")), "serve", str(budget.model)]
         command += ["--replicas", str(budget.replicas), "--threads", str(budget.threads)]
         command += ["--kv-cells", str(budget.kv_cells), "--parallel", "16"]
-        command += ["--ctx-size", str(min(budget.kv_cells, _CONTEXT_TOKENS)), *self.flags.split()]
+        command += ["--ctx-size", str(budget.ctx_size), *self.flags.split()]
         return [command + ["--draft", str(budget.draft)] * self.drafts]
 
     def is_ready(self, url: str, budget: Budget) -> bool:
@@ -58,17 +59,29 @@ class LlamaServer:
     flags: str
 
     def commands(self, budget: Budget) -> list[list[str]]:
-        command = [str(llama_server()), "-m", str(budget.model), "--offline", "-fa", "on"]
+        command = [*self._program(budget), "-m", str(budget.model), "-fa", "on"]
         command += ["-t", str(budget.threads), "-c", str(budget.kv_cells), *self.flags.split()]
         # The same distribution as Caravan's order gives, with the cheap cut first.
         command += ["--samplers", "top_k;temperature;top_p;min_p"]
-        if "draft-simple" in self.flags:
+        if "draft" in self.flags:
             command += ["-md", str(budget.draft)]
         return [command] * budget.replicas
+
+    def _program(self, budget: Budget) -> list[str]:
+        return [str(llama_server()), "--offline"]
 
     def is_ready(self, url: str, budget: Budget) -> bool:
         _get(f"{url}/health")
         return True
+
+
+class IkServer(LlamaServer):
+    """ik_llama.cpp's `llama-server`, which is built elsewhere. `-rtr` repacks the weights."""
+
+    def _program(self, budget: Budget) -> list[str]:
+        if budget.ik_server is None:
+            raise UserError("name ik_llama.cpp's llama-server with --ik-server")
+        return [str(budget.ik_server), "-rtr", "--jinja"]
 
 
 @dataclass(frozen=True)
@@ -80,7 +93,7 @@ class PythonServer:
     def commands(self, budget: Budget) -> list[list[str]]:
         command = [sys.executable, "-m", "llama_cpp.server", "--model", str(budget.model)]
         command += ["--n_threads", str(budget.threads), "--n_threads_batch", str(budget.threads)]
-        command += ["--n_ctx", str(min(budget.kv_cells, _CONTEXT_TOKENS)), "--flash_attn", "true"]
+        command += ["--n_ctx", str(budget.ctx_size), "--flash_attn", "true"]
         command += ["--logits_all", "false", "--interrupt_requests", "false", "--verbose", "false"]
         return [command + self.flags.split()] * budget.replicas
 

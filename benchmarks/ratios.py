@@ -9,6 +9,8 @@ from caravan.deploy.bench.summary import Summary
 # By contender, then by repeat: the runs of one repeat had the same prompts.
 Runs = Mapping[str, Mapping[int, Summary]]
 
+PEER_PROGRAMS = ("llama", "ik", "python")  # with which their contenders' names begin
+
 
 def compare_runs(runs: Runs, figures: Sequence[str]) -> str:
     """Each contender's figures, then Caravan's ratios, as `median (lowest to highest)`."""
@@ -17,7 +19,8 @@ def compare_runs(runs: Runs, figures: Sequence[str]) -> str:
         failures = sum(summary.failures for summary in repeats.values())
         title = f"{name} [{failures} failed]" if failures else name
         rows.append([title, *(_spread(_values(repeats, f), f) for f in figures)])
-    for baseline in (best_peer(runs, figures[0]), "caravan-off", "bare-loop"):
+    peers = (best_peer(runs, figures[0], program) for program in PEER_PROGRAMS)
+    for baseline in (*peers, "caravan-off", "bare-loop"):
         for name in runs:
             if baseline in runs and name.startswith("caravan") and name != baseline:
                 cells = (_spread(paired_ratios(runs[name], runs[baseline], f)) for f in figures)
@@ -25,13 +28,13 @@ def compare_runs(runs: Runs, figures: Sequence[str]) -> str:
     return align(rows)
 
 
-def best_peer(runs: Runs, figure: str) -> str | None:
-    """The peer with the best median, among those that failed the fewest requests in a run."""
+def best_peer(runs: Runs, figure: str, program: str) -> str | None:
+    """The program's settings with the best median, of those that failed the fewest requests."""
     sign = 1 if figure.endswith("_ms") else -1
     ranks = {
         name: (max(summary.failures for summary in repeats.values()), sign * median(values))
         for name, repeats in runs.items()
-        if not name.startswith(("caravan", "bare")) and (values := _values(repeats, figure))
+        if name.startswith(program) and (values := _values(repeats, figure))
     }
     return min(ranks, key=ranks.__getitem__, default=None)
 

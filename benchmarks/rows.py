@@ -1,13 +1,14 @@
 """The comparisons: for each, a workload, a budget, and every contender's settings."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from benchmarks.bare import BareLoop
-from benchmarks.peers import Caravan, LlamaServer, PythonServer, Server
+from benchmarks.peers import Budget, Caravan, IkServer, LlamaServer, PythonServer, Server
 from caravan.deploy.bench.workloads import PRESSURE_CACHE_CELLS
 
 TARGET = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 DRAFT = "HuggingFaceTB/SmolLM2-135M-Instruct:Q4_0"
+LONG_TARGET = "HuggingFaceTB/SmolLM2-360M-Instruct:Q8_0"
 
 Contender = Server | BareLoop
 
@@ -24,15 +25,19 @@ class Row:
     kv_cells: int = 8192
     cells_follow_scale: bool = False
     useless_draft: bool = False
+    ctx_size: int = Budget.ctx_size
+    ik_contenders: dict[str, Contender] = field(default_factory=dict)  # run with --ik-server
 
 
 # Caravan has one configuration for all rows. The others show what its parts contribute.
 _AUTO = Caravan()
 _OFF = Caravan("--speculation off", drafts=False)
+_STOCK = Caravan("--kernels stock")
 _LOOKUP = Caravan(drafts=False)
 _ANY_ROW: dict[str, Contender] = {
     "caravan-off": _OFF,
     "caravan-lookup": _LOOKUP,
+    "caravan-stock": _STOCK,
     "python": PythonServer(),
     "python-cache": PythonServer("--cache true"),
     "python-lookup": PythonServer(
@@ -59,6 +64,8 @@ def _ngram(match: int, gamma: int, types: str = "ngram-simple") -> str:
 _ONE = "-np 1 -cram 0"
 _SIXTEEN = "-np 16 -kvu -cram 0"
 _BOTH = "ngram-simple,draft-simple"
+_IK_DRAFT = "--spec-type draft:n_max={},p_min={}"
+_IK_NGRAM = "--spec-type ngram-simple:n_max={0},ngram_size_n=3,ngram_size_m={0}"
 
 _ONE_STREAM_PEERS = {
     "llama-plain": _llama(_ONE),
@@ -72,6 +79,11 @@ _ONE_STREAM_PEERS = {
     "llama-ngram15": _llama(_ONE, _ngram(3, 15)),
     "llama-ngram3-draft3": _llama(_ONE, _ngram(3, 3, _BOTH)),
     "llama-ngram7-draft3": _llama(_ONE, _ngram(3, 7, _BOTH)),
+    "ik-plain": IkServer(_ONE),
+    "ik-draft3": IkServer(f"{_ONE} {_IK_DRAFT.format(3, 0)}"),
+    "ik-draft3-confident": IkServer(f"{_ONE} {_IK_DRAFT.format(3, 0.75)}"),
+    "ik-ngram3": IkServer(f"{_ONE} {_IK_NGRAM.format(3)}"),
+    "ik-ngram7": IkServer(f"{_ONE} {_IK_NGRAM.format(7)}"),
 }
 _SIXTEEN_PEERS = {
     "llama-unified": _llama(_SIXTEEN),
@@ -79,33 +91,47 @@ _SIXTEEN_PEERS = {
     "llama-ngram3": _llama(_SIXTEEN, _ngram(3, 3)),
 }
 
-_DECODE = ("decode_tokens_per_s", "tokens_per_s")
-_OVERALL = ("tokens_per_s", "decode_tokens_per_s")
+_OVERALL = ("tokens_per_s", "decode_tokens_per_s", "inter_token_p99_ms")
 
 
 def _pick(peers: dict[str, LlamaServer], *names: str) -> dict[str, Contender]:
     return {name: peers[name] for name in names}
 
 
-def _one_stream(
-    workload: str, *best: str, quant: str = "Q4_0", scale: float = 1.0, useless: bool = False
-) -> Row:
-    contenders = {"caravan": _AUTO, "caravan-off": _OFF, **_pick(_ONE_STREAM_PEERS, *best)}
-    alternatives = {**_ANY_ROW, **_GAMMAS, **_ONE_STREAM_PEERS}
-    model = f"{TARGET}:{quant}"
-    return Row(workload, _DECODE, contenders, alternatives, model, scale, useless_draft=useless)
+def _one_stream(workload: str, llama: str, ik: str, model: str = f"{TARGET}:Q4_0") -> Row:
+    """`llama` and `ik` name each peer's best settings."""
+    return Row(
+        workload,
+        _OVERALL,
+        {"caravan": _AUTO, **_pick(_ONE_STREAM_PEERS, *llama.split())},
+        {**_ANY_ROW, **_GAMMAS, **_ONE_STREAM_PEERS, "bare-loop": BareLoop()},
+        model,
+        ik_contenders=_pick(_ONE_STREAM_PEERS, *ik.split()),
+    )
 
 
 ROWS = {
-    "chat": _one_stream("chat", "llama-draft3", "llama-plain"),
-    "chat-f16": _one_stream("chat", "llama-draft3", quant="F16", scale=0.5),
-    "edit": _one_stream("edit", "llama-ngram7", "llama-ngram3"),
-    "useless": _one_stream("chat", "llama-plain", useless=True),
+    "chat": _one_stream("chat", "llama-plain", "ik-draft3"),
+    "chat-q4km": _one_stream("chat", "llama-plain", "ik-draft3", f"{TARGET}:Q4_K_M"),
+    "chat-q8": _one_stream("chat", "llama-draft3", "ik-draft3", f"{TARGET}:Q8_0"),
+    "chat-f16": replace(
+        _one_stream("chat", "llama-draft3", "ik-draft3", f"{TARGET}:F16"), scale=0.5
+    ),
+    "edit": _one_stream("edit", "llama-ngram3", "ik-ngram7"),
+    "long": replace(_one_stream("long", "llama-plain", "ik-plain", LONG_TARGET), ctx_size=8192),
+    "useless": replace(_one_stream("chat", "llama-plain", "ik-plain"), useless_draft=True),
     "streams": Row(
         "streams",
         _OVERALL,
-        {"caravan": _AUTO, "caravan-off": _OFF, **_pick(_SIXTEEN_PEERS, "llama-unified")},
-        {**_ANY_ROW, **_GAMMAS, **_SIXTEEN_PEERS, "bare-loop": BareLoop()},
+        {"caravan": _AUTO, **_pick(_SIXTEEN_PEERS, "llama-unified")},
+        {
+            **_ANY_ROW,
+            **_GAMMAS,
+            **_SIXTEEN_PEERS,
+            "ik-np16-no-fa": IkServer("-np 16 -cram 0 -fa off"),
+            "bare-loop": BareLoop(),
+        },
+        ik_contenders={"ik-np16": IkServer("-np 16 -cram 0")},
     ),
     "shared": Row(
         "shared",
@@ -113,13 +139,16 @@ ROWS = {
         {"caravan": _AUTO, "llama-np1": _llama("-np 1")},
         {
             **_ANY_ROW,
+            **_GAMMAS,
             "llama-np1-draft3": _llama("-np 1", _draft(3)),
             "llama-np1-ngram3": _llama("-np 1", _ngram(3, 3)),
             # A slot for each system prompt, which then stays in it.
             "llama-np3": _llama("-np 3 -no-kvu"),
             "llama-np8": _llama("-np 8 -kvu"),
             "llama-np8-split": _llama("-np 8 -no-kvu"),
+            "ik-np3": IkServer("-np 3"),
         },
+        ik_contenders={"ik-np1": IkServer("-np 1")},
     ),
     "turns": Row(
         "turns",

@@ -15,6 +15,7 @@ T = TypeVar("T")
 PRESSURE_CACHE_CELLS = 512
 
 _CHARACTERS_PER_TOKEN = 4
+_LONG_PARAGRAPHS = 43
 
 
 def _record(**properties: dict[str, Any]) -> dict[str, Any]:
@@ -133,6 +134,18 @@ def _turns(writer: _Writer) -> Workload:
     return Workload(tuple(chat() for _ in writer.scaled(4)), 4)
 
 
+def _long(writer: _Writer) -> Workload:
+    """one stream, in a chat of three turns about a 4,000-token document"""
+
+    def chat() -> Conversation:
+        first, *later = writer.random.sample(writer.texts["follow_ups"], 3)
+        questions = f"{writer.document(_LONG_PARAGRAPHS)}\n\n{first}", *later
+        # The prompt takes much of the time, so tokens/s compares only at equal reply lengths.
+        return Conversation(writer.system(), questions, 80, ignore_eos=True)
+
+    return Workload(tuple(chat() for _ in writer.scaled(1)), 1)
+
+
 def _pressure(writer: _Writer) -> Workload:
     """four times as many tokens in flight as a cache of 512 cells (times the scale) holds"""
     conversations = tuple(
@@ -183,6 +196,7 @@ WORKLOADS: dict[str, Callable[[_Writer], Workload]] = {
     "pressure": _pressure,
     "extract": _extract,
     "stall": _stall,
+    "long": _long,
 }
 
 

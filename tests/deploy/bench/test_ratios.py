@@ -23,8 +23,9 @@ def test_the_best_peer_is_the_quickest_that_served_every_request():
         "llama-failing": repeats(50, failures=1),
         "llama-absent": {},
     }
-    assert best_peer(runs, "tokens_per_s") == "llama-high"
-    assert best_peer(runs, "inter_token_p99_ms") == "llama-low"
+    assert best_peer(runs, "tokens_per_s", "llama") == "llama-high"
+    assert best_peer(runs, "inter_token_p99_ms", "llama") == "llama-low"
+    assert best_peer(runs, "tokens_per_s", "ik") is None
 
 
 def test_ratios_pair_the_runs_that_had_the_same_prompts():

@@ -40,6 +40,8 @@ def test_workloads_have_the_sizes_that_they_claim(small_model):
         assert [count(system) for system in systems] == pytest.approx([600] * 3, rel=0.1)
         long = [i.conversation for i in build_workload("stall").interruptions]
         assert [count(c.system, *c.questions) for c in long] == pytest.approx([600] * 3, rel=0.1)
+        (chat,) = build_workload("long").conversations
+        assert count(chat.system, chat.questions[0]) == pytest.approx(4000, rel=0.05)
         pressure = build_workload("pressure")
         assert pressure.clients == len(pressure.conversations)
         tokens = sum(

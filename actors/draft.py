@@ -1,6 +1,7 @@
 """The draft actor: a small model that proposes tokens for any number of targets."""
 
 import asyncio
+from collections.abc import AsyncIterator
 
 from msgspec import msgpack
 from msgspec.structs import replace
@@ -34,6 +35,9 @@ class DraftActor(EngineActor[EngineSpec]):
     async def drain(self, timeout_s: float) -> None:
         """Nothing is lost with a drafter."""
         self._announce_drain()
+
+    async def _answer_locally(self, request: bytes) -> AsyncIterator[bytes]:
+        yield await self.draft(request)
 
     def _open_backend(self) -> Backend:
         # Here and not at the top: whoever creates this actor need not load llama.cpp.

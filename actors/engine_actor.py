@@ -3,12 +3,14 @@
 import asyncio
 import os
 from abc import ABC, abstractmethod
+from collections.abc import AsyncIterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Generic, TypeVar
 
 import ray
 from msgspec.structs import replace
 
+from caravan.actors import local_socket
 from caravan.actors.reporter import HEARTBEAT_S, Reporter
 from caravan.actors.specs import EngineSpec
 from caravan.actors.worker import Worker, clock_ms
@@ -50,6 +52,10 @@ class EngineActor(ABC, Generic[S]):
     def _report(self, snapshot: bool) -> Report:
         """On the worker's thread."""
 
+    @abstractmethod
+    def _answer_locally(self, request: bytes) -> AsyncIterator[bytes]:
+        """The call that every step makes, from a process on this machine."""
+
     def _obey(self, instructions: Instructions) -> None:
         if instructions.snapshot:
             self._worker.post(lambda: self._publish(snapshot=True))
@@ -76,6 +82,7 @@ class EngineActor(ABC, Generic[S]):
             kernels=limits.kernels,
             kernels_reason=limits.kernels_reason,
         )
+        self._local_address = await local_socket.listen(self._answer_locally)
         first = self._report(snapshot=True)
         self._worker.expect_turns_of(_LONGEST_STEP_TOKENS * first.step_ms / 1000)
         self._reporter = Reporter(self._spec.router, first, self._obey)
@@ -87,6 +94,9 @@ class EngineActor(ABC, Generic[S]):
 
     async def status(self) -> ReplicaStatus:
         return self._reporter.latest.status
+
+    async def local_address(self) -> str | None:
+        return self._local_address
 
     def _announce_drain(self) -> None:
         self._identity = replace(self._identity, state="draining")

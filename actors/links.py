@@ -3,11 +3,13 @@
 import logging
 import pkgutil
 from concurrent.futures import ThreadPoolExecutor, wait
+from functools import partial
 from typing import Any
 
 import ray
 from msgspec import msgpack
 
+from caravan.actors import local_socket
 from caravan.actors.worker import clock_ms
 from caravan.cluster.speculation.client import Call, DrafterError
 from caravan.cluster.speculation.draft_model import DraftModel
@@ -20,12 +22,20 @@ _decode = msgpack.Decoder(DraftReply).decode
 
 
 class ActorLink:
-    def __init__(self, actor: Any, shares_device: bool) -> None:
+    def __init__(self, actor: Any, local_address: str | None, shares_device: bool) -> None:
         self._actor = actor
+        self._connection = local_socket.connect(local_address)
         self.shares_device = shares_device
 
     def send(self, request: DraftRequest) -> Call:
-        reference = self._actor.draft.remote(msgpack.encode(request))
+        """The call before must have been answered, or have failed."""
+        payload = msgpack.encode(request)
+        if self._connection and len(payload) <= local_socket.MAX_BLOCKING_REQUEST_BYTES:
+            try:
+                return partial(_local_result, local_socket.BlockingCall(self._connection, payload))
+            except OSError:
+                self._connection = None
+        reference = self._actor.draft.remote(payload)
 
         def result(timeout_ms: float) -> DraftReply | None:
             try:
@@ -36,6 +46,14 @@ class ActorLink:
                 raise DrafterError from error
 
         return result
+
+
+def _local_result(call: local_socket.BlockingCall, timeout_ms: float) -> DraftReply | None:
+    try:
+        payload = call.result(timeout_ms / 1000)
+    except (EOFError, ConnectionError) as error:
+        raise DrafterError from error
+    return None if payload is None else _decode(payload)
 
 
 class PluginLink:

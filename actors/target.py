@@ -52,8 +52,10 @@ class TargetActor(EngineActor[TargetSpec]):
         self._received: list[str] = []
         self._changed = False
 
-    async def open(self, channel: str) -> None:
+    async def open(self, channel: str) -> str | None:
+        """Returns the address of a socket that serves `events` too."""
         self._outbox.renew(channel)
+        return self._local_address
 
     async def submit(self, channel: str, ask_id: str, payload: bytes, donor: str | None) -> bool:
         """Take sequences whose events go to `channel`. False means that they must go elsewhere."""
@@ -93,6 +95,9 @@ class TargetActor(EngineActor[TargetSpec]):
                 self._cancel(keys)
                 linger_s = _LEND_KV_S
         await asyncio.sleep(linger_s)
+
+    def _answer_locally(self, request: bytes) -> AsyncIterator[bytes]:
+        return self._outbox.read(request.decode())
 
     def _open_backend(self) -> "LlamaBackend":
         # Here and not at the top: whoever creates this actor need not load llama.cpp.
@@ -179,11 +184,12 @@ class TargetActor(EngineActor[TargetSpec]):
         speculator = self._engine.speculator if isinstance(self._engine, Engine) else None
         try:
             actor = await find(drafter.id)
+            address = await actor.local_address.remote()
         except UNREACHABLE:
             self._drafter_id = None
             return
         place = self._identity.node, self._identity.device
-        link = ActorLink(actor, shares_device=(drafter.node, drafter.device) == place)
+        link = ActorLink(actor, address, shares_device=(drafter.node, drafter.device) == place)
         if speculator:
             client = DraftClient(self._spec.id, link, clock_ms)
             self._worker.post(partial(setattr, speculator, "client", client))

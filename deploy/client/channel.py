@@ -2,11 +2,12 @@
 
 import asyncio
 import uuid
-from collections.abc import Callable, Coroutine
+from collections.abc import AsyncIterator, Callable, Coroutine
 from typing import Any, Protocol
 
 from msgspec import msgpack
 
+from caravan.actors import local_socket
 from caravan.actors.directory import UNREACHABLE, find
 from caravan.actors.outbox import LEASE_S, Key
 from caravan.cluster.messages import Progress, Sequence
@@ -31,6 +32,7 @@ class Channel:
         self._id = uuid.uuid4().hex
         self._on_close = on_close
         self._actor: Any = None
+        self._local: tuple[asyncio.StreamReader, asyncio.StreamWriter] | None = None
         self._listeners: dict[Key, Listener] = {}
         self._in_transit: set[Key] = set()
         self._tasks: set[asyncio.Task[None]] = set()
@@ -75,19 +77,31 @@ class Channel:
         try:
             async with asyncio.timeout(_SILENCE_S):
                 self._actor = await find(self.target)
-                await self._actor.open.remote(self._id)
+                address = await self._actor.open.remote(self._id)
+            if connection := local_socket.connect(address):
+                self._local = await asyncio.open_unix_connection(sock=connection)
             self._open.set()
             while self._listeners or self._in_transit or idle_leases < _IDLE_LEASES:
                 idle_leases += 1
                 async with asyncio.timeout(_SILENCE_S) as silence:
-                    async for reference in self._actor.events.remote(self._id):
+                    async for message in self._lease():
                         idle_leases = 0
                         silence.reschedule(now_s() + _SILENCE_S)
-                        self._dispatch(_decode(await reference))
-        except UNREACHABLE:
+                        self._dispatch(_decode(message))
+        except (*UNREACHABLE, EOFError, ConnectionError):
             self._close(lost=True)
         finally:
             self._close(lost=False)
+            if self._local:
+                self._local[1].close()
+
+    async def _lease(self) -> AsyncIterator[bytes]:
+        if self._local:
+            async for message in local_socket.call(*self._local, self._id.encode()):
+                yield message
+        else:
+            async for reference in self._actor.events.remote(self._id):
+                yield await reference
 
     def _dispatch(self, events: list[Progress]) -> None:
         for event in events:

@@ -195,6 +195,13 @@ def test_an_extra_pool_keeps_the_models_context_but_not_its_device():
     assert small.context == {"type_k": "q8_0", "n_ubatch": 64}
 
 
+def test_other_pools_take_the_models_kernels_unless_they_choose():
+    extra_pools = [{}, {"kernels": "auto"}]
+    model = one_model(kernels="Stock", draft={"model": "b.gguf"}, extra_pools=extra_pools)
+    pools = [*model.target_pools(), model.draft]
+    assert [pool.kernels for pool in pools] == ["stock", "stock", "auto", "stock"]
+
+
 def test_the_manual_names_exactly_the_keys():
     documented = {
         section.partition("\n")[0]: keys

@@ -76,6 +76,7 @@ def test_cluster_flags_override_the_file(tmp_path):
         ("a --draft-replicas 2", "needs --draft"),
         ("a -c 512 --kv-cells 256", "^--ctx-size: cannot exceed kv_cells"),
         ("a --policy random", "^--policy: should be 'kv'"),
+        ("a --kernels fast", "^--kernels: should be 'auto'"),
         ("--config c.yaml -t 2", "--threads does not go with --config"),
         ("--config missing.yaml", "cannot read missing.yaml"),
     ],

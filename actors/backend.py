@@ -1,12 +1,15 @@
 """llama.cpp as the backend of an engine."""
 
 from pathlib import Path
+from typing import Any
 
+from caravan.actors.footprint import Room
+from caravan.actors.host import available_memory_bytes
 from caravan.actors.llama.batch import LlamaBatch
 from caravan.actors.llama.context import Context
-from caravan.actors.llama.kernels import fits_packed
+from caravan.actors.llama.kernels import choose_kernels, fits_packed
 from caravan.actors.llama.model import Model
-from caravan.actors.sizing import choose_sizes
+from caravan.actors.sizing import choose_sizes, find_room
 from caravan.actors.specs import EngineSpec, Task
 from caravan.cluster.arrays import Bytes, Logits
 from caravan.cluster.scheduling.backend import Limits
@@ -15,10 +18,9 @@ from caravan.cluster.scheduling.batch import BatchEntry
 
 class LlamaBackend:
     def __init__(self, spec: EngineSpec, task: Task = "generate", drafts: bool = False) -> None:
-        # Replicas that cannot each have a packed copy of the weights share the mapped file.
-        mapped = {} if fits_packed(Path(spec.path), spec.memory_share) else {"load_mode": "mmap"}
-        self.model = Model(spec.path, **mapped | spec.model_options)
-        sizes = choose_sizes(spec, self.model, task, drafts)
+        host_bytes = available_memory_bytes()  # first, since packed weights take from it
+        self.model = Model(spec.path, **_model_options(spec))
+        sizes = choose_sizes(spec, self.model, task, drafts, Room(host_bytes, find_room().cards))
         self.context = context = Context(self.model, **sizes.options)
         options = context.options
         self.limits = Limits(
@@ -85,3 +87,11 @@ class LlamaBackend:
 
     def embed(self, inputs: list[list[int]]) -> list[Logits]:
         return self.context.embed(inputs)
+
+
+def _model_options(spec: EngineSpec) -> dict[str, Any]:
+    """Replicas that cannot each have a packed copy of the weights share the mapped file."""
+    kernels = choose_kernels(spec.model_options.get("kernels", "auto"))
+    if kernels.lays_out_weights and not fits_packed(Path(spec.path), spec.memory_share):
+        return {"load_mode": "mmap"} | spec.model_options
+    return spec.model_options

@@ -40,7 +40,7 @@ class Sizes(NamedTuple):
 def choose_sizes(
     spec: EngineSpec, model: Model, task: Task, drafts: bool = False, room: Room | None = None
 ) -> Sizes:
-    """Without `room`, it measures what is free now: the weights must be loaded."""
+    """`room` is the host's free memory before the weights load, and the cards' after."""
     given = {"n_threads": spec.threads} | spec.context_options
     if not given.get("kv_unified", True):
         raise OptionError("kv_unified cannot be off: sequences share one cache")

@@ -25,13 +25,17 @@ class KernelsInUse:
     multiplies: bool = False  # whether products are ours too, and not only attention
     _kernels: Kernels | None = field(default=None, repr=False, compare=False)
 
+    @property
+    def lays_out_weights(self) -> bool:
+        """Beside a GPU, weights on the host keep the file's layout, so that it can borrow them."""
+        return self.multiplies and not any(device.is_gpu for device in list_devices())
+
     def loading(self, path: Path, mode: LoadMode, params: Any) -> AbstractContextManager[object]:
         """To enter around the loading of a model with these `llama_model_params`.
 
         Our products read weights packed or, a little more slowly, as they lie in the file.
         """
-        # Beside a GPU, weights on the host keep the file's layout, so that it can borrow them.
-        if not (self._kernels and self.multiplies) or any(d.is_gpu for d in list_devices()):
+        if not (self._kernels and self.lays_out_weights):
             return nullcontext()
         copies = fits_packed(path) if mode == "auto" else mode in ("none", "direct_io")
         if copies and self._kernels.can_pack:

@@ -21,6 +21,8 @@ from caravan.cluster.speculation.verifier import NO_DRAFT, Draft
 
 # Without an inter-token target of the user's, a step may take this many plain steps' time.
 _LONGEST_STEP_RATIO = 3.0
+# A target that plain steps cannot meet either is no reason to give up guesses that are nearly free.
+_SHORTEST_LIMIT_RATIO = 1.5
 # Evidence against the draft model fades by this much each step, and that is what probes it.
 _FADING = 0.998
 
@@ -94,7 +96,8 @@ class Speculator:
         load = Load(len(sequences), sum(pending), cells, ragged, budget_tokens, 0.0)
         plain_ms = float(self._costs.predict_ms(load.shape(np.zeros(1, np.int64), ragged))[0])
         usual_ms = max(DEFAULT_INTER_TOKEN_MS, _LONGEST_STEP_RATIO * plain_ms)
-        load = load._replace(budget_ms=self._inter_token_ms or usual_ms)
+        budget_ms = max(self._inter_token_ms or usual_ms, _SHORTEST_LIMIT_RATIO * plain_ms)
+        load = load._replace(budget_ms=budget_ms)
         batch = [self._guesses_of(sequence) for sequence in sequences]
         for guesses in batch:
             guesses.refresh(depth)

@@ -11,6 +11,7 @@ import pytest
 from benchmarks.llama_source import llama_cpp_source
 from benchmarks.quality import predict
 from caravan import Context, Model
+from caravan.actors import backend, sizing
 from caravan.actors.backend import LlamaBackend
 from caravan.actors.llama import kernels as choosing
 from caravan.actors.llama.devices import Device
@@ -76,10 +77,31 @@ def test_weights_that_do_not_fit_stay_mapped(kernels, small_model, buffers, monk
     assert buffers() == {"CPU_Mapped"}
 
 
+def replica(path, kernels, **settings):
+    names = {"id": "", "router": "", "model": "", "model_options": {"kernels": kernels}}
+    return LlamaBackend(EngineSpec(**names, path=str(path), threads=1, **settings))
+
+
 def test_replicas_with_no_room_for_a_copy_each_share_the_file(kernels, small_model, buffers):
-    names = {"id": "", "router": "", "model": "", "model_options": {"kernels": "caravan"}}
-    LlamaBackend(EngineSpec(**names, path=str(small_model), threads=1, memory_share=1e-4))
+    replica(small_model, "caravan", memory_share=1e-4)
     assert buffers() == {"CPU_Mapped"}
+
+
+def test_other_kernels_keep_their_own_way_of_loading(small_model):
+    assert replica(small_model, "stock", memory_share=1e-4).model.options.load_mode == "auto"
+
+
+def test_packed_weights_are_counted_once_against_the_cache(
+    kernels, small_model, buffers, monkeypatch
+):
+    size = small_model.stat().st_size
+    for module in (backend, sizing):
+        monkeypatch.setattr(
+            module, "available_memory_bytes", lambda: size if buffers() else 2 * size
+        )
+    limits = replica(small_model, "caravan").limits
+    assert "CPU_CARAVAN" in buffers()
+    assert limits.cells * limits.bytes_per_cell > 0.4 * size
 
 
 def test_beside_a_gpu_nothing_is_packed(kernels, small_model, buffers, monkeypatch):

@@ -76,6 +76,15 @@ def test_sure_guesses_do_not_stretch_a_step_past_the_inter_token_target(inter_to
     assert longest_ms / 2 < longest_pause_ms(harness) < 1.15 * longest_ms
 
 
+def test_an_inter_token_target_below_a_plain_step_still_allows_cheap_guesses():
+    request = Sequence("r", [1, 2, 3], 300, Sampling(seed=1))
+    request.prediction = TARGET.continuation(request)
+    harness = warmed(Harness(ScriptedBackend(TARGET, cost=ramp), inter_token_ms=10))
+    harness.run(request)
+    assert harness.engine.totals.accepted_prediction_tokens > 150
+    assert longest_pause_ms(harness) < 55
+
+
 @pytest.mark.parametrize("speculation", ["auto", 3])
 def test_a_drafter_on_our_cores_reads_a_prompt_in_slices(speculation):
     harness = warmed(target(ramp, speculation))

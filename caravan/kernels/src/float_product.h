@@ -53,7 +53,7 @@ void float_tile(const PanelTask& task, int first_row, int first_token) {
     const int64_t tail = task.columns % LANES, whole = task.columns - tail;
     for (int64_t c = 0; c < whole; c += LANES) {
         UNROLLED_FOR (int line = 0; line < ROWS * LANES * F::BYTES; line += 64) {
-            __builtin_prefetch(ahead + c * ROWS * F::BYTES + line, 0, 2);
+            prefetch_to_l2(ahead + c * ROWS * F::BYTES + line);
         }
         Floats x[N];
         UNROLLED_FOR (int t = 0; t < N; t++) x[t] = load<Floats>(inputs[t] + c);

@@ -13,6 +13,7 @@ namespace {
 // The low or the high four bits of each byte.
 INLINE Words nibbles(Words x, int high) { return x >> 4 * high & 0x0F0F0F0F; }
 INLINE Words move_bits(Words x, int from, int to) {
+    if (!__builtin_constant_p(from)) return x >> from << to;
     return from < to ? x << (to - from) : x >> (from - to);
 }
 
@@ -95,7 +96,7 @@ struct IQ4_XS : IQ4_NL {
         }
     }
     template <class Block>
-    static INLINE Words codes(Block block, int step, int j) {
+    static INLINE Words codes(Block block, unsigned step, int j) {
         return levels(nibbles(block.word(8 + 16 * step + j % 4 * 4), j / 4));
     }
 };
@@ -135,7 +136,7 @@ struct Q4_K : Format {
         }
     }
     template <class Block>
-    static INLINE Words codes(Block block, int step, int j) {
+    static INLINE Words codes(Block block, unsigned step, int j) {
         return nibbles(block.word(16 + step / 2 * 32 + 4 * j), step % 2);
     }
 };
@@ -150,7 +151,7 @@ struct Q5_K : Q4_K {
         UNROLLED_FOR (int g = 0; g < 8; g++) min[g] = fma(scale[g], splat(-OFFSET), min[g]);
     }
     template <class Block>
-    static INLINE Words codes(Block block, int step, int j) {
+    static INLINE Words codes(Block block, unsigned step, int j) {
         const Words fifth = move_bits(block.word(16 + 4 * j), step, 4) & 0x10101010;
         return nibbles(block.word(48 + step / 2 * 32 + 4 * j), step % 2) | fifth;
     }
@@ -170,8 +171,8 @@ struct Q6_K : Format {
     }
     // Each half of a block has 64 bytes of low bits and 32 bytes of high bits.
     template <class Block>
-    static INLINE Words codes(Block block, int step, int j) {
-        const int half = step / 4, quarter = step % 4;
+    static INLINE Words codes(Block block, unsigned step, int j) {
+        const unsigned half = step / 4, quarter = step % 4;
         const Words high =
             move_bits(block.word(128 + 32 * half + 4 * j), 2 * quarter, 4) & 0x30303030;
         return nibbles(block.word(64 * half + quarter % 2 * 32 + 4 * j), quarter / 2) | high;

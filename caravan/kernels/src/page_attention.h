@@ -59,7 +59,7 @@ INLINE void prefetch_row(const CacheView& view, int head, int32_t cell) {
     const uint8_t* row = row_of(view, head, cell);
     const int bytes =
         view.type == ggml::Type::F16 ? 2 * view.size : view.size / Q8_0::WEIGHTS * Q8_0::BYTES;
-    for (int line = 0; line < bytes; line += 64) __builtin_prefetch(row + line, 0, 2);
+    for (int line = 0; line < bytes; line += 64) prefetch_to_l2(row + line);
 }
 
 // Decodes eight keys into `out[dimension * stride + slot]`. No more are read at once, because a

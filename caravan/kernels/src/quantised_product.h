@@ -15,11 +15,15 @@ constexpr int STEP = ActivationBlock::SIZE;  // columns
 // The most tokens whose sums fit in the registers.
 constexpr int REGISTER_TOKENS = REGISTERS / 4;
 // From this many tokens on, decoding the weights once costs less than decoding them in every tile.
-constexpr int EXPAND_FROM_TOKENS = 3 * REGISTER_TOKENS;
+// A tile of eight tokens hides the decoding of a format with short blocks almost wholly.
+template <class F>
+constexpr int EXPAND_FROM_TOKENS =
+    REGISTER_TOKENS == 8 && F::WEIGHTS == STEP ? 128 : 3 * REGISTER_TOKENS;
 // Several tiles go over this many columns before any goes on, so that those stay in the cache.
 constexpr int RUN_COLUMNS = 1024;
 constexpr int PASS_TOKENS = 256;
-constexpr int PREFETCH_BYTES = 3072;
+// Weights are prefetched to the second-level cache, which can await more lines than the first.
+constexpr int PREFETCH_BYTES = 8192;
 
 struct TileTask {
     const uint8_t* panel;
@@ -32,24 +36,27 @@ struct TileTask {
 };
 
 INLINE void prefetch(const uint8_t*& ahead, int bytes) {
-    for (int line = 0; line < bytes; line += 64) __builtin_prefetch(ahead + line);
+    if (__builtin_constant_p(bytes)) {
+        UNROLLED_FOR (int line = 0; line < bytes; line += 64) prefetch_to_l2(ahead + line);
+    } else {
+        ROLLED_FOR (int line = 0; line < bytes; line += 64) prefetch_to_l2(ahead + line);
+    }
     ahead += bytes;
 }
 
-// Adds V blocks of rows, times N tokens, to `totals`.
+// The scales and minimums of V blocks of rows.
+template <class F, int V>
+struct Scales {
+    Floats scale[V][F::WEIGHTS / F::GROUP], min[V][F::WEIGHTS / F::GROUP];
+};
+
+// Adds one step of V blocks of rows, times N tokens, to `totals`.
 template <class F, int N, int V, class Block>
-INLINE void add_blocks(const Block (&blocks)[V], TileTask& task, Floats (&totals)[N][V]) {
-    constexpr int GROUPS = F::WEIGHTS / F::GROUP;
+INLINE void add_step(const Block (&blocks)[V], const Scales<F, V>& scales, unsigned step,
+                     const ActivationBlock* inputs, Floats (&totals)[N][V]) {
     constexpr int PARTS = STEP / SUM_WEIGHTS<F>, WORDS = SUM_WEIGHTS<F> / 4;
-    Floats scale[V][GROUPS], min[V][GROUPS];
-    UNROLLED_FOR (int v = 0; v < V; v++) F::scales(blocks[v], scale[v], min[v]);
-    UNROLLED_FOR (int turn = 0; turn < F::WEIGHTS / STEP * PARTS; turn++) {
-        const int step = turn / PARTS, part = turn % PARTS, group = F::GROUP == STEP ? step : turn;
-        const ActivationBlock* inputs = task.inputs;
-        if (part == PARTS - 1) {
-            task.inputs += task.stride;
-            prefetch(task.ahead, task.ahead_bytes);
-        }
+    UNROLLED_FOR (int part = 0; part < PARTS; part++) {
+        const unsigned group = F::GROUP == STEP ? step : step * PARTS + part;
         Words sums[N][V];
         UNROLLED_FOR (int t = 0; t < N; t++) {
             UNROLLED_FOR (Words& sum : sums[t])
@@ -68,11 +75,26 @@ INLINE void add_blocks(const Block (&blocks)[V], TileTask& task, Floats (&totals
         UNROLLED_FOR (int t = 0; t < N; t++) {
             UNROLLED_FOR (int v = 0; v < V; v++) {
                 Floats& total = totals[t][v];
-                total = fma(dot_total(sums[t][v]), scale[v][group] * inputs[t].scale, total);
-                if (F::HAS_MIN) total = fma(-min[v][group], splat(inputs[t].sum), total);
+                total = fma(dot_total(sums[t][v]), scales.scale[v][group] * inputs[t].scale, total);
+                if (F::HAS_MIN) total = fma(-scales.min[v][group], splat(inputs[t].sum), total);
             }
         }
         if (F::WEIGHTS > STEP) Block::end_step();
+    }
+}
+
+template <class F, int N, int V, class Block>
+INLINE void add_blocks(const Block (&blocks)[V], TileTask& task, Floats (&totals)[N][V]) {
+    // For one token, decoding is most of the work, and constant shifts make it cheaper. For more,
+    // a loop keeps the code small.
+    constexpr int STEPS = F::WEIGHTS / STEP, UNROLLED_STEPS = N == 1 ? STEPS : 1;
+    Scales<F, V> scales;
+    UNROLLED_FOR (int v = 0; v < V; v++) F::scales(blocks[v], scales.scale[v], scales.min[v]);
+    ROLLED_FOR (unsigned turn = 0; turn < STEPS / UNROLLED_STEPS; turn++) {
+        UNROLLED_FOR (int i = 0; i < UNROLLED_STEPS; i++, task.inputs += task.stride) {
+            prefetch(task.ahead, task.ahead_bytes);
+            add_step<F>(blocks, scales, turn * UNROLLED_STEPS + i, task.inputs, totals);
+        }
     }
 }
 
@@ -162,8 +184,7 @@ INLINE void multiply_run(const PanelTask& task, const PanelRows& rows, int colum
         pack_blocks<F>(rows, begin, begin + row_bytes, packed);
         part.panel = packed;
     }
-    // The long blocks of the K formats take too much code to have a tile for each number of tokens.
-    const bool expands = F::WEIGHTS > STEP || end - first >= EXPAND_FROM_TOKENS;
+    const bool expands = end - first >= EXPAND_FROM_TOKENS<F>;
     if (expands) {
         expand<F>(part.panel, columns, expanded);
         part.panel = expanded;
@@ -183,7 +204,7 @@ INLINE void multiply_run(const PanelTask& task, const PanelRows& rows, int colum
             left -= part.ahead_bytes;
             tile_of<ExpandedFrom<F>, true>(tokens, part);
             part.ahead += columns / STEP * part.ahead_bytes;
-        } else if constexpr (F::WEIGHTS == STEP) {
+        } else {
             tile_of<F, false>(tokens, part);
         }
     }
@@ -193,15 +214,14 @@ template <class F>
 void multiply_pass(const PanelTask& task, int first, int end, float* totals) {
     if (task.tokens == 1 && !task.packed) return multiply_rows<F>(task, totals);
     std::memset(totals, 0, (end - first) * PANEL_ROWS * sizeof(float));
-    constexpr int DIRECT_TOKENS = F::WEIGHTS == STEP ? REGISTER_TOKENS : 1;
-    if (task.packed && task.tokens <= DIRECT_TOKENS) {
+    if (task.packed && task.tokens <= REGISTER_TOKENS) {
         const uint8_t* ahead = task.weights + PREFETCH_BYTES;
-        return tile_of<F, false, DIRECT_TOKENS>(
+        return tile_of<F, false>(
             task.tokens,
             {task.weights, task.columns, task.activations, task.tokens, totals, ahead, 0});
     }
-    // With few tokens, short runs spread the reads from memory evenly over the arithmetic.
-    const int run = task.tokens < EXPAND_FROM_TOKENS ? 256 : RUN_COLUMNS;
+    // Packing does not prefetch, so with few tokens it takes short turns with the tiles, which do.
+    const int run = !task.packed && task.tokens < 3 * REGISTER_TOKENS ? 256 : RUN_COLUMNS;
     const PanelRows rows(task.weights, task.row_bytes, task.rows);
     for (int column = 0; column < task.columns; column += run) {
         multiply_run<F>(task, rows, column, min(run, task.columns - column), first, end, totals);

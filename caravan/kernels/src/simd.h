@@ -108,6 +108,10 @@ INLINE void store(void* at, T value) {
     std::memcpy(at, &value, sizeof value);
 }
 
+// In assembly, because GCC deletes calls to a function that has nothing but the builtin in it.
+INLINE void prefetch_to_l1(const uint8_t* at) { asm volatile("prefetcht0 %0" : : "m"(*at)); }
+INLINE void prefetch_to_l2(const uint8_t* at) { asm volatile("prefetcht1 %0" : : "m"(*at)); }
+
 constexpr int min(int a, int b) { return a < b ? a : b; }
 INLINE Floats splat(float x) { return SIMD(set1_ps)(x); }
 // As a float, because AMD's cores spend an arithmetic slot on broadcasting an integer.

@@ -9,13 +9,12 @@ namespace {
 constexpr int INDEPENDENT_SUMS = 12;
 
 double read_memory(const uint8_t* data, size_t bytes) {
-    constexpr int STREAMS = 2;
+    constexpr int STREAMS = 4;  // which the hardware prefetches better than we could
     const size_t stream_bytes = bytes / STREAMS / 64 * 64;
     Words sum = {};
     for (size_t at = 0; at < stream_bytes; at += 64) {
         UNROLLED_FOR (int s = 0; s < STREAMS; s++) {
             const uint8_t* line = data + s * stream_bytes + at;
-            prefetch_to_l2(line + 8192);
             UNROLLED_FOR (int i = 0; i < 64; i += sizeof sum) sum += load<Words>(line + i);
         }
     }

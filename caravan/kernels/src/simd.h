@@ -109,7 +109,6 @@ INLINE void store(void* at, T value) {
 }
 
 // In assembly, because GCC deletes calls to a function that has nothing but the builtin in it.
-INLINE void prefetch_to_l1(const uint8_t* at) { asm volatile("prefetcht0 %0" : : "m"(*at)); }
 INLINE void prefetch_to_l2(const uint8_t* at) { asm volatile("prefetcht1 %0" : : "m"(*at)); }
 
 constexpr int min(int a, int b) { return a < b ? a : b; }

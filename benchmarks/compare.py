@@ -9,11 +9,12 @@ import signal
 import sys
 from collections.abc import Iterator
 from dataclasses import asdict, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from benchmarks.bare import BareLoop
-from benchmarks.interleave import Session, play_interleaved
+from benchmarks.interleave import Player, Session, play_interleaved
 from benchmarks.llama_source import TOOLS
 from benchmarks.peers import Budget, PythonServer, serving
 from benchmarks.ratios import compare_runs
@@ -98,7 +99,12 @@ class Comparison:
             self.complete = False
 
         if workload.clients == 1 and self.options.interleave:
-            yield from play_interleaved(sessions, workload, failed).items()
+            loops: dict[str, Player] = {
+                name: partial(contender.play, budget=budget)
+                for name, contender in contenders.items()
+                if isinstance(contender, BareLoop)
+            }
+            yield from play_interleaved(sessions, workload, failed, loops).items()
             return
         for name, contender in contenders.items():
             if isinstance(contender, BareLoop):

@@ -7,9 +7,10 @@ others are suspended, so that nobody bears another's idling.
 import asyncio
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, ExitStack, suppress
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 import psutil
@@ -21,6 +22,8 @@ from caravan.deploy.errors import UserError
 
 _WAKING_S = 1.0  # for the timers that fell due while a server was suspended
 
+Player = Callable[[Workload], list[Reply]]
+
 
 class Session(NamedTuple):
     server: AbstractContextManager[list[str]]  # starts it, and gives its URLs
@@ -28,12 +31,18 @@ class Session(NamedTuple):
 
 
 def play_interleaved(
-    sessions: Mapping[str, Session], workload: Workload, failed: Callable[[str, UserError], None]
+    sessions: Mapping[str, Session],
+    workload: Workload,
+    failed: Callable[[str, UserError], None],
+    serverless: Mapping[str, Player] | None = None,
 ) -> dict[str, list[Reply]]:
-    """The replies of each server that starts, on a clock that stands still between its turns."""
+    """The replies of each server that starts, on a clock that stands still between its turns.
+
+    The `serverless` players take their turns in this process.
+    """
     replies: dict[str, list[Reply]] = defaultdict(list)
     with ExitStack() as stack:
-        started = []
+        players = dict(serverless or {})
         for name, (server, settings) in sessions.items():
             others = set(psutil.Process().children(recursive=True))
             try:
@@ -47,13 +56,11 @@ def play_interleaved(
             processes = set(psutil.Process().children(recursive=True)) - others
             stack.callback(_resume, processes)
             _suspend(processes)
-            started.append((name, urls, processes))
+            players[name] = partial(_play_awake, processes, urls, settings)
         for turn, conversation in enumerate(workload.conversations):
             one = replace(workload, conversations=(conversation,))
-            for name, urls, processes in started[:: -1 if turn % 2 else 1]:
-                with _awake(processes):
-                    later = asyncio.run(run_workload(urls, one, sessions[name].settings))
-                _append_without_gap(replies[name], later)
+            for name, play in list(players.items())[:: -1 if turn % 2 else 1]:
+                _append_without_gap(replies[name], play(one))
     return replies
 
 
@@ -70,12 +77,14 @@ def _append_without_gap(earlier: list[Reply], later: list[Reply]) -> None:
     ]
 
 
-@contextmanager
-def _awake(processes: set[psutil.Process]) -> Iterator[None]:
+def _play_awake(
+    processes: set[psutil.Process], urls: list[str], settings: Settings, workload: Workload
+) -> list[Reply]:
     _resume(processes)
     time.sleep(_WAKING_S)
-    yield
+    replies = asyncio.run(run_workload(urls, workload, settings))
     _suspend(processes)
+    return replies
 
 
 def _suspend(processes: set[psutil.Process]) -> None:

@@ -1,3 +1,4 @@
+import asyncio
 import subprocess
 import sys
 from contextlib import contextmanager
@@ -37,10 +38,11 @@ def test_only_the_measured_server_runs_and_its_clock_skips_the_others(monkeypatc
     monkeypatch.setattr(interleave, "_WAKING_S", 0.3)
     sessions = {name: interleave.Session(server(name), Settings()) for name in "axb"}
     workload = Workload((Conversation("", ("",), 2),) * 2, 1)
-    replies = interleave.play_interleaved(sessions, workload, failures.__setitem__)
+    loop = {"loop": lambda one: asyncio.run(run_workload([], one, None))}
+    replies = interleave.play_interleaved(sessions, workload, failures.__setitem__, loop)
 
-    assert (list(replies), list(failures)) == (["a", "b"], ["x"])
-    assert turns == [["a"], ["b"], ["b"], ["a"]]
+    assert (list(replies), list(failures)) == (["loop", "a", "b"], ["x"])
+    assert turns == [[], ["a"], ["b"], ["b"], ["a"], []]
     for own in replies.values():
         summary = summarize(own, Objective())
         assert (summary.duration_s, summary.decode_tokens_per_s) == (4, 1)

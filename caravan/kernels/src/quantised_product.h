@@ -216,9 +216,8 @@ void multiply_pass(const PanelTask& task, int first, int end, float* totals) {
     std::memset(totals, 0, (end - first) * PANEL_ROWS * sizeof(float));
     if (task.packed && task.tokens <= REGISTER_TOKENS) {
         const uint8_t* ahead = task.weights + PREFETCH_BYTES;
-        return tile_of<F, false>(
-            task.tokens,
-            {task.weights, task.columns, task.activations, task.tokens, totals, ahead, 0});
+        return tile_of<F, false>(task.tokens, {task.weights, task.columns, task.activations,
+                                               task.tokens, totals, ahead, 0});
     }
     // Packing does not prefetch, so with few tokens it takes short turns with the tiles, which do.
     const int run = !task.packed && task.tokens < 3 * REGISTER_TOKENS ? 256 : RUN_COLUMNS;

@@ -81,7 +81,7 @@ class IkServer(LlamaServer):
     def _program(self, budget: Budget) -> list[str]:
         if budget.ik_server is None:
             raise UserError("name ik_llama.cpp's llama-server with --ik-server")
-        return [str(budget.ik_server), "-rtr", "--jinja"]
+        return [str(budget.ik_server), "-rtr", "--jinja", "--log-disable"]
 
 
 @dataclass(frozen=True)

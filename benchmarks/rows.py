@@ -112,7 +112,7 @@ def _one_stream(workload: str, llama: str, ik: str, model: str = f"{TARGET}:Q4_0
 
 ROWS = {
     "chat": _one_stream("chat", "llama-plain", "ik-draft3"),
-    "chat-q4km": _one_stream("chat", "llama-plain", "ik-draft3", f"{TARGET}:Q4_K_M"),
+    "chat-q4km": _one_stream("chat", "llama-plain", "ik-plain ik-draft3", f"{TARGET}:Q4_K_M"),
     "chat-q8": _one_stream("chat", "llama-draft3", "ik-draft3", f"{TARGET}:Q8_0"),
     "chat-f16": replace(
         _one_stream("chat", "llama-draft3", "ik-draft3", f"{TARGET}:F16"), scale=0.5

@@ -21,6 +21,7 @@ DEFAULT_INTER_TOKEN_MS = 100.0  # what a step aims to stay within
 # sizes between them interpolate.
 _KNOT_TOKENS = np.array([1, 2, 3, 4, 5, 6, 7, 8, 12, 16, 24, 32, 64])
 _PREFILL_TOKENS = 256
+_SKETCH_TRIALS = 8
 _JITTER = 0.06  # of one step's time
 _DRIFT = 0.02  # of the whole machine's speed, each step
 _WANDER = 0.006  # of a coefficient's prior spread, each step
@@ -82,6 +83,7 @@ def _features(shape: Shape) -> Floats:
 class CostCurve:
     def __init__(self) -> None:
         self.observations = 0
+        self._sketch_trials = self._sketch_tokens = 0
         self._last: Floats = _features(Shape(1, 1))[0]
         self._start(10.0)
 
@@ -110,7 +112,8 @@ class CostCurve:
     def observe(self, shape: Shape, elapsed_ms: float) -> None:
         row = self._last = _features(shape)[0]
         elapsed_ms = max(elapsed_ms, 1e-3)
-        if not self.observations:
+        if not self.observations or self._refutes_sketch(shape, elapsed_ms):
+            self._sketch_trials = 0
             self._start(elapsed_ms / float(row @ _PRIOR_MEAN))
         self.observations += 1
         expected_ms = max(float(row @ self._mean), 1e-3)
@@ -144,6 +147,14 @@ class CostCurve:
             times_ms[size] = min(in_parts)
             self.observe(Shape(size, size), times_ms[size])
         self._covariance += np.diag(self._spread**2)
+        self._sketch_trials, self._sketch_tokens = _SKETCH_TRIALS, max(times_ms)
+
+    def _refutes_sketch(self, shape: Shape, elapsed_ms: float) -> bool:
+        """Whether an early step is so much quicker than the sketch that the priors are better."""
+        if not self._sketch_trials or np.max(shape.tokens) > self._sketch_tokens:
+            return False
+        self._sketch_trials -= 1
+        return bool(2 * elapsed_ms < self.predict_ms(shape)[0])
 
     def _start(self, step_ms: float) -> None:
         self._mean = _PRIOR_MEAN * step_ms

@@ -97,6 +97,8 @@ class DraftEngine:
             depth += 1
         # The rest, such as reading its own last guess in the first step, counts as round trip.
         busy_ms = min(planned_ms, self._clock_ms() - started_ms)
+        # Asked again, since times from a start on busy cores are wrong until these steps.
+        step_ms, token_ms = self.costs.step_ms(length), self.costs.prefill_token_ms(length)
         return [DraftReply(job.drafts, busy_ms, step_ms, token_ms) for job in jobs]
 
     def expire(self) -> None:

@@ -113,6 +113,18 @@ def test_a_start_on_busy_cores_does_not_make_guesses_look_free(slowed):
     assert 0.97 * time_ms(harness, rounds=5) < time_ms(target(compute_bound, "off"), rounds=5)
 
 
+def test_a_drafter_that_started_on_busy_cores_is_used_from_its_first_reply():
+    def first_reply_ms(slowdown):
+        harness = warmed(Harness(ScriptedBackend(TARGET, cost=ramp)))
+        engine, backend = draft_engine(GOOD, lambda shape: slowdown * 0.1 * ramp(shape))
+        warm_up(backend, engine.costs, backend.clock)
+        backend.cost = lambda shape: 0.1 * ramp(shape)
+        link_engine(harness, engine, backend)
+        return time_ms(harness, tokens=80, rounds=1)
+
+    assert first_reply_ms(40) < 1.05 * first_reply_ms(1)
+
+
 def test_a_confident_drafter_that_is_always_wrong_is_found_out():
     harness = target(staircase)
     link_plugin(harness, SimpleDraftModel([5], 0.99))

@@ -91,6 +91,8 @@ def _suspend(processes: set[psutil.Process]) -> None:
     for process in processes:
         with suppress(psutil.NoSuchProcess):
             process.suspend()
+            while process.status() in (psutil.STATUS_RUNNING, psutil.STATUS_SLEEPING):
+                time.sleep(0.001)  # a signal takes effect only when its process next runs
 
 
 def _resume(processes: set[psutil.Process]) -> None:

@@ -11,7 +11,7 @@ from benchmarks.ratios import best_peer, compare_runs, paired_ratios
 from benchmarks.rows import ROWS
 from caravan.deploy.bench.summary import Summary
 
-_LEFT_PX, _UNIT_PX, _LINE_PX, _WIDTH_PX = 90, 130, 30, 760
+_LEFT_PX, _UNIT_PX, _LINE_PX, _WIDTH_PX = 90, 110, 30, 760
 
 RunsByRow = dict[str, dict[str, dict[int, Summary]]]
 

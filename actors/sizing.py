@@ -37,9 +37,7 @@ class Sizes(NamedTuple):
     branches: int = 0
 
 
-def choose_sizes(
-    spec: EngineSpec, model: Model, task: Task, drafts: bool = False, room: Room | None = None
-) -> Sizes:
+def choose_sizes(spec: EngineSpec, model: Model, task: Task, drafts: bool, room: Room) -> Sizes:
     """`room` is the host's free memory before the weights load, and the cards' after."""
     given = {"n_threads": spec.threads} | spec.context_options
     if not given.get("kv_unified", True):
@@ -59,7 +57,7 @@ def choose_sizes(
     if given.get("embeddings") or given.get("attention_type") == "non_causal":
         raise OptionError("embeddings and non_causal attention need the task embed or rerank")
 
-    cells = spec.kv_cells or _cells_that_fit(spec, model, ctx_size, parallel, room or find_room())
+    cells = spec.kv_cells or _cells_that_fit(spec, model, ctx_size, parallel, room)
     batch_tokens = min(given.get("n_batch") or _BATCH_TOKENS, cells)
     most_ids = min(MAX_SEQUENCES, batch_tokens, given.get("n_outputs_max") or batch_tokens)
     if spec.parallel and parallel > most_ids:

@@ -1,0 +1,1 @@
+"""The Ray actors. Each one's package also holds the callers' end of its protocol."""

@@ -9,7 +9,7 @@ from statistics import median
 
 from benchmarks.ratios import best_peer, compare_runs, paired_ratios
 from benchmarks.rows import ROWS
-from caravan.deploy.bench.summary import Summary
+from caravan.cli.bench.summary import Summary
 
 _LEFT_PX, _UNIT_PX, _LINE_PX, _WIDTH_PX = 90, 110, 30, 760
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from caravan.cluster.scheduling.costs import Shape
+from caravan.cluster.costs import Shape
 
 Cost = Callable[[Shape], float]
 

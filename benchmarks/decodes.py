@@ -9,11 +9,11 @@ from pathlib import Path
 from benchmarks.limits import Limits, best_times_s, measure_limits
 from benchmarks.rows import DRAFT, TARGET
 from caravan import BatchEntry, BatchKind
-from caravan.actors.backend import LlamaBackend
-from caravan.actors.host import physical_cpus
-from caravan.actors.llama.gguf_file import read_gguf
-from caravan.actors.specs import EngineSpec
-from caravan.deploy.models.resolve import resolve_model
+from caravan.llama.backend import LlamaBackend
+from caravan.llama.host import physical_cpus
+from caravan.llama.gguf_file import read_gguf
+from caravan.cluster.specs import EngineSpec
+from caravan.store.resolve import resolve_model
 
 SIZES = (1, 2, 3, 4, 5, 6, 7, 8, 12, 16, 32)
 _PREFILL_TOKENS = 256

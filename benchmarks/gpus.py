@@ -11,15 +11,18 @@ from dataclasses import dataclass
 from benchmarks.llama_source import TOOLS
 from benchmarks.peers import Budget, Caravan, serving
 from benchmarks.rows import DRAFT, TARGET
-from caravan.actors.host import physical_cpus
-from caravan.deploy.bench.load import run_workload, warm_up
-from caravan.deploy.bench.plan import Objective, Settings
-from caravan.deploy.bench.report import align
-from caravan.deploy.bench.summary import Summary, summarize
-from caravan.deploy.bench.workloads import build_workload
-from caravan.deploy.errors import UserError
-from caravan.deploy.machine import find_machine
-from caravan.deploy.models.resolve import resolve_model
+from caravan.llama.host import physical_cpus
+from caravan.cli.bench.load import run_workload
+from caravan.cli.bench.load import warm_up
+from caravan.cli.bench.plan import Objective
+from caravan.cli.bench.plan import Settings
+from caravan.cli.bench.report import align
+from caravan.cli.bench.summary import Summary
+from caravan.cli.bench.summary import summarize
+from caravan.cli.bench.workloads import build_workload
+from caravan.errors import UserError
+from caravan.deploy.placement.machine import find_machine
+from caravan.store.resolve import resolve_model
 
 _LOG = TOOLS / "logs" / "gpus.log"
 _direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))

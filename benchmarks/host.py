@@ -16,13 +16,15 @@ from msgspec import msgpack
 
 from benchmarks import curves
 from caravan import BatchEntry, LlamaBatch
-from caravan.actors.outbox import Outbox, _Channel
+from caravan.actors.target.outbox import Outbox
+from caravan.actors.target.outbox import _Channel
 from caravan.cluster.arrays import Logits
-from caravan.cluster.engine import Engine
+from caravan.cluster.engine.engine import Engine
 from caravan.cluster.messages import Sampling, Sequence
 from caravan.cluster.sampling.sampler import sample
-from caravan.cluster.scheduling.backend import Limits
-from caravan.cluster.scheduling.costs import shape_of, warm_up
+from caravan.cluster.backend import Limits
+from caravan.cluster.costs import shape_of
+from caravan.cluster.costs import warm_up
 
 _SEQUENCES = 64
 _VOCABULARY = 150_000
@@ -122,7 +124,7 @@ def step_ms(
         return cpu_ms() - started_ms - device.own_ms, len(messages)
 
     stand_in: Callable[..., int] = lambda *_: next(words)  # noqa: E731
-    with patch("caravan.cluster.speculation.verifier.sample", stand_in):
+    with patch("caravan.cluster.engine.verifier.sample", stand_in):
         while not all(sequence.generating for sequence in engine.sequences.values()):
             step()
         for _ in range(_SETTLING_STEPS):

@@ -14,7 +14,7 @@ from typing import NamedTuple
 import numpy as np
 
 from benchmarks.limits import Limits, best_times_s, measure_limits, require_kernels
-from caravan.actors.host import physical_cpus
+from caravan.llama.host import physical_cpus
 from caravan.kernels.ggml import WEIGHT_TYPES, Graph
 from caravan.kernels.loader import Dispatcher
 

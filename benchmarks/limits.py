@@ -9,7 +9,7 @@ from typing import TypeVar
 
 import numpy as np
 
-from caravan.actors.llama.library import installed_kernels
+from caravan.llama.library import installed_kernels
 from caravan.kernels.loader import Kernels
 
 K = TypeVar("K")

@@ -15,13 +15,16 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-from caravan.deploy.bench.load import run_workload, warm_up
-from caravan.deploy.bench.plan import Objective, Settings, Workload
-from caravan.deploy.bench.summary import summarize
-from caravan.deploy.bench.workloads import build_workload
-from caravan.deploy.local.ports import Endpoint
-from caravan.deploy.local.tokens import TOKEN_VARIABLE
-from caravan.deploy.models.resolve import resolve_model
+from caravan.cli.bench.load import run_workload
+from caravan.cli.bench.load import warm_up
+from caravan.cli.bench.plan import Objective
+from caravan.cli.bench.plan import Settings
+from caravan.cli.bench.plan import Workload
+from caravan.cli.bench.summary import summarize
+from caravan.cli.bench.workloads import build_workload
+from caravan.deploy.launch.ports import Endpoint
+from caravan.deploy.launch.tokens import TOKEN_VARIABLE
+from caravan.store.resolve import resolve_model
 from tests.support.server import CARAVAN, Server, free_block, free_port, wait_until
 
 _AIM = 1.8

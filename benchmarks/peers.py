@@ -14,7 +14,7 @@ from pathlib import Path
 import psutil
 
 from benchmarks.llama_source import llama_server
-from caravan.deploy.errors import UserError
+from caravan.errors import UserError
 
 _HOST = "127.0.0.1"
 _START_TIMEOUT_S = 600

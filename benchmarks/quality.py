@@ -9,7 +9,7 @@ import numpy as np
 
 from benchmarks.limits import require_kernels
 from caravan import Context, LlamaBatch, Model
-from caravan.deploy.models.resolve import resolve_model
+from caravan.store.resolve import resolve_model
 
 _PASSAGE_TOKENS = 512
 _QUANTS = ["Q8_0", "Q6_K", "Q5_K_M", "Q5_0", "Q4_K_M", "Q4_0", "IQ4_XS", "BF16"]
@@ -17,7 +17,7 @@ _QUANTS = ["Q8_0", "Q6_K", "Q5_K_M", "Q5_0", "Q4_K_M", "Q4_0", "IQ4_XS", "BF16"]
 
 def sample_text() -> str:
     """The load generator's prose and code."""
-    texts = tomllib.loads((files("caravan.deploy.bench") / "prompts.toml").read_text("utf-8"))
+    texts = tomllib.loads((files("caravan.cli.bench") / "prompts.toml").read_text("utf-8"))
     prose = [paragraph for handbook in texts["handbooks"] for paragraph in handbook["paragraphs"]]
     return "\n\n".join([*prose, *texts["edits"]["code"]])
 

@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 import psutil
 
 from benchmarks.rows import DRAFT
-from caravan.deploy.models.resolve import resolve_model
+from caravan.store.resolve import resolve_model
 from tests.support.server import Server, free_port, serve
 
 _SETTLE_S, _IDLE_S = 5.0, 15.0

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field, replace
 
 from benchmarks.bare import BareLoop
 from benchmarks.peers import Budget, Caravan, IkServer, LlamaServer, PythonServer, Server
-from caravan.deploy.bench.workloads import PRESSURE_CACHE_CELLS
+from caravan.cli.bench.workloads import PRESSURE_CACHE_CELLS
 
 TARGET = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 DRAFT = "HuggingFaceTB/SmolLM2-135M-Instruct:Q4_0"

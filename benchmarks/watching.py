@@ -21,9 +21,11 @@ import aiohttp
 import psutil
 
 from benchmarks.rows import DRAFT
-from caravan.deploy.bench.load import run_workload
-from caravan.deploy.bench.plan import Conversation, Settings, Workload
-from caravan.deploy.models.resolve import resolve_model
+from caravan.cli.bench.load import run_workload
+from caravan.cli.bench.plan import Conversation
+from caravan.cli.bench.plan import Settings
+from caravan.cli.bench.plan import Workload
+from caravan.store.resolve import resolve_model
 from tests.support.browser import chromium
 from tests.support.server import Server, serve
 

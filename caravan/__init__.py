@@ -1,23 +1,25 @@
 """One OpenAI-compatible endpoint for llama.cpp models, from a laptop to a GPU cluster.
 
-These names are the public API. `caravan.cluster`, `caravan.actors` and `caravan.deploy` are
-internal. Each name is imported when it is first used, since Ray and llama.cpp are slow to load.
+These names are the public API, and the packages inside `caravan` are internal. Each name is
+imported when it is first used, since Ray and llama.cpp are slow to load.
 """
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from caravan.actors.llama.batch import LlamaBatch
-    from caravan.actors.llama.context import Context
-    from caravan.actors.llama.errors import BatchAddError, LlamaError
-    from caravan.actors.llama.model import Model
-    from caravan.actors.llama.sampler import Sampler
-    from caravan.cluster.scheduling.batch import BatchEntry, BatchKind
+    from caravan.llama.batch import LlamaBatch
+    from caravan.llama.context import Context
+    from caravan.llama.errors import BatchAddError
+    from caravan.llama.errors import LlamaError
+    from caravan.llama.model import Model
+    from caravan.llama.sampler import Sampler
+    from caravan.cluster.batch import BatchEntry
+    from caravan.cluster.batch import BatchKind
     from caravan.cluster.speculation.draft_model import DraftModel, SimpleDraftModel
-    from caravan.deploy.application import build_app
-    from caravan.deploy.python.calls import ClusterError
-    from caravan.deploy.python.cluster import Cluster
+    from caravan.deploy.serve.application import build_app
+    from caravan.deploy.sdk.calls import ClusterError
+    from caravan.deploy.sdk.cluster import Cluster
 
 __all__ = [
     "BatchAddError",
@@ -36,19 +38,19 @@ __all__ = [
 ]
 
 _MODULES = {
-    "BatchAddError": "actors.llama.errors",
-    "BatchEntry": "cluster.scheduling.batch",
-    "BatchKind": "cluster.scheduling.batch",
-    "Cluster": "deploy.python.cluster",
-    "ClusterError": "deploy.python.calls",
-    "Context": "actors.llama.context",
+    "BatchAddError": "llama.errors",
+    "BatchEntry": "cluster.batch",
+    "BatchKind": "cluster.batch",
+    "Cluster": "deploy.sdk.cluster",
+    "ClusterError": "deploy.sdk.calls",
+    "Context": "llama.context",
     "DraftModel": "cluster.speculation.draft_model",
-    "LlamaBatch": "actors.llama.batch",
-    "LlamaError": "actors.llama.errors",
-    "Model": "actors.llama.model",
-    "Sampler": "actors.llama.sampler",
+    "LlamaBatch": "llama.batch",
+    "LlamaError": "llama.errors",
+    "Model": "llama.model",
+    "Sampler": "llama.sampler",
     "SimpleDraftModel": "cluster.speculation.draft_model",
-    "build_app": "deploy.application",
+    "build_app": "deploy.serve.application",
 }
 
 

@@ -1,0 +1,1 @@
+"""Putting the actors and the server on Ray."""

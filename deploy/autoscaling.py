@@ -13,11 +13,12 @@ import ray._private.state
 from ray.serve.config import AutoscalingConfig, AutoscalingContext, AutoscalingPolicy
 
 from caravan.actors.directory import NAMESPACE
-from caravan.deploy.config import PoolConfig
-from caravan.deploy.config_pools import MAX_REPLICAS
-from caravan.deploy.following import Following, Node
-from caravan.deploy.placement import PoolPlacement
-from caravan.deploy.replicas import ROUTER_NAME
+from caravan.config.schema import PoolConfig
+from caravan.config.pools import MAX_REPLICAS
+from caravan.deploy.placement.per_node import Following
+from caravan.deploy.placement.per_node import Node
+from caravan.deploy.placement.placement import PoolPlacement
+from caravan.deploy.serve.replicas import ROUTER_NAME
 
 _NODES_FRESH_S = 2.0
 # By then Serve has found the replica of a dead node, and so does not stop a sound one instead.

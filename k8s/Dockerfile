@@ -22,8 +22,14 @@ ARG CMAKE_ARGS=
 COPY pyproject.toml uv.lock ./
 RUN k8s/install.sh dependencies
 COPY README.md hatch_build.py ./
-COPY caravan/__init__.py caravan/py.typed caravan/
+COPY caravan/__init__.py caravan/errors.py caravan/terminal.py caravan/py.typed caravan/
+COPY caravan/chat caravan/chat/
+COPY caravan/cli caravan/cli/
+COPY caravan/config caravan/config/
 COPY caravan/kernels caravan/kernels/
+COPY caravan/llama caravan/llama/
+COPY caravan/server caravan/server/
+COPY caravan/store caravan/store/
 COPY cluster cluster/
 COPY actors actors/
 COPY deploy deploy/

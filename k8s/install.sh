@@ -57,10 +57,10 @@ case "${1:-}" in
   caravan)
     sync --reinstall-package llama-caravan
     "$PREFIX/bin/python" -P -c '
-from caravan.actors.llama.devices import list_devices, system_info
+from caravan.llama.devices import list_devices, system_info
 assert list_devices(), "llama.cpp has loaded no backend"
 print(system_info())
-from caravan.actors.llama.library import installed_kernels
+from caravan.llama.library import installed_kernels
 from caravan.kernels.loader import UNSUPPORTED_CPU, UNSUPPORTED_PLATFORM
 kernels = installed_kernels()
 assert not isinstance(kernels, str) or kernels in (UNSUPPORTED_CPU, UNSUPPORTED_PLATFORM), kernels'

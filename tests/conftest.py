@@ -4,8 +4,8 @@ import logging
 
 import pytest
 
-from caravan.actors.llama.library import installed_kernels
-from caravan.deploy.models.resolve import resolve_model
+from caravan.llama.library import installed_kernels
+from caravan.store.resolve import resolve_model
 from caravan.kernels.loader import UNSUPPORTED_CPU, UNSUPPORTED_PLATFORM
 
 # These mostly wait, so they run beside the others. They include every test that makes network

@@ -11,8 +11,8 @@ import pytest
 import yaml
 
 from caravan import Cluster, ClusterError
-from caravan.deploy.local.processes import is_running
-from caravan.deploy.models.cache import cache_dir
+from caravan.deploy.processes import is_running
+from caravan.store.cache import cache_dir
 from tests.support.server import Server, free_port, wait_until
 
 CHECKOUT = Path(__file__).parents[1]

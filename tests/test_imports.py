@@ -31,11 +31,8 @@ def within(name, *packages):
     [
         ("cluster", "caravan.cluster numpy msgspec"),
         ("caravan/kernels", "caravan.kernels numpy"),
-        (
-            "actors",
-            "caravan.cluster caravan.kernels caravan.actors numpy msgspec psutil ray llama_cpp"
-            " llguidance",
-        ),
+        ("caravan/llama", "caravan.cluster caravan.kernels caravan.llama numpy msgspec psutil llama_cpp llguidance"),
+        ("actors", "caravan.cluster caravan.llama caravan.actors numpy msgspec psutil ray"),
     ],
 )
 def test_the_lower_layers_import_only_what_they_may(folder, allowed):
@@ -45,9 +42,9 @@ def test_the_lower_layers_import_only_what_they_may(folder, allowed):
 
 
 def test_llama_cpp_stays_in_its_layer_and_torch_stays_out():
-    found = [x for folder in ("cluster", "actors", "deploy") for x in imports(folder)]
+    found = [x for folder in ("cluster", "actors", "deploy", "caravan") for x in imports(folder)]
     users = {path.parent for path, name in found if within(name, "llama_cpp")}
-    assert users == {ROOT / "actors" / "llama"}
+    assert users == {ROOT / "caravan" / "llama"}
     assert [x for x in found if within(x[1], "torch", "tests", "benchmarks")] == []
 
 

@@ -60,7 +60,7 @@ def test_an_install_serves_a_chat(make_source, small_model, tmp_path):
         (home / f"{name}.py").write_text("raise SystemExit('the wrong module was imported')")
 
     options = {"cwd": home, "env": {k: v for k, v in os.environ.items() if k != "PYTHONPATH"}}
-    where = run(python, "-c", "import caravan.deploy.cli as cli; print(cli.__file__)", **options)
+    where = run(python, "-c", "import caravan.cli as cli; print(cli.__file__)", **options)
     assert Path(where).resolve().is_relative_to(packages.resolve() / "caravan")
     arguments = (small_model, "--threads", 1, "--kv-cells", 512)
     with serve(*arguments, caravan=venv / "bin/caravan", **options) as server:

@@ -6,7 +6,7 @@ from math import inf
 from typing import NamedTuple
 
 from caravan.cluster.routing.messages import Ask
-from caravan.cluster.scheduling.running import PRIORITY_STEP_MS
+from caravan.cluster.sequence import PRIORITY_STEP_MS
 
 
 class _Queued(NamedTuple):

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Protocol
 
-from caravan.cluster.scheduling.running import Live
+from caravan.cluster.sequence import Live
 from caravan.cluster.speculation.controller import DraftCosts
 from caravan.cluster.speculation.messages import (
     RIDING_TOKENS,

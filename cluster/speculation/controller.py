@@ -11,7 +11,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from caravan.cluster.arrays import Floats, Ints
-from caravan.cluster.scheduling.costs import CostCurve, Shape
+from caravan.cluster.costs import CostCurve
+from caravan.cluster.costs import Shape
 
 _OPTIMISM = 0.3  # standard deviations, so that untried batch sizes get tried
 _EVERY_SIZE_BELOW = 36

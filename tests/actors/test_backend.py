@@ -6,15 +6,17 @@ import numpy as np
 import pytest
 
 from caravan import BatchEntry, BatchKind, Context
-from caravan.actors.backend import LlamaBackend
-from caravan.actors.llama.errors import ContextFullError, OptionError
-from caravan.actors.specs import EngineSpec, TargetSpec
-from caravan.actors.target import TargetActor
-from caravan.cluster.embedding import EmbeddingEngine
+from caravan.llama.backend import LlamaBackend
+from caravan.llama.errors import ContextFullError
+from caravan.llama.errors import OptionError
+from caravan.cluster.specs import EngineSpec
+from caravan.cluster.specs import TargetSpec
+from caravan.actors.target.actor import TargetActor
+from caravan.cluster.engine.embedding import EmbeddingEngine
 from caravan.cluster.messages import Sampling, Sequence
-from caravan.cluster.scheduling.batch import Branch
-from caravan.cluster.scheduling.prefixes import Prefix
-from caravan.cluster.speculation.drafters import DraftEngine
+from caravan.cluster.batch import Branch
+from caravan.cluster.kv.prefixes import Prefix
+from caravan.cluster.speculation.draft_engine import DraftEngine
 from tests.support.drafting import link_engine
 from tests.support.scripted import Clock, Harness
 from tests.support.tiny_models import write_tiny_model

@@ -3,7 +3,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from caravan.actors.grammar import tokenize_continuation
+from caravan.llama.grammar import tokenize_continuation
 from tests.deploy.chat.helpers import compiler_of
 from tests.support.templates import real_vocabulary
 

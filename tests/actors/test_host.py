@@ -2,7 +2,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from caravan.actors import host
+from caravan.llama import host
 
 GIB = 2**30
 

@@ -9,8 +9,8 @@ from pathlib import Path
 import pytest
 import yaml
 
-from caravan.deploy.application import read_arguments
-from caravan.deploy.errors import UserError
+from caravan.deploy.serve.application import read_arguments
+from caravan.errors import UserError
 from tests.support.server import Server, free_port, say_hello, wait_until
 
 

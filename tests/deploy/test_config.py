@@ -4,22 +4,21 @@ from pathlib import Path
 
 import pytest
 
-from caravan.actors.llama.options import ContextOptions
-from caravan.deploy.cli import flags
-from caravan.deploy.config import (
-    AccessConfig,
-    AliasConfig,
-    Config,
-    DraftConfig,
-    LogsConfig,
-    ModelConfig,
-    RouterConfig,
-    SamplingDefaults,
-)
-from caravan.deploy.config_errors import setting_paths, validate
-from caravan.deploy.config_file import load_config
-from caravan.deploy.config_pools import ScalingConfig
-from caravan.deploy.errors import UserError
+from caravan.llama.options import ContextOptions
+from caravan.cli import flags
+from caravan.config.schema import AccessConfig
+from caravan.config.schema import AliasConfig
+from caravan.config.schema import Config
+from caravan.config.schema import DraftConfig
+from caravan.config.schema import LogsConfig
+from caravan.config.schema import ModelConfig
+from caravan.config.schema import RouterConfig
+from caravan.config.schema import SamplingDefaults
+from caravan.config.errors import setting_paths
+from caravan.config.errors import validate
+from caravan.config.file import load_config
+from caravan.config.pools import ScalingConfig
+from caravan.errors import UserError
 
 MANUAL = (Path(__file__).parents[2] / "docs/config.md").read_text()
 CLEAN = """\

@@ -2,10 +2,13 @@ import pickle
 
 import pytest
 
-from caravan.deploy.application import read_arguments
-from caravan.deploy.cli import parse_arguments, serve
-from caravan.deploy.config_keys import KEYS_VARIABLE, digest, keys_in_file
-from caravan.deploy.errors import UserError
+from caravan.deploy.serve.application import read_arguments
+from caravan.cli import parse_arguments
+from caravan.cli import serve
+from caravan.config.keys import KEYS_VARIABLE
+from caravan.config.keys import digest
+from caravan.config.keys import keys_in_file
+from caravan.errors import UserError
 
 CLEAN = "# the team\nsk-one\nsk-Two#2==\n"
 

@@ -6,11 +6,15 @@ from pathlib import Path
 import pytest
 import yaml
 
-from caravan.deploy.config import AccessConfig, Config, LogsConfig, ModelConfig, RouterConfig
-from caravan.deploy.config_errors import setting_paths
-from caravan.deploy.config_file import load_config
-from caravan.deploy.config_pools import ScalingConfig
-from caravan.deploy.errors import UserError
+from caravan.config.schema import AccessConfig
+from caravan.config.schema import Config
+from caravan.config.schema import LogsConfig
+from caravan.config.schema import ModelConfig
+from caravan.config.schema import RouterConfig
+from caravan.config.errors import setting_paths
+from caravan.config.file import load_config
+from caravan.config.pools import ScalingConfig
+from caravan.errors import UserError
 
 MANUAL = (Path(__file__).parents[2] / "docs/config.md").read_text()
 LISTS = {"models", "aliases", "extra_pools"}

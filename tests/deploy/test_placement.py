@@ -2,11 +2,15 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from caravan.deploy.config import Config
-from caravan.deploy.errors import UserError
-from caravan.deploy.following import DEVICE_LABEL, Node
-from caravan.deploy.machine import Machine
-from caravan.deploy.placement import check_fit, place, place_on_cluster, pools
+from caravan.config.schema import Config
+from caravan.errors import UserError
+from caravan.deploy.placement.per_node import DEVICE_LABEL
+from caravan.deploy.placement.per_node import Node
+from caravan.deploy.placement.machine import Machine
+from caravan.deploy.placement.placement import check_fit
+from caravan.deploy.placement.placement import place
+from caravan.deploy.placement.placement import place_on_cluster
+from caravan.deploy.placement.placement import pools
 
 DRAFT = {"model": "d.gguf"}
 

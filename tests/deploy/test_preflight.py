@@ -3,9 +3,11 @@ import sys
 
 import pytest
 
-from caravan.deploy.config import ModelConfig
-from caravan.deploy.errors import UserError
-from caravan.deploy.preflight import listen, on_this_node, reserve
+from caravan.config.schema import ModelConfig
+from caravan.errors import UserError
+from caravan.deploy.serve.preflight import listen
+from caravan.deploy.serve.preflight import on_this_node
+from caravan.deploy.serve.preflight import reserve
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="other systems share no bound port")

@@ -13,7 +13,7 @@ import openai
 import psutil
 import pytest
 
-from caravan.deploy.config_keys import KEYS_VARIABLE
+from caravan.config.keys import KEYS_VARIABLE
 from tests.support.server import serve, title
 
 REFERENCE = json.loads(

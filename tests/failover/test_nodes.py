@@ -11,7 +11,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from caravan.deploy.models.cache import Shelf
+from caravan.store.cache import Shelf
 from tests.support.nodes import Network
 from tests.support.scripted_cluster import SPREAD, Cues, ScriptedCluster
 from tests.support.server import CARAVAN, say_hello, title, wait_until
@@ -121,7 +121,7 @@ def test_a_lost_worker_is_noticed_in_time(nodes, cluster, disturbed, name, fault
 def deploy(config):
     from ray import serve
 
-    from caravan.deploy import application
+    from caravan.deploy.serve import application
     from tests.support.scripted_actors import install
 
     install()
@@ -143,9 +143,9 @@ def fetch(disk):
     import os
     from pathlib import Path
 
-    from caravan.deploy import preflight
-    from caravan.deploy.config import ModelConfig
-    from caravan.deploy.errors import UserError
+    from caravan.deploy.serve import preflight
+    from caravan.config.schema import ModelConfig
+    from caravan.errors import UserError
 
     def offline(source):
         try:

@@ -13,10 +13,10 @@ from ray.autoscaler._private.kuberay.autoscaling_config import (
 )
 from ray.serve.schema import ServeDeploySchema
 
-from caravan.deploy.application import read_arguments
-from caravan.deploy.config import Config
-from caravan.deploy.placement import ENGINE_ENVIRONMENT
-from caravan.deploy.replicas import DRAIN_TIMEOUT_S
+from caravan.deploy.serve.application import read_arguments
+from caravan.config.schema import Config
+from caravan.deploy.placement.placement import ENGINE_ENVIRONMENT
+from caravan.deploy.serve.replicas import DRAIN_TIMEOUT_S
 from tests.k8s.chart import CHART, EXAMPLES, K8S, HelmError, files_of, helm, render
 
 OWN_KEYS = {"apiKeys": {"secretName": "", "values": ["sk-one", "sk-two"]}}

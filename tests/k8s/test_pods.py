@@ -15,7 +15,7 @@ from pathlib import Path
 import httpx
 import pytest
 
-from caravan.deploy.models.cache import cache_dir
+from caravan.store.cache import cache_dir
 from tests.k8s.chart import render
 from tests.support.nodes import Network
 from tests.support.server import wait_until

@@ -4,10 +4,11 @@ import json
 
 import pytest
 
-from caravan.actors.backend import LlamaBackend
-from caravan.actors.footprint import GPU_BUFFER_BYTES, Footprint
-from caravan.actors.specs import EngineSpec
-from caravan.deploy.cli import main
+from caravan.llama.backend import LlamaBackend
+from caravan.llama.footprint import GPU_BUFFER_BYTES
+from caravan.llama.footprint import Footprint
+from caravan.cluster.specs import EngineSpec
+from caravan.cli import main
 
 GIB = 1 << 30
 CELL_BYTES = 30 * 3 * 64 * 2 * 2  # SmolLM2-135M: layers, KV heads, their size, K and V, f16

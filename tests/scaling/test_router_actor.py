@@ -4,8 +4,8 @@ import asyncio
 
 from msgspec import msgpack
 
-from caravan.actors.router import RouterActor
-from caravan.actors.specs import RouterSpec
+from caravan.actors.router.actor import RouterActor
+from caravan.cluster.specs import RouterSpec
 from caravan.cluster.routing.messages import Ask, Assignment, Report
 from tests.cluster.routing.test_scaling import pool, replica
 

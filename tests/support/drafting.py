@@ -1,7 +1,7 @@
 """Drafters for an engine on the scripted backend."""
 
 from caravan.cluster.speculation.client import DraftClient
-from caravan.cluster.speculation.drafters import DraftEngine
+from caravan.cluster.speculation.draft_engine import DraftEngine
 from caravan.cluster.speculation.plugin import PluginDrafter
 from tests.support.scripted import Clock, Script, ScriptedBackend, ScriptedLink
 

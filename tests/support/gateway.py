@@ -6,10 +6,11 @@ import zlib
 
 import numpy as np
 
-from caravan.actors.monitor import Monitor
+from caravan.actors.router.monitor import Monitor
 from caravan.cluster.messages import Logprob, Origin, Progress
 from caravan.cluster.status import ClusterStatus, ReplicaStatus
-from caravan.deploy.gateway import Placement, UnavailableError
+from caravan.cluster.gateway import Placement
+from caravan.cluster.gateway import UnavailableError
 
 
 class ScriptedGateway:

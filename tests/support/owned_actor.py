@@ -9,8 +9,8 @@ import os
 import sys
 from pathlib import Path
 
-from caravan.deploy.local import settings
-from caravan.deploy.local.nursery import Nursery
+from caravan.deploy.launch import settings
+from caravan.deploy.ray_private.nursery import Nursery
 from tests.support.server import wait_until
 
 
@@ -41,8 +41,8 @@ def main(folder):
     nursery = Nursery(folder, fork=False)
     from ray import serve
 
-    from caravan.deploy.local.node import PrivateRay
-    from caravan.deploy.replicas import ActorOwner
+    from caravan.deploy.ray_private.node import PrivateRay
+    from caravan.deploy.serve.replicas import ActorOwner
 
     @serve.deployment(health_check_period_s=0.2, graceful_shutdown_wait_loop_s=0.1)
     class Replica(ActorOwner):

@@ -10,8 +10,8 @@ import tempfile
 import time
 from pathlib import Path
 
-from caravan.deploy.local import settings
-from caravan.deploy.local.nursery import Nursery
+from caravan.deploy.launch import settings
+from caravan.deploy.ray_private.nursery import Nursery
 from tests.support.scripted_cluster import Cues, ScriptedCluster
 from tests.support.server import Server, free_port
 from tests.support.streams import Clients
@@ -57,7 +57,7 @@ def _main(folder, port):
     nursery = Nursery(folder)
     from ray import serve
 
-    from caravan.deploy.local.node import PrivateRay
+    from caravan.deploy.ray_private.node import PrivateRay
 
     PrivateRay(folder, nursery.worker_command).start(cpus=8, gpus=2, labels=NODE_LABELS)
     serve.start(http_options={"host": "127.0.0.1", "port": port})

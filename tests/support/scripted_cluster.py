@@ -13,7 +13,7 @@ from pathlib import Path
 
 import psutil
 
-from caravan.deploy.local.processes import is_running
+from caravan.deploy.processes import is_running
 from tests.support.server import Server, free_port, title, wait_until
 from tests.support.streams import Clients
 from tests.support.tiny_models import write_tiny_model
@@ -143,10 +143,10 @@ def _obey(name, value, port):
     from ray import serve
     from ray.serve._private.common import DeploymentID
 
-    from caravan.deploy.application import assemble
-    from caravan.deploy.config import Config
-    from caravan.deploy.machine import find_machine
-    from caravan.deploy.placement import place
+    from caravan.deploy.serve.application import assemble
+    from caravan.config.schema import Config
+    from caravan.deploy.placement.machine import find_machine
+    from caravan.deploy.placement.placement import place
 
     if name == "scale":
         pool = DeploymentID("target-script-1cpu", "caravan")
@@ -160,10 +160,10 @@ def _obey(name, value, port):
 
 
 def _main():
-    from caravan.deploy import machine
-    from caravan.deploy.cli import main
-    from caravan.deploy.local.cluster import LocalCluster
-    from caravan.deploy.local.nursery import Nursery
+    from caravan.deploy.placement import machine
+    from caravan.cli import main
+    from caravan.deploy.launch.local import LocalCluster
+    from caravan.deploy.ray_private.nursery import Nursery
 
     start_nursery, check = Nursery.__init__, LocalCluster.check
     order = Path(sys.argv[-1]).with_name("order")

@@ -3,7 +3,7 @@
 from functools import cache
 
 from benchmarks.llama_source import llama_cpp_source
-from caravan.actors.llama.model import Model
+from caravan.llama.model import Model
 
 
 def template_names():

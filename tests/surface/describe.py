@@ -11,19 +11,20 @@ from pathlib import Path
 import msgspec
 
 import caravan
-from caravan.actors.llama.options import ContextOptions, ModelOptions
+from caravan.llama.options import ContextOptions
+from caravan.llama.options import ModelOptions
 from caravan.cluster.monitoring.messages import Snapshot
 from caravan.cluster.status import ClusterStatus, ReplicaStatus
-from caravan.deploy import cli
-from caravan.deploy.api.app import create_app
-from caravan.deploy.api.endpoints import ENDPOINTS
-from caravan.deploy.cli.llama_flags import Refuse
-from caravan.deploy.config_errors import setting_paths
-from caravan.deploy.gateway import Placement
-from caravan.deploy.ingress import ProxiedIngress
-from caravan.deploy.monitoring.health import health_of
-from caravan.deploy.monitoring.metrics import Exposition
-from caravan.deploy.planning import PoolPlan
+from caravan import cli
+from caravan.server.app import create_app
+from caravan.server.dialects.endpoints import ENDPOINTS
+from caravan.cli.llama_flags import Refuse
+from caravan.config.errors import setting_paths
+from caravan.cluster.gateway import Placement
+from caravan.deploy.serve.ingress import ProxiedIngress
+from caravan.server.monitoring.health import health_of
+from caravan.server.monitoring.metrics import Exposition
+from caravan.deploy.placement.planning import PoolPlan
 
 ROOT = Path(__file__).parents[2]
 _PROTOCOL_METHODS = {"__enter__", "__exit__", "__len__"}

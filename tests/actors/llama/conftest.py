@@ -2,8 +2,8 @@ from functools import cache
 
 import pytest
 
-from caravan.actors.llama.context import Context
-from caravan.actors.llama.model import Model
+from caravan.llama.context import Context
+from caravan.llama.model import Model
 from tests.support.tiny_models import write_tiny_model
 
 

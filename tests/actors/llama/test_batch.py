@@ -1,8 +1,10 @@
 import numpy as np
 import pytest
 
-from caravan.actors.llama.batch import LlamaBatch
-from caravan.actors.llama.errors import BatchAddError, ClosedError, OptionError
+from caravan.llama.batch import LlamaBatch
+from caravan.llama.errors import BatchAddError
+from caravan.llama.errors import ClosedError
+from caravan.llama.errors import OptionError
 
 
 def rows(batch):

@@ -1,12 +1,16 @@
 import numpy as np
 import pytest
 
-from caravan.actors.llama.batch import LlamaBatch
-from caravan.actors.llama.context import Context
-from caravan.actors.llama.devices import list_devices, supports_gpu
-from caravan.actors.llama.errors import ContextFullError, DecodeError, OptionError, TokenError
-from caravan.actors.llama.model import Model
-from caravan.actors.llama.sampler import Sampler
+from caravan.llama.batch import LlamaBatch
+from caravan.llama.context import Context
+from caravan.llama.devices import list_devices
+from caravan.llama.devices import supports_gpu
+from caravan.llama.errors import ContextFullError
+from caravan.llama.errors import DecodeError
+from caravan.llama.errors import OptionError
+from caravan.llama.errors import TokenError
+from caravan.llama.model import Model
+from caravan.llama.sampler import Sampler
 from tests.support.tiny_models import CONTEXT_TOKENS, WIDTH
 
 GREEDY = Sampler.greedy()

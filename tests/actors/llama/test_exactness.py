@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from caravan import Context, LlamaBatch, Model
-from caravan.actors.llama.quantize import quantize
+from caravan.llama.quantize import quantize
 
 pytestmark = pytest.mark.usefixtures("kernels")
 

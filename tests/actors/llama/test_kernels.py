@@ -11,13 +11,14 @@ import pytest
 from benchmarks.llama_source import llama_cpp_source
 from benchmarks.quality import predict
 from caravan import Context, Model
-from caravan.actors import backend, sizing
-from caravan.actors.backend import LlamaBackend
-from caravan.actors.llama import kernels as choosing
-from caravan.actors.llama.devices import Device
-from caravan.actors.llama.errors import OptionError
-from caravan.actors.llama.quantize import quantize
-from caravan.actors.specs import EngineSpec
+from caravan.llama import backend
+from caravan.llama import sizing
+from caravan.llama.backend import LlamaBackend
+from caravan.llama import kernels as choosing
+from caravan.llama.devices import Device
+from caravan.llama.errors import OptionError
+from caravan.llama.quantize import quantize
+from caravan.cluster.specs import EngineSpec
 
 TOKENS = list(range(10, 50))
 

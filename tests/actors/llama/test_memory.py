@@ -1,10 +1,10 @@
 import numpy as np
 import pytest
 
-from caravan.actors.llama.batch import LlamaBatch
-from caravan.actors.llama.context import Context
-from caravan.actors.llama.errors import SequenceError
-from caravan.actors.llama.model import Model
+from caravan.llama.batch import LlamaBatch
+from caravan.llama.context import Context
+from caravan.llama.errors import SequenceError
+from caravan.llama.model import Model
 from tests.support.tiny_models import KINDS
 
 TOKENS = np.random.default_rng(0).integers(3, 290, 100).tolist()

@@ -3,10 +3,13 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from caravan.actors.llama.devices import list_devices, supports_gpu, system_info
-from caravan.actors.llama.errors import LoadError, TokenError
-from caravan.actors.llama.long_words import cut_long_words
-from caravan.actors.llama.model import Model
+from caravan.llama.devices import list_devices
+from caravan.llama.devices import supports_gpu
+from caravan.llama.devices import system_info
+from caravan.llama.errors import LoadError
+from caravan.llama.errors import TokenError
+from caravan.llama.long_words import cut_long_words
+from caravan.llama.model import Model
 from tests.support.tiny_models import CHAT_TEMPLATE, KINDS
 
 

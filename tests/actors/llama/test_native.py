@@ -6,11 +6,11 @@ import numpy as np
 import psutil
 import pytest
 
-from caravan.actors.llama.batch import LlamaBatch
-from caravan.actors.llama.context import Context
-from caravan.actors.llama.errors import ClosedError
-from caravan.actors.llama.library import lib
-from caravan.actors.llama.model import Model
+from caravan.llama.batch import LlamaBatch
+from caravan.llama.context import Context
+from caravan.llama.errors import ClosedError
+from caravan.llama.library import lib
+from caravan.llama.model import Model
 
 
 @pytest.fixture

@@ -6,12 +6,15 @@ from dataclasses import asdict
 import numpy as np
 import pytest
 
-from caravan.actors.host import usable_cpus
-from caravan.actors.llama.context import Context
-from caravan.actors.llama.errors import LoadError, OptionError
-from caravan.actors.llama.library import ggml, lib
-from caravan.actors.llama.model import Model
-from caravan.actors.llama.options import ContextOptions, ModelOptions
+from caravan.llama.host import usable_cpus
+from caravan.llama.context import Context
+from caravan.llama.errors import LoadError
+from caravan.llama.errors import OptionError
+from caravan.llama.library import ggml
+from caravan.llama.library import lib
+from caravan.llama.model import Model
+from caravan.llama.options import ContextOptions
+from caravan.llama.options import ModelOptions
 
 PLAIN = {
     "n_ctx": 768,
@@ -177,11 +180,11 @@ def test_options_that_do_not_suit_the_model_are_refused(model, tiny_path):
 
 
 def test_a_cache_larger_than_the_memory_is_refused(model, monkeypatch):
-    monkeypatch.setattr("caravan.actors.llama.compatibility.total_memory_bytes", lambda: 2**27)
+    monkeypatch.setattr("caravan.llama.compatibility.total_memory_bytes", lambda: 2**27)
     with pytest.raises(OptionError, match="n_ctx 8192 needs"):
         Context(model, n_ctx=8192, offload_kqv=False)
 
 
 def test_options_do_not_load_llama_cpp():
-    code = "import sys, caravan.actors.llama.options; sys.exit('llama_cpp' in sys.modules)"
+    code = "import sys, caravan.llama.options; sys.exit('llama_cpp' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0

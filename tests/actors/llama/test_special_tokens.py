@@ -2,8 +2,9 @@ import random
 
 import pytest
 
-from caravan.actors.llama import special_tokens, vocabulary
-from caravan.actors.llama.special_tokens import SpecialTokens
+from caravan.llama import special_tokens
+from caravan.llama import vocabulary
+from caravan.llama.special_tokens import SpecialTokens
 from tests.support.templates import real_vocabulary
 
 PLAIN = ["a", "word", " ", "  ", " " * 9, "\n", "\n\n", "\t", "<", "|>", "é", "日本"]

@@ -1,7 +1,7 @@
 import pytest
 from msgspec.structs import replace
 
-from caravan.cluster.monitoring.books import Books
+from caravan.cluster.monitoring.monitor import Books
 from caravan.cluster.monitoring.messages import Activity, Call, Event
 from caravan.cluster.monitoring.tally import Histogram, Tally
 from caravan.cluster.status import ClusterStatus, ReplicaStatus

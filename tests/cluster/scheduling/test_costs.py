@@ -1,7 +1,8 @@
 import numpy as np
 import pytest
 
-from caravan.cluster.scheduling.costs import CostCurve, Shape
+from caravan.cluster.costs import CostCurve
+from caravan.cluster.costs import Shape
 
 SIZES = np.array([1, 2, 3, 4, 5, 8, 16, 32])
 TIMES_MS = np.array([33, 59, 82, 57, 81, 110, 171, 310])

@@ -3,7 +3,7 @@
 import pytest
 
 from caravan.cluster.messages import Sampling, Sequence
-from caravan.cluster.scheduling.prefixes import Prefix
+from caravan.cluster.kv.prefixes import Prefix
 from tests.support.scripted import Harness, ScriptedBackend
 
 SYSTEM = [1 + n * n % 61 for n in range(203)]

@@ -4,8 +4,8 @@ from msgspec.structs import replace
 
 from caravan import BatchKind
 from caravan.cluster.messages import Sampling, Sequence
-from caravan.cluster.scheduling.costs import warm_up
-from caravan.cluster.scheduling.running import PRIORITY_STEP_MS
+from caravan.cluster.costs import warm_up
+from caravan.cluster.sequence import PRIORITY_STEP_MS
 from tests.support.scripted import END, Harness, Script, ScriptedBackend
 
 

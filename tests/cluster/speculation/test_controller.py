@@ -5,7 +5,7 @@ import pytest
 
 from caravan import DraftModel, SimpleDraftModel
 from caravan.cluster.messages import Sampling, Sequence
-from caravan.cluster.scheduling.costs import warm_up
+from caravan.cluster.costs import warm_up
 from caravan.cluster.speculation.lookup import Lookup
 from caravan.cluster.speculation.messages import DraftItem, DraftRequest, Opening
 from tests.support.drafting import draft_engine, link_engine, link_plugin

@@ -1,7 +1,7 @@
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from caravan.cluster.text.decoding import Utf8Decoder
+from caravan.chat.output.text import Utf8Decoder
 
 
 def test_a_character_arrives_with_its_last_byte():

@@ -3,19 +3,21 @@ from functools import partial
 
 import pytest
 
-from caravan.cluster.text.calls.gemma import GEMMA
-from caravan.cluster.text.calls.harmony import read_harmony
-from caravan.cluster.text.calls.json_calls import HERMES, LLAMA3, MISTRAL
-from caravan.cluster.text.calls.qwen_xml import QWEN_XML
-from caravan.cluster.text.calls.syntax import Layout, ThinkTags, read_reply
-from caravan.cluster.text.replies import (
-    CallArguments,
-    CallStart,
-    Content,
-    Reasoning,
-    ReplyParser,
-    merged,
-)
+from caravan.chat.formats.gemma import GEMMA
+from caravan.chat.formats.harmony import read_harmony
+from caravan.chat.formats.json_calls import HERMES
+from caravan.chat.formats.json_calls import LLAMA3
+from caravan.chat.formats.json_calls import MISTRAL
+from caravan.chat.formats.qwen_xml import QWEN_XML
+from caravan.chat.output.layout import Layout
+from caravan.chat.output.layout import ThinkTags
+from caravan.chat.output.layout import read_reply
+from caravan.chat.output.parser import CallArguments
+from caravan.chat.output.parser import CallStart
+from caravan.chat.output.parser import Content
+from caravan.chat.output.parser import Reasoning
+from caravan.chat.output.parser import ReplyParser
+from caravan.chat.output.parser import merged
 
 THINK = ThinkTags("<think>", "</think>", "\n\n")
 TOOLS = {

@@ -3,7 +3,7 @@ from itertools import accumulate
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from caravan.cluster.text.stops import StopFilter
+from caravan.chat.output.stops import StopFilter
 
 WORDS = st.text("abc", max_size=4)
 

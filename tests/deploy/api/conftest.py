@@ -5,11 +5,11 @@ import httpx
 import openai
 import pytest
 
-from caravan.actors.grammar import GrammarCompiler
-from caravan.deploy.api.app import create_app
-from caravan.deploy.api.served import ServedModel
-from caravan.deploy.chat.model import ChatModel
-from caravan.deploy.config import ModelConfig
+from caravan.llama.grammar import GrammarCompiler
+from caravan.server.app import create_app
+from caravan.server.models import ServedModel
+from caravan.chat.model import ChatModel
+from caravan.config.schema import ModelConfig
 from tests.support.api import listening
 from tests.support.gateway import ScriptedGateway
 from tests.support.templates import real_template

@@ -10,11 +10,11 @@ import openai
 import pytest
 import schemathesis
 
-from caravan.deploy.api import callers
-from caravan.deploy.api.app import create_app
-from caravan.deploy.api.endpoints import ENDPOINTS
-from caravan.deploy.config import AccessConfig
-from caravan.deploy.config_keys import keys_in_list
+from caravan.server.http import callers
+from caravan.server.app import create_app
+from caravan.server.dialects.endpoints import ENDPOINTS
+from caravan.config.schema import AccessConfig
+from caravan.config.keys import keys_in_list
 from tests.support.api import GENERATING, HI, listening
 
 CHAT, MESSAGES = "/v1/chat/completions", "/v1/messages"

@@ -6,7 +6,7 @@ from itertools import pairwise
 
 import pytest
 
-from caravan.deploy.chat.model import ChatModel
+from caravan.chat.model import ChatModel
 from tests.support.api import call_text, events_of
 from tests.support.templates import real_template
 

@@ -5,8 +5,8 @@ from dataclasses import replace
 
 import pytest
 
-from caravan.deploy.api import limits
-from caravan.deploy.chat.model import ChatModel
+from caravan.server import limits
+from caravan.chat.model import ChatModel
 from tests.support.api import GENERATING, HI
 
 CHAT, TEXT, RESPONSES, MESSAGES, LLAMA = GENERATING

@@ -3,7 +3,7 @@ from dataclasses import replace
 import pytest
 from openai.types import Completion
 
-from caravan.deploy.chat.model import ChatModel
+from caravan.chat.model import ChatModel
 from tests.support.api import events_of
 from tests.support.gateway import logprob_of
 from tests.support.templates import real_vocabulary

@@ -12,11 +12,11 @@ from starlette.applications import Starlette
 from starlette.routing import Mount
 
 from caravan.cluster.status import ClusterStatus, ReplicaStatus, StartFailure
-from caravan.deploy.api.app import create_app
-from caravan.deploy.config import AccessConfig
-from caravan.deploy.config_keys import keys_in_list
-from caravan.deploy.gateway import OverloadedError
-from caravan.deploy.monitoring import routes
+from caravan.server.app import create_app
+from caravan.config.schema import AccessConfig
+from caravan.config.keys import keys_in_list
+from caravan.cluster.gateway import OverloadedError
+from caravan.server.http import monitoring_routes as routes
 from tests.support.api import listening
 from tests.support.browser import chromium
 from tests.support.programs import find_program

@@ -13,14 +13,15 @@ from starlette.responses import Response
 from starlette.routing import Route
 
 from caravan.cluster.messages import Progress
-from caravan.deploy.api.app import create_app
-from caravan.deploy.config import AccessConfig, Config
-from caravan.deploy.config_keys import keys_in_list
-from caravan.deploy.errors import UserError
-from caravan.deploy.gateway import Placement
-from caravan.deploy.monitoring import record as record_module
-from caravan.deploy.monitoring.record import RequestRecord
-from caravan.deploy.monitoring.spans import wanted_exporters
+from caravan.server.app import create_app
+from caravan.config.schema import AccessConfig
+from caravan.config.schema import Config
+from caravan.config.keys import keys_in_list
+from caravan.errors import UserError
+from caravan.cluster.gateway import Placement
+from caravan.server.monitoring import record as record_module
+from caravan.server.monitoring.record import RequestRecord
+from caravan.server.monitoring.spans import wanted_exporters
 from tests.support.api import HI, events_of, listening
 from tests.support.server import wait_until
 

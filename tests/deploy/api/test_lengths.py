@@ -6,9 +6,10 @@ from pydoc_data.topics import topics
 
 import pytest
 
-from caravan.deploy.api.conversation import prepare
-from caravan.deploy.api.errors import TooLongError
-from caravan.deploy.chat.model import ChatModel, ChatRequest
+from caravan.server.dialects.conversation import prepare
+from caravan.server.errors import TooLongError
+from caravan.chat.model import ChatModel
+from caravan.chat.model import ChatRequest
 from tests.support.api import HI
 
 PROSE = "".join(topics.values())

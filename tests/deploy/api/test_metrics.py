@@ -11,13 +11,15 @@ import httpx
 import pytest
 import yaml
 
-from caravan.actors.monitor import Monitor
+from caravan.actors.router.monitor import Monitor
 from caravan.cluster.status import ClusterStatus, PoolStatus, ReplicaStatus, StartFailure
-from caravan.deploy.api.app import create_app
-from caravan.deploy.config import Config
-from caravan.deploy.gateway import OverloadedError, Placement, UnavailableError
-from caravan.deploy.monitoring import recorder
-from caravan.deploy.monitoring.health import health_of
+from caravan.server.app import create_app
+from caravan.config.schema import Config
+from caravan.cluster.gateway import OverloadedError
+from caravan.cluster.gateway import Placement
+from caravan.cluster.gateway import UnavailableError
+from caravan.server.monitoring import recorder
+from caravan.server.monitoring.health import health_of
 from tests.support.api import GENERATING, HI, listening
 from tests.support.metrics import Scrape
 from tests.support.programs import find_program

@@ -9,11 +9,13 @@ import pytest
 from anthropic.types import ModelInfo
 from openai.types import CreateEmbeddingResponse, Model
 
-from caravan.deploy.api.pairs import PairEncoder
-from caravan.deploy.api.served import ServedModel, sampling_defaults
-from caravan.deploy.config import ModelConfig, SamplingDefaults
-from caravan.deploy.errors import UserError
-from caravan.deploy.models.pairs import SECOND_SEGMENT_KEY
+from caravan.server.pairs import PairEncoder
+from caravan.server.models import ServedModel
+from caravan.server.models import sampling_defaults
+from caravan.config.schema import ModelConfig
+from caravan.config.schema import SamplingDefaults
+from caravan.errors import UserError
+from caravan.store.pairs import SECOND_SEGMENT_KEY
 from tests.support.api import HI
 from tests.support.gateway import vector_of
 from tests.support.templates import real_template, real_vocabulary

@@ -6,9 +6,9 @@ import schemathesis
 from hypothesis import HealthCheck, given, seed, settings
 from schemathesis import GenerationMode
 
-from caravan.deploy.api.endpoints import ENDPOINTS
-from caravan.deploy.api.pairs import PairEncoder
-from caravan.deploy.chat.model import ChatModel
+from caravan.server.dialects.endpoints import ENDPOINTS
+from caravan.server.pairs import PairEncoder
+from caravan.chat.model import ChatModel
 from tests.support.templates import real_vocabulary
 
 EXAMPLES = 10

@@ -9,9 +9,11 @@ import httpx
 import openai
 import pytest
 
-from caravan.deploy.api import service, transport
-from caravan.deploy.api.app import create_app
-from caravan.deploy.gateway import OverloadedError, UnavailableError
+from caravan.server import service
+from caravan.server.http import transport
+from caravan.server.app import create_app
+from caravan.cluster.gateway import OverloadedError
+from caravan.cluster.gateway import UnavailableError
 from tests.support.api import GENERATING, HI, events_of
 from tests.support.server import wait_until
 

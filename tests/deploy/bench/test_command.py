@@ -3,7 +3,7 @@ import socket
 
 import pytest
 
-from caravan.deploy.cli import main
+from caravan.cli import main
 
 
 def test_two_servers_get_the_same_prompts_and_a_column_each(start_server, tmp_path, capsys):

@@ -6,10 +6,13 @@ from contextlib import contextmanager
 import psutil
 
 from benchmarks import interleave
-from caravan.deploy.bench.client import Reply
-from caravan.deploy.bench.plan import Conversation, Objective, Settings, Workload
-from caravan.deploy.bench.summary import summarize
-from caravan.deploy.errors import UserError
+from caravan.cli.bench.client import Reply
+from caravan.cli.bench.plan import Conversation
+from caravan.cli.bench.plan import Objective
+from caravan.cli.bench.plan import Settings
+from caravan.cli.bench.plan import Workload
+from caravan.cli.bench.summary import summarize
+from caravan.errors import UserError
 
 
 def test_only_the_measured_server_runs_and_its_clock_skips_the_others(monkeypatch):

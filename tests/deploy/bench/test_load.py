@@ -4,9 +4,14 @@ from itertools import islice
 import numpy as np
 import pytest
 
-from caravan.deploy.bench.load import arrival_times_s, run_workload
-from caravan.deploy.bench.plan import Conversation, Interruption, Objective, Settings, Workload
-from caravan.deploy.bench.summary import summarize
+from caravan.cli.bench.load import arrival_times_s
+from caravan.cli.bench.load import run_workload
+from caravan.cli.bench.plan import Conversation
+from caravan.cli.bench.plan import Interruption
+from caravan.cli.bench.plan import Objective
+from caravan.cli.bench.plan import Settings
+from caravan.cli.bench.plan import Workload
+from caravan.cli.bench.summary import summarize
 
 HELLO = Conversation("Be brief.", ("Say hello.",), max_tokens=8)
 THREE_TURNS = Conversation("a b", ("c d e", "f", "g"), max_tokens=8)

@@ -1,9 +1,9 @@
 from dataclasses import replace
 
 from benchmarks.ratios import best_peer, compare_runs
-from caravan.deploy.bench.client import Reply
-from caravan.deploy.bench.plan import Objective
-from caravan.deploy.bench.summary import summarize
+from caravan.cli.bench.client import Reply
+from caravan.cli.bench.plan import Objective
+from caravan.cli.bench.summary import summarize
 
 
 def repeats(*values, failures=0):

@@ -2,10 +2,11 @@ from xml.etree import ElementTree
 
 import pytest
 
-from caravan.deploy.bench.client import Reply
-from caravan.deploy.bench.plan import Objective
-from caravan.deploy.bench.report import plot, table
-from caravan.deploy.bench.summary import summarize
+from caravan.cli.bench.client import Reply
+from caravan.cli.bench.plan import Objective
+from caravan.cli.bench.report import plot
+from caravan.cli.bench.report import table
+from caravan.cli.bench.summary import summarize
 
 
 def reply(sent_s, *arrivals_s, tokens=None, **fields):

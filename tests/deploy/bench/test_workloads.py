@@ -1,7 +1,9 @@
 import pytest
 
-from caravan.actors.llama.model import Model
-from caravan.deploy.bench.workloads import PRESSURE_CACHE_CELLS, WORKLOADS, build_workload
+from caravan.llama.model import Model
+from caravan.cli.bench.workloads import PRESSURE_CACHE_CELLS
+from caravan.cli.bench.workloads import WORKLOADS
+from caravan.cli.bench.workloads import build_workload
 
 CHAT_ML = (
     "<|im_start|>system\n{}<|im_end|>\n<|im_start|>user\n{}<|im_end|>\n<|im_start|>assistant\n"

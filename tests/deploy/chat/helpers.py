@@ -6,9 +6,12 @@ from functools import cache
 
 import numpy as np
 
-from caravan.actors.grammar import GrammarCompiler
-from caravan.cluster.text.replies import CallArguments, CallStart, Content, Reasoning
-from caravan.deploy.chat.model import ChatModel
+from caravan.llama.grammar import GrammarCompiler
+from caravan.chat.output.parser import CallArguments
+from caravan.chat.output.parser import CallStart
+from caravan.chat.output.parser import Content
+from caravan.chat.output.parser import Reasoning
+from caravan.chat.model import ChatModel
 from tests.support.templates import real_template
 
 ENDS = ["</s>", "<|im_end|>", "<|eot_id|>", "<|call|>", "<|return|>", "<turn|>", "<|tool_response>"]

@@ -7,7 +7,10 @@ import psutil
 import pytest
 
 from benchmarks.llama_source import llama_cpp_source
-from caravan.deploy.chat.model import ChatError, ChatModel, ChatRequest, Constraint
+from caravan.chat.model import ChatError
+from caravan.chat.model import ChatModel
+from caravan.chat.model import ChatRequest
+from caravan.chat.model import Constraint
 from tests.deploy.chat.helpers import (
     ADDED_TAGS,
     CONTROL_TAGS,

@@ -3,8 +3,10 @@ from datetime import datetime
 
 import pytest
 
-from caravan.deploy.chat.model import ChatError, ChatModel, ChatRequest
-from caravan.deploy.errors import UserError
+from caravan.chat.model import ChatError
+from caravan.chat.model import ChatModel
+from caravan.chat.model import ChatRequest
+from caravan.errors import UserError
 from tests.deploy.chat.helpers import (
     ADDED_TAGS,
     calling,
@@ -250,7 +252,7 @@ def test_an_answer_without_reasoning_suits_a_template_that_demands_it():
 
 def test_rendering_has_a_time_limit(monkeypatch):
     model = ChatModel(ADDED_TAGS, None)
-    monkeypatch.setattr("caravan.deploy.chat.template.CPU_LIMIT_S", 0)
+    monkeypatch.setattr("caravan.chat.prompt.template.CPU_LIMIT_S", 0)
     with pytest.raises(ChatError, match="limit of 0 s"):
         model.prepare(ChatRequest([says("user", "Hi")] * 100))
 

@@ -4,7 +4,10 @@ import json
 
 import pytest
 
-from caravan.deploy.chat.model import ChatError, ChatRequest, Constraint, Named
+from caravan.chat.model import ChatError
+from caravan.chat.model import ChatRequest
+from caravan.chat.model import Constraint
+from caravan.chat.model import Named
 from tests.deploy.chat.helpers import allows, babble, chat_model, parse, tool
 from tests.deploy.chat.test_tool_formats import (
     ASK,

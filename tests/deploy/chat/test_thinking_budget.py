@@ -1,7 +1,8 @@
 import numpy as np
 import pytest
 
-from caravan.deploy.chat.model import ChatRequest, Constraint
+from caravan.chat.model import ChatRequest
+from caravan.chat.model import Constraint
 from tests.deploy.chat.helpers import ADDED_TAGS, allows, chat_model, compiler_of, parse
 from tests.deploy.chat.test_tool_formats import ASK, GET, TOOLS, both_vocabularies, models_turn
 

@@ -6,7 +6,11 @@ from itertools import takewhile
 import jsonschema
 import pytest
 
-from caravan.deploy.chat.model import ChatError, ChatModel, ChatRequest, Constraint, Named
+from caravan.chat.model import ChatError
+from caravan.chat.model import ChatModel
+from caravan.chat.model import ChatRequest
+from caravan.chat.model import Constraint
+from caravan.chat.model import Named
 from tests.deploy.chat.helpers import (
     ADDED_TAGS,
     CONTROL_TAGS,

@@ -7,10 +7,13 @@ from pathlib import Path
 import pytest
 
 from benchmarks.llama_source import llama_cpp_source
-from caravan.deploy.cli import llama_flags, parse_arguments
-from caravan.deploy.cli.flags import CLUSTER_FLAGS, MODEL_FLAGS, read_config
-from caravan.deploy.config_errors import validate
-from caravan.deploy.errors import UserError
+from caravan.cli import llama_flags
+from caravan.cli import parse_arguments
+from caravan.cli.flags import CLUSTER_FLAGS
+from caravan.cli.flags import MODEL_FLAGS
+from caravan.cli.flags import read_config
+from caravan.config.errors import validate
+from caravan.errors import UserError
 
 MANUAL = (Path(__file__).parents[3] / "docs/migrating.md").read_text()
 TAKEN = [*llama_flags.SPELLINGS, *llama_flags.VALUES, *llama_flags.SWITCHES, llama_flags.ALWAYS]

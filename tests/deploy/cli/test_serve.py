@@ -5,10 +5,10 @@ import subprocess
 
 import pytest
 
-from caravan.deploy.cli import parse_arguments
-from caravan.deploy.cli.serve import read_config
-from caravan.deploy.errors import UserError
-from caravan.deploy.machine import find_machine
+from caravan.cli import parse_arguments
+from caravan.cli.serve import read_config
+from caravan.errors import UserError
+from caravan.deploy.placement.machine import find_machine
 from tests.support.server import CARAVAN, free_port
 
 

@@ -4,7 +4,7 @@ from msgspec import msgpack
 
 from caravan.cluster.messages import Progress, Sequence
 from caravan.cluster.routing.messages import Assignment
-from caravan.deploy.client.run import RayRun
+from caravan.actors.run import RayRun
 from tests.support.scripted import Harness, Script, ScriptedBackend
 
 

@@ -5,10 +5,11 @@ from collections import namedtuple
 
 import pytest
 
-from caravan.deploy.api.app import create_app
-from caravan.deploy.cli import main
-from caravan.deploy.config import AccessConfig
-from caravan.deploy.config_keys import KEYS_VARIABLE, digest
+from caravan.server.app import create_app
+from caravan.cli import main
+from caravan.config.schema import AccessConfig
+from caravan.config.keys import KEYS_VARIABLE
+from caravan.config.keys import digest
 from tests.deploy.api.conftest import (  # noqa: F401
     gateway,
     models,
@@ -29,7 +30,7 @@ def caravan(capsys, monkeypatch):
     """`piped` is bytes on standard input, and `typed` is lines at a terminal."""
     monkeypatch.delenv(KEYS_VARIABLE, raising=False)
     # The server shares this process, and its log is not the command's output.
-    monkeypatch.setattr("caravan.deploy.cli._log_to_terminal", lambda: None)
+    monkeypatch.setattr("caravan.cli._log_to_terminal", lambda: None)
 
     def run(*arguments, piped=b"", typed=None):
         stdin = io.TextIOWrapper(io.BufferedReader(io.BytesIO(typed.encode() if typed else piped)))

@@ -14,10 +14,10 @@ import openai
 import pytest
 
 from caravan.cluster.status import ClusterStatus, ReplicaStatus
-from caravan.deploy.batch import runner
-from caravan.deploy.batch.results import Results
-from caravan.deploy.gateway import UnavailableError
-from caravan.deploy.python import connection
+from caravan.cli.batch import runner
+from caravan.cli.batch.results import Results
+from caravan.cluster.gateway import UnavailableError
+from caravan.deploy.sdk import connection
 from tests.support.server import CARAVAN, wait_until
 
 

@@ -8,7 +8,7 @@ from dataclasses import replace
 
 import pytest
 
-from caravan.deploy.gateway import OverloadedError
+from caravan.cluster.gateway import OverloadedError
 from tests.support.server import CARAVAN, wait_until
 
 # Retitles the window, writes the clipboard, clears the screen and overwrites a line.

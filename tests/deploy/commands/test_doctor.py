@@ -3,7 +3,7 @@ from dataclasses import replace
 
 import pytest
 
-from caravan.deploy import checkup
+from caravan.cli import checkup
 
 CPU = {"name": "CPU", "description": "A CPU", "is_gpu": False}
 GPU = {"name": "CUDA0", "description": "A GPU", "is_gpu": True, "total_bytes": 24e9}

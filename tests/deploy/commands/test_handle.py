@@ -6,10 +6,10 @@ import pickle
 import pytest
 
 from caravan import ClusterError
-from caravan.deploy.api.app import create_app
-from caravan.deploy.config import AccessConfig
-from caravan.deploy.config_keys import digest
-from caravan.deploy.python.handle import HandleMethods
+from caravan.server.app import create_app
+from caravan.config.schema import AccessConfig
+from caravan.config.keys import digest
+from caravan.deploy.sdk.handle import HandleMethods
 from tests.support.api import HI
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from caravan.deploy import cli
+from caravan import cli
 
 MANUAL = (Path(__file__).parents[3] / "docs/commands.md").read_text()
 NAMES = [command.__name__.rpartition(".")[2] for command in cli._COMMANDS]
@@ -18,7 +18,7 @@ def examples(text):
 
 def test_help_imports_no_library():
     code = (
-        "import sys; before = set(sys.modules); from caravan.deploy.cli import parse_arguments;"
+        "import sys; before = set(sys.modules); from caravan.cli import parse_arguments;"
         "parse_arguments(['doctor']);"
         "new = {name.split('.')[0] for name in sys.modules.keys() - before};"
         "print(*new - sys.stdlib_module_names)"

@@ -5,10 +5,10 @@ from types import SimpleNamespace
 import pytest
 
 from caravan.cluster.status import ClusterStatus, ReplicaStatus, StartFailure
-from caravan.deploy.api.app import create_app
-from caravan.deploy.cli import status
-from caravan.deploy.config_errors import validate
-from caravan.deploy.gateway import UnavailableError
+from caravan.server.app import create_app
+from caravan.cli import status
+from caravan.config.errors import validate
+from caravan.cluster.gateway import UnavailableError
 from tests.support.api import listening
 
 

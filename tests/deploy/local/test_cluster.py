@@ -11,7 +11,7 @@ import httpx
 import psutil
 import pytest
 
-from caravan.deploy.local.processes import is_running
+from caravan.deploy.processes import is_running
 from tests.support.server import say_hello, serve, streaming, title, wait_until
 
 SMALL = ("--threads", 1, "--kv-cells", 4096)

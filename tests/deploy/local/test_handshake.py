@@ -9,11 +9,14 @@ import threading
 
 import pytest
 
-from caravan.deploy.cli import parse_arguments
-from caravan.deploy.errors import UserError
-from caravan.deploy.local.handshake import Reception, UnreachableError, Visit
-from caravan.deploy.local.ports import Endpoint
-from caravan.deploy.local.versions import find_versions, require_linux
+from caravan.cli import parse_arguments
+from caravan.errors import UserError
+from caravan.deploy.launch.handshake import Reception
+from caravan.deploy.launch.handshake import UnreachableError
+from caravan.deploy.launch.handshake import Visit
+from caravan.deploy.launch.ports import Endpoint
+from caravan.deploy.launch.versions import find_versions
+from caravan.deploy.launch.versions import require_linux
 from tests.support.server import free_block, free_port
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="clusters need Linux")
@@ -80,15 +83,15 @@ def test_a_closed_port_on_the_head():
 
 
 def test_a_probe_that_the_network_lost_is_worth_another_try(head, monkeypatch):
-    monkeypatch.setattr("caravan.deploy.local.handshake._answers", lambda *_: False)
+    monkeypatch.setattr("caravan.deploy.launch.handshake._answers", lambda *_: False)
     with pytest.raises(UnreachableError, match="the head cannot reach this machine"):
         visit(head)
 
 
 def test_a_head_without_a_gpu_says_what_it_waits_for():
     script = (
-        "from caravan.deploy.cli import main; from caravan.deploy.local import cluster\n"
-        "from caravan.deploy.machine import Machine\n"
+        "from caravan.cli import main; from caravan.deploy.launch import local as cluster\n"
+        "from caravan.deploy.placement.machine import Machine\n"
         "cluster.find_machine = lambda: Machine(2, 0); main()"
     )
     line = f"serve absent.gguf --gpus 1 --port {free_port()} --cluster --node-address"

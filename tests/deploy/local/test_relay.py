@@ -1,7 +1,7 @@
 import logging
 
-from caravan.deploy.local import relay
-from caravan.deploy.local.folder import private_folder
+from caravan.deploy import logs as relay
+from caravan.deploy.launch.folder import private_folder
 from tests.support.server import wait_until
 
 

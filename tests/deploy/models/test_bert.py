@@ -6,9 +6,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from caravan.actors.llama.context import Context
-from caravan.actors.llama.model import Model
-from caravan.deploy.models.pairs import second_segment
+from caravan.llama.context import Context
+from caravan.llama.model import Model
+from caravan.store.pairs import second_segment
 
 REFERENCE = json.loads(Path(__file__).with_name("minilm_reference.json").read_bytes())
 OPTIONS = {"embeddings": True, "n_ctx": 512, "n_seq_max": 4, "n_threads": 1}

@@ -7,21 +7,24 @@ import sys
 
 import pytest
 
-from caravan.deploy.errors import UserError
-from caravan.deploy.models.cache import Shelf, cache_dir, list_cached, remove_cached
-from caravan.deploy.models.inspect import inspect_model
-from caravan.deploy.models.resolve import resolve_model
+from caravan.errors import UserError
+from caravan.store.cache import Shelf
+from caravan.store.cache import cache_dir
+from caravan.store.cache import list_cached
+from caravan.store.cache import remove_cached
+from caravan.store.inspect import inspect_model
+from caravan.store.resolve import resolve_model
 from tests.deploy.models.checkpoints import edit_json, gguf_files
 
 RESOLVE = """
 import sys
-from caravan.deploy.models.resolve import resolve_model
+from caravan.store.resolve import resolve_model
 print(resolve_model(sys.argv[1]))
 """
 # Sends the process a signal of its own just after the named function has run.
 SIGNAL_AFTER = """
 import os, signal, time
-from caravan.deploy.models.convert import converter
+from caravan.store.convert import converter
 signal.signal(signal.SIGINT, signal.default_int_handler)
 original = {function}
 def interrupted(*args):
@@ -113,7 +116,7 @@ def test_newer_converter_redoes_conversions_but_not_downloads(hub, checkpoint, m
     hub.publish("org/ready", gguf_files())
     resolve_model("org/converted")
     path = resolve_model("org/ready")
-    monkeypatch.setattr("caravan.deploy.models.cache.CONVERTER_VERSION", -1)
+    monkeypatch.setattr("caravan.store.cache.CONVERTER_VERSION", -1)
     assert resolve_model("org/ready", offline=True) == path
     with pytest.raises(UserError, match="not in the model cache"):
         resolve_model("org/converted", offline=True)

@@ -3,10 +3,10 @@ import json
 import numpy as np
 import pytest
 
-from caravan.actors.llama.model import Model
-from caravan.deploy.errors import UserError
-from caravan.deploy.models.cache import list_cached
-from caravan.deploy.models.resolve import resolve_model
+from caravan.llama.model import Model
+from caravan.errors import UserError
+from caravan.store.cache import list_cached
+from caravan.store.resolve import resolve_model
 from tests.deploy.models.checkpoints import edit_json, write_decoder, write_json, write_safetensors
 
 

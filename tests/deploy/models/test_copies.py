@@ -2,10 +2,13 @@
 
 import pytest
 
-from caravan.deploy.errors import UserError
-from caravan.deploy.models.cache import Shelf, list_cached
-from caravan.deploy.models.copies import Contents, Copy, sha256_of
-from caravan.deploy.models.resolve import resolve_model
+from caravan.errors import UserError
+from caravan.store.cache import Shelf
+from caravan.store.cache import list_cached
+from caravan.store.copies import Contents
+from caravan.store.copies import Copy
+from caravan.store.copies import sha256_of
+from caravan.store.resolve import resolve_model
 
 SOURCE = "/elsewhere/m-00001-of-00002.gguf"
 SHARDS = {"m-00001-of-00002.gguf": b"first" * 10, "m-00002-of-00002.gguf": b"second" * 10}

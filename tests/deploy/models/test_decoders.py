@@ -2,13 +2,13 @@ import numpy as np
 import pytest
 from gguf import GGUFReader
 
-from caravan.actors.llama.batch import LlamaBatch
-from caravan.actors.llama.context import Context
-from caravan.actors.llama.model import Model
-from caravan.actors.llama.quantize import BITS_PER_WEIGHT
-from caravan.deploy.errors import UserError
-from caravan.deploy.models.inspect import inspect_model
-from caravan.deploy.models.resolve import resolve_model
+from caravan.llama.batch import LlamaBatch
+from caravan.llama.context import Context
+from caravan.llama.model import Model
+from caravan.llama.quantize import BITS_PER_WEIGHT
+from caravan.errors import UserError
+from caravan.store.inspect import inspect_model
+from caravan.store.resolve import resolve_model
 from tests.deploy.models import forward
 from tests.deploy.models.checkpoints import write_decoder, write_json, write_safetensors
 
@@ -66,7 +66,7 @@ def test_yarn_without_its_scaling_of_attention_is_refused(tmp_path, ones):
 
 
 def test_tensors_that_span_several_blocks(tmp_path, monkeypatch):
-    monkeypatch.setattr("caravan.deploy.models.convert.checkpoint._BLOCK_ITEMS", 64 * 23)
+    monkeypatch.setattr("caravan.store.convert.checkpoint._BLOCK_ITEMS", 64 * 23)
     config, weights = write_decoder(tmp_path / "m")
     assert relative_error(resolve_model(f"{tmp_path}/m:F32"), config, weights) < 1e-4
 

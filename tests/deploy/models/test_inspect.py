@@ -4,9 +4,11 @@ from contextlib import suppress
 
 import pytest
 
-from caravan.deploy.errors import UserError
-from caravan.deploy.models.inspect import ModelInfo, check_draft, inspect_model
-from caravan.deploy.models.resolve import resolve_model
+from caravan.errors import UserError
+from caravan.store.inspect import ModelInfo
+from caravan.store.inspect import check_draft
+from caravan.store.inspect import inspect_model
+from caravan.store.resolve import resolve_model
 from tests.deploy.models.checkpoints import write_gguf
 
 

@@ -2,8 +2,8 @@ import socket
 
 import pytest
 
-from caravan.deploy.errors import UserError
-from caravan.deploy.models.resolve import resolve_model
+from caravan.errors import UserError
+from caravan.store.resolve import resolve_model
 from tests.deploy.models.checkpoints import edit_json, gguf_files, write_decoder, write_gguf
 from tests.support.hub import Transfer
 

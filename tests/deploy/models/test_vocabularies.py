@@ -10,8 +10,8 @@ import sentencepiece
 from huggingface_hub import hf_hub_download
 from tokenizers import Tokenizer
 
-from caravan.actors.llama.model import Model
-from caravan.deploy.models.resolve import resolve_model
+from caravan.llama.model import Model
+from caravan.store.resolve import resolve_model
 from tests.deploy.models.checkpoints import (
     BYTE_LEVEL,
     BYTES,

@@ -1,0 +1,1 @@
+"""The draft actor, and a target's link to it."""

@@ -1,0 +1,1 @@
+"""The router actor, and its clients in the ingresses and in the other actors."""

@@ -1,0 +1,1 @@
+"""The target actor, and an ingress's channel to it."""

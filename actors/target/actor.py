@@ -1,0 +1,258 @@
+"""The target actor: an engine on its device, and the calls that feed it."""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncIterator
+from functools import cached_property, partial
+from typing import TYPE_CHECKING
+
+from msgspec import msgpack
+
+from caravan.actors.directory import UNREACHABLE, find
+from caravan.actors.engine_actor import EngineActor
+from caravan.actors.draft.links import ActorLink
+from caravan.actors.draft.links import PluginLink
+from caravan.actors.draft.links import load_drafter
+from caravan.actors.target.outbox import Key
+from caravan.actors.target.outbox import Outbox
+from caravan.cluster.specs import TargetSpec
+from caravan.actors.worker import clock_ms
+from caravan.cluster.engine.embedding import EmbeddingEngine
+from caravan.cluster.engine.engine import Engine
+from caravan.cluster.messages import Progress, Sequence
+from caravan.cluster.routing.messages import Instructions, Report
+from caravan.cluster.backend import Grammar
+from caravan.cluster.backend import Limits
+from caravan.cluster.costs import warm_up
+from caravan.cluster.kv.prefixes import Prefix
+from caravan.cluster.kv.ram_tier import Saved
+from caravan.cluster.speculation.client import DraftClient
+from caravan.cluster.status import ReplicaStatus
+
+if TYPE_CHECKING:
+    from caravan.llama.backend import LlamaBackend
+    from caravan.llama.grammar import GrammarCompiler
+
+_FETCH_TIMEOUT_S = 10.0
+_LONGEST_INPUT_S = 600.0
+_FINISH_BEFORE_MOVING_S = 1.0
+_LEND_KV_S = 1.0  # after a move, so that the next target may fetch the KV and not compute it
+_DRAIN_POLL_S = 0.05
+
+_decode = msgpack.Decoder(list[Sequence]).decode
+
+
+class TargetActor(EngineActor[TargetSpec]):
+    role = "target"
+
+    def __init__(self, spec: TargetSpec) -> None:
+        super().__init__(spec)
+        self._outbox = Outbox(self._cancel)
+        self._drafter_id: str | None = None
+        self._peers = 0
+        # These belong to the worker's thread.
+        self._attempts: dict[str, int] = {}
+        self._suspect: Key = "", 0  # the last that was sent to run alone
+        self._received: list[str] = []
+        self._changed = False
+
+    async def open(self, channel: str) -> str | None:
+        """Returns the address of a socket that serves `events` too."""
+        self._outbox.renew(channel)
+        return self._local_address
+
+    async def submit(self, channel: str, ask_id: str, payload: bytes, donor: str | None) -> bool:
+        """Take sequences whose events go to `channel`. False means that they must go elsewhere."""
+        sequences = _decode(payload)
+        offered = await self._fetch(donor, sequences[0]) if donor else None
+        grammars: list[Grammar | ValueError | None] = [None] * len(sequences)
+        if any(sequence.grammar for sequence in sequences):
+            grammars = await asyncio.to_thread(lambda: list(map(self._grammar, sequences)))
+        if self._identity.state != "ready":
+            return False
+        self._outbox.expect(channel, [(sequence.id, sequence.attempt) for sequence in sequences])
+        self._worker.post(partial(self._add, ask_id, sequences, grammars, offered))
+        return True
+
+    async def events(self, channel: str) -> AsyncIterator[bytes]:
+        async for message in self._outbox.read(channel):
+            yield message
+
+    async def cancel(self, keys: list[Key]) -> None:
+        self._cancel(keys)
+
+    async def export(self, salt: str, tokens: list[int]) -> Saved | None:
+        engine = self._engine
+        if not isinstance(engine, Engine):
+            return None
+        return await self._worker.call(partial(engine.cache.export, Prefix(salt, tokens)))
+
+    async def drain(self, timeout_s: float) -> None:
+        """Sequences finish here, or move as soon as another target can have them."""
+        self._announce_drain()
+        started_s, linger_s = self._loop.time(), _DRAIN_POLL_S  # for the last message to leave
+        while not self._outbox.flushed and self._loop.time() < started_s + timeout_s:
+            await asyncio.sleep(_DRAIN_POLL_S)
+            if self._peers and self._loop.time() > started_s + _FINISH_BEFORE_MOVING_S:
+                keys = list(self._outbox.owners)
+                self._outbox.deliver([Progress(*key, finish="moved") for key in keys])
+                self._cancel(keys)
+                linger_s = _LEND_KV_S
+        await asyncio.sleep(linger_s)
+
+    def _answer_locally(self, request: bytes) -> AsyncIterator[bytes]:
+        return self._outbox.read(request.decode())
+
+    def _open_backend(self) -> "LlamaBackend":
+        # Here and not at the top: whoever creates this actor need not load llama.cpp.
+        from caravan.llama.backend import LlamaBackend
+
+        return LlamaBackend(self._spec, self._spec.task)
+
+    def _load(self) -> Limits:
+        from caravan.llama.sizing import ram_tier_bytes
+
+        spec = self._spec
+        self._backend = backend = self._open_backend()
+        self._engine: Engine | EmbeddingEngine
+        if spec.task != "generate":
+            started_ms = clock_ms()
+            backend.embed([[0]])  # a model that cannot pool fails here, not on a request
+            # An input is read in one step, however long it is.
+            token_s = (clock_ms() - started_ms) / 1000
+            self._worker.expect_turns_of(min(token_s * backend.limits.ctx_size, _LONGEST_INPUT_S))
+            self._engine = EmbeddingEngine(backend, self._emit, clock_ms)
+            return backend.limits
+        if spec.speculative_setting and not backend.limits.rewindable:
+            raise ValueError(
+                f"{spec.speculative_setting} cannot be set: "
+                "a sliding-window or recurrent model cannot take back guessed tokens"
+            )
+        self._engine = engine = Engine(
+            backend,
+            self._emit,
+            clock_ms,
+            speculation=spec.speculation,
+            inter_token_ms=spec.inter_token_ms,
+            ram_bytes=ram_tier_bytes(spec)
+            if spec.ram_cache_mb is None
+            else spec.ram_cache_mb << 20,
+        )
+        warm_up(backend, engine.costs, clock_ms)
+        if spec.drafter and engine.speculator:
+            link = PluginLink(load_drafter(spec.drafter))
+            engine.speculator.client = DraftClient(spec.id, link, clock_ms)
+        return backend.limits
+
+    @cached_property
+    def _grammars(self) -> "GrammarCompiler":
+        from caravan.llama.grammar import GrammarCompiler
+
+        return GrammarCompiler(self._backend.model.vocabulary)
+
+    def _grammar(self, sequence: Sequence) -> Grammar | ValueError | None:
+        if sequence.grammar is None:
+            return None
+        try:
+            grammar = self._grammars.compile(sequence.grammar)
+            for token in sequence.output:
+                grammar.advance(token)
+        except ValueError as error:
+            return error
+        return grammar
+
+    async def _fetch(self, donor: str, sequence: Sequence) -> Saved | None:
+        with contextlib.suppress(*UNREACHABLE):
+            async with asyncio.timeout(_FETCH_TIMEOUT_S):
+                tokens = sequence.prompt + sequence.output
+                actor = await find(donor)
+                saved: Saved | None = await actor.export.remote(sequence.cache_salt, tokens)
+                return saved
+        return None
+
+    def _cancel(self, keys: list[Key]) -> None:
+        for key in keys:
+            self._outbox.owners.pop(key, None)
+        self._worker.post(partial(self._remove, keys))
+
+    def _obey(self, instructions: Instructions) -> None:
+        super()._obey(instructions)
+        self._peers = instructions.peers
+        # With none on offer the old link stays: a router that has just restarted knows of none.
+        drafter = instructions.drafter
+        if drafter and drafter.id != self._drafter_id and not self._spec.drafter:
+            self._drafter_id = drafter.id
+            self._linking = asyncio.create_task(self._link(drafter))
+
+    async def _link(self, drafter: ReplicaStatus) -> None:
+        speculator = self._engine.speculator if isinstance(self._engine, Engine) else None
+        try:
+            actor = await find(drafter.id)
+            address = await actor.local_address.remote()
+        except UNREACHABLE:
+            self._drafter_id = None
+            return
+        place = self._identity.node, self._identity.device
+        link = ActorLink(actor, address, shares_device=(drafter.node, drafter.device) == place)
+        if speculator:
+            client = DraftClient(self._spec.id, link, clock_ms)
+            self._worker.post(partial(setattr, speculator, "client", client))
+
+    # The rest runs on the worker's thread.
+
+    def _add(
+        self,
+        ask_id: str,
+        sequences: list[Sequence],
+        grammars: list[Grammar | ValueError | None],
+        offered: Saved | None,
+    ) -> None:
+        self._received.append(ask_id)
+        for sequence, grammar in zip(sequences, grammars, strict=True):
+            if self._attempts.get(sequence.id, 0) > sequence.attempt:
+                # Given up while it was on its way, and overtaken by the next attempt.
+                self._loop.call_soon_threadsafe(self._cancel, [(sequence.id, sequence.attempt)])
+                continue
+            self._attempts[sequence.id] = sequence.attempt
+            if sequence.alone:
+                self._suspect = sequence.id, sequence.attempt
+            if isinstance(grammar, ValueError):
+                failure = Progress(
+                    sequence.id, sequence.attempt, finish="error", error=str(grammar)
+                )
+                self._emit([failure])
+            elif isinstance(self._engine, Engine):
+                self._engine.add(sequence, grammar, offered)
+            else:
+                self._engine.add(sequence)
+
+    def _remove(self, keys: list[Key]) -> None:
+        for sequence_id, attempt in keys:
+            if self._attempts.get(sequence_id) == attempt:
+                del self._attempts[sequence_id]
+                self._engine.cancel(sequence_id)
+                self._changed = True
+
+    def _emit(self, events: list[Progress]) -> None:
+        self._loop.call_soon_threadsafe(self._outbox.deliver, events)
+        for event in events:
+            if event.finish:
+                self._attempts.pop(event.id, None)
+            if event.finish or event.cached_tokens is not None:
+                self._changed = True
+
+    def _turn(self) -> bool:
+        if self._engine.sequences:
+            self._engine.step()
+        elif isinstance(self._engine, Engine) and self._engine.speculator:
+            self._engine.speculator.rest()
+        if self._changed or self._received or self._report_is_stale():
+            self._changed = False
+            self._publish()
+        return bool(self._engine.sequences)
+
+    def _report(self, snapshot: bool) -> Report:
+        report = self._engine.report(self._identity, snapshot)
+        report.isolating = self._attempts.get(self._suspect[0]) == self._suspect[1]
+        report.received, self._received = self._received, []
+        return report

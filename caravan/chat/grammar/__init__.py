@@ -1,0 +1,1 @@
+"""Schemas, patterns and GBNF as the Lark grammars that llguidance enforces."""

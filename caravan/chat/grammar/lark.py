@@ -1,0 +1,128 @@
+"""Builds a Lark grammar rule by rule, for one vocabulary."""
+
+import json
+import time
+
+from llguidance import regex_to_lark
+
+from caravan.chat.grammar.values import Schema
+from caravan.chat.grammar.schemas import json_grammar
+from caravan.chat.tokenizer import PromptTokenizer
+from caravan.chat.grammar.trial import CPU_LIMIT_S
+from caravan.chat.grammar.trial import TOO_COMPLEX
+
+ANY_TEXT = "/(?s:.*)/"
+
+
+class Lark:
+    """Methods return expressions to be used in later rules."""
+
+    def __init__(self, tokenizer: PromptTokenizer) -> None:
+        self._tokenizer = tokenizer
+        self._rules: list[str] = []
+        self._names: dict[str, str] = {}
+        self._count = 0
+        self._deadline_s = time.thread_time() + CPU_LIMIT_S
+
+    def finish(self, start: str) -> str:
+        return "\n".join([f"start: {start}", *self._rules])
+
+    def new_name(self) -> str:
+        self._count += 1
+        return f"rule_{self._count}"
+
+    def define(self, name: str, body: str) -> None:
+        self._rules.append(f"{name}: {body}")
+
+    def rule(self, body: str, attribute: str = "") -> str:
+        # References let a small schema stand for a huge grammar.
+        if time.thread_time() > self._deadline_s:
+            raise ValueError(TOO_COMPLEX)
+        if attribute + body not in self._names:
+            name = self._names[attribute + body] = self.new_name()
+            self.define(name + attribute, body)
+        return self._names[attribute + body]
+
+    def markup(self, text: str) -> str:
+        """A format's own text, in which a control token is that token. For other text, `quote`."""
+        parts = self._tokenizer.split(text)
+        return " ".join(
+            f"<[{self._tokenizer.control[part]}]>" if index % 2 else quote(part)
+            for index, part in enumerate(parts)
+            if part
+        )
+
+    def text_then(self, text: str, marker: str) -> str:
+        """Fixed text and the marker that ends it, as one literal where they can be."""
+        if marker in self._tokenizer.control:
+            return f"{quote(text)} {self.markup(marker)}"
+        return quote(text + marker)
+
+    def json(self, schema: Schema) -> str:
+        return self.rule(json_grammar(schema))
+
+    def text_through(self, marker: str, schema: Schema | None = None, lead: str = "") -> str:
+        """Any text up to and including `marker`.
+
+        If a string's schema restricts it, the text meets that and is followed by `lead`.
+        """
+        limits = _string_limits(schema or {})
+        if marker in self._tokenizer.control:
+            text = self._terminal(" & ".join(limits) or ANY_TEXT)
+            return f"{text} {self.markup(lead + marker)}"
+        if not limits:
+            return self.rule(f"{ANY_TEXT} {quote(marker)}", "[lazy]")
+        limits.append(f"~({ANY_TEXT} {quote(marker)} {ANY_TEXT})")
+        return self.rule(f"{self._terminal(' & '.join(limits))} {quote(lead + marker)}", "[lazy]")
+
+    def tokens_through(self, marker: str, most_tokens: int) -> str:
+        """Any text up to and including `marker`, which is forced after `most_tokens`."""
+        if marker in self._tokenizer.control:
+            return f"{self.rule(ANY_TEXT, f'[max_tokens={most_tokens}]')} {self.markup(marker)}"
+        unmarked = f"{ANY_TEXT} & ~({ANY_TEXT} {quote(marker)} {ANY_TEXT})"
+        options = [f"{self.rule(unmarked, f'[max_tokens={most_tokens}]')} {quote(marker)}"]
+        if most_tokens > 1:
+            # The last lexemes to run out count as matched, so this one must run out earlier.
+            attribute = f"[lazy,max_tokens={most_tokens - 1}]"
+            options.append(self.rule(f"{ANY_TEXT} {quote(marker)}", attribute))
+        return either(options)
+
+    def before_any_text(self, marker: str) -> str:
+        """A marker, after any blanks, that is not to be read as the beginning of free text."""
+        if len(self._tokenizer.split(marker)) > 1:
+            return self.markup(marker)
+        return self.rule(rf"/\s*/ {quote(marker)}", "[lazy]")
+
+    def _terminal(self, body: str) -> str:
+        name = self.new_name().upper()
+        self.define(name, body)
+        return name
+
+
+def quote(text: str) -> str:
+    return json.dumps(text)
+
+
+def either(options: list[str]) -> str:
+    if not options:
+        raise ValueError("the schema allows no value")
+    return f"({' | '.join(dict.fromkeys(options))})"
+
+
+def bounds(schema: Schema, low_key: str, high_key: str) -> tuple[int, int | None]:
+    low, high = schema.get(low_key), schema.get(high_key)
+    return low if isinstance(low, int) else 0, high if isinstance(high, int) else None
+
+
+def _string_limits(schema: Schema) -> list[str]:
+    limits = []
+    low, high = bounds(schema, "minLength", "maxLength")
+    if low or high is not None:
+        limits.append(f"/(?s:.{{{low},{'' if high is None else high}}})/")
+    if isinstance(pattern := schema.get("pattern"), str):
+        # A schema's pattern may match anywhere, unless it is anchored.
+        before = "" if pattern.startswith("^") else "(?s:.*)"
+        after = "" if pattern.endswith("$") and not pattern.endswith("\\$") else "(?s:.*)"
+        core = pattern.removeprefix("^") if after else pattern.removeprefix("^")[:-1]
+        limits.append(f"/{before}(?:{regex_to_lark(core, 'dw')}){after}/")
+    return limits

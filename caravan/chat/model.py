@@ -1,0 +1,212 @@
+"""Turns a conversation into a prompt, a grammar and a parser for the reply."""
+
+import json
+import logging
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from caravan.chat.output.layout import Layout
+from caravan.chat.output.layout import Start
+from caravan.chat.output.parser import ReplyParser
+from caravan.chat.grammar.constraints import check_size
+from caravan.chat.grammar.constraints import lark_of
+from caravan.chat.grammar.constraints import pattern_of
+from caravan.chat.prompt.conversation import fitted
+from caravan.chat.prompt.conversation import normalised
+from caravan.chat.prompt.capabilities import Dialect
+from caravan.chat.prompt.capabilities import probe
+from caravan.chat.formats.registry import UNRECOGNISED
+from caravan.chat.grammar.lark import Lark
+from caravan.chat.prompt.render import RESERVED_VARIABLES
+from caravan.chat.prompt.render import render_prompt
+from caravan.chat.reply_grammar import ReplyShape
+from caravan.chat.reply_grammar import can_think
+from caravan.chat.reply_grammar import reply_grammar
+from caravan.chat.request import RAW_INPUT
+from caravan.chat.request import ChatError
+from caravan.chat.request import ChatRequest
+from caravan.chat.request import Constraint
+from caravan.chat.request import Named
+from caravan.chat.request import PreparedChat
+from caravan.chat.grammar.schemas import for_arguments
+from caravan.chat.grammar.schemas import json_grammar
+from caravan.chat.prompt.template import CHATML
+from caravan.chat.prompt.template import Template
+from caravan.chat.tokenizer import PromptTokenizer
+from caravan.chat.tokenizer import unmarked
+from caravan.chat.prompt.tools import offered_tools
+from caravan.chat.grammar.trial import TOO_COMPLEX
+from caravan.chat.grammar.trial import GrammarTrials
+
+if TYPE_CHECKING:
+    from caravan.llama.vocabulary import Vocabulary
+
+__all__ = ["ChatError", "ChatModel", "ChatRequest", "Constraint", "Named", "PreparedChat"]
+
+logger = logging.getLogger(__name__)
+
+
+class ChatModel:
+    """One model's way of talking. Its methods block, and are thread-safe."""
+
+    def __init__(
+        self,
+        vocabulary: "Vocabulary",
+        template: str | None,
+        tool_template: str | None = None,
+        kwargs: Mapping[str, Any] | None = None,
+        name: str = "the model",
+    ) -> None:
+        variables = {
+            key: "" if token is None else vocabulary.piece(token, special=True).decode()
+            for key, token in (("bos_token", vocabulary.bos), ("eos_token", vocabulary.eos))
+        } | dict(kwargs or {})
+        template = template or CHATML
+        self._plain = probe(Template(template, variables))
+        self._with_tools = (
+            probe(Template(tool_template, variables)) if tool_template else self._plain
+        )
+        self._tokenizer = PromptTokenizer(vocabulary, template + (tool_template or ""))
+        self._trials = GrammarTrials(vocabulary.size, self._tokenizer.control)
+        self._end_tokens = vocabulary.end_tokens
+        self.format_name = self._with_tools.format.name
+        if self._with_tools.format is UNRECOGNISED:
+            logger.warning(
+                "The tool-call format in the chat template of %s is unrecognised, so tools use the "
+                "generic format, which the model may follow less well.",
+                name,
+            )
+
+    def prepare(
+        self,
+        request: ChatRequest,
+        check_text: Callable[[str], None] | None = None,
+        check_prompt: Callable[[list[int]], None] | None = None,
+    ) -> PreparedChat:
+        """The checks see the prompt as text and as tokens, and may raise to spare slow work."""
+        _check(request)
+        tools = offered_tools(request)
+        uses_tools = tools or any(message.get("tool_calls") for message in request.messages)
+        dialect = self._with_tools if uses_tools else self._plain
+        protect = self._tokenizer.protect
+        variables = {
+            name: protect(value, "chat_template_kwargs")
+            for name, value in request.template_kwargs.items()
+        }
+        if isinstance(effort := variables.get("reasoning_effort"), str):
+            variables["reasoning_effort"] = dialect.efforts.get(effort, effort)
+        shown = protect(tools, "tools")
+        if shown and dialect.format.is_native:
+            variables["tools"] = shown
+        messages = protect(normalised(request.messages, dialect), "messages")
+        text, start = render_prompt(
+            fitted(messages, shown, dialect), variables, dialect, request.continue_final_message
+        )
+        if check_text:
+            check_text(unmarked(text))
+        prompt = self._tokenizer.tokenize(text)
+        if not prompt:
+            raise ChatError("the messages make an empty prompt", "messages")
+        if check_prompt:
+            check_prompt(prompt)
+        schemas = {tool["function"]["name"]: tool["function"]["parameters"] for tool in tools}
+        grammar = self._grammar(request, dialect, start, schemas)
+        syntax = dialect.format.syntax if tools else None
+        layout = Layout(start, dialect.tags, syntax, constrained=request.constraint is not None)
+        read = partial(dialect.format.read, layout)
+        new_parser = partial(ReplyParser, read, schemas, request.parallel_tool_calls)
+        return PreparedChat(prompt, grammar, self._visible_tokens(dialect, bool(tools)), new_parser)
+
+    def compile(self, constraint: Constraint) -> str:
+        """The grammar of a raw completion."""
+        try:
+            grammar = lark_of(constraint)
+            self._trials.check(grammar)
+        except (ValueError, RecursionError) as error:
+            raise _unenforceable(constraint.field, error) from None
+        return grammar
+
+    def _grammar(
+        self, request: ChatRequest, dialect: Dialect, start: Start, schemas: dict[str, Any]
+    ) -> str | None:
+        choice = request.tool_choice
+        functions = [tool["function"] for tool in request.tools or ()]
+        strict = {function["name"] for function in functions if function.get("strict")}
+        inputs = {
+            name: self._input_schema(constraint)
+            for name, constraint in request.input_constraints.items()
+            if name in schemas
+        }
+        budget = request.thinking_budget_tokens if can_think(start, dialect) else None
+        shape = ReplyShape(start, schemas | inputs, request.parallel_tool_calls, "free", "", budget)
+        if request.constraint:
+            answer = self.compile(request.constraint)
+            shape = replace(shape, answer="constrained", answer_grammar=answer)
+        if isinstance(choice, Named):
+            only = {choice.name: shape.tools[choice.name]}
+            shape = replace(shape, tools=only, parallel=False, answer="forbidden")
+        elif choice == "required":
+            shape = replace(shape, answer="forbidden")
+        elif not request.constraint and not strict & schemas.keys():
+            if budget is None and not inputs:
+                return None
+            # Nobody asked for the other tools' schemas to be enforced.
+            shape = replace(shape, tools={name: {"type": "object"} for name in schemas} | inputs)
+        field = request.constraint.field if request.constraint and not shape.tools else "tools"
+        check_size(shape.tools, field)
+        # A tool that is not strict is better called without its patterns, which may use
+        # look-around, than not at all.
+        for patterns_of in (set(schemas), strict | inputs.keys()):
+            try:
+                tools = {
+                    name: for_arguments(schema, strict=name in strict, patterns=name in patterns_of)
+                    for name, schema in shape.tools.items()
+                }
+                grammar = reply_grammar(replace(shape, tools=tools), dialect, Lark(self._tokenizer))
+                self._trials.check(grammar)
+                return grammar
+            except (ValueError, RecursionError) as error:
+                refusal = _unenforceable(field, error)
+                if str(error) == TOO_COMPLEX or '"pattern"' not in json.dumps(shape.tools):
+                    break
+        raise refusal
+
+    def _input_schema(self, constraint: Constraint) -> dict[str, Any]:
+        if constraint.kind == "regex":
+            self.compile(constraint)  # alone, where a stray bracket has nothing to pair with
+        try:
+            text = {"type": "string", "pattern": pattern_of(constraint)}
+            self._trials.check(f"start: {json_grammar(text)}")
+        except (ValueError, RecursionError) as error:
+            raise _unenforceable(constraint.field, error) from None
+        return {"type": "object", "properties": {RAW_INPUT: text}, "required": [RAW_INPUT]}
+
+    def _visible_tokens(self, dialect: Dialect, has_tools: bool) -> frozenset[int]:
+        form = dialect.format
+        tags = [dialect.tags.open, dialect.tags.close] if dialect.tags else []
+        if has_tools or form.answer_header:
+            tags += [form.lead, form.trigger, form.markers]
+        controls = self._tokenizer.split(" ".join(tags))[1::2]
+        return frozenset(self._tokenizer.control[text] for text in controls) - self._end_tokens
+
+
+def _unenforceable(field: str, error: Exception) -> ChatError:
+    cause = "it is nested too deeply" if isinstance(error, RecursionError) else error
+    return ChatError(f"{field} cannot be enforced: {cause}", field)
+
+
+def _check(request: ChatRequest) -> None:
+    if not request.messages:
+        raise ChatError("messages must not be empty", "messages")
+    if reserved := sorted(RESERVED_VARIABLES & request.template_kwargs.keys()):
+        raise ChatError(f"chat_template_kwargs cannot set {reserved[0]}", "chat_template_kwargs")
+    if request.continue_final_message:
+        last = request.messages[-1]
+        if last["role"] != "assistant" or last.get("tool_calls"):
+            raise ChatError(
+                "only an assistant message without tool calls can be continued", "messages"
+            )
+        if request.tool_choice not in ("auto", "none"):
+            raise ChatError("a continued message cannot be made to call a tool", "tool_choice")

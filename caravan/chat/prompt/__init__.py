@@ -1,0 +1,1 @@
+"""Rendering a conversation with a model's chat template."""

@@ -1,0 +1,163 @@
+"""Fits a conversation to what a template can express.
+
+Each change depends only on a message and its neighbours, so that a conversation that grows keeps
+the prefix of its prompt.
+"""
+
+import hashlib
+import json
+from collections.abc import Sequence
+from itertools import takewhile
+from typing import Any
+
+from caravan.chat.prompt.capabilities import Dialect
+from caravan.chat.request import Message
+from caravan.chat.request import Tool
+from caravan.chat.prompt.tools import as_plain_text
+
+
+def normalised(messages: Sequence[Message], dialect: Dialect) -> list[Message]:
+    """Copies in the shape that templates read: no None, and arguments as objects."""
+    result = []
+    names: dict[str, str] = {}
+    for given in messages:
+        message = {"role": given["role"], "content": given.get("content") or ""}
+        if given.get("name"):
+            message["name"] = given["name"]
+        if given["role"] == "assistant":
+            if calls := [_call(call, dialect) for call in given.get("tool_calls") or ()]:
+                message["tool_calls"] = calls
+                names.update((call["id"], call["function"]["name"]) for call in calls)
+            _add_reasoning(message, given.get("reasoning_content") or "", dialect)
+        elif given["role"] == "tool":
+            call_id = message["tool_call_id"] = _call_id(given.get("tool_call_id"), dialect)
+            message["name"] = names.get(call_id) or message.get("name", "")
+        result.append(message)
+    return result
+
+
+def fitted(messages: list[Message], tools: Sequence[Tool], dialect: Dialect) -> list[Message]:
+    if not dialect.format.is_native:
+        messages = as_plain_text(messages, tools)
+    elif not dialect.several_calls:
+        messages = _one_call_each(messages)
+    result = _in_turn(messages, dialect, keep_first=dialect.first_system)
+    if (
+        dialect.format.is_native
+        and not dialect.system_after_result
+        and result[-1]["role"] != "user"
+    ):
+        # Such a template writes the system message into a final user message, or nowhere.
+        return _in_turn(messages, dialect, keep_first=False)
+    return result
+
+
+def _in_turn(messages: list[Message], dialect: Dialect, keep_first: bool) -> list[Message]:
+    if not dialect.later_system:
+        messages = _fold_system(messages, keep_first)
+    return _alternating(messages) if dialect.alternates else messages
+
+
+def _add_reasoning(message: Message, reasoning: str, dialect: Dialect) -> None:
+    if "tool_calls" in message and dialect.format.calls_exclude_content:
+        reasoning = "\n\n".join(filter(None, [reasoning, message["content"]]))
+        message["content"] = ""
+    if reasoning or dialect.needs_reasoning:
+        message["reasoning_content"] = message["thinking"] = reasoning  # gpt-oss reads the second
+
+
+def _call(call: dict[str, Any], dialect: Dialect) -> dict[str, Any]:
+    arguments = text = call["function"].get("arguments") or {}
+    if isinstance(text, str):
+        try:
+            arguments = json.loads(text)
+            json.dumps(arguments, ensure_ascii=False).encode()
+        except (ValueError, RecursionError):
+            arguments = None
+    if not isinstance(arguments, dict):
+        # The model may have written it. A refusal would end the conversation for good.
+        arguments = {"invalid_arguments": text}
+    function = {"name": call["function"]["name"], "arguments": arguments}
+    return {"id": _call_id(call.get("id"), dialect), "type": "function", "function": function}
+
+
+def _call_id(given: str | None, dialect: Dialect) -> str:
+    given = given or ""
+    if not dialect.format.short_ids or (len(given) == 9 and given.isalnum()):
+        return given
+    return hashlib.sha256(given.encode(errors="replace")).hexdigest()[:9]
+
+
+def _one_call_each(messages: list[Message]) -> list[Message]:
+    """Parallel calls as a series of single ones, each followed by its result."""
+    result = []
+    at = 0
+    while at < len(messages):
+        message = messages[at]
+        at += 1
+        if len(calls := message.get("tool_calls", ())) < 2:
+            result.append(message)
+            continue
+        answers: dict[str, list[Message]] = {}
+        while at < len(messages) and messages[at]["role"] == "tool":
+            answers.setdefault(messages[at]["tool_call_id"], []).append(messages[at])
+            at += 1
+        for call in calls:
+            result.append(message | {"tool_calls": [call]})
+            if waiting := answers.get(call["id"]):
+                result.append(waiting.pop(0))
+            message = {"role": "assistant", "content": ""}
+        result += [answer for waiting in answers.values() for answer in waiting]
+    return result
+
+
+def _fold_system(messages: list[Message], keep_first: bool) -> list[Message]:
+    """Moves the text of system messages into the user's message or tool's result beside them.
+
+    A user turn of their own would make thinking models drop the reasoning before it.
+    """
+    leading = list(takewhile(_is_system, messages)) if keep_first else []
+    groups = [leading] if leading else []
+    for message in messages[len(leading) :]:
+        last = groups[-1][-1] if groups and groups[-1] is not leading else {"role": "assistant"}
+        if _is_system(message):
+            joins = last["role"] != "assistant"
+        else:
+            joins = _is_system(last) and message["role"] != "assistant"
+            joins = joins and all(map(_is_system, groups[-1]))
+        if joins:
+            groups[-1].append(message)
+        else:
+            groups.append([message])
+    folded = []
+    for group in groups:
+        alone = {"role": "system" if group is leading else "user"}
+        folded.append(_joined(next((m for m in group if not _is_system(m)), alone), group))
+    return folded
+
+
+def _alternating(messages: list[Message]) -> list[Message]:
+    """Joins messages that the template would refuse as being out of turn."""
+    groups: list[list[Message]] = []
+    for message in messages:
+        role = message["role"]
+        before = groups[-1][0]["role"] if groups else "system"
+        if role == "assistant" and before == "system":
+            groups.append([{"role": "user", "content": ""}])
+        if (role, before) in (("user", "user"), ("user", "tool")) or (
+            role == before == "assistant" and "tool_calls" not in groups[-1][-1]
+        ):
+            groups[-1].append(message)
+        else:
+            groups.append([message])
+    return [
+        _joined(group[0] if group[0]["role"] == "tool" else group[-1], group) for group in groups
+    ]
+
+
+def _is_system(message: Message) -> bool:
+    return bool(message["role"] == "system")
+
+
+def _joined(base: Message, group: list[Message]) -> Message:
+    return base | {"content": "\n\n".join(m["content"] for m in group if m["content"])}

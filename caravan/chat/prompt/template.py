@@ -1,0 +1,94 @@
+"""A model's chat template, run in a sandbox with what Hugging Face's templates expect."""
+
+import json
+import time
+from collections.abc import Mapping
+from datetime import datetime
+from typing import Any, NoReturn
+
+from jinja2 import TemplateError, TemplateSyntaxError, nodes
+from jinja2.ext import Extension, loopcontrols
+from jinja2.parser import Parser
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+from jinja2.utils import Namespace
+
+from caravan.chat.request import ChatError
+from caravan.errors import UserError
+
+CPU_LIMIT_S = 10.0
+CHATML = (
+    "{% for message in messages %}"
+    "{{ '<|im_start|>' + message.role + '\\n' + message.content + '<|im_end|>\\n' }}"
+    "{% endfor %}"
+    "{% if add_generation_prompt %}{{ '<|im_start|>assistant\\n' }}{% endif %}"
+)
+
+
+class Template:
+    def __init__(self, source: str, variables: Mapping[str, Any]) -> None:
+        self.source = source.removeprefix("\ufeff")
+        self._variables = variables
+        environment = _Sandbox(
+            trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag]
+        )
+        environment.filters.update(tojson=_to_json, from_json=json.loads)
+        environment.globals.update(raise_exception=_raise_exception, strftime_now=_strftime_now)
+        try:
+            self._template = environment.from_string(self.source)
+        except TemplateSyntaxError as error:
+            raise UserError(
+                f"the chat template is not valid Jinja: line {error.lineno}: {error.message}"
+            ) from None
+
+    def render(self, variables: Mapping[str, Any]) -> str:
+        parts, deadline_s = [], time.thread_time() + CPU_LIMIT_S
+        try:
+            for part in self._template.generate({**self._variables, **variables}):
+                parts.append(part)
+                if len(parts) % 64 == 0 and time.thread_time() > deadline_s:
+                    raise TemplateError(f"it takes over the limit of {CPU_LIMIT_S:g} s to render")
+        # A template is a program run on the request's data: it can fail in any way.
+        except Exception as error:
+            cause = str(error)[:500].encode(errors="ignore").decode()
+            message = f"the model's chat template refuses this conversation: {cause}"
+            raise ChatError(message, "messages") from None
+        return "".join(parts)
+
+
+class _Sandbox(ImmutableSandboxedEnvironment):
+    def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:
+        # Templates keep their loops' state in namespaces, on which the general check is very slow.
+        if type(obj) is Namespace:
+            return not attr.startswith("_")
+        return super().is_safe_attribute(obj, attr, value)
+
+
+class _GenerationTag(Extension):
+    """`{% generation %}` marks text for training, and changes nothing in a prompt."""
+
+    tags = {"generation"}  # noqa: RUF012
+
+    def parse(self, parser: Parser) -> list[nodes.Node]:
+        next(parser.stream)
+        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
+
+
+def _to_json(
+    value: Any,
+    ensure_ascii: bool = False,
+    indent: int | None = None,
+    separators: tuple[str, str] | None = None,
+    sort_keys: bool = False,
+) -> str:
+    """Jinja's own filter sorts keys and escapes HTML, which no model was trained on."""
+    return json.dumps(
+        value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys
+    )
+
+
+def _raise_exception(message: str) -> NoReturn:
+    raise TemplateError(message)
+
+
+def _strftime_now(pattern: str) -> str:
+    return datetime.now().strftime(pattern)

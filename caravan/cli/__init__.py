@@ -1,0 +1,104 @@
+"""The `caravan` command. Each subcommand is a module with `add_parser` and `run`.
+
+They import what is heavy inside `run`, so that help and mistakes are answered at once.
+"""
+
+import argparse
+import difflib
+import io
+import logging
+import os
+import sys
+from collections.abc import Sequence
+from importlib.metadata import version
+from typing import NoReturn
+
+
+from caravan.cli.llama_flags import Refuse
+from caravan.errors import UserError
+from caravan.terminal import one_line
+from caravan.terminal import printable
+
+_COMMANDS = (serve, plan, join, chat, batch, status, pull, models, doctor, bench)
+_EXAMPLES = """examples:
+  caravan serve HuggingFaceTB/SmolLM2-360M-Instruct
+  caravan chat "Hello!"
+  caravan chat --help
+"""
+# What Ollama and the shell call ours.
+_OTHER_NAMES = {
+    "run": "chat",
+    "ps": "status",
+    "list": "models",
+    "ls": "models",
+    "rm": "models remove",
+}
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"caravan: {one_line(message)}\n")
+
+
+class _Printable(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        return printable(super().format(record))  # a line may quote a GGUF, or another machine
+
+
+def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
+    parser = _Parser(
+        prog="caravan",
+        description="One OpenAI-compatible endpoint for llama.cpp models, on one device or many.",
+        epilog=_EXAMPLES,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+        allow_abbrev=False,
+    )
+    parser.add_argument("--version", action="version", version=version("llama-caravan"))
+    commands = parser.add_subparsers(title="commands", dest="command", metavar="COMMAND")
+    for command in _COMMANDS:
+        command.add_parser(commands).set_defaults(run=command.run)
+    argv = sys.argv[1:] if argv is None else argv
+    if argv and not argv[0].startswith("-") and argv[0] not in commands.choices:
+        names = _OTHER_NAMES | {name: name for name in commands.choices}
+        close = difflib.get_close_matches(argv[0].lower(), names, n=1)
+        hint = f"did you mean {names[close[0]]}?" if close else "--help lists them"
+        parser.error(f"unknown command {argv[0]}; {hint}")
+    arguments, unknown = parser.parse_known_args(argv)
+    if unknown:
+        flag = unknown[0].partition("=")[0]
+        actions = commands.choices.get(arguments.command, parser)._option_string_actions
+        known = [name for name, action in actions.items() if not isinstance(action, Refuse)]
+        close = difflib.get_close_matches(flag, known, n=1) if flag.startswith("-") else []
+        parser.error(f"unknown argument {flag}" + (f"; did you mean {close[0]}?" if close else ""))
+    if arguments.command is None:
+        parser.print_help()
+        parser.exit(2)
+    return arguments
+
+
+def _log_to_terminal() -> None:
+    handler = logging.StreamHandler()
+    handler.setFormatter(_Printable())
+    logger = logging.getLogger("caravan")
+    logger.handlers = [handler]
+    logger.setLevel(logging.INFO)
+    logger.propagate = False
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    arguments = parse_arguments(argv)
+    _log_to_terminal()
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a model may say what the locale cannot
+        sys.stdout.reconfigure(errors="backslashreplace")
+    try:
+        arguments.run(arguments)
+        sys.stdout.flush()
+    except BrokenPipeError:  # as into `head`. Python would flush, and fail, again at exit
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    except UserError as error:
+        print("caravan:", one_line(error), file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 130
+    return 0

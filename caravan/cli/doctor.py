@@ -1,0 +1,45 @@
+"""`caravan doctor`: whether this machine is set up to serve well."""
+
+import argparse
+from typing import Any
+
+from caravan.cli import options
+from caravan.errors import UserError
+from caravan.terminal import count
+from caravan.terminal import one_line
+from caravan.terminal import print_json
+
+_EXAMPLES = """
+  caravan doctor
+  caravan doctor --json | jq '.[] | select(.fix)'
+"""
+
+
+def add_parser(commands: Any) -> argparse.ArgumentParser:
+    parser = options.add_command(
+        commands,
+        "doctor",
+        "check this machine's build, devices and memory",
+        "Check this machine's build, devices and memory, and give the fix for each problem.\n"
+        "Exits with 1 if serving would fail.",
+        _EXAMPLES,
+    )
+    parser.add_argument("--json", action="store_true", help="print the findings")
+    return parser
+
+
+def run(arguments: argparse.Namespace) -> None:
+    from dataclasses import asdict
+
+    from caravan.cli.checkup import examine
+
+    findings = examine()
+    if arguments.json:
+        print_json([asdict(finding) for finding in findings])
+    else:
+        for finding in findings:
+            print(f"{finding.state:9}{finding.check:12}{one_line(finding.detail)}")
+            if finding.fix:
+                print(f"{'':9}{'fix':12}{one_line(finding.fix)}")
+    if problems := sum(finding.state == "problem" for finding in findings):
+        raise UserError(f"{count(problems, 'problem')} would stop `caravan serve`")

@@ -1,0 +1,119 @@
+"""The flags that stand in for a config file, for every command that takes a config."""
+
+import argparse
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from caravan.cli import llama_flags
+from caravan.cli.titles import hide_values
+from caravan.config.keys import KEYS_VARIABLE
+from caravan.config.keys import keys_in_list
+from caravan.errors import UserError
+
+if TYPE_CHECKING:
+    from caravan.config.schema import Config
+
+# The setting that each flag fills, its spellings (llama-server's among them), value and help.
+MODEL_FLAGS = {
+    "model": ("--model -m", "MODEL", "the same as giving MODEL"),
+    "name": ("--name --alias -a", "NAME", "the model's name in the API"),
+    "replicas": ("--replicas", "N", "targets (default: one for each GPU, or one)"),
+    "threads": ("--threads -t", "N", "for each target (default: its share of the cores)"),
+    "gpus": ("--gpus", "N", "for each target: a fraction, several, or 0 for the CPU"),
+    "n_gpu_layers": ("--n-gpu-layers -ngl", "N", "layers on the GPU (default: all)"),
+    "kernels": ("--kernels", "auto|caravan|stock", "whose CPU kernels run (default: auto)"),
+    "ctx_size": (
+        "--ctx-size -c",
+        "TOKENS",
+        "the longest sequence (default: as trained, if it fits)",
+    ),
+    "kv_cells": ("--kv-cells", "N", "each target's KV cache, in tokens"),
+    "parallel": ("--parallel -np", "N", "sequences that each target runs at once"),
+    "task": ("--task", "TASK", "auto, generate, embed or rerank (default: auto)"),
+    "chat_template": ("--chat-template-file", "FILE", "a Jinja template to use for chats"),
+    "draft.model": ("--draft --model-draft -md", "MODEL", "a small model that drafts tokens"),
+    "draft.replicas": ("--draft-replicas", "N", "draft actors (default: 1)"),
+    "speculation": ("--speculation", "auto|off|N", "tokens drafted each step (default: auto)"),
+    "drafter": ("--drafter", "MODULE:NAME", "a DraftModel of your own"),
+}
+CLUSTER_FLAGS = {
+    "host": ("--host", "HOST", "the address to listen on (default: 127.0.0.1)"),
+    "port": ("--port", "PORT", "default: 8000"),
+    "router.policy": ("--policy", "POLICY", "kv, least-loaded or round-robin (default: kv)"),
+    "access.api_key_file": ("--api-key-file", "FILE", "keys that clients may use, one on a line"),
+    "access.cors_origins": ("--cors-origins", "URL,...", "web pages that may call (default: none)"),
+    "logs.format": ("--log-format", "text|json", "default: text"),
+}
+# What llama-server takes to mean "choose for me".
+_AUTOMATIC = {("ctx_size", "0"), ("threads", "-1"), ("parallel", "-1"), ("n_gpu_layers", "auto")}
+
+
+def add_config_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "source",
+        nargs="?",
+        metavar="MODEL",
+        help="a GGUF file, a folder of safetensors, or a Hugging Face org/repo[:QUANT]",
+    )
+    parser.add_argument("--config", metavar="FILE", type=Path, help="a YAML file of settings")
+    parser.add_argument("--offline", action="store_true", help="download nothing")
+    parser.add_argument(
+        "--api-key",
+        action="append",
+        default=[],
+        metavar="KEY,...",
+        help=f"keys that clients may use; also read from {KEYS_VARIABLE}",
+    )
+    for title, flags in (("the model", MODEL_FLAGS), ("the cluster", CLUSTER_FLAGS)):
+        group = parser.add_argument_group(title)
+        for setting, (spellings, value, description) in flags.items():
+            group.add_argument(*spellings.split(), dest=setting, metavar=value, help=description)
+    llama_flags.add_flags(parser)
+
+
+def read_config(arguments: argparse.Namespace) -> "Config":
+    if arguments.api_key:
+        hide_values("--api-key")  # before the slow imports
+
+    from caravan.config.errors import KeyPath
+    from caravan.config.errors import dotted
+    from caravan.config.errors import validate
+    from caravan.config.file import load_config
+
+    flags = {setting: row[0].split()[0] for setting, row in (MODEL_FLAGS | CLUSTER_FLAGS).items()}
+    given = {key: value for key in flags if (value := getattr(arguments, key)) is not None}
+    if arguments.source is not None:
+        if "model" in given:
+            raise UserError("give the model once: as MODEL or with --model")
+        given["model"] = arguments.source
+    if given.get("n_gpu_layers") == "all":
+        given["n_gpu_layers"] = "-1"
+
+    settings: dict[str, Any]
+    if arguments.config:
+        if clash := next((key for key in given if key in MODEL_FLAGS), None):
+            what = "MODEL" if clash == "model" else flags[clash]
+            raise UserError(f"{what} does not go with --config: set {clash} in the file")
+        settings = load_config(arguments.config).model_dump()
+    elif "model" not in given:
+        raise UserError("name a model, as in `caravan serve model.gguf`, or give --config FILE")
+    elif "draft.replicas" in given and "draft.model" not in given:
+        raise UserError("--draft-replicas needs --draft")
+    else:
+        settings = {"models": [{}]}
+    if arguments.offline:
+        settings["offline"] = True
+    for key, value in given.items():
+        if (key, value) not in _AUTOMATIC:
+            section = settings["models"][0] if key in MODEL_FLAGS else settings
+            parent, _, name = key.rpartition(".")
+            (section.setdefault(parent, {}) if parent else section)[name] = value
+    flags |= llama_flags.apply_flags(arguments, settings)
+
+    def locate(path: KeyPath) -> str:
+        return flags.get(dotted(path).removeprefix("models[0]."), dotted(path))
+
+    config = validate(settings, locate)
+    for keys in arguments.api_key:
+        config.access.add_keys(keys_in_list(keys, "--api-key"))
+    return config

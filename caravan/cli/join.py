@@ -1,0 +1,116 @@
+"""`caravan join`: lends this machine to a cluster."""
+
+import argparse
+import contextlib
+import logging
+import os
+import re
+import time
+from typing import TYPE_CHECKING, Any
+
+from caravan.cli.logs import use_format
+from caravan.cli.options import add_command
+from caravan.deploy.launch.signals import Interrupts
+from caravan.cli.titles import hide_values
+from caravan.config.keys import KEYS_VARIABLE
+from caravan.errors import UserError
+from caravan.deploy.launch.tokens import TOKEN_VARIABLE
+from caravan.deploy.launch.tokens import given_token
+
+if TYPE_CHECKING:
+    from caravan.deploy.launch.member import Member
+
+_EXAMPLES = """
+  caravan join 10.0.0.5:7400 --token TOKEN
+  caravan join 10.0.0.5 --token TOKEN --label room=attic
+
+`caravan serve --cluster` prints the line to use.
+"""
+_RETRY_S = 3
+_WORD = r"[A-Za-z0-9](?:[\w.-]{0,61}[A-Za-z0-9])?"  # as Ray and Kubernetes have it
+_LABEL = re.compile(rf"((?:[a-z0-9](?:[a-z0-9.-]*[a-z0-9])?/)?{_WORD})=({_WORD})", re.ASCII)
+
+logger = logging.getLogger(__name__)
+
+
+def add_parser(commands: Any) -> argparse.ArgumentParser:
+    description = "Run replicas for another machine's cluster, until Ctrl-C."
+    parser = add_command(commands, "join", "lend this machine to a cluster", description, _EXAMPLES)
+    parser.add_argument("head", metavar="HOST:PORT", help="the machine that runs `caravan serve`")
+    parser.add_argument("--token", help=f"the cluster's token; also read from {TOKEN_VARIABLE}")
+    parser.add_argument(
+        "--node-address",
+        default="",
+        metavar="HOST[:PORT]",
+        help="where the others reach this machine (default: as the head sees it, ports from 7400)",
+    )
+    parser.add_argument(
+        "--label",
+        action="append",
+        default=[],
+        metavar="KEY=VALUE",
+        help="for a pool's node_labels to match; may be repeated",
+    )
+    parser.add_argument(
+        "--log-format", type=str.lower, choices=("text", "json"), help="default: text"
+    )
+    return parser
+
+
+def run(arguments: argparse.Namespace) -> None:
+    interrupts = Interrupts()
+    hide_values("--token")
+    os.environ.pop(KEYS_VARIABLE, None)  # or every process of Ray's would inherit it
+    use_format(arguments.log_format)
+    with contextlib.ExitStack() as stack:
+        with interrupts.allowed():
+            member = stack.enter_context(_read_member(arguments))
+        while _is_lost(member, interrupts):
+            stack.close()
+            with interrupts.allowed():
+                logger.warning("Lost the cluster. Joining again as soon as it answers.")
+                _join_again(member, stack)
+        with interrupts.allowed():
+            logger.info("Handing over the requests under way. Ctrl-C again stops at once.")
+            member.drain()
+
+
+def _read_member(arguments: argparse.Namespace) -> "Member":
+    from caravan.deploy.launch.member import Member
+    from caravan.deploy.launch.ports import Endpoint
+    from caravan.deploy.launch.versions import require_linux
+
+    require_linux()
+    if (token := given_token(arguments.token)) is None:
+        raise UserError(f"give the cluster's token, with --token or in {TOKEN_VARIABLE}")
+    head = Endpoint.parse(arguments.head, "the head's address")
+    if not head.host:
+        raise UserError("the head's address should be HOST or HOST:PORT")
+    own = Endpoint.parse(arguments.node_address, "--node-address")
+    return Member(head, own, token, dict(map(_read_label, arguments.label)))
+
+
+def _read_label(text: str) -> tuple[str, str]:
+    if not (match := _LABEL.fullmatch(text.strip())):
+        raise UserError(f"--label should be KEY=VALUE, in letters, digits and -_. : {text!r}")
+    if match[1].startswith(("ray.io/", "caravan/")):
+        raise UserError(f"--label cannot set {match[1]}: that prefix is reserved")
+    return match[1], match[2]
+
+
+def _is_lost(member: "Member", interrupts: Interrupts) -> bool:
+    """Waits until it is, or until Ctrl-C."""
+    with contextlib.suppress(KeyboardInterrupt), interrupts.allowed():
+        member.stay()
+        return True
+    return False
+
+
+def _join_again(member: "Member", stack: contextlib.ExitStack) -> None:
+    from caravan.deploy.launch.handshake import UnreachableError
+
+    while True:
+        time.sleep(_RETRY_S)
+        with contextlib.suppress(UnreachableError):
+            stack.enter_context(member)
+            return

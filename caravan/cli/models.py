@@ -1,0 +1,78 @@
+"""`caravan models`: what the model cache holds."""
+
+import argparse
+from dataclasses import asdict
+from typing import Any
+
+from caravan.cli import options
+from caravan.errors import UserError
+from caravan.store.cache import CachedModel
+from caravan.store.cache import cache_dir
+from caravan.store.cache import list_cached
+from caravan.store.cache import list_unfinished
+from caravan.store.cache import remove_cached
+from caravan.terminal import count
+from caravan.terminal import one_line
+from caravan.terminal import print_json
+from caravan.terminal import size
+from caravan.terminal import table
+
+_EXAMPLES = """
+  caravan models
+  caravan models remove HuggingFaceTB/SmolLM2-360M-Instruct:Q4_0
+  caravan models remove HuggingFaceTB/SmolLM2-360M-Instruct    # every quantisation
+"""
+
+
+def add_parser(commands: Any) -> argparse.ArgumentParser:
+    parser = options.add_command(
+        commands,
+        "models",
+        "list or remove cached models",
+        "List or remove the models in this machine's cache. Files of your own are never removed.",
+        _EXAMPLES,
+    )
+    add = parser.add_argument
+    add("action", nargs="?", choices=["list", "remove"], default="list", help="default: list")
+    add("names", nargs="*", default=[], metavar="NAME", help="to remove: SOURCE[:QUANT]")
+    add("--json", action="store_true", help="print the models that were listed or removed")
+    return parser
+
+
+def run(arguments: argparse.Namespace) -> None:
+    if (arguments.action == "remove") != bool(arguments.names):
+        raise UserError("write `caravan models`, or `caravan models remove NAME...`")
+    if arguments.action == "remove":
+        _remove(arguments.names, as_json=arguments.json)
+    elif arguments.json:
+        _print_as_json(list_cached())
+    else:
+        _list()
+
+
+def _list() -> None:
+    models = list_cached()
+    if models:
+        rows = [(model.name, size(model.size_bytes), model.revision or "") for model in models]
+        print(table(("NAME", "SIZE", "REVISION"), rows), end="\n\n")
+    total = size(sum(model.size_bytes for model in models))
+    print(one_line(f"{count(len(models), 'model')}, {total}, in {cache_dir()}"))
+    for unfinished in list_unfinished():
+        print(one_line(f"Unfinished: {size(unfinished.size_bytes)} of {unfinished.name}"))
+
+
+def _remove(names: list[str], *, as_json: bool) -> None:
+    removed: list[CachedModel] = []
+    try:
+        for name in dict.fromkeys(names):
+            removed += remove_cached(name)
+    finally:  # say what has gone even if a later name is mistyped
+        if as_json:
+            _print_as_json(removed)
+        else:
+            for model in removed:
+                print(one_line(f"Removed {model.name} ({size(model.size_bytes)})"))
+
+
+def _print_as_json(models: list[CachedModel]) -> None:
+    print_json([asdict(model) | {"path": str(model.path)} for model in models])

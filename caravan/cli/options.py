@@ -1,0 +1,84 @@
+"""What the commands' parsers share."""
+
+import argparse
+import math
+import os
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+from urllib.parse import urlsplit
+
+from caravan.config.keys import KEYS_VARIABLE
+from caravan.config.keys import keys_in_list
+
+if TYPE_CHECKING:
+    from caravan.deploy.sdk.connection import Connection
+
+_DEFAULT_URL = "http://127.0.0.1:8000"
+
+
+def add_command(
+    commands: Any, name: str, summary: str, description: str, examples: str
+) -> argparse.ArgumentParser:
+    parser: argparse.ArgumentParser = commands.add_parser(
+        name,
+        help=summary,
+        description=description,
+        epilog=f"examples:{examples}",
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+        allow_abbrev=False,
+    )
+    return parser
+
+
+def add_server_flags(parser: argparse.ArgumentParser) -> None:
+    server = parser.add_argument_group("the server")
+    server.add_argument("--url", type=url, default=_DEFAULT_URL, help=f"default: {_DEFAULT_URL}")
+    server.add_argument("--api-key", metavar="KEY", help=f"default: the first in {KEYS_VARIABLE}")
+
+
+def connect(arguments: argparse.Namespace) -> "Connection":
+    from caravan.cli.titles import hide_values
+    from caravan.deploy.sdk.connection import Connection
+
+    if arguments.api_key is None:
+        return Connection(arguments.url, _first_key(os.environ.get(KEYS_VARIABLE), KEYS_VARIABLE))
+    hide_values("--api-key")
+    return Connection(arguments.url, _first_key(arguments.api_key, "--api-key"))
+
+
+def _first_key(keys: str | None, source: str) -> str | None:
+    if not keys:
+        return None
+    keys_in_list(keys, source)  # refuses what a header cannot carry
+    return next(filter(None, map(str.strip, keys.split(","))))
+
+
+def number(
+    kind: Callable[[str], float], is_allowed: Callable[[float], bool], wanted: str
+) -> Callable[[str], float]:
+    def read(text: str) -> float:
+        try:
+            if math.isfinite(value := kind(text)) and is_allowed(value):
+                return value
+        except (ValueError, OverflowError):
+            pass
+        raise argparse.ArgumentTypeError(f"should be {wanted}, not {text!r}")
+
+    return read
+
+
+counting_number = number(int, lambda value: value > 0, "a whole number above 0")
+non_negative = number(float, lambda value: value >= 0, "a number, 0 or more")
+
+
+def url(text: str) -> str:
+    address = text.strip() if "://" in text else f"http://{text.strip()}"
+    try:
+        parts = urlsplit(address)
+        if parts.username is not None:  # URLs are printed, and written to the reports
+            raise argparse.ArgumentTypeError("give a key with --api-key, not in the URL")
+        if parts.scheme in ("http", "https") and parts.hostname and parts.port != 0:
+            return f"{parts.scheme}://{parts.netloc}{parts.path.rstrip('/').removesuffix('/v1')}"
+    except ValueError:
+        pass
+    raise argparse.ArgumentTypeError(f"{text!r} is not an HTTP address")

@@ -1,0 +1,97 @@
+"""`caravan plan`: where a config's replicas would run, and whether they fit."""
+
+import argparse
+from dataclasses import asdict
+from typing import TYPE_CHECKING, Any
+
+from caravan.cli import flags
+from caravan.cli import options
+from caravan.errors import UserError
+from caravan.terminal import count
+from caravan.terminal import one_line
+from caravan.terminal import print_json
+from caravan.terminal import size
+from caravan.terminal import table
+
+if TYPE_CHECKING:
+    from caravan.deploy.placement.planning import PoolPlan
+
+_EXAMPLES = """
+  caravan plan model.gguf --draft small.gguf
+  caravan plan --config caravan.yaml --json
+  caravan plan --config caravan.yaml --vram 24,24    # as if this machine had two 24 GiB GPUs
+"""
+_COLUMNS = "MODEL,ROLE,REPLICAS,GPUS,THREADS,CONTEXT,KV CELLS,WEIGHTS,KV,ON GPU,ON HOST,KERNELS"
+_MOST_GPUS = 256
+
+
+def add_parser(commands: Any) -> argparse.ArgumentParser:
+    parser = options.add_command(
+        commands,
+        "plan",
+        "show a config's placement and memory",
+        "Show what `caravan serve` would start on this machine, and say what does not fit.\n"
+        "It fetches the models as `serve` does, but loads none.",
+        _EXAMPLES,
+    )
+    parser.usage = "caravan plan (MODEL | --config FILE) [options]"
+    parser.add_argument("--json", action="store_true", help="print the plan as JSON")
+    parser.add_argument(
+        "--vram", type=_cards_bytes, metavar="GIB,...", help="plan for GPUs of these sizes instead"
+    )
+    flags.add_config_arguments(parser)
+    return parser
+
+
+def run(arguments: argparse.Namespace) -> None:
+    config = flags.read_config(arguments)
+
+    from caravan.llama.footprint import Card
+    from caravan.llama.host import physical_cpus
+    from caravan.llama.sizing import find_room
+    from caravan.deploy.placement.planning import make_plan
+    from caravan.deploy.serve.preflight import with_local_files
+
+    config = with_local_files(config)
+    cpus, room = physical_cpus(), find_room()
+    if arguments.vram:
+        room = room._replace(cards=[Card(total, total) for total in arguments.vram])
+    plan = make_plan(config, cpus, room)
+    if arguments.json:
+        cards = [card._asdict() for card in room.cards]
+        machine = {"cores": cpus, "free_host_bytes": room.host_bytes, "gpus": cards}
+        print_json({"machine": machine, **asdict(plan)})
+    else:
+        gpus = ", ".join(size(card.free_bytes) for card in room.cards)
+        print(
+            f"{count(cpus, 'core')}, {size(room.host_bytes)} of free memory, "
+            + (f"{count(len(room.cards), 'GPU')} with {gpus} free" if gpus else "no GPU"),
+            end="\n\n",
+        )
+        print(table(_COLUMNS.split(","), [_row(pool) for pool in plan.pools]))
+        print("\nSizes are estimates, for each replica.")
+        for problem in plan.problems:
+            print(one_line(f"Problem: {problem}"))
+    if plan.problems:
+        raise UserError("this config does not fit the machine")
+
+
+def _row(pool: "PoolPlan") -> list[str]:
+    replicas = "-".join(map(str, dict.fromkeys((pool.min_replicas, pool.max_replicas))))
+    numbers = f"{pool.gpus:g}", pool.threads, pool.ctx_size, pool.kv_cells
+    sizes = pool.weight_bytes, pool.kv_bytes, pool.gpu_bytes, pool.host_bytes
+    return [
+        pool.model,
+        pool.role,
+        replicas,
+        *map(str, numbers),
+        *(size(n) if n else "-" for n in sizes),
+        pool.kernels,
+    ]
+
+
+def _cards_bytes(text: str) -> list[int]:
+    read = options.number(float, lambda gib: 0 < gib <= 1 << 20, "sizes in GiB, such as 24,24")
+    if text.count(",") >= _MOST_GPUS:
+        raise argparse.ArgumentTypeError(f"should list at most {_MOST_GPUS} GPUs")
+    return [int(read(part) * (1 << 30)) for part in text.split(",")]

@@ -1,0 +1,135 @@
+"""`caravan serve`: a cluster on this machine, one that others join, or an existing one."""
+
+import argparse
+import contextlib
+import ipaddress
+import json
+import logging
+import os
+import secrets
+import shlex
+import time
+from typing import TYPE_CHECKING, Any
+
+from caravan.cli.flags import add_config_arguments
+from caravan.cli.flags import read_config
+from caravan.cli.logs import use_format
+from caravan.cli.options import add_command
+from caravan.deploy.launch.signals import Interrupts
+from caravan.config.keys import KEYS_VARIABLE
+from caravan.errors import UserError
+from caravan.deploy.launch.tokens import TOKEN_VARIABLE
+from caravan.deploy.launch.tokens import given_token
+
+if TYPE_CHECKING:
+    from caravan.config.schema import Config
+    from caravan.deploy.launch.local import Invitation
+    from caravan.deploy.launch.serving import Serving
+
+_EXAMPLES = """
+  caravan serve model.gguf
+  caravan serve HuggingFaceTB/SmolLM2-360M-Instruct --draft HuggingFaceTB/SmolLM2-135M-Instruct
+  caravan serve --config caravan.yaml --port 8080
+  caravan serve model.gguf --cluster
+  caravan serve -m model.gguf -c 8192 -fa on -ctk q8_0
+
+llama-server's common flags work too; docs/migrating.md lists them.
+"""
+
+logger = logging.getLogger(__name__)
+
+
+def add_parser(commands: Any) -> argparse.ArgumentParser:
+    description = "Serve models from this machine, until Ctrl-C."
+    parser = add_command(
+        commands, "serve", "serve models from this machine", description, _EXAMPLES
+    )
+    parser.usage = "caravan serve (MODEL | --config FILE) [options]"
+    add_config_arguments(parser)
+    machines = parser.add_argument_group("several machines")
+    machines.add_argument(
+        "--cluster", action="store_true", help="let other machines join, with `caravan join`"
+    )
+    machines.add_argument(
+        "--node-address",
+        metavar="HOST[:PORT]",
+        help="where they reach this one (default: its network address, ports from 7400)",
+    )
+    machines.add_argument(
+        "--address", metavar="HOST:PORT|auto", help="use the Ray cluster that this machine is in"
+    )
+    return parser
+
+
+def run(arguments: argparse.Namespace) -> None:
+    interrupts = Interrupts()
+    with contextlib.ExitStack() as stack:
+        with interrupts.allowed():
+            config = read_config(arguments)
+            os.environ.pop(KEYS_VARIABLE, None)  # or every process of Ray's would inherit it
+            use_format(config.logs.format)
+            cluster = stack.enter_context(_choose_cluster(arguments, config))
+        with contextlib.suppress(KeyboardInterrupt), interrupts.allowed():
+            _announce(cluster.config, cluster.url)
+            while True:
+                time.sleep(1)
+                cluster.check()
+        with interrupts.allowed():
+            logger.info("Finishing the requests under way. Ctrl-C again stops at once.")
+            cluster.drain()
+
+
+def _choose_cluster(arguments: argparse.Namespace, config: "Config") -> "Serving":
+    from caravan.deploy.launch.local import LocalCluster
+
+    if arguments.node_address is not None and not arguments.cluster:
+        raise UserError("--node-address needs --cluster")
+    if arguments.address is None:
+        return LocalCluster(config, _invite(arguments.node_address) if arguments.cluster else None)
+    if arguments.cluster:
+        raise UserError("--cluster starts a new cluster, so it does not go with --address")
+    from caravan.deploy.launch.existing import ExistingCluster
+
+    return ExistingCluster(config, arguments.address)
+
+
+def _invite(node_address: str | None) -> "Invitation":
+    from caravan.deploy.launch.local import Invitation
+    from caravan.deploy.launch.ports import Endpoint
+    from caravan.deploy.launch.ports import own_address
+    from caravan.deploy.launch.versions import require_linux
+
+    require_linux()
+    endpoint = Endpoint.parse(node_address or "", "--node-address")
+    endpoint = endpoint._replace(host=endpoint.host or own_address())
+    given = given_token()
+    token = given or secrets.token_hex(16)
+    # A token that outlasts this run is kept out of whatever records the output.
+    shown = f'"${TOKEN_VARIABLE}"' if given else token
+    line = f"On each other machine, run:\n  caravan join {endpoint} --token {shown}"
+    return Invitation(endpoint, token, lambda: print(line, flush=True))
+
+
+def _announce(config: "Config", url: str) -> None:
+    if not (config.access.key_digests or _is_loopback(config.host)):
+        logger.warning(
+            "Warning: whoever can reach %s can use this server. Guard it with --api-key.",
+            config.host,
+        )
+    model = config.models[0]
+    if model.task == "generate":
+        chat = {"model": model.name, "messages": [{"role": "user", "content": "Hello!"}]}
+        body = shlex.quote(json.dumps(chat))
+        example = f"{url}/v1/chat/completions -H 'Content-Type: application/json' -d {body}"
+    else:
+        example = f"{url}/v1/models"
+    if config.access.key_digests:
+        example += f' -H "Authorization: Bearer ${KEYS_VARIABLE}"'
+    print(f"Serving at {url}/v1\nDashboard: {url}/\nTry: curl {example}", flush=True)
+
+
+def _is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host.strip("[]")).is_loopback
+    except ValueError:
+        return host == "localhost"

@@ -1,0 +1,198 @@
+"""`caravan status`: the replicas and queues of a running server."""
+
+import argparse
+import contextlib
+import itertools
+import re
+import sys
+import time
+from collections import Counter
+from typing import TYPE_CHECKING, Any
+
+from caravan.cli import options
+from caravan.errors import UserError
+from caravan.terminal import count
+from caravan.terminal import one_line
+from caravan.terminal import print_json
+from caravan.terminal import table
+
+if TYPE_CHECKING:
+    from caravan.cluster.status import ClusterStatus, ReplicaStatus
+    from caravan.deploy.sdk.calls import Json
+    from caravan.deploy.sdk.connection import Connection
+
+_EXAMPLES = """
+  caravan status
+  caravan status --watch --url http://gpu-box:8000
+  caravan status --json | jq '.replicas[].node'
+"""
+_HEADINGS = (
+    *("REPLICA", "NODE", "DEVICE", "STATE"),
+    *("RUN", "WAIT", "KV USED", "CACHED", "HITS", "ACCEPTED", "GAMMA"),
+)
+_HOME_AND_CLEAR = "\x1b[H\x1b[J"
+
+
+def add_parser(commands: Any) -> argparse.ArgumentParser:
+    parser = options.add_command(
+        commands,
+        "status",
+        "show a running server's replicas and queues",
+        "Show a running server's replicas and queues. Exits with 1 unless every model can serve.",
+        _EXAMPLES,
+    )
+    parser.add_argument(
+        "--watch",
+        "-w",
+        nargs="?",
+        const=2.0,
+        type=options.number(float, lambda value: 0.1 <= value <= 3600, "from 0.1 to 3600 seconds"),
+        metavar="SECONDS",
+        help="show it again every 2 seconds, or as given, until Ctrl-C",
+    )
+    parser.add_argument("--json", action="store_true", help="print /cluster; watching, one a line")
+    options.add_server_flags(parser)
+    return parser
+
+
+def run(arguments: argparse.Namespace) -> None:
+    server = options.connect(arguments)
+    if arguments.watch:
+        with contextlib.suppress(KeyboardInterrupt):
+            _watch(server, arguments.watch, as_json=arguments.json)
+        return
+    document, status, problem = _read(server)
+    if arguments.json:
+        print_json(document)
+    else:
+        print(_report(server, status, problem, None))
+    if problem:
+        raise UserError(problem)
+
+
+def _watch(server: "Connection", period_s: float, *, as_json: bool) -> None:
+    from caravan.deploy.sdk.calls import ClusterError
+
+    totals: dict[str, int] = {}
+    read_s = 0.0
+    while True:
+        try:
+            document, status, problem = _read(server)
+        except ClusterError as error:  # a restart is worth watching through
+            if error.status == 401:
+                raise
+            document, text = {"error": {"message": str(error)}}, one_line(error)
+        else:
+            elapsed_s, read_s = time.monotonic() - read_s, time.monotonic()
+            before, totals = totals, {r.id: r.generated_tokens for r in status.replicas}
+            rates = {id: (totals[id] - before[id]) / elapsed_s for id in totals if id in before}
+            text = "" if as_json else _report(server, status, problem, rates)
+        if as_json:
+            print_json(document, indent=None)
+        else:
+            start = _HOME_AND_CLEAR if sys.stdout.isatty() else ""
+            print(f"{start}{time.strftime('%H:%M:%S')}  {text}\n", flush=True)
+        time.sleep(period_s)
+
+
+def _read(server: "Connection") -> tuple["Json", "ClusterStatus", str]:
+    """The last is why /health fails, or empty."""
+    import msgspec
+
+    from caravan.cluster.status import ClusterStatus
+    from caravan.deploy.sdk.calls import ClusterError
+
+    try:
+        document = server.get("/cluster")
+        status = msgspec.convert(document, ClusterStatus)
+    except (ClusterError, msgspec.ValidationError) as error:
+        if isinstance(error, ClusterError) and error.status != 404:
+            raise
+        raise ClusterError(f"{server.url} is not a Caravan server: {error}") from None
+    try:
+        server.get("/health")
+    except ClusterError as error:
+        return document, status, str(error)
+    return document, status, ""
+
+
+def _shortfalls(server: "Connection", status: "ClusterStatus") -> list[str]:
+    """/cluster lists the replicas that there are. The dashboard knows how many there should be."""
+    from caravan.deploy.sdk.calls import ClusterError
+
+    try:
+        models = server.get("/dashboard/data")["models"]
+    except ClusterError:  # an older server, or a router that has just gone
+        return []
+    ready = Counter((r.model, r.role) for r in status.replicas if r.state == "ready")
+    return [
+        f"{model['name']}: {ready[model['name'], role]} of {count(pool['wanted'], role)} ready"
+        for model in models
+        for role, pool in model["health"]["pools"].items()
+        if ready[model["name"], role] < pool["wanted"]
+    ]
+
+
+def _report(
+    server: "Connection", status: "ClusterStatus", problem: str, rates: dict[str, float] | None
+) -> str:
+    shortfalls = _shortfalls(server, status)
+    replicas = sorted(status.replicas, key=lambda r: (r.model, r.role != "target", r.node, r.id))
+    targets = [replica for replica in replicas if replica.role == "target"]
+    verdict = "not ready" if problem else "degraded" if status.failures or shortfalls else "healthy"
+    lines = [
+        f"{server.url} is {verdict}: {count(len(targets), 'target')} and"
+        f" {count(len(replicas) - len(targets), 'draft')}"
+        f" on {count(len({replica.node for replica in replicas}), 'node')};"
+        f" {sum(target.running for target in targets)} running,"
+        f" {sum(status.queued.values()) + sum(target.waiting for target in targets)} waiting"
+    ]
+    for model, group in itertools.groupby(replicas, lambda replica: replica.model):
+        lines += ["", one_line(model), _table(list(group), rates)]
+    notes = shortfalls + [
+        f"{model}: {count(queued, 'request')} in the router's queue,"
+        f" the oldest for {status.queue_wait_ms.get(model, 0) / 1000:.1f} s"
+        for model, queued in status.queued.items()
+        if queued
+    ]
+    notes += [
+        f"{pool.name}: wants {count(pool.wanted, pool.role)}, of {pool.min} to {pool.max}"
+        for pool in status.scaling
+    ]
+    notes += [
+        f"{failure.model}: a {failure.role} cannot start"
+        f" ({count(failure.attempts, 'attempt')}): {failure.cause}"
+        for failure in status.failures
+    ]
+    return "\n".join([*lines, *([""] if notes else []), *map(one_line, notes)])
+
+
+def _table(replicas: list["ReplicaStatus"], rates: dict[str, float] | None) -> str:
+    headings, rows = list(_HEADINGS), [_row(replica) for replica in replicas]
+    if rates is not None:
+        headings.append("TOKENS/S")
+        for row, replica in zip(rows, replicas, strict=True):
+            row.append(f"{rates[replica.id]:.0f}" if replica.id in rates else "-")
+    return table(headings, rows)
+
+
+def _row(replica: "ReplicaStatus") -> list[object]:
+    accepted = replica.accepted_prediction_tokens
+    drafted = accepted + replica.rejected_prediction_tokens
+    return [
+        replica.id,  # it begins with its role
+        re.sub(r"^([0-9a-f]{8})[0-9a-f]{48}$", r"\1", replica.node),  # Ray's id, shortened
+        replica.device,
+        replica.state,
+        f"{replica.running}/{replica.parallel}",
+        replica.waiting,
+        _share(replica.kv_used_cells, replica.kv_total_cells),
+        _share(replica.kv_cached_cells, replica.kv_total_cells),
+        _share(replica.cached_tokens, replica.prompt_tokens),
+        _share(accepted, drafted),
+        f"{replica.gamma:.1f}" if drafted else "-",
+    ]
+
+
+def _share(part: int, whole: int) -> str:
+    return f"{part / whole:.0%}" if whole else "-"

@@ -1,0 +1,1 @@
+"""The settings of a cluster: their schema, their file, their errors, and API keys."""

@@ -1,0 +1,220 @@
+"""Every setting of a cluster. The config file, the command's flags and `build_app` fill this."""
+
+# ruff: noqa: RUF012 (pydantic copies a default for each instance)
+
+import os
+import re
+from collections import Counter
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Field, PrivateAttr, field_validator, model_validator
+
+from caravan.llama.options import MAX_TOKENS
+from caravan.cluster.specs import Policy
+from caravan.cluster.specs import RouterSpec
+from caravan.cluster.specs import Task
+from caravan.config.keys import keys_in_environment
+from caravan.config.keys import keys_in_file
+from caravan.config.pools import MAX_REPLICAS
+from caravan.config.pools import ExtraPoolConfig
+from caravan.config.pools import DraftConfig as DraftConfig
+from caravan.config.pools import PoolConfig as PoolConfig
+from caravan.config.fields import AnyCase
+from caravan.config.fields import Count
+from caravan.config.fields import Integer
+from caravan.config.fields import Number
+from caravan.config.fields import Section
+from caravan.config.fields import Text
+from caravan.config.fields import SettingError as SettingError
+
+MAX_GAMMA = 64
+
+
+class SamplingDefaults(Section):
+    """What a request gets for the sampling fields that it leaves out."""
+
+    temperature: Annotated[Number, Field(ge=0)] | None = None
+    top_k: Annotated[Integer, Field(ge=0)] | None = None
+    top_p: Annotated[Number, Field(gt=0, le=1)] | None = None
+    min_p: Annotated[Number, Field(ge=0, le=1)] | None = None
+    repeat_penalty: Annotated[Number, Field(gt=0)] | None = None
+    presence_penalty: Annotated[Number, Field(ge=-2, le=2)] | None = None
+    frequency_penalty: Annotated[Number, Field(ge=-2, le=2)] | None = None
+
+
+class AliasConfig(Section):
+    """Another name for a model's replicas. What it sets overrides the model's own settings."""
+
+    name: Text
+    chat_template: Text | None = None
+    chat_template_kwargs: dict[str, Any] = {}
+    sampling: SamplingDefaults = SamplingDefaults()
+
+    @model_validator(mode="before")
+    @classmethod
+    def _read_plain_name(cls, value: object) -> object:
+        return {"name": value} if isinstance(value, str | int | float) else value
+
+
+class ModelConfig(PoolConfig):
+    name: str = ""
+    aliases: list[AliasConfig] = []
+    task: Annotated[Literal["auto", Task], AnyCase] = "auto"
+    chat_template: Text | None = None
+    chat_template_kwargs: dict[str, Any] = {}
+    sampling: SamplingDefaults = SamplingDefaults()
+    ctx_size: Annotated[Count, Field(le=MAX_TOKENS)] | None = None
+    speculation: Literal["auto", "off"] | int = "auto"
+    drafter: str | None = None
+    inter_token_ms: Annotated[Number, Field(gt=0)] | None = None
+    ram_cache_mb: Annotated[Integer, Field(ge=0)] | None = None
+    draft: DraftConfig | None = None
+    extra_pools: list[ExtraPoolConfig] = []
+
+    def target_pools(self) -> list[Self]:
+        """The model as each of its pools of targets runs it, its own pool first."""
+        pools = [self]
+        for extra in self.extra_pools:
+            inherited = self.ctx_size and min(self.ctx_size, extra.kv_cells or MAX_TOKENS)
+            context = self.context | extra.context
+            own = dict(extra) | {"ctx_size": extra.ctx_size or inherited, "context": context}
+            pools.append(self.model_copy(update=own))
+        return pools
+
+    def unused_setting(self) -> tuple[str | int, ...] | None:
+        """The path of a setting that only generation has a use for, if this model has none."""
+        if self.task not in ("embed", "rerank"):
+            return None
+        for name in ("draft", "drafter", "inter_token_ms", "ram_cache_mb"):
+            if getattr(self, name):
+                return (name,)
+        if isinstance(self.speculation, int):
+            return ("speculation",)
+        plain = AliasConfig(name=self.name)
+        for index, section in enumerate((self, *self.aliases), -1):
+            for name in ("chat_template", "chat_template_kwargs", "sampling"):
+                if getattr(section, name) != getattr(plain, name):
+                    return (name,) if section is self else ("aliases", index, name)
+        return None
+
+    @field_validator("speculation", mode="before")
+    @classmethod
+    def _read_speculation(cls, value: object) -> object:
+        text = str(value).strip().lower()
+        if text in ("off", "false", "0"):  # YAML reads a bare `off` as false
+            return "off"
+        if text == "auto":
+            return text
+        if text.isdecimal() and 1 <= int(text) <= MAX_GAMMA:
+            return int(text)
+        raise ValueError(f"should be auto, off or a number of tokens from 1 to {MAX_GAMMA}")
+
+    @field_validator("drafter")
+    @classmethod
+    def _check_drafter(cls, drafter: str | None) -> str | None:
+        if drafter is not None and not re.fullmatch(r"\w+(\.\w+)*:\w+", drafter):
+            raise ValueError("should be written module:name")
+        return drafter
+
+    @model_validator(mode="after")
+    def _complete(self) -> Self:
+        self.name = self.name or _name_of(self.model)
+        if self.ctx_size and self.kv_cells and self.ctx_size > self.kv_cells:
+            raise SettingError(f"cannot exceed kv_cells ({self.kv_cells})", "ctx_size")
+        if (embeddings := self.context.pop("embeddings", None)) is not None:
+            if self.task == "auto":
+                ranks = self.context.get("pooling_type") == "rank"
+                self.task = "generate" if not embeddings else "rerank" if ranks else "embed"
+            if embeddings == (self.task == "generate"):
+                raise SettingError(f"contradicts task {self.task}", "context", "embeddings")
+        if path := self.unused_setting():
+            raise SettingError(f"is of no use to task {self.task}", *path)
+        if self.draft and self.drafter:
+            raise SettingError("takes the place of draft: give one of them", "drafter")
+        for other in filter(None, (self.draft, *self.extra_pools)):
+            other.kernels = other.kernels or self.kernels
+        for index, pool in enumerate(self.target_pools()[1:]):
+            pool.check_context_options("extra_pools", index, "context")
+        return self
+
+
+class RouterConfig(Section):
+    policy: Annotated[Policy, AnyCase] = RouterSpec.policy
+    max_queued: Annotated[Integer, Field(ge=0)] = RouterSpec.max_queued
+    queue_timeout_s: Annotated[Number, Field(gt=0)] = RouterSpec.queue_timeout_s
+
+
+class AccessConfig(Section):
+    """Keys are not settings: a config is shown, logged and committed in too many places."""
+
+    api_key_file: Text | None = None
+    requests_per_minute: Count | None = None
+    concurrent_requests: Count | None = None
+    share_cache: bool = False
+    cors_origins: list[str] = []
+    _digests: frozenset[bytes] = PrivateAttr(frozenset())
+
+    @property
+    def key_digests(self) -> frozenset[bytes]:
+        return self._digests
+
+    def add_keys(self, digests: frozenset[bytes]) -> None:
+        self._digests |= digests
+
+    @field_validator("cors_origins", mode="before")
+    @classmethod
+    def _split_origins(cls, origins: object) -> object:
+        return origins.split(",") if isinstance(origins, str) else origins
+
+    @field_validator("cors_origins")
+    @classmethod
+    def _as_browsers_send_them(cls, given: list[str]) -> list[str]:
+        origins = [origin.strip().lower().removesuffix("/") for origin in given]
+        for origin in origins:
+            if not re.fullmatch(r"\*|[a-z][a-z0-9+.-]*://[a-z0-9_.:\[\]-]+", origin):
+                raise SettingError(f"{origin!r} should be * or like https://example.com:8443")
+        return [re.sub(r"^(http://.*):80$|^(https://.*):443$", r"\1\2", o) for o in origins]
+
+    @model_validator(mode="after")
+    def _read_keys(self) -> Self:
+        """Here and not in the ingress, whose node may have neither the file nor the variable."""
+        self.add_keys(keys_in_environment())
+        if self.api_key_file:
+            self.add_keys(keys_in_file(self.api_key_file))
+        return self
+
+
+class LogsConfig(Section):
+    format: Annotated[Literal["text", "json"], AnyCase] = "text"
+    requests: bool = True  # one line for each
+
+
+class Config(Section):
+    host: Text = "127.0.0.1"
+    port: Annotated[Integer, Field(ge=1, le=65535)] = 8000
+    offline: bool = False
+    ingresses: Annotated[Count, Field(le=MAX_REPLICAS)] = 1
+    router: RouterConfig = RouterConfig()
+    access: AccessConfig = Field(default_factory=AccessConfig)
+    logs: LogsConfig = LogsConfig()
+    models: Annotated[list[ModelConfig], Field(min_length=1)]
+
+    @model_validator(mode="after")
+    def _check_names(self) -> Self:
+        seen: Counter[str] = Counter()
+        for index, model in enumerate(self.models):
+            seen.update((model.name, *(alias.name for alias in model.aliases)))
+            name, uses = seen.most_common(1)[0]
+            if uses > 1:
+                raise SettingError(f"uses the name {name!r} a second time", "models", index)
+        return self
+
+
+def _name_of(source: str) -> str:
+    """A file or folder gives its own name; a hub repository is known by its whole id."""
+    path = Path(os.path.expanduser(source))
+    if path.suffix.lower() == ".gguf":
+        return re.sub(r"-\d{5}-of-\d{5}$", "", path.stem)
+    is_folder = path.is_absolute() or os.path.isdir(path)
+    return (is_folder and os.path.basename(os.path.abspath(path))) or source

@@ -1,0 +1,145 @@
+"""Holds a sequence to a grammar, token by token, with llguidance."""
+
+import re
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import TYPE_CHECKING
+
+import numpy as np
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
+from numpy.typing import NDArray
+
+if TYPE_CHECKING:
+    from caravan.llama.vocabulary import Vocabulary
+
+# An endless grammar forces text up to llguidance's own limits, which takes a second each step.
+MAX_FORCED_BYTES = 10_000
+
+_CACHED_GRAMMARS = 32
+# Verbose errors quote the text so far, which must not reach a log.
+_LIMITS = LLParserLimits(verbose_errors=False)
+
+
+class Grammar:
+    """One sequence's position in a grammar."""
+
+    def __init__(self, matcher: LLMatcher, end_tokens: frozenset[int]) -> None:
+        self._matcher = matcher
+        self._end_tokens = end_tokens
+        self._ended = False  # an end token is ours to count: the matcher never sees one
+
+    @property
+    def done(self) -> bool:
+        """Whether the text is complete and nothing can follow it."""
+        return self._ended or (self._matcher.is_stopped() and not self._matcher.is_error())
+
+    def mask(self, logits: NDArray[np.float32]) -> None:
+        """Sets forbidden tokens to -inf. Raises ValueError if the grammar has run over a limit."""
+        if self.done:
+            allowed = np.zeros(len(logits), np.uint8)
+            allowed[list(self._end_tokens)] = 1
+        else:
+            self._check_forced()
+            bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
+            self._raise_error()
+            allowed = np.unpackbits(bits, count=len(logits), bitorder="little")
+        np.putmask(logits, allowed == 0, -np.inf)
+
+    def advance(self, token: int) -> None:
+        """Raises ValueError if the token is refused, or the grammar has run over a limit."""
+        if not self.accepts([token]):
+            self._raise_error()
+            raise ValueError("the grammar does not allow this token")
+        if token in self._end_tokens:
+            self._ended = True
+        else:
+            self._matcher.consume_token(token)
+            self._raise_error()
+
+    def forced(self) -> list[int]:
+        """The tokens that must come next. Does not advance."""
+        if self.done:
+            return []
+        self._check_forced()
+        return self._matcher.compute_ff_tokens()
+
+    def accepts(self, tokens: Sequence[int]) -> int:
+        """How many of `tokens` could follow, in order. Does not advance."""
+        if self._ended or not tokens:
+            return 0
+        if self.done:
+            return int(tokens[0] in self._end_tokens)
+        return self._matcher.validate_tokens(list(tokens))
+
+    def _check_forced(self) -> None:
+        if len(self._matcher.compute_ff_bytes()) > MAX_FORCED_BYTES:
+            raise ValueError(f"the grammar forces more than {MAX_FORCED_BYTES} bytes in a row")
+
+    def _raise_error(self) -> None:
+        if self._matcher.is_error():
+            raise ValueError(describe_error(self._matcher.get_error()))
+
+
+class GrammarCompiler:
+    """Compiles grammars for one vocabulary. Thread-safe; building it reads every token.
+
+    llguidance can crash on a hostile grammar, so a client's must first pass the ingress's trial.
+    """
+
+    def __init__(self, vocabulary: "Vocabulary") -> None:
+        self._end_tokens = vocabulary.end_tokens
+        tokens = _Tokens(vocabulary)
+        ends = sorted(vocabulary.end_tokens) or None
+        self._tokenizer = LLTokenizer(TokenizerWrapper(tokens), eos_token=ends)
+        self._start = lru_cache(_CACHED_GRAMMARS)(self._build)
+
+    def compile(self, grammar: str) -> Grammar:
+        """Raises ValueError if the grammar is malformed, too complex or matches nothing."""
+        return Grammar(self._start(grammar).deep_copy(), self._end_tokens)
+
+    def _build(self, grammar: str) -> LLMatcher:
+        matcher = LLMatcher(self._tokenizer, grammar, log_level=0, limits=_LIMITS)
+        # A dead end at the first token shows only in a mask, and the lexer states that the mask
+        # builds are then there for every copy.
+        matcher.compute_bitmask()
+        if matcher.is_error():
+            raise ValueError(describe_error(matcher.get_error()))
+        return matcher
+
+
+def tokenize_continuation(vocabulary: "Vocabulary", text: str) -> list[int]:
+    """Tokenises text that follows other text, so without SentencePiece's leading space."""
+    if not vocabulary.adds_space_prefix:
+        return vocabulary.tokenize(text)
+    lead = "\x02"  # merges with nothing
+    return vocabulary.tokenize(lead + text)[len(vocabulary.tokenize(lead)) :]
+
+
+class _Tokens:
+    """A vocabulary as llguidance reads one. Its real tokeniser is what allows forced tokens."""
+
+    def __init__(self, vocabulary: "Vocabulary") -> None:
+        self._vocabulary = vocabulary
+        self.bos_token_id = vocabulary.bos
+        self.eos_token_id = min(vocabulary.end_tokens, default=0)
+        self.tokens = [vocabulary.piece(token) for token in range(vocabulary.size)]
+        # A token that decodes to nothing must never stand for text in a grammar.
+        silent = {token for token, piece in enumerate(self.tokens) if not piece}
+        self.special_token_ids = sorted(silent | vocabulary.end_tokens)
+        for token in self.special_token_ids:
+            self.tokens[token] = vocabulary.piece(token, special=True) or b"<[%d]>" % token
+
+    def __call__(self, text: str) -> list[int]:
+        if not isinstance(text, str):
+            raise TypeError("llguidance offers bytes first, and text when they are refused")
+        return tokenize_continuation(self._vocabulary, text)
+
+
+def describe_error(error: str) -> str:
+    """One line from an error of llguidance, which quotes the grammar below the cause."""
+    if error.startswith("NoExtension"):
+        return "no text matches it"
+    if regex_cause := re.search(r"^error: (.*)", error, re.MULTILINE):
+        return f"invalid regular expression: {regex_cause[1][:300]}"
+    first_line = error.strip().partition("\n")[0]
+    return re.sub(r"^at .*?: failed to compile JSON schema: ", "", first_line)[:300]

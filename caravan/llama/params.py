@@ -1,0 +1,72 @@
+"""Options, as the structures that llama.cpp takes."""
+
+import ctypes
+from dataclasses import asdict
+from typing import Any, get_args
+
+from caravan.llama import options as names
+from caravan.llama.errors import OptionError
+from caravan.llama.library import ggml
+from caravan.llama.library import lib
+from caravan.llama.options import ContextOptions
+from caravan.llama.options import ModelOptions
+
+
+def _numbered(literal: object, first: int) -> dict[str, int]:
+    """These literals list their values in the order of llama.cpp's enums."""
+    return {name: number for number, name in enumerate(get_args(literal), first)}
+
+
+_CACHE_TYPES = {
+    "f32": 0,
+    "f16": 1,
+    "q4_0": 2,
+    "q4_1": 3,
+    "q5_0": 6,
+    "q5_1": 7,
+    "q8_0": 8,
+    "bf16": 30,
+}
+POOLING_TYPES = _numbered(names.PoolingType, -1)
+_ENUMS = {
+    "pooling_type": POOLING_TYPES,
+    "rope_scaling_type": _numbered(names.RopeScalingType, -1),
+    "attention_type": _numbered(names.AttentionType, -1),
+    "flash_attn": {"auto": -1, "disabled": 0, "enabled": 1},
+    "type_k": _CACHE_TYPES,
+    "type_v": _CACHE_TYPES,
+}
+
+
+class _Override(ctypes.Structure):
+    _fields_ = (("pattern", ctypes.c_char_p), ("buffer_type", ctypes.c_void_p))
+
+
+def context_params(options: ContextOptions) -> Any:
+    params = lib.llama_context_default_params()
+    for name, value in asdict(options).items():
+        member = "flash_attn_type" if name == "flash_attn" else name
+        setattr(params, member, _ENUMS[name][value] if name in _ENUMS else value)
+    return params
+
+
+def model_params(options: ModelOptions) -> Any:
+    """llama.cpp keeps pointers into the result, so it must live as long as the model."""
+    params = lib.llama_model_default_params()
+    params.vocab_only = options.vocab_only
+    params.n_gpu_layers = options.n_gpu_layers
+    params.main_gpu = options.main_gpu
+    params.split_mode = _numbered(names.SplitMode, 0)[options.split_mode]
+    params.load_mode = _numbered(names.LoadMode, -1)[options.load_mode]
+    if options.tensor_split:
+        limit = lib.llama_max_devices()
+        if len(options.tensor_split) > limit:
+            raise OptionError(f"tensor_split should have at most {limit} shares")
+        params.tensor_split = (ctypes.c_float * limit)(*options.tensor_split)
+    if options.n_cpu_moe:
+        cpu = ggml("ggml_backend_cpu_buffer_type", ctypes.c_void_p)()
+        experts = rb"blk\.%d\." + names.EXPERT_TENSORS.encode()
+        overrides = [_Override(experts % layer, cpu) for layer in range(options.n_cpu_moe)]
+        params.overrides = (_Override * (len(overrides) + 1))(*overrides)  # ends with a null
+        params.tensor_buft_overrides = ctypes.addressof(params.overrides)
+    return params

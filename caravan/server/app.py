@@ -1,0 +1,119 @@
+"""The ASGI application: every route, on any gateway."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from functools import cache
+from importlib.metadata import version
+
+from fastapi import FastAPI
+from fastapi_offline import FastAPIOffline
+from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
+from starlette.requests import Request
+from starlette.responses import Response
+
+from caravan.server.http.access import AccessMiddleware
+from caravan.server.dialects.endpoints import ENDPOINTS
+from caravan.server.errors import ApiError
+from caravan.server.errors import Json
+from caravan.server.http.responses import error_response
+from caravan.server.http.openapi import with_endpoints
+from caravan.server.http.openapi import with_keys
+from caravan.server.http.request_id import RequestIdMiddleware
+from caravan.server.models import Catalog
+from caravan.server.models import ServedModel
+from caravan.server.service import Service
+from caravan.server.http.status_routes import status_routes
+from caravan.config.schema import AccessConfig
+from caravan.config.schema import Config
+from caravan.config.schema import LogsConfig
+from caravan.server.dashboard.shell import shell_routes
+from caravan.cluster.gateway import Monitored
+from caravan.cluster.gateway import RefusedError
+from caravan.server.http.recording import Observer
+from caravan.server.http.recording import RecordingMiddleware
+from caravan.server.monitoring.recorder import Recorder
+from caravan.server.monitoring.request_log import log_json
+from caravan.server.monitoring.request_log import log_text
+from caravan.server.http.monitoring_routes import monitoring_routes
+from caravan.server.monitoring.spans import Spans
+from caravan.server.monitoring.spans import wanted_exporters
+
+_HEADERS_FOR_PAGES = ["retry-after", "x-request-id", "request-id", "x-caravan-replica"]
+
+
+def create_app(
+    models: list[ServedModel],
+    gateway: Monitored,
+    access: AccessConfig | None = None,
+    config: Config | None = None,
+    *,
+    behind_serve: bool = False,
+) -> FastAPI:
+    """`config` says how to log, and what the cluster should consist of."""
+    access = access or AccessConfig()
+    routes = {endpoint.path for endpoint in ENDPOINTS}
+    recorder = Recorder(gateway, routes)
+    spans = Spans(exporters, routes) if (exporters := wanted_exporters()) else None
+
+    @asynccontextmanager
+    async def lifespan(_: FastAPI) -> AsyncIterator[None]:
+        yield
+        await recorder.flush()
+        if spans:
+            await asyncio.to_thread(spans.close)
+
+    app = FastAPIOffline(
+        title="Caravan",
+        version=version("llama-caravan"),
+        lifespan=lifespan,
+        redoc_url=None,
+        static_url="/docs/static",
+        swagger_ui_parameters={"validatorUrl": None},  # it would send the spec to swagger.io
+    )
+    catalog = Catalog(models)
+    service = Service(catalog, gateway)
+    for endpoint in ENDPOINTS:
+        app.add_route(endpoint.path, service.handler(endpoint), ["POST"], include_in_schema=False)
+    app.include_router(status_routes(catalog, gateway))
+    app.include_router(monitoring_routes(catalog, recorder, config))
+    shell = shell_routes()
+    app.router.routes += shell
+    for kind in (ApiError, RefusedError, HTTPException):
+        app.add_exception_handler(kind, _on_error)
+    app.add_middleware(AccessMiddleware, access, {route.path for route in shell})
+    if access.cors_origins:  # outside the guard: a preflight has no key, and a page may read a 401
+        app.add_middleware(
+            CORSMiddleware,
+            allow_origins=access.cors_origins,
+            allow_methods=["GET", "POST"],
+            allow_headers=["*"],
+            expose_headers=_HEADERS_FOR_PAGES,
+        )
+    observers = _observers(config.logs if config else LogsConfig(), spans)
+    app.add_middleware(RecordingMiddleware, recorder, observers)
+    app.add_middleware(RequestIdMiddleware, behind_serve)
+    own_spec = app.openapi
+
+    def spec() -> Json:
+        whole = with_endpoints(own_spec(), ENDPOINTS)
+        return with_keys(whole) if access.key_digests else whole
+
+    app.openapi = cache(spec)  # type: ignore[method-assign]
+    return app
+
+
+def _observers(logs: LogsConfig, spans: Spans | None) -> list[Observer]:
+    observers: list[Observer] = [spans.add] if spans else []
+    if logs.requests:
+        observers.append(log_json if logs.format == "json" else log_text)
+    return observers
+
+
+async def _on_error(request: Request, error: Exception) -> Response:
+    path = request.scope["path"]
+    if isinstance(error, HTTPException):
+        message = f"{error.detail}: {request.method} {path}"
+        error = ApiError(message, status=error.status_code, headers=dict(error.headers or {}))
+    return error_response(error, request.scope)

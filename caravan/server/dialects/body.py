@@ -1,0 +1,117 @@
+"""From the bytes of a request to its typed fields."""
+
+import codecs
+import re
+from typing import Any, ClassVar, TypeVar
+
+import msgspec
+import numpy as np
+from starlette.requests import Request
+
+from caravan.server import limits
+from caravan.server.errors import ApiError
+from caravan.server.errors import unsupported
+
+_NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{},'))
+_DEPTH_CHANGE = np.zeros(256, np.int8)
+_DEPTH_CHANGE[list(b"[{")] = 1
+_DEPTH_CHANGE[list(b"]}")] = -1
+_COMPRESSIONS = ("br", "deflate", "gzip", "zstd")
+_KEY = re.compile(rb'"(\w{1,64})"\s*:')
+
+
+class Body(msgspec.Struct, kw_only=True):
+    """Unknown fields are ignored, and `null` is the same as leaving a field out."""
+
+    # Other servers' fields that would change the answer, each with its harmless values.
+    refused: ClassVar[dict[str, tuple[Any, ...]]] = {}
+    # Other routes' names for one of this route's fields.
+    synonyms: ClassVar[dict[str, str]] = {}
+
+    model: str = ""
+
+
+B = TypeVar("B", bound=Body)
+
+
+async def read_bytes(request: Request) -> bytes:
+    if request.headers.get("content-encoding", "").lower() in _COMPRESSIONS:
+        raise ApiError("A compressed body is not supported", "Content-Encoding", status=415)
+    declared = request.headers.get("content-length", "")
+    size = int(declared) if declared.isdecimal() and len(declared) < 20 else 0
+    chunks: list[bytes] = []
+    if size <= limits.BODY_BYTES:
+        size = 0
+        async for chunk in request.stream():
+            chunks.append(chunk)
+            if (size := size + len(chunk)) > limits.BODY_BYTES:
+                break
+    if size > limits.BODY_BYTES:
+        raise ApiError(f"The body is over the limit of {limits.BODY_BYTES} bytes", status=413)
+    return b"".join(chunks)
+
+
+def parse(data: bytes, kind: type[B]) -> B:
+    document = _decode(data.removeprefix(codecs.BOM_UTF8))
+    if not isinstance(document, dict):
+        raise ApiError("The body must be a JSON object")
+    fields = {name: value for name, value in document.items() if value is not None}
+    for name in kind.refused.keys() & fields.keys():
+        if fields[name] not in kind.refused[name]:
+            raise unsupported(name)
+    for synonym, name in kind.synonyms.items():
+        if synonym in fields and synonym not in kind.__struct_fields__:
+            fields.setdefault(name, fields[synonym])
+    try:
+        return msgspec.convert(fields, kind, strict=False)
+    except msgspec.ValidationError as error:
+        raise _naming_the_field(error) from None
+
+
+def _naming_the_field(error: msgspec.ValidationError) -> ApiError:
+    problem, _, place = str(error).partition(" - at `")
+    path = place.rpartition("$")[2].rstrip("`").replace("[...]", "")
+    if missing := re.fullmatch(r"Object missing required field `(.+)`", problem):
+        path, problem = f"{path}.{missing[1]}", "this field is required"
+    field = path.lstrip(".")
+    return ApiError(f"{field}: {problem}" if field else problem, field)
+
+
+def _decode(data: bytes) -> object:
+    _check_structure(data)
+    try:
+        return msgspec.json.decode(data)
+    except msgspec.ValidationError as error:
+        field = _key_before(data, re.search(rb"\d[eE]\+?\d{3}|(?<!\d)\d{309}", data))
+        raise ApiError(str(error).partition(" - at")[0], field) from None
+    except msgspec.DecodeError as error:
+        offset = re.search(r"\(byte (\d+)\)", str(error))
+        field = _last_key(data, int(offset[1])) if offset else None
+        raise ApiError(f"The body is not valid JSON: {error}", field) from None
+    except UnicodeDecodeError:
+        raise ApiError("The body is not valid UTF-8") from None
+
+
+def _key_before(data: bytes, match: re.Match[bytes] | None) -> str | None:
+    return _last_key(data, match.start()) if match else None
+
+
+def _last_key(data: bytes, offset: int) -> str | None:
+    """The field in which a NaN or a broken escape most likely stands."""
+    keys = _KEY.findall(data, max(0, offset - 4096), offset)
+    return keys[-1].decode() if keys else None
+
+
+def _check_structure(data: bytes) -> None:
+    """Decoding holds the interpreter's lock, so what would make it slow is refused before."""
+    if len(data) < limits.JSON_VALUES and data.count(b"[") + data.count(b"{") <= limits.JSON_DEPTH:
+        return
+    unescaped = data.replace(b"\\\\", b"").replace(b'\\"', b"")
+    marks = np.frombuffer(unescaped.translate(None, _NOT_STRUCTURE), np.uint8)
+    quotes = marks == ord('"')
+    marks = marks[~(np.logical_xor.accumulate(quotes) | quotes)]
+    changes = _DEPTH_CHANGE[marks]
+    if np.count_nonzero(changes >= 0) > limits.JSON_VALUES:
+        raise ApiError(f"The body is over the limit of {limits.JSON_VALUES} JSON values")
+    if changes.cumsum().max(initial=0) > limits.JSON_DEPTH:
+        raise ApiError(f"The body is nested deeper than the limit of {limits.JSON_DEPTH} levels")

@@ -1,0 +1,194 @@
+"""What the three chat APIs share: a conversation in, reasoning, text and calls out."""
+
+import re
+from dataclasses import replace
+from typing import Annotated, Any, Literal
+
+import msgspec
+from msgspec import Meta, Struct
+
+from caravan.server import limits
+from caravan.server.errors import ApiError
+from caravan.server.errors import Json
+from caravan.server.errors import TooLongError
+from caravan.server.errors import unsupported
+from caravan.server.generation.job import GenerationBody
+from caravan.server.generation.job import Job
+from caravan.server.generation.lengths import refuse_huge
+from caravan.server.generation.prompts import check_countable
+from caravan.server.models import ServedModel
+from caravan.chat.formats.registry import without_thinking
+from caravan.chat.model import ChatError
+from caravan.chat.model import ChatRequest
+from caravan.chat.model import PreparedChat
+
+SomeMessages = Meta(min_length=1, max_length=limits.MESSAGES)
+SomeTools = Meta(max_length=limits.TOOLS)
+Name = Annotated[str, Meta(min_length=1, max_length=256)]
+Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+
+# Claude Code begins its system prompt with this line, and changes it with every request.
+_BILLING_LINE = re.compile(r"^x-anthropic-billing-header:.*\n*", re.MULTILINE)
+_TEXT_PARTS = ("text", "input_text", "output_text", "summary_text", "reasoning_text")
+# Below these, rendering is quick. Some templates take time in the square of the messages.
+_ALWAYS_RENDERED_CHARS = 500_000
+_ALWAYS_RENDERED_MESSAGES = 500
+_MAYBE_SHOWN = ("reasoning_content", "name", "tool_call_id")
+
+
+class Part(Struct):
+    type: str
+    text: str | None = None
+    refusal: str | None = None
+
+
+class Thinking(Struct):
+    type: Literal["enabled", "adaptive", "between_tools", "disabled"]
+    budget_tokens: Annotated[int, Meta(ge=0)] | None = None
+
+
+def flatten(content: str | list[Part] | None, field: str) -> str:
+    if content is None or isinstance(content, str):
+        return content or ""
+    return "\n".join(text_of_part(part, f"{field}[{i}]") for i, part in enumerate(content))
+
+
+def text_of_part(part: Part, field: str) -> str:
+    if part.type == "refusal":
+        return part.refusal or ""
+    if part.type not in _TEXT_PARTS:
+        raise unsupported(field, f"content of type {part.type!r}")
+    if part.text is None:
+        raise ApiError("this field is required", f"{field}.text")
+    return part.text
+
+
+def required(value: str | None, field: str) -> str:
+    if not value:
+        raise ApiError("this field is required", field)
+    return value
+
+
+def text_message(role: str, text: str | None) -> Json:
+    if role not in ("system", "developer"):
+        return {"role": role, "content": text}
+    return {"role": "system", "content": _BILLING_LINE.sub("", text or "")}
+
+
+def tool_result(call_id: str | None, content: str | list[Part] | Json | None, field: str) -> Json:
+    if isinstance(content, dict):
+        raise ApiError("must be text or a list of parts", field)
+    return {"role": "tool", "content": flatten(content, field), "tool_call_id": call_id}
+
+
+def tool_call(call_id: str, name: str, arguments: str | Json) -> Json:
+    if not isinstance(arguments, str):
+        arguments = msgspec.json.encode(arguments).decode()
+    return {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
+
+
+def function_tool(
+    name: str, description: str | None, parameters: Json | None, strict: bool | None = None
+) -> Json:
+    function = {
+        "name": name,
+        "description": description,
+        "parameters": parameters,
+        "strict": strict,
+    }
+    return {"type": "function", "function": function}
+
+
+def thinking_kwargs(effort: str | None, thinking: Thinking | None = None) -> dict[str, Any]:
+    """Templates disagree on the name of the switch, and ignore the names they do not know."""
+    kwargs: dict[str, Any] = {} if effort in (None, "none") else {"reasoning_effort": effort}
+    if thinking or effort:
+        enabled = thinking.type != "disabled" if thinking else effort != "none"
+        kwargs |= {"enable_thinking": enabled, "thinking": enabled}
+    return kwargs
+
+
+def thinking_budget(thinking: Thinking | None, max_tokens: int | None) -> int | None:
+    """A budget costs a grammar, so one that `max_tokens` enforces already is left out.
+
+    Claude Code asks for one token less than `max_tokens`, and the opening tag takes that one.
+    """
+    budget = thinking.budget_tokens if thinking else None
+    if budget is not None and max_tokens is not None and 0 <= max_tokens <= budget + 1:
+        return None
+    return budget
+
+
+def plan_chat(
+    body: GenerationBody,
+    model: ServedModel,
+    context_tokens: int,
+    request: ChatRequest,
+    field: str,
+    **options: Any,
+) -> Job:
+    """`options` are further fields of the job."""
+    chat = prepare(model, request, context_tokens, field)
+    return Job(
+        model=model,
+        body=body,
+        prompts=[chat.prompt],
+        prompt_field=field,
+        grammar=chat.grammar,
+        chat=chat,
+        **options,
+    )
+
+
+def prepare(
+    model: ServedModel, request: ChatRequest, context_tokens: int | None, field: str
+) -> PreparedChat:
+    """Without `context_tokens` the prompt is only for counting, and may be of any length."""
+    assert model.chat is not None
+
+    def check(text: str) -> None:
+        if context_tokens is None:
+            check_countable(len(text), field)
+        else:
+            refuse_huge(model.vocabulary, text, context_tokens, field)
+
+    def check_prompt(prompt: list[int]) -> None:
+        if context_tokens is not None and len(prompt) > context_tokens:
+            raise TooLongError(len(prompt), context_tokens, field)
+
+    if (request.thinking_budget_tokens or 0) >= (context_tokens or 0):
+        request = replace(request, thinking_budget_tokens=None)  # no reply is that long
+    shown = _always_shown(request)
+    if len(shown) > _ALWAYS_RENDERED_CHARS or len(request.messages) > _ALWAYS_RENDERED_MESSAGES:
+        check(shown)
+    # A template may drop these, earlier reasoning above all, so only its output tells what fits.
+    check_countable(sum(len(m.get(k) or "") for m in request.messages for k in _MAYBE_SHOWN), field)
+    check_countable(len(msgspec.json.encode(request.template_kwargs)), "chat_template_kwargs")
+    try:
+        return model.chat.prepare(request, check, check_prompt)
+    except ChatError as error:
+        raise ApiError(str(error), field if error.field == "messages" else error.field) from None
+
+
+def _always_shown(request: ChatRequest) -> str:
+    texts = []
+    for message in request.messages:
+        content = message["content"] or ""
+        texts.append(without_thinking(content) if message["role"] == "assistant" else content)
+        texts += [call["function"]["arguments"] for call in message.get("tool_calls", ())]
+    if request.tools and request.tool_choice != "none":
+        tools = msgspec.json.encode(request.tools).decode()
+        if len(tools) > _ALWAYS_RENDERED_CHARS:  # a template may write fewer more tightly than JSON
+            texts.append(tools)
+    return "".join(texts)
+
+
+def add_assistant(messages: list[Json], key: str, value: str | Json) -> None:
+    """Responses and Messages list a turn's thinking, text and calls apart; templates want one."""
+    if not messages or messages[-1]["role"] != "assistant":
+        messages.append({"role": "assistant", "content": ""})
+    turn = messages[-1]
+    if isinstance(value, str):
+        turn[key] = "\n".join(filter(None, [turn.get(key), value]))
+    else:
+        turn.setdefault(key, []).append(value)

@@ -1,0 +1,213 @@
+"""llama-server's own /completion and /infill."""
+
+import secrets
+import time
+from functools import partial
+from typing import Annotated, Any, ClassVar
+
+from msgspec import Meta
+
+from caravan.server import limits
+from caravan.server.generation.choice import Choice
+from caravan.server.generation.choice import Update
+from caravan.server.dialects.openai.completions import raw_grammar
+from caravan.server.dialects.openai.completions import text_of
+from caravan.server.dialects.structured_output import ConstrainedBody
+from caravan.server.errors import ApiError
+from caravan.server.errors import Json
+from caravan.server.generation.fill_in import ExtraFile
+from caravan.server.generation.fill_in import fill_in_prompt
+from caravan.server.generation.generation import Generation
+from caravan.server.generation.generation import Reply
+from caravan.server.generation.generation import event
+from caravan.server.generation.job import Amount
+from caravan.server.generation.job import Choices
+from caravan.server.generation.job import Job
+from caravan.server.generation.job import TopLogprobs
+from caravan.server.generation.lengths import refuse_huge
+from caravan.server.dialects.logprobs import chat_logprobs
+from caravan.server.generation.prompts import Prompts
+from caravan.server.generation.prompts import encode_prompts
+from caravan.server.generation.prompts import split_prompts
+from caravan.server.models import ServedModel
+
+
+class LlamaBody(ConstrainedBody, kw_only=True):
+    refused: ClassVar[dict[str, tuple[Any, ...]]] = ConstrainedBody.refused | {
+        "grammar_lazy": (False,),
+        "post_sampling_probs": (False,),
+    }
+
+    n_predict: Amount | None = None
+    max_tokens: Amount | None = None
+    n: Choices = 1
+    n_cmpl: Choices | None = None
+    n_probs: TopLogprobs = 0
+    n_indent: Annotated[int, Meta(ge=0)] = 0
+    t_max_predict_ms: Amount = 0
+    cache_prompt: bool = True
+    return_tokens: bool = False
+    response_fields: Annotated[list[str], Meta(max_length=64)] | None = None
+
+    def __post_init__(self) -> None:
+        if not self.cache_prompt:
+            self.cache_salt = secrets.token_hex(16)
+
+
+class LlamaCompletionBody(LlamaBody, kw_only=True):
+    prompt: Prompts
+
+
+class InfillBody(LlamaBody, kw_only=True):
+    input_prefix: str
+    input_suffix: str
+    input_extra: Annotated[list[ExtraFile], Meta(max_length=1024)] | None = None
+    prompt: str = ""  # the line so far, after the prefix
+
+
+def plan_completion(body: LlamaCompletionBody, model: ServedModel, context_tokens: int) -> Job:
+    given = body.prompt
+    if isinstance(given, list) and {type(part) for part in given} == {str, int}:
+        given = list(_joined(given, model, context_tokens))
+    prompts = split_prompts(given, "prompt", body.n_cmpl or body.n)
+    encoded = encode_prompts(model.vocabulary, prompts, context_tokens, "prompt")
+    return _job(body, model, encoded, "prompt")
+
+
+def plan_infill(body: InfillBody, model: ServedModel, context_tokens: int) -> Job:
+    vocabulary, extra = model.vocabulary, body.input_extra or []
+    texts = [body.input_prefix, body.prompt, body.input_suffix]
+    texts += [(file.filename or "") + file.text for file in extra]
+    refuse_huge(vocabulary, "".join(texts), context_tokens, "input_prefix")
+    prefix = vocabulary.tokenize(body.input_prefix) + vocabulary.tokenize(body.prompt)
+    prompt = fill_in_prompt(
+        vocabulary, prefix, vocabulary.tokenize(body.input_suffix), "model", extra
+    )
+    return _job(body, model, [prompt], "input_prefix")
+
+
+def _joined(
+    parts: list[str | int | list[int]], model: ServedModel, context_tokens: int
+) -> list[int]:
+    """Texts among token ids are parts of one prompt."""
+    vocabulary = model.vocabulary
+    texts = [part for part in parts if isinstance(part, str)]
+    if len(texts) > limits.SEQUENCES:
+        raise ApiError(f"{len(texts)} texts are over the limit of {limits.SEQUENCES}", "prompt")
+    refuse_huge(vocabulary, "".join(texts), context_tokens, "prompt")
+    tokens: list[int] = []
+    for i, part in enumerate(parts):
+        if isinstance(part, str):
+            tokens += vocabulary.tokenize(part, add_special=i == 0, parse_special=True)
+        elif isinstance(part, int):
+            tokens.append(part)
+    return tokens
+
+
+def _job(body: LlamaBody, model: ServedModel, prompts: list[list[int]], field: str) -> Job:
+    by_lines = body.n_indent > 0 or body.t_max_predict_ms > 0
+    return Job(
+        model=model,
+        body=body,
+        prompts=prompts,
+        prompt_field=field,
+        max_tokens=body.max_tokens if body.n_predict is None else body.n_predict,
+        n=body.n_cmpl or body.n,
+        logprobs=body.n_probs or None,
+        grammar=raw_grammar(body, model),
+        new_cutoff=partial(LineCutoff, body.n_indent, body.t_max_predict_ms) if by_lines else None,
+    )
+
+
+class LineCutoff:
+    """Ends an autocompletion at a line that leaves its block, or at a line's end when late."""
+
+    def __init__(self, least_indent: int, patience_ms: int) -> None:
+        self._least_indent = least_indent
+        self._patience_s = patience_ms / 1000 if patience_ms > 0 else float("inf")
+        self._deadline: float | None = None
+        self._indent: int | None = None  # None once the line has text
+
+    def __call__(self, text: str) -> int | None:
+        if self._deadline is None:
+            self._deadline = time.monotonic() + self._patience_s
+        for i, character in enumerate(text):
+            if character == "\n":
+                if time.monotonic() > self._deadline:
+                    return i + 1
+                self._indent = 0
+            elif self._indent is None or character == "\r":
+                continue
+            elif character in " \t":
+                self._indent += 1
+            elif self._indent < self._least_indent:
+                return i
+            else:
+                self._indent = None
+        return None
+
+
+class LlamaReply(Reply):
+    def __init__(self, generation: Generation) -> None:
+        super().__init__(generation)
+        assert isinstance(generation.job.body, LlamaBody)
+        self._body = generation.job.body
+
+    def events(self, update: Update) -> bytes:
+        data = event(self._result(update, update.tokens)) if update.tokens or update.deltas else b""
+        if update.choice.finish:
+            data += event(self._final(Update(update.choice, [], [], [])))
+        return data
+
+    def whole(self, updates: list[Update]) -> object:
+        results = [self._final(update) for update in updates]
+        return results if len(results) > 1 else results[0]
+
+    def _result(self, update: Update, tokens: list[int]) -> Json:
+        result = {
+            "index": update.choice.index,
+            "content": text_of(update),
+            "tokens": tokens,
+            "stop": False,
+            "tokens_predicted": len(update.choice.tokens),
+            "tokens_evaluated": len(update.choice.sequence.prompt),
+        }
+        if update.scored:
+            model = self.generation.job.model
+            result["completion_probabilities"] = chat_logprobs(model, update.scored)
+        return result
+
+    def _final(self, update: Update) -> Json:
+        choice = update.choice
+        timings = self._timings(choice)
+        stop_type = "eos" if choice.stop_string is None else "word"
+        result = self._result(update, update.tokens if self._body.return_tokens else []) | {
+            "stop": True,
+            "model": self.generation.job.model.name,
+            "stop_type": "limit" if choice.finish == "length" else stop_type,
+            "stopping_word": choice.stop_string or "",
+            "truncated": False,
+            "tokens_cached": choice.cached_tokens,
+            "timings": timings,
+        }
+        if not self._body.response_fields:
+            return result
+        result |= {f"timings/{name}": value for name, value in timings.items()}
+        return {name: result[name] for name in self._body.response_fields if name in result}
+
+    def _timings(self, choice: Choice) -> Json:
+        """As the ingress saw them, so the prompt's time includes any wait in a queue."""
+        generation = self.generation
+        timings: Json = {"cache_n": choice.cached_tokens}
+        read_tokens = len(choice.sequence.prompt) - choice.cached_tokens
+        for name, tokens, seconds in (
+            ("prompt", read_tokens, generation.first_event_at - generation.started_at),
+            ("predicted", len(choice.tokens), time.monotonic() - generation.first_event_at),
+        ):
+            timings |= {
+                f"{name}_n": tokens,
+                f"{name}_ms": 1000 * seconds,
+                f"{name}_per_token_ms": 1000 * seconds / max(tokens, 1),
+                f"{name}_per_second": tokens / max(seconds, 1e-6),
+            }
+        return timings

@@ -1,0 +1,138 @@
+"""/v1/completions"""
+
+from typing import Any, ClassVar
+
+from caravan.chat.output.parser import Content
+from caravan.server.generation.choice import Choice
+from caravan.server.generation.choice import Update
+from caravan.server.dialects.structured_output import ConstrainedBody
+from caravan.server.errors import ApiError
+from caravan.server.errors import Json
+from caravan.server.generation.fill_in import fill_in_prompt
+from caravan.server.generation.generation import Generation
+from caravan.server.generation.job import Job
+from caravan.server.generation.job import TopLogprobs
+from caravan.server.generation.lengths import longest_first
+from caravan.server.generation.lengths import refuse_huge
+from caravan.server.dialects.logprobs import completion_logprobs
+from caravan.server.dialects.logprobs import prompt_logprobs
+from caravan.server.dialects.openai.common import OpenAIBody
+from caravan.server.dialects.openai.common import OpenAIReply
+from caravan.server.generation.prompts import Prompts
+from caravan.server.generation.prompts import encode_prompt
+from caravan.server.generation.prompts import encode_prompts
+from caravan.server.generation.prompts import split_prompts
+from caravan.server.models import ServedModel
+from caravan.chat.model import ChatError
+
+_DEFAULT_MAX_TOKENS = 16  # OpenAI's
+
+
+class CompletionBody(OpenAIBody, kw_only=True):
+    refused: ClassVar[dict[str, tuple[Any, ...]]] = OpenAIBody.refused | {
+        "add_special_tokens": (True,),
+    }
+
+    prompt: Prompts
+    suffix: str = ""
+    echo: bool = False
+    logprobs: TopLogprobs | None = None
+
+
+def plan(body: CompletionBody, model: ServedModel, context_tokens: int) -> Job:
+    if body.suffix:
+        prompts = _around_suffix(body, model, context_tokens)
+    else:
+        given = split_prompts(body.prompt, "prompt", body.n)
+        prompts = encode_prompts(model.vocabulary, given, context_tokens, "prompt")
+    return Job(
+        model=model,
+        body=body,
+        prompts=prompts,
+        prompt_field="prompt",
+        max_tokens=_DEFAULT_MAX_TOKENS if body.max_tokens is None else body.max_tokens,
+        n=body.n,
+        logprobs=body.logprobs,
+        prompt_logprobs=body.echo and body.logprobs is not None,
+        grammar=raw_grammar(body, model),
+        prediction=body.predicted_tokens(model, context_tokens),
+    )
+
+
+def raw_grammar(body: ConstrainedBody, model: ServedModel) -> str | None:
+    assert model.chat is not None
+    constraint = body.constraint()
+    try:
+        return model.chat.compile(constraint) if constraint else None
+    except ChatError as error:
+        raise ApiError(str(error), error.field) from None
+
+
+def text_of(update: Update) -> str:
+    return "".join(delta.text for delta in update.deltas if isinstance(delta, Content))
+
+
+def _around_suffix(
+    body: CompletionBody, model: ServedModel, context_tokens: int
+) -> list[list[int]]:
+    if body.echo:
+        raise ApiError("cannot be combined with suffix", "echo")
+    vocabulary = model.vocabulary
+    refuse_huge(vocabulary, body.suffix, context_tokens, "suffix")
+    suffix = vocabulary.tokenize(body.suffix)
+
+    def encode(_: int, prefix: str | list[int]) -> list[int]:
+        if isinstance(prefix, str):
+            refuse_huge(vocabulary, prefix, context_tokens, "prompt")
+            prefix = vocabulary.tokenize(prefix)
+        prompt = fill_in_prompt(vocabulary, prefix, suffix, "suffix")
+        return encode_prompt(vocabulary, prompt, context_tokens, "prompt")
+
+    # An empty prompt is a cursor at the top of a file.
+    prefixes = [""] if body.prompt == "" else split_prompts(body.prompt, "prompt", body.n)
+    return longest_first(prefixes, encode)
+
+
+class CompletionReply(OpenAIReply):
+    id_prefix = "cmpl-"
+    whole_object = chunk_object = "text_completion"
+
+    def __init__(self, generation: Generation) -> None:
+        super().__init__(generation)
+        job = generation.job
+        assert isinstance(job.body, CompletionBody)
+        self._echoes = [
+            prompt if isinstance(prompt, str) else job.model.text_of(prompt)
+            for prompt in (split_prompts(job.body.prompt, "prompt") if job.body.echo else [])
+        ]
+        self._not_echoed = {choice.index for choice in generation.choices if self._echoes}
+
+    def events(self, update: Update) -> bytes:
+        if update.deltas or update.scored or update.choice.finish:
+            return self.chunk(self._choice(update))
+        return b""
+
+    def whole(self, updates: list[Update]) -> Json:
+        return self.document([self._choice(update) for update in updates])
+
+    def _choice(self, update: Update) -> Json:
+        choice, text, logprobs = update.choice, text_of(update), None
+        echo = self._echoes[choice.index // self.generation.job.n] if self._echoes else ""
+        if self.generation.job.logprobs is not None:
+            logprobs = completion_logprobs(self.generation.job.model, update.scored, len(echo))
+        if choice.index in self._not_echoed:
+            self._not_echoed.remove(choice.index)
+            text = echo + text
+            logprobs = logprobs and self._after_prompt(choice, logprobs)
+        return {
+            "index": choice.index,
+            "text": text,
+            "logprobs": logprobs,
+            "finish_reason": choice.finish,
+        }
+
+    def _after_prompt(self, choice: Choice, logprobs: Json) -> Json:
+        before = prompt_logprobs(
+            self.generation.job.model, choice.sequence.prompt, choice.prompt_logprobs
+        )
+        return {name: before[name] + values for name, values in logprobs.items()}

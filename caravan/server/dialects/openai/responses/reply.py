@@ -1,0 +1,175 @@
+"""A generation as a Response and its events."""
+
+from itertools import count
+
+from caravan.server.dialects.blocks import Block
+from caravan.server.dialects.blocks import BlockReply
+from caravan.server.dialects.blocks import blocks_of
+from caravan.server.generation.choice import Update
+from caravan.server.errors import ApiError
+from caravan.server.errors import Json
+from caravan.server.generation.generation import Generation
+from caravan.server.generation.generation import named_event
+from caravan.server.generation.generation import new_id
+from caravan.server.dialects.openai.responses.request import ResponsesBody
+from caravan.server.dialects.openai.responses.request import pack_reasoning
+from caravan.server.dialects.openai.responses.tools import custom_input
+
+_ID_PREFIXES = {"text": "msg_", "reasoning": "rs_", "call": "fc_"}
+
+
+class ResponsesReply(BlockReply):
+    def __init__(self, generation: Generation) -> None:
+        super().__init__(generation)
+        body = generation.job.body
+        assert isinstance(body, ResponsesBody)
+        self._body = body
+        self._offered = body.offered()
+        self._id = new_id("resp_")
+        self._numbers = count()
+        self._done: list[Json] = []
+
+    def opening(self) -> bytes:
+        created = self._event("response.created", response=self._response("in_progress"))
+        return created + self.heartbeat()
+
+    def heartbeat(self) -> bytes:
+        return self._event("response.in_progress", response=self._response("in_progress"))
+
+    def open_block(self, block: Block) -> bytes:
+        item = self._item(block, "in_progress")
+        data = self._event("response.output_item.added", output_index=block.index, item=item)
+        if block.kind == "call":
+            return data
+        return data + self._in(block, "content_part.added", content_index=0, part=_part(block))
+
+    def add_to_block(self, block: Block, text: str) -> bytes:
+        if block.kind == "text":
+            return self._in(block, "output_text.delta", content_index=0, delta=text, logprobs=[])
+        if block.kind == "reasoning":
+            return self._in(block, "reasoning_text.delta", content_index=0, delta=text)
+        if self._is_custom(block):
+            return b""  # its input is known once the JSON around it is whole
+        return self._in(block, "function_call_arguments.delta", delta=text)
+
+    def close_block(self, block: Block, *, last: bool) -> bytes:
+        item = self._item(block, self._status() if last else "completed")
+        self._done.append(item)
+        if block.kind == "text":
+            data = self._in(
+                block, "output_text.done", content_index=0, text=block.text, logprobs=[]
+            )
+        elif block.kind == "reasoning":
+            data = self._in(block, "reasoning_text.done", content_index=0, text=block.text)
+        elif self._is_custom(block):
+            data = self._in(block, "custom_tool_call_input.delta", delta=item["input"])
+            data += self._in(block, "custom_tool_call_input.done", input=item["input"])
+        else:
+            done = {"name": item["name"], "arguments": block.text}
+            data = self._in(block, "function_call_arguments.done", **done)
+        if block.kind != "call":
+            data += self._in(block, "content_part.done", content_index=0, part=_part(block))
+        return data + self._event("response.output_item.done", output_index=block.index, item=item)
+
+    def closing(self) -> bytes:
+        return self._event(f"response.{self._status()}", response=self._response(self._status()))
+
+    def failure(self, error: ApiError) -> bytes:
+        # Clients differ in which of the two events, and which of the error's places, they read.
+        details = error.for_openai()["error"]
+        data = self._event(
+            "error", code=error.code, message=error.message, param=None, error=details
+        )
+        code = "rate_limit_exceeded" if error.status == 429 else "server_error"
+        response = self._response("failed") | {"error": {"code": code, "message": error.message}}
+        return data + self._event("response.failed", response=response)
+
+    def whole(self, updates: list[Update]) -> Json:
+        blocks = blocks_of(updates[0].deltas)
+        self._done = [
+            self._item(block, self._status() if block is blocks[-1] else "completed")
+            for block in blocks
+        ]
+        return self._response(self._status())
+
+    def _event(self, kind: str, /, **fields: object) -> bytes:
+        return named_event(kind, sequence_number=next(self._numbers), **fields)
+
+    def _in(self, block: Block, kind: str, /, **fields: object) -> bytes:
+        return self._event(
+            f"response.{kind}", item_id=_item_id(block), output_index=block.index, **fields
+        )
+
+    def _status(self) -> str:
+        return "incomplete" if self.choice.finish == "length" else "completed"
+
+    def _is_custom(self, block: Block) -> bool:
+        return block.name in self._offered and self._offered[block.name].tool.type == "custom"
+
+    def _item(self, block: Block, status: str) -> Json:
+        item: Json = {"id": _item_id(block), "status": status}
+        if block.kind == "call":
+            return item | self._call(block)
+        item["content"] = [_part(block)] if block.parts else []
+        if block.kind == "text":
+            return item | {"type": "message", "role": "assistant"}
+        if block.parts and "reasoning.encrypted_content" in (self._body.include or ()):
+            item["encrypted_content"] = pack_reasoning(block.text)
+        return item | {"type": "reasoning", "summary": []}
+
+    def _call(self, block: Block) -> Json:
+        call: Json = {"call_id": f"call_{block.id}", "name": block.name}
+        if (offered := self._offered.get(block.name)) and offered.namespace:
+            call |= {"namespace": offered.namespace, "name": offered.tool.name}
+        if self._is_custom(block):
+            return call | {"type": "custom_tool_call", "input": custom_input(block.text)}
+        return call | {"type": "function_call", "arguments": block.text}
+
+    def _response(self, status: str) -> Json:
+        body, sampling = self._body, self.choice.sequence.sampling
+        return {
+            "id": self._id,
+            "object": "response",
+            "created_at": self.generation.created,
+            "status": status,
+            "model": self.generation.job.model.name,
+            "output": self._done,
+            "error": None,
+            "incomplete_details": {"reason": "max_output_tokens"}
+            if status == "incomplete"
+            else None,
+            "usage": None if status == "in_progress" else self._usage(),
+            "instructions": body.instructions,
+            "max_output_tokens": body.max_output_tokens,
+            "metadata": body.metadata or {},
+            "parallel_tool_calls": body.parallel_tool_calls,
+            "store": False,
+            "temperature": sampling.temperature,
+            "top_p": sampling.top_p,
+            "tool_choice": body.tool_choice,
+            "tools": [tool for tool in body.tools or () if tool.is_offered],
+            "truncation": "disabled",
+        }
+
+    def _usage(self) -> Json:
+        generation = self.generation
+        return {
+            "input_tokens": generation.prompt_tokens,
+            "input_tokens_details": {
+                "cached_tokens": generation.cached_tokens,
+                "cache_write_tokens": 0,
+            },
+            "output_tokens": generation.completion_tokens,
+            "output_tokens_details": {"reasoning_tokens": self.choice.reasoning_tokens},
+            "total_tokens": generation.prompt_tokens + generation.completion_tokens,
+        }
+
+
+def _item_id(block: Block) -> str:
+    return _ID_PREFIXES[block.kind] + block.id
+
+
+def _part(block: Block) -> Json:
+    if block.kind == "reasoning":
+        return {"type": "reasoning_text", "text": block.text}
+    return {"type": "output_text", "text": block.text, "annotations": [], "logprobs": []}

@@ -1,0 +1,194 @@
+"""From a Responses request to a job."""
+
+import base64
+from typing import Annotated, Any, ClassVar, Literal
+
+from msgspec import Struct
+
+from caravan.server.dialects import conversation
+from caravan.server import limits
+from caravan.server.dialects.structured_output import ONLY_ELSEWHERE
+from caravan.server.dialects.structured_output import Format
+from caravan.server.dialects.conversation import Effort
+from caravan.server.dialects.conversation import Part
+from caravan.server.dialects.conversation import add_assistant
+from caravan.server.dialects.conversation import flatten
+from caravan.server.errors import ApiError
+from caravan.server.errors import Json
+from caravan.server.errors import TooLongError
+from caravan.server.errors import unsupported
+from caravan.server.generation.job import Amount
+from caravan.server.generation.job import GenerationBody
+from caravan.server.generation.job import Job
+from caravan.server.dialects.openai.responses.tools import Offered
+from caravan.server.dialects.openai.responses.tools import ResponsesTool
+from caravan.server.dialects.openai.responses.tools import by_flat_name
+from caravan.server.dialects.openai.responses.tools import flat_name
+from caravan.server.models import ServedModel
+from caravan.chat.request import RAW_INPUT
+from caravan.chat.request import ChatRequest
+from caravan.chat.request import Named
+from caravan.chat.request import ToolChoice
+
+_PACKED = "caravan:"
+# Items that tools of OpenAI's own left in a history, and those that only bring tools.
+_SKIPPED_ENDINGS = ("_call", "_output", "_tools", "_approval_request", "_approval_response")
+
+
+class Item(Struct):
+    type: str | None = None
+    role: Literal["system", "developer", "user", "assistant"] | None = None
+    content: str | list[Part] | None = None
+    summary: list[Part] | None = None
+    encrypted_content: str | None = None
+    call_id: str | None = None
+    name: str | None = None
+    namespace: str | None = None
+    arguments: str | Json | None = None
+    input: str | None = None
+    output: str | list[Part] | Json | None = None
+    tools: list[ResponsesTool] | None = None
+
+
+class ChosenTool(Struct, omit_defaults=True):
+    type: Literal["function", "custom"]
+    name: str
+    namespace: str | None = None
+
+
+class ReasoningOptions(Struct):
+    effort: Effort | None = None
+
+
+class TextOptions(Struct):
+    format: Format | None = None
+
+
+class ResponsesBody(GenerationBody, kw_only=True):
+    refused: ClassVar[dict[str, tuple[Any, ...]]] = GenerationBody.refused | {
+        **ONLY_ELSEWHERE,
+        "background": (False,),
+        "context_management": ([],),
+        "conversation": (),
+        "moderation": (),
+        "previous_response_id": (),
+        "prompt": (),
+        "top_logprobs": (0,),
+    }
+    synonyms: ClassVar[dict[str, str]] = dict.fromkeys(
+        ("max_completion_tokens", "max_tokens", "n_predict"), "max_output_tokens"
+    )
+
+    input: str | Annotated[list[Item], conversation.SomeMessages]
+    instructions: str | None = None
+    max_output_tokens: Amount | None = None
+    tools: Annotated[list[ResponsesTool], conversation.SomeTools] | None = None
+    tool_choice: Literal["auto", "none", "required"] | ChosenTool = "auto"
+    parallel_tool_calls: bool = True
+    reasoning: ReasoningOptions | None = None
+    text: TextOptions | None = None
+    truncation: Literal["auto", "disabled"] = "disabled"
+    include: list[str] | None = None
+    metadata: dict[str, str] | None = None
+    chat_template_kwargs: Json | None = None
+
+    def items(self) -> list[Item]:
+        return (
+            [Item(role="user", content=self.input)] if isinstance(self.input, str) else self.input
+        )
+
+    def offered(self) -> dict[str, Offered]:
+        """Codex lists its tools in an item of the input."""
+        in_items = [tool for item in self.items() for tool in item.tools or ()]
+        offered = by_flat_name([*(self.tools or ()), *in_items])
+        if len(offered) > limits.TOOLS:
+            raise ApiError(f"there are more than the limit of {limits.TOOLS}", "tools")
+        return offered
+
+
+def pack_reasoning(text: str) -> str:
+    """Some clients send back only `encrypted_content`. Nothing here is secret from them."""
+    return _PACKED + base64.b64encode(text.encode()).decode()
+
+
+def plan(body: ResponsesBody, model: ServedModel, context_tokens: int) -> Job:
+    if "message.output_text.logprobs" in (body.include or ()):
+        raise unsupported("include", "message.output_text.logprobs")
+    answer = body.text and body.text.format
+    kwargs = conversation.thinking_kwargs(body.reasoning.effort if body.reasoning else None)
+    tools = body.offered()
+    request = ChatRequest(
+        messages=_messages(body),
+        tools=[offered.as_function(name) for name, offered in tools.items()],
+        tool_choice=_tool_choice(body.tool_choice),
+        parallel_tool_calls=body.parallel_tool_calls,
+        template_kwargs=kwargs | (body.chat_template_kwargs or {}),
+        constraint=answer.constraint("text.format") if answer else None,
+        input_constraints={
+            name: constraint
+            for name, offered in tools.items()
+            if (constraint := offered.input_constraint(name))
+        },
+    )
+    try:
+        job = conversation.plan_chat(
+            body, model, context_tokens, request, "input", max_tokens=body.max_output_tokens
+        )
+        job.room_after(job.prompts[0], context_tokens)
+    except TooLongError as error:
+        if body.truncation == "disabled":
+            raise
+        message = f'{error.message} A prompt is never cut: truncation "auto" is not supported.'
+        raise ApiError(message, "truncation", code=error.code) from None
+    return job
+
+
+def _tool_choice(choice: Literal["auto", "none", "required"] | ChosenTool) -> ToolChoice:
+    return choice if isinstance(choice, str) else Named(flat_name(choice.namespace, choice.name))
+
+
+def _messages(body: ResponsesBody) -> list[Json]:
+    messages: list[Json] = []
+    for i, item in enumerate(body.items() if body.input else []):
+        _add_item(messages, item, f"input[{i}]")
+    if not messages:
+        raise ApiError("must not be empty", "input")
+    if body.instructions:
+        messages.insert(0, conversation.text_message("system", body.instructions))
+    return messages
+
+
+def _add_item(messages: list[Json], item: Item, field: str) -> None:
+    match item.type or "message":
+        case "message":
+            if item.role is None or item.content is None:
+                raise ApiError("a message needs a role and content", field)
+            text = flatten(item.content, f"{field}.content")
+            if item.role == "assistant":
+                add_assistant(messages, "content", text)
+            else:
+                messages.append(conversation.text_message(item.role, text))
+        case "reasoning":
+            if text := _reasoning(item, field):
+                add_assistant(messages, "reasoning_content", text)
+        case "function_call" | "custom_tool_call":
+            custom = item.type == "custom_tool_call"
+            arguments = {RAW_INPUT: item.input or ""} if custom else item.arguments or {}
+            name = flat_name(item.namespace, conversation.required(item.name, f"{field}.name"))
+            call = conversation.tool_call(item.call_id or "", name, arguments)
+            add_assistant(messages, "tool_calls", call)
+        case "function_call_output" | "custom_tool_call_output":
+            messages.append(conversation.tool_result(item.call_id, item.output, f"{field}.output"))
+        case other if not other.endswith(_SKIPPED_ENDINGS):
+            raise unsupported(f"{field}.type", f"an item of type {other!r}")
+
+
+def _reasoning(item: Item, field: str) -> str:
+    if item.content:
+        return flatten(item.content, f"{field}.content")
+    if item.encrypted_content and item.encrypted_content.startswith(_PACKED):
+        try:
+            return base64.b64decode(item.encrypted_content.removeprefix(_PACKED)).decode()
+        except ValueError:
+            raise ApiError("is damaged", f"{field}.encrypted_content") from None
+    return flatten(item.summary, f"{field}.summary")

@@ -1,0 +1,1 @@
+"""Running a request, whichever API it came by."""

@@ -1,0 +1,1 @@
+"""What is particular to HTTP: keys, headers, disconnects, and the GET routes."""

@@ -1,0 +1,61 @@
+"""The OpenAPI spec of the routes whose bodies FastAPI never sees."""
+
+from typing import Any
+
+import msgspec
+
+from caravan.server.http.access import OPEN_PATH
+from caravan.server.errors import Json
+from caravan.server.generation.job import GenerationBody
+from caravan.server.service import Endpoint
+
+_ERRORS = {
+    "400": "The request is wrong. The message names the field.",
+    "401": "The server has API keys, and the request has none of them.",
+    "404": "There is no such model.",
+    "413": "The body is too large.",
+    "429": "The queue is full, or the key is over its limit. See Retry-After.",
+    "503": "No replica took the request in time. See Retry-After.",
+}
+
+
+def with_endpoints(spec: Json, endpoints: list[Endpoint[Any]]) -> Json:
+    schemas, components = msgspec.json.schema_components(
+        [endpoint.body for endpoint in endpoints], ref_template="#/components/schemas/{name}"
+    )
+    paths = {e.path: {"post": _operation(e, s)} for e, s in zip(endpoints, schemas, strict=True)}
+    known = spec.get("components", {})
+    return spec | {
+        "paths": paths | spec["paths"],
+        "components": known | {"schemas": known.get("schemas", {}) | components},
+    }
+
+
+def with_keys(spec: Json) -> Json:
+    schemes = {
+        "bearer": {"type": "http", "scheme": "bearer"},
+        "header": {"type": "apiKey", "in": "header", "name": "x-api-key"},
+    }
+    unguarded = {"get": spec["paths"][OPEN_PATH]["get"] | {"security": []}}
+    return spec | {
+        "security": [{name: []} for name in schemes],
+        "paths": spec["paths"] | {OPEN_PATH: unguarded},
+        "components": spec["components"] | {"securitySchemes": schemes},
+    }
+
+
+def _operation(endpoint: Endpoint[Any], schema: Json) -> Json:
+    answer: Json = {"application/json": {}}
+    if issubclass(endpoint.body, GenerationBody) and endpoint.needs_replica:
+        answer["text/event-stream"] = {}
+    errors = {
+        status: {"description": text, "content": {"application/json": {}}}
+        for status, text in _ERRORS.items()
+    }
+    content = {"application/json": {"schema": schema, "example": endpoint.example}}
+    return {
+        "summary": endpoint.summary,
+        "operationId": endpoint.path.strip("/").replace("/", "_"),
+        "requestBody": {"required": True, "content": content},
+        "responses": {"200": {"description": "The answer.", "content": answer}, **errors},
+    }

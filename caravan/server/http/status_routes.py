@@ -1,0 +1,83 @@
+"""The routes that describe the cluster: its models, its health and its replicas."""
+
+import time
+
+from fastapi import APIRouter
+from starlette.responses import Response
+
+from caravan.cluster.status import ClusterStatus, ReplicaStatus
+from caravan.server.errors import Json
+from caravan.server.http.responses import json_response
+from caravan.server.models import Catalog
+from caravan.server.models import ServedModel
+from caravan.cluster.gateway import Gateway
+from caravan.cluster.gateway import RefusedError
+from caravan.cluster.gateway import UnavailableError
+
+
+def status_routes(catalog: Catalog, gateway: Gateway) -> APIRouter:
+    router = APIRouter()
+    created = int(time.time())
+
+    async def describe(models: dict[str, ServedModel]) -> list[Json]:
+        try:
+            status = await gateway.status()
+        except RefusedError:
+            status = ClusterStatus([], {})  # the names are known even while the cluster is not
+        return [_card(name, model, status, created) for name, model in models.items()]
+
+    @router.get("/v1/models", summary="List the models and their aliases")
+    async def models() -> Response:
+        cards = await describe(catalog.by_name)
+        return json_response({"object": "list", "data": cards, "has_more": False})
+
+    @router.get("/v1/models/{name:path}", summary="Describe one model")
+    async def model(name: str) -> Response:
+        if not name:  # the list, with a trailing slash
+            return await models()
+        return json_response((await describe({name: catalog.find(name)}))[0])
+
+    @router.get("/health", summary="200 once every model can serve, and 503 otherwise")
+    async def health() -> Response:
+        status = await gateway.status()
+        ready = {target.model for target in _ready_targets(status)} | _on_demand(status)
+        if any(model.name not in ready for model in catalog.models):
+            raise UnavailableError("A model has no ready replica")
+        return json_response({"status": "ok"})
+
+    @router.get("/cluster", summary="The replicas and the router's queues")
+    async def cluster() -> Response:
+        return json_response(await gateway.status())
+
+    return router
+
+
+def _ready_targets(status: ClusterStatus) -> list[ReplicaStatus]:
+    return [r for r in status.replicas if r.role == "target" and r.state == "ready"]
+
+
+def _on_demand(status: ClusterStatus) -> set[str]:
+    """A probe that failed while such a model sleeps would turn away the request that wakes it."""
+    return {pool.model for pool in status.scaling if pool.role == "target" and not pool.min}
+
+
+def _card(name: str, model: ServedModel, status: ClusterStatus, created: int) -> Json:
+    sizes = [t.ctx_size for t in _ready_targets(status) if t.model == model.name]
+    sizes += [p.ctx_size for p in status.scaling if (p.model, p.role) == (model.name, "target")]
+    context_tokens = max(sizes, default=0) or None
+    return {
+        "id": name,
+        "object": "model",
+        "created": created,
+        "owned_by": "caravan",
+        "root": model.name,
+        "task": model.task,
+        "context_length": context_tokens,
+        "max_model_len": context_tokens,
+        # What Anthropic's clients expect of the same route.
+        "type": "model",
+        "display_name": name,
+        "lifecycle": "active",
+        "max_input_tokens": context_tokens,
+        "created_at": time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(created)),
+    }

@@ -1,0 +1,136 @@
+"""The models as the ingress knows them: names, vocabulary, template and defaults. No weights."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from functools import cache, cached_property
+from pathlib import Path
+from typing import Any, Self
+
+from caravan.llama.model import Model
+from caravan.llama.vocabulary import Vocabulary
+from caravan.cluster.specs import Task
+from caravan.server.errors import ApiError
+from caravan.server.pairs import PairEncoder
+from caravan.chat.model import ChatModel
+from caravan.config.schema import AliasConfig
+from caravan.config.schema import ModelConfig
+from caravan.config.schema import SamplingDefaults
+from caravan.errors import UserError
+from caravan.store.inspect import inspect_model
+
+_GGUF_SAMPLING = {
+    "temperature": "general.sampling.temp",
+    "top_k": "general.sampling.top_k",
+    "top_p": "general.sampling.top_p",
+    "min_p": "general.sampling.min_p",
+    "repeat_penalty": "general.sampling.penalty_repeat",
+}
+_PURPOSES = {"generate": "text generation", "embed": "embeddings", "rerank": "reranking"}
+
+
+@dataclass(frozen=True, kw_only=True)
+class ServedModel:
+    name: str
+    # The model as each alias presents it. Its `name` stays, since the replicas go by that.
+    aliases: "dict[str, ServedModel]" = field(default_factory=dict)
+    task: Task = "generate"
+    vocabulary: Vocabulary
+    expected_context_tokens: int  # until a replica says what it has
+    chat: ChatModel | None = None  # every model that generates has one
+    sampling: dict[str, Any]  # fields of `Sampling`, for requests that leave them out
+    pairs: PairEncoder | None = None  # every reranker has one
+
+    @cached_property
+    def piece(self) -> Callable[..., bytes]:
+        """`Vocabulary.piece` without a native call for each token of each stream."""
+        return cache(self.vocabulary.piece)
+
+    def text_of(self, tokens: list[int]) -> str:
+        pieces = (self.piece(token, special=True) for token in tokens)
+        return b"".join(pieces).decode(errors="replace")
+
+    @classmethod
+    def load(cls, config: ModelConfig, path: Path) -> Self:
+        model = Model(path, vocab_only=True)
+        task = inspect_model(path).task if config.task == "auto" else config.task
+        served = cls(
+            name=config.name,
+            task=task,
+            vocabulary=model.vocabulary,
+            expected_context_tokens=config.ctx_size or model.n_ctx_train,
+            chat=_load_chat(config, model) if task == "generate" else None,
+            sampling=sampling_defaults(config.sampling, model.metadata),
+            pairs=PairEncoder(model.vocabulary, model.metadata) if task == "rerank" else None,
+        )
+        aliases = {alias.name: _as_alias(served, alias, config, model) for alias in config.aliases}
+        return replace(served, aliases=aliases)
+
+
+def sampling_defaults(configured: SamplingDefaults, metadata: dict[str, str]) -> dict[str, Any]:
+    defaults: dict[str, Any] = {}
+    for name, key in _GGUF_SAMPLING.items():
+        try:
+            value = float(metadata.get(key, math.nan))
+            defaults |= SamplingDefaults.model_validate({name: value}).model_dump(exclude_none=True)
+        except ValueError:
+            continue  # absent, or llama.cpp's way to say "off", such as a top_k of -1
+    return defaults | configured.model_dump(exclude_none=True)
+
+
+def _as_alias(
+    served: ServedModel, alias: AliasConfig, config: ModelConfig, model: Model
+) -> ServedModel:
+    chat = served.chat
+    if chat and (alias.chat_template or alias.chat_template_kwargs):
+        own = {
+            "name": alias.name,
+            "chat_template": alias.chat_template or config.chat_template,
+            "chat_template_kwargs": config.chat_template_kwargs | alias.chat_template_kwargs,
+        }
+        chat = _load_chat(config.model_copy(update=own), model)
+    sampling = served.sampling | alias.sampling.model_dump(exclude_none=True)
+    return replace(served, chat=chat, sampling=sampling)
+
+
+def _load_chat(config: ModelConfig, model: Model) -> ChatModel:
+    template, tool_template = model.chat_template(), model.chat_template("tool_use")
+    if config.chat_template:
+        try:
+            template = Path(config.chat_template).expanduser().read_text(encoding="utf-8-sig")
+        except (OSError, UnicodeDecodeError) as error:
+            raise UserError(f"Cannot read chat_template {config.chat_template}: {error}") from None
+        tool_template = None
+    kwargs = config.chat_template_kwargs
+    return ChatModel(model.vocabulary, template, tool_template, kwargs, config.name)
+
+
+class Catalog:
+    """Finds the model that a request means."""
+
+    def __init__(self, models: list[ServedModel]) -> None:
+        self.models = models
+        self.by_name: dict[str, ServedModel] = {}
+        for model in models:
+            self.by_name |= {model.name: model} | model.aliases
+
+    def find(self, name: str, task: Task | None = None) -> ServedModel:
+        model = self.by_name.get(name) or self._implied(name, task)
+        if task and model.task != task:
+            raise ApiError(
+                f"The model {model.name} is for {_PURPOSES[model.task]}, not {_PURPOSES[task]}",
+                "model",
+            )
+        return model
+
+    def _implied(self, name: str, task: Task | None) -> ServedModel:
+        if len(self.models) == 1:
+            return self.models[0]
+        if not name:  # llama-server's clients send none
+            return next((model for model in self.models if model.task == task), self.models[0])
+        raise ApiError(
+            f"The model {name[:200]!r} does not exist. Served here: {', '.join(self.by_name)}",
+            "model",
+            status=404,
+            code="model_not_found",
+        )

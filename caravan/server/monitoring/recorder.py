@@ -1,0 +1,120 @@
+"""Adds up an ingress's requests, and hands the sums to the router while there are any."""
+
+import asyncio
+import contextlib
+import uuid
+from collections import Counter
+from dataclasses import dataclass
+
+from msgspec import msgpack
+
+from caravan.cluster.monitoring.history import PERIOD_S
+from caravan.cluster.monitoring.messages import Activity, Call, Event, EventKind, Snapshot, Wanted
+from caravan.cluster.monitoring.tally import Tally, add_counts
+from caravan.cluster.gateway import Monitored
+from caravan.cluster.gateway import UnavailableError
+from caravan.server.monitoring.record import RequestRecord
+
+REFUSALS = {429: "overloaded", 503: "unavailable"}
+_EVENT_OF: dict[str, EventKind] = {"lost": "failover", "moved": "moved"}
+
+_decode = msgpack.Decoder(Snapshot).decode
+
+
+@dataclass
+class _Counted:
+    placements: int = 0
+    first_token: bool = False
+
+
+class Recorder:
+    def __init__(self, cluster: Monitored, routes: set[str]) -> None:
+        self._cluster = cluster
+        self._routes = routes
+        self._id = uuid.uuid4().hex
+        self._open: dict[RequestRecord, _Counted] = {}
+        self._activity = Activity()
+        self._moves: Counter[tuple[EventKind, str, str]] = Counter()
+        self._number = 0
+        self._unanswered: Activity | None = None
+        self._sending: asyncio.Task[None] | None = None
+
+    def begin(self, record: RequestRecord) -> None:
+        self._open[record] = _Counted()
+        if self._sending is None or self._sending.done():
+            self._sending = asyncio.create_task(self._send_while_busy())
+
+    def end(self, record: RequestRecord) -> None:
+        self._collect(record, self._open.pop(record))
+        route = record.path if record.path in self._routes else "other"
+        add_counts(self._activity.responses, {f"{route} {record.status}": 1})
+        if not record.model:
+            return
+        tally = self._tally(record.model)
+        if refusal := REFUSALS.get(record.error_status):
+            tally.count(f"refused:{refusal}")
+        elif record.finish:
+            tally.count(f"finished:{record.finish}")
+        if record.finish in ("stop", "length") and (phases := record.phases()):
+            tally.observe("e2e_request_latency_seconds", record.ended_s - record.started_s)
+            tally.observe("request_queue_time_seconds", phases.queue_s)
+            tally.observe("request_prefill_time_seconds", phases.prefill_s)
+            tally.observe("request_prompt_tokens", record.prompt_tokens)
+            if record.generates:
+                tally.observe("request_decode_time_seconds", phases.decode_s)
+                tally.observe("request_generation_tokens", record.generated_tokens)
+
+    async def snapshot(self, wanted: Wanted) -> Snapshot:
+        """The whole cluster's, with this ingress's requests up to now. May be unavailable."""
+        return _decode(await self._call(wanted))
+
+    async def flush(self) -> None:
+        self._collect_open()
+        if self._has_news():
+            with contextlib.suppress(UnavailableError):
+                await self._call("nothing")
+
+    async def _send_while_busy(self) -> None:
+        while self._open or self._has_news():
+            await asyncio.sleep(PERIOD_S)
+            await self.flush()
+
+    def _has_news(self) -> bool:
+        return bool(self._unanswered or self._activity.models or self._activity.responses)
+
+    async def _call(self, wanted: Wanted) -> bytes:
+        """An activity is sent until it is answered, and its number keeps it from counting twice."""
+        self._collect_open()
+        if self._unanswered is None and self._has_news():
+            self._activity.events = [Event(*move, count=n) for move, n in self._moves.items()]
+            self._moves.clear()
+            self._unanswered, self._activity = self._activity, Activity()
+            self._number += 1
+        call = Call(self._id, self._number, self._unanswered or Activity(), wanted)
+        answer = await self._cluster.monitor(msgpack.encode(call))
+        if call.number == self._number:
+            self._unanswered = None
+        return answer
+
+    def _tally(self, model: str) -> Tally:
+        return self._activity.models.setdefault(model, Tally())
+
+    def _collect_open(self) -> None:
+        for record, counted in self._open.items():
+            self._collect(record, counted)
+
+    def _collect(self, record: RequestRecord, counted: _Counted) -> None:
+        """What should not wait for the end of a long stream."""
+        for placement in record.placements[counted.placements :]:
+            if kind := _EVENT_OF.get(placement.cause):
+                self._tally(record.model).count(f"failover:{placement.cause}", placement.sequences)
+                self._moves[kind, record.model, placement.previous or ""] += placement.sequences
+        counted.placements = len(record.placements)
+        if not (record.generates and record.first_s):
+            return
+        if not counted.first_token:
+            counted.first_token = True
+            waited_s = record.first_s - record.started_s
+            self._tally(record.model).observe("time_to_first_token_seconds", waited_s)
+        if gaps_s := record.take_gaps_s():
+            self._tally(record.model).observe("inter_token_latency_seconds", *gaps_s)

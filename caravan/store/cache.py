@@ -1,0 +1,253 @@
+"""The model cache.
+
+An entry is built under `partial/` while its source's lock is held, and reaches `models/` by one
+rename. Readers therefore need no lock, and never see half an entry.
+"""
+
+import difflib
+import errno
+import hashlib
+import json
+import os
+import re
+import shutil
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from caravan.errors import UserError
+
+# Raise this when a fix changes what the converter writes: older conversions are then redone.
+CONVERTER_VERSION = 1
+
+_RECORD = "entry.json"
+_ORIGIN = "origin.json"  # beside an unfinished download
+
+
+@dataclass(frozen=True)
+class CachedModel:
+    name: str  # SOURCE:QUANT, or SOURCE while it is unfinished
+    revision: str | None
+    path: Path
+    size_bytes: int
+
+
+def cache_dir() -> Path:
+    if chosen := os.environ.get("CARAVAN_CACHE"):
+        return Path(chosen).expanduser().absolute()
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache").absolute() / "caravan"
+
+
+class Shelf:
+    """The cached quantisations of one repository revision or one folder.
+
+    `stamp` identifies a folder's contents: entries made under another stamp are out of date.
+    """
+
+    def __init__(self, source: str, revision: str | None = None, stamp: str = "") -> None:
+        self._source, self._revision, self._stamp = source, revision, stamp
+        # The hub ignores the case of names; file systems may not.
+        identity = source if os.path.isabs(source) else source.lower()
+        self._key = _folder_name(identity + (f"@{revision}" if revision else ""))
+        self._folder = cache_dir() / "models" / self._key
+        self._partial = cache_dir() / "partial" / self._key
+
+    def find(self, label: str | None) -> Path | None:
+        """The intact entry of that label, or the one that was chosen when asked for so before."""
+        try:
+            alias = self._alias(label)
+            entry = self._folder / alias.stem
+            if not entry.exists():
+                entry = self._folder / alias.read_text()
+            record = json.loads((entry / _RECORD).read_bytes())
+            sizes: dict[str, int] = record["files"]
+            if (
+                record["stamp"] == self._stamp
+                and record["converter"] in (None, CONVERTER_VERSION)
+                and all((entry / file).stat().st_size == size for file, size in sizes.items())
+            ):
+                return entry / min(sizes)
+        except (OSError, ValueError, KeyError):
+            pass
+        return None
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """Hold the right to change this shelf, and explain any failure of the disk meanwhile."""
+        from filelock import FileLock, Timeout
+
+        with _explained_disk_errors():
+            (cache_dir() / "locks").mkdir(parents=True, exist_ok=True)
+            lock = FileLock(cache_dir() / "locks" / f"{self._key}.lock")
+            try:
+                lock.acquire(timeout=0)
+            except Timeout:
+                print(f"Waiting for another process to prepare {self._source}", file=sys.stderr)
+                lock.acquire()
+            try:
+                yield
+            finally:
+                lock.release()
+
+    def downloads(self, label: str, commit: str) -> Path:
+        """A folder that outlives an interrupted run, so that the next one can resume."""
+        parent = self._partial / "downloads" / _folder_name(label)
+        folder = parent / _folder_name(commit)
+        folder.mkdir(parents=True, exist_ok=True)
+        for other in parent.iterdir():
+            if other != folder and other.is_dir():
+                shutil.rmtree(other)
+        (parent / _ORIGIN).write_text(json.dumps([self._source, self._revision]))
+        return folder
+
+    def discard_downloads(self, label: str) -> None:
+        shutil.rmtree(self._partial / "downloads" / _folder_name(label), ignore_errors=True)
+
+    @contextmanager
+    def scratch(self) -> Iterator[Path]:
+        """An empty folder on the cache's file system, cleared of what a killed run left."""
+        shutil.rmtree(self._partial / "scratch", ignore_errors=True)
+        folder = self._partial / "scratch" / os.urandom(8).hex()
+        folder.mkdir(parents=True)
+        try:
+            yield folder
+        finally:
+            shutil.rmtree(self._partial / "scratch", ignore_errors=True)
+
+    def publish(self, label: str, files: list[Path], *, converted: bool) -> Path:
+        """Move finished files into the cache, and return the first."""
+        staged, entry = self._partial / "staged", self._folder / _folder_name(label)
+        shutil.rmtree(staged, ignore_errors=True)
+        staged.mkdir(parents=True)
+        record = {
+            "source": self._source,
+            "label": label,
+            "revision": self._revision,
+            "stamp": self._stamp,
+            "converter": CONVERTER_VERSION if converted else None,
+            "files": {file.name: file.stat().st_size for file in files},
+        }
+        (staged / _RECORD).write_text(json.dumps(record))
+        for file in [staged / _RECORD, *files]:
+            with file.open("rb") as written:
+                os.fsync(written.fileno())
+        for file in files:
+            file.rename(staged / file.name)
+        self._folder.mkdir(parents=True, exist_ok=True)
+        shutil.rmtree(entry, ignore_errors=True)
+        staged.rename(entry)
+        return entry / files[0].name
+
+    def remember(self, asked: str | None, label: str) -> None:
+        """Note which entry answers a request for the default (None), or by another name."""
+        if asked != label:
+            draft = self._folder / "alias.new"
+            draft.write_text(_folder_name(label))
+            draft.replace(self._alias(asked))
+
+    def _alias(self, label: str | None) -> Path:
+        return self._folder / f"{_folder_name(label) if label else 'default'}.alias"
+
+    def remove(self, entry: Path | None) -> None:
+        """Delete one entry, if given, and everything unfinished."""
+        with self.locked():
+            shutil.rmtree(self._partial, ignore_errors=True)
+            if entry is not None:
+                with suppress(FileNotFoundError):
+                    shutil.rmtree(entry)
+            if not any(self._folder.glob(f"*/{_RECORD}")):
+                shutil.rmtree(self._folder, ignore_errors=True)
+
+    def has_unfinished_work(self) -> bool:
+        return any(path.is_file() for path in self._partial.rglob("*"))
+
+
+def list_cached() -> list[CachedModel]:
+    return sorted((model for _, model in _entries()), key=lambda m: (m.name, m.revision or ""))
+
+
+def list_unfinished() -> list[CachedModel]:
+    """Downloads that were interrupted, or are under way."""
+    found = []
+    for path in sorted(cache_dir().glob(f"partial/*/downloads/*/{_ORIGIN}")):
+        with suppress(OSError, ValueError):
+            source, revision = json.loads(path.read_bytes())
+            sizes = (file.stat().st_size for file in path.parent.glob("*/**/*") if file.is_file())
+            found.append(CachedModel(source, revision, path.parent, sum(sizes)))
+    return found
+
+
+def remove_cached(name: str) -> list[CachedModel]:
+    """Delete `SOURCE:QUANT`, or every quantisation of `SOURCE`, with its unfinished downloads."""
+    name = _as_cached(name)
+    removed = []
+    for source, model in list(_entries()):
+        fold = str if os.path.isabs(source) else str.lower
+        label = model.name.removeprefix(source)
+        if fold(name[: len(source)]) == fold(source) and name[len(source) :].upper() in ("", label):
+            Shelf(source, model.revision).remove(model.path.parent)
+            removed.append(model)
+    shelves = [
+        Shelf(name, revision) for revision in {None, *(m.revision for m in list_unfinished())}
+    ]
+    unfinished = [shelf for shelf in shelves if shelf.has_unfinished_work()]
+    for shelf in unfinished:
+        shelf.remove(None)
+    if not (removed or unfinished):
+        close = difflib.get_close_matches(name, [model.name for model in list_cached()], n=1)
+        hint = f"; did you mean {close[0]}?" if close else ""
+        raise UserError(f"{name} is not in the model cache at {cache_dir()}{hint}")
+    return removed
+
+
+def _as_cached(name: str) -> str:
+    """A folder is cached under its real path, however it was named."""
+    for folder in (name, name.rpartition(":")[0]):
+        if folder and os.path.isdir(path := os.path.expanduser(folder)):
+            return os.path.realpath(path) + name[len(folder) :]
+    return name
+
+
+def require_space(folder: Path, needed_bytes: int) -> None:
+    free_bytes = shutil.disk_usage(folder).free
+    if free_bytes < needed_bytes:
+        raise _disk_full(f": {needed_bytes / 1e6:,.0f} MB needed, {free_bytes / 1e6:,.0f} MB free")
+
+
+def _entries() -> Iterator[tuple[str, CachedModel]]:
+    for path in cache_dir().glob(f"models/*/*/{_RECORD}"):
+        try:
+            record = json.loads(path.read_bytes())
+            source, sizes = record["source"], record["files"]
+            name, first = f"{source}:{record['label']}", path.parent / min(sizes)
+            model = CachedModel(name, record["revision"], first, sum(sizes.values()))
+        except (OSError, ValueError, KeyError):
+            continue
+        yield source, model
+
+
+def _folder_name(text: str) -> str:
+    readable = re.sub(r"[^A-Za-z0-9_]+", "-", text)[-60:].strip("-")
+    return f"{readable}-{hashlib.sha256(os.fsencode(text)).hexdigest()[:8]}"
+
+
+def _disk_full(detail: str = "") -> UserError:
+    return UserError(
+        f"not enough disk space for the model cache at {cache_dir()}{detail}; "
+        "free some, or set CARAVAN_CACHE to another folder"
+    )
+
+
+@contextmanager
+def _explained_disk_errors() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if error.errno in (errno.ENOSPC, errno.EDQUOT):
+            raise _disk_full() from None
+        raise UserError(
+            f"cannot write to the model cache at {cache_dir()} ({error.strerror or error}); "
+            "set CARAVAN_CACHE to another folder"
+        ) from None

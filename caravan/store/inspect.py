@@ -1,0 +1,112 @@
+"""What a GGUF model is, read without llama.cpp, so that a bad one is refused before start-up."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from gguf.constants import GGML_QUANT_SIZES, PoolingType
+
+from caravan.llama.errors import LoadError
+from caravan.llama.gguf_file import GgufFile
+from caravan.llama.gguf_file import Tensor
+from caravan.llama.gguf_file import read_gguf
+from caravan.llama.gguf_file import shard_paths
+from caravan.cluster.specs import Task
+from caravan.errors import UserError
+
+_BLOCKS = {int(kind): sizes for kind, sizes in GGML_QUANT_SIZES.items()}
+
+
+@dataclass(frozen=True)
+class ModelInfo:
+    architecture: str
+    context_tokens: int  # As trained; 0 if the file does not say.
+    size_bytes: int  # Of all shards.
+    task: Task
+
+
+def inspect_model(path: Path) -> ModelInfo:
+    """Describe a model. Raises UserError if any of its files is missing, cut short or not GGUF."""
+    headers = _read_shards(path)
+    metadata = headers[0].metadata
+    architecture = metadata.get("general.architecture")
+    tensor_names = frozenset[str]().union(*(header.tensors for header in headers))
+    if architecture == "clip":
+        raise UserError(f"{path} is a multimodal projector; name the language model's file instead")
+    if metadata.get("general.type") == "adapter":
+        raise UserError(f"{path} is an adapter; merge it into its base model first")
+    if not isinstance(architecture, str) or not tensor_names:
+        raise UserError(f"{path} is a GGUF file but holds no model weights")
+
+    pooling = metadata.get(f"{architecture}.pooling_type", PoolingType.NONE)
+    task: Task = "generate"
+    if pooling == PoolingType.RANK or tensor_names & {"cls.weight", "cls.output.weight"}:
+        task = "rerank"
+    elif pooling != PoolingType.NONE or metadata.get(f"{architecture}.attention.causal") is False:
+        task = "embed"
+    return ModelInfo(
+        architecture=architecture,
+        context_tokens=metadata.get(f"{architecture}.context_length", 0),
+        size_bytes=sum(header.size_bytes for header in headers),
+        task=task,
+    )
+
+
+def check_draft(target: Path, draft: Path) -> None:
+    """Raise UserError unless a token id means the same text to both models."""
+    ours, theirs = (_read_whole(shard_paths(path)[0]).metadata for path in (target, draft))
+    tokens, drafted = (_unpadded(m.get("tokenizer.ggml.tokens", [])) for m in (ours, theirs))
+    kind, draft_kind = (m.get("tokenizer.ggml.model") for m in (ours, theirs))
+    if len(tokens) != len(drafted):
+        difference = f"{len(drafted):,} tokens against {len(tokens):,}"
+    elif kind != draft_kind:
+        difference = f"a {draft_kind} tokenizer against {kind}"
+    elif tokens != drafted:
+        token = next(i for i, text in enumerate(tokens) if text != drafted[i])
+        texts = [side[token].decode(errors="replace") for side in (drafted, tokens)]
+        difference = f"token {token} is {texts[0]!r} against {texts[1]!r}"
+    else:
+        return
+    raise UserError(
+        f"the draft {draft.name} has another vocabulary than {target.name} ({difference}); "
+        "choose a draft of the same model family"
+    )
+
+
+def _unpadded(tokens: list[bytes]) -> list[bytes]:
+    """Sizes of one family are padded to different lengths, with tokens that no text has."""
+    length = len(tokens)
+    while length and tokens[length - 1] == b"[PAD%d]" % (length - 1):
+        length -= 1
+    return tokens[:length]
+
+
+def _read_whole(path: Path) -> GgufFile:
+    """One file's header, if the file is long enough to hold all of its tensors."""
+    try:
+        header = read_gguf(path)
+    except LoadError as error:
+        raise UserError(str(error)) from None
+    needed_bytes = max(map(_end_of, header.tensors.values()), default=0)
+    if header.size_bytes < needed_bytes:
+        raise UserError(
+            f"{path} is truncated: it has {header.size_bytes:,} of {needed_bytes:,} bytes; "
+            "download it again"
+        )
+    return header
+
+
+def _end_of(tensor: Tensor) -> int:
+    # A type newer than the gguf package is left for llama.cpp to measure.
+    block_values, block_bytes = _BLOCKS.get(tensor.kind, (1, 0))
+    return tensor.offset + tensor.values // block_values * block_bytes
+
+
+def _read_shards(path: Path) -> list[GgufFile]:
+    headers = [_read_whole(shard) for shard in shard_paths(path)]
+    count = headers[0].metadata.get("split.count") or len(headers)
+    if count != len(headers):
+        raise UserError(
+            f"{path} is one of {count} shards, which must keep names like "
+            f"NAME-00001-of-{count:05d}.gguf"
+        )
+    return headers

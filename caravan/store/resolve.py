@@ -1,0 +1,115 @@
+"""Turns what the user names into the path of a GGUF file.
+
+Everything beyond the standard library is imported where it is needed: a cached model resolves
+without it.
+"""
+
+import hashlib
+import os
+import re
+from pathlib import Path
+
+from caravan.llama.gguf_file import shard_paths
+from caravan.errors import UserError
+from caravan.store.cache import Shelf
+from caravan.store.gguf_names import canonical_quant
+from caravan.store.gguf_names import choose_model
+from caravan.store.gguf_names import models_by_label
+
+_REPOSITORY = re.compile(r"[A-Za-z0-9][\w.-]*/\w[\w.-]*", re.ASCII)
+_SOURCE_SUFFIXES = (".safetensors", ".json", ".jinja", ".model")
+
+
+def resolve_model(source: str, *, offline: bool = False, revision: str | None = None) -> Path:
+    """The GGUF file (its first shard) for a file, a `folder[:QUANT]` or an `org/repo[:QUANT]`.
+
+    Downloads and converts as needed, unless the cache has the result. Raises UserError.
+    """
+    source = source.strip()
+    if not source or re.search(r"[\0\r\n]", source):
+        raise UserError(f"{source!r} does not name a model")
+    name, quant = source, None
+    if ":" in source and not os.path.exists(os.path.expanduser(source)):
+        name, _, quant = source.rpartition(":")
+    path = Path(os.path.abspath(os.path.expanduser(name)))
+
+    if name and os.path.exists(path):
+        if revision:
+            raise UserError(f"a revision applies to a Hugging Face repository, not to {path}")
+        if path.is_dir():
+            return _from_folder(path, quant or None)
+        if quant:
+            raise UserError(f"{path} is a file: `:{quant}` applies to a folder or a repository")
+        return _from_file(path)
+    # Repositories named like `org/Model.GGUF` exist, but a mistyped path is far more common.
+    if _REPOSITORY.fullmatch(name) and not name.endswith(".gguf"):
+        offline |= os.environ.get("HF_HUB_OFFLINE", "").upper() in ("1", "ON", "YES", "TRUE")
+        return _from_hub(name, quant or None, revision, offline)
+    raise UserError(
+        f"model not found: {source} (expected a GGUF file, a folder of safetensors "
+        "or a Hugging Face org/repo[:QUANT])"
+    )
+
+
+def _from_file(path: Path) -> Path:
+    from caravan.store.inspect import inspect_model
+
+    if path.suffix == ".safetensors":
+        raise UserError(f"{path} is only part of a model; name its folder instead")
+    if not path.is_file():
+        raise UserError(f"{path} is not a GGUF file")
+    inspect_model(path)
+    return shard_paths(path)[0]
+
+
+def _from_folder(folder: Path, quant: str | None) -> Path:
+    files = [file for file in [*folder.glob("*"), *folder.glob("*/*")] if os.path.isfile(file)]
+    names = [file.relative_to(folder).as_posix() for file in files]
+    if not _has_safetensors(names):
+        if models := models_by_label(names):
+            return _from_file(folder / models[choose_model(models, quant, str(folder))])
+        raise _no_weights(str(folder))
+
+    stamp, real = hashlib.sha256(), folder.resolve()  # the same by whichever link it is named
+    for file in sorted(real / name for name in names):
+        if file.suffix in _SOURCE_SUFFIXES:
+            status = file.stat()
+            stamp.update(os.fsencode(f"{file} {status.st_size} {status.st_mtime_ns}\n"))
+    shelf = Shelf(str(real), stamp=stamp.hexdigest())
+    if cached := shelf.find(quant and canonical_quant(quant)):
+        return cached
+
+    from caravan.store.prepare import convert_folder
+
+    with shelf.locked():
+        return convert_folder(shelf, folder, quant)
+
+
+def _from_hub(name: str, quant: str | None, revision: str | None, offline: bool) -> Path:
+    shelf = Shelf(name, revision)
+    if cached := shelf.find(quant and canonical_quant(quant)):
+        return cached
+    if offline:
+        wanted = f"{name}:{quant}" if quant else name
+        raise UserError(f"{wanted} is not in the model cache, and downloads are off (offline)")
+
+    from caravan.store.hub import Repository
+    from caravan.store.prepare import convert_repository
+    from caravan.store.prepare import download_gguf
+
+    repository = Repository(name, revision)
+    if models := models_by_label(repository.files):
+        with shelf.locked():
+            return download_gguf(shelf, repository, models, quant)
+    if not _has_safetensors(repository.files):
+        raise _no_weights(name)
+    with shelf.locked():
+        return convert_repository(shelf, repository, quant)
+
+
+def _has_safetensors(names: list[str]) -> bool:
+    return any(name.endswith(".safetensors") and "/" not in name for name in names)
+
+
+def _no_weights(source: str) -> UserError:
+    return UserError(f"{source} has neither GGUF nor safetensors weights")

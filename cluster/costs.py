@@ -1,0 +1,177 @@
+"""How long a decode takes, learned while running.
+
+Step time is linear in a batch's features, and a Kalman filter tracks the coefficients. Its doubt
+about shapes that it has not seen lately is what makes the gamma controller try them.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from caravan.cluster.arrays import Floats
+from caravan.cluster.backend import Backend
+from caravan.cluster.batch import BatchEntry
+from caravan.cluster.batch import BatchKind
+
+DEFAULT_INTER_TOKEN_MS = 100.0  # what a step aims to stay within
+
+# Time is not quite a line in batch size: a few tokens hide behind the reading of the weights, and
+# every kernel has sizes that suit it. So each of these sizes has a correction of its own, and the
+# sizes between them interpolate.
+_KNOT_TOKENS = np.array([1, 2, 3, 4, 5, 6, 7, 8, 12, 16, 24, 32, 64])
+_PREFILL_TOKENS = 256
+_SKETCH_TRIALS = 8
+_JITTER = 0.06  # of one step's time
+_DRIFT = 0.02  # of the whole machine's speed, each step
+_WANDER = 0.006  # of a coefficient's prior spread, each step
+
+
+class Shape(NamedTuple):
+    """What a decode's time depends on. Fields may be arrays, for many candidates at once."""
+
+    tokens: ArrayLike
+    outputs: ArrayLike
+    cells: ArrayLike = 0  # cached cells of the batch's sequences
+    pairs: ArrayLike = 0  # (token, cell) pairs attended
+    masked: ArrayLike = 0  # pairs that are only masked, as in a batch of unequal runs
+
+
+def shape_of(entries: Sequence[BatchEntry]) -> Shape:
+    tokens = outputs = cells = pairs = longest = 0
+    for entry in entries:
+        run = entry.n_tokens
+        if run > longest:
+            longest = run
+        tokens += run
+        outputs += entry.n_outputs
+        cells += entry.cached_len
+        pairs += run * (entry.cached_len + run // 2)
+    ragged = tokens != len(entries) * longest
+    return Shape(tokens, outputs, cells, pairs, max(0, tokens * cells - pairs) if ragged else 0)
+
+
+# Prior (mean, spread) of each coefficient, in units of a one-token step.
+_SLOPES = [
+    (0.85, 1.0),  # a decode
+    (0.15, 0.2),  # a token
+    (0.0, 0.02),  # an output row
+    (0.0, 2e-4),  # a cell
+    (1e-4, 2e-4),  # a pair
+    (0.0, 1e-5),  # a masked pair, which only some kernels skip
+]
+_CORRECTIONS = [(0.0, 0.25)] * (len(_KNOT_TOKENS) - 1)  # from the last knot on, there is none
+_PRIOR_MEAN, _PRIOR_SPREAD = np.array(_SLOPES + _CORRECTIONS).T
+# For each batch size up to the last knot, the weight of each correction.
+_INTERPOLATION = np.transpose(
+    [
+        np.interp(np.arange(_KNOT_TOKENS[-1] + 1), _KNOT_TOKENS, at_knots)
+        for at_knots in np.eye(len(_KNOT_TOKENS))[:-1]
+    ]
+)
+
+
+def _features(shape: Shape) -> Floats:
+    tokens = np.atleast_1d(shape.tokens)
+    rows = np.empty((len(tokens), len(_PRIOR_MEAN)))
+    for column, values in enumerate((1.0, *shape)):
+        rows[:, column] = values
+    rows[:, len(_SLOPES) :] = _INTERPOLATION[np.minimum(tokens, _KNOT_TOKENS[-1])]
+    return rows
+
+
+class CostCurve:
+    def __init__(self) -> None:
+        self.observations = 0
+        self._sketch_trials = self._sketch_tokens = 0
+        self._last: Floats = _features(Shape(1, 1))[0]
+        self._start(10.0)
+
+    def predict_ms(self, shape: Shape, optimism: float = 0.0) -> Floats:
+        """Expected times, less `optimism` standard deviations.
+
+        The doubt is about a shape's ratio to the last one seen, so trying the shape removes it.
+        """
+        rows = _features(shape)
+        expected: Floats = np.maximum(rows @ self._mean, 1e-3)
+        if optimism:
+            apart = rows - np.outer(expected / max(self._last @ self._mean, 1e-3), self._last)
+            doubt = np.sqrt(np.abs(((apart @ self._covariance) * apart).sum(axis=1)))
+            expected = np.maximum(expected - optimism * doubt, expected / 2)
+        return expected
+
+    def step_ms(self, cached: int = 0) -> float:
+        """For one token of a sequence that has `cached` before it."""
+        return float(self.predict_ms(Shape(1, 1, cached, cached))[0])
+
+    def prefill_token_ms(self, cached: int = 0) -> float:
+        decode, token, _, cell, pair, _ = self._mean[: len(_SLOPES)].tolist()
+        shared = (decode + cell * cached) / _PREFILL_TOKENS
+        return max(1e-4, float(shared + token + pair * (cached + _PREFILL_TOKENS // 2)))
+
+    def observe(self, shape: Shape, elapsed_ms: float) -> None:
+        row = self._last = _features(shape)[0]
+        elapsed_ms = max(elapsed_ms, 1e-3)
+        if not self.observations or self._refutes_sketch(shape, elapsed_ms):
+            self._sketch_trials = 0
+            self._start(elapsed_ms / float(row @ _PRIOR_MEAN))
+        self.observations += 1
+        expected_ms = max(float(row @ self._mean), 1e-3)
+        surprise_ms = elapsed_ms - expected_ms
+
+        drift = _DRIFT
+        if surprise_ms < -3 * np.sqrt(row @ self._covariance @ row + (_JITTER * expected_ms) ** 2):
+            drift = -surprise_ms / expected_ms  # nothing is quick by accident
+        # No term exceeds the whole. The priors are a CPU's, and a GPU's attention is far cheaper:
+        # doubt that grew by their measure would have every large batch try something new.
+        np.minimum(self._spread, elapsed_ms / np.maximum(row, 1e-9), out=self._spread)
+        self._covariance += np.outer(self._mean, self._mean * drift**2)
+        self._covariance += np.diag((_WANDER * self._spread) ** 2)
+        # A slow step may be another process's doing, so the slower it is, the less it counts.
+        noise = (_JITTER * min(elapsed_ms, expected_ms)) ** 2 + (0.5 * max(surprise_ms, 0.0)) ** 2
+        shared = self._covariance @ row
+        gain = shared / (row @ shared + noise)
+        self._mean += gain * surprise_ms
+        self._covariance -= np.outer(gain, gain) * (row @ shared + noise)
+        np.maximum(self._mean[: len(_SLOPES)], 0.0, out=self._mean[: len(_SLOPES)])
+
+    def sketch(self, times_ms: dict[int, float]) -> None:
+        """Begin from times by batch size, of which any may be several times too long.
+
+        They are taken while the rest of a cluster starts on the same cores. So each is cut to
+        what the others allow, and none of them removes any doubt.
+        """
+        times_ms = times_ms | {1: min(times_ms.values())}
+        for size in sorted(times_ms):
+            in_parts = (ms * size / other for other, ms in times_ms.items() if other <= size)
+            times_ms[size] = min(in_parts)
+            self.observe(Shape(size, size), times_ms[size])
+        self._covariance += np.diag(self._spread**2)
+        self._sketch_trials, self._sketch_tokens = _SKETCH_TRIALS, max(times_ms)
+
+    def _refutes_sketch(self, shape: Shape, elapsed_ms: float) -> bool:
+        """Whether an early step is so much quicker than the sketch that the priors are better."""
+        if not self._sketch_trials or np.max(shape.tokens) > self._sketch_tokens:
+            return False
+        self._sketch_trials -= 1
+        return bool(2 * elapsed_ms < self.predict_ms(shape)[0])
+
+    def _start(self, step_ms: float) -> None:
+        self._mean = _PRIOR_MEAN * step_ms
+        self._spread = _PRIOR_SPREAD * step_ms
+        self._covariance = np.diag(self._spread**2)
+
+
+def warm_up(backend: Backend, costs: CostCurve, clock_ms: Callable[[], float]) -> None:
+    """Page the weights in and take first measurements, on a cache that is still empty."""
+    limits = backend.limits
+    times_ms: dict[int, float] = {}
+    for turn, wanted in enumerate((1, 1, 4, 3, 2, 1, 16)):  # the first is not counted
+        size = min(wanted, limits.batch_tokens, limits.ctx_size, limits.output_rows)
+        started_ms = clock_ms()
+        backend.decode([BatchEntry(0, BatchKind.PREFILL_CHUNK, [0] * size, 0, size)])
+        if turn:
+            times_ms[size] = min(clock_ms() - started_ms, times_ms.get(size, np.inf))
+        backend.truncate(0, 0)
+    costs.sketch(times_ms)

@@ -1,0 +1,79 @@
+"""A target of an embedding or reranking model: whole inputs, batched across requests."""
+
+from collections.abc import Callable
+from typing import Protocol
+
+from msgspec.structs import asdict, replace
+
+from caravan.cluster.arrays import Logits
+from caravan.cluster.engine.engine import refusal
+from caravan.cluster.messages import Progress, Sequence
+from caravan.cluster.routing.messages import Report
+from caravan.cluster.backend import Limits
+from caravan.cluster.sequence import PRIORITY_STEP_MS
+from caravan.cluster.status import ReplicaStatus, Totals
+
+# An encoder attends over its whole batch, masked, so a large one costs more for each token.
+_BATCH_TOKENS = 512
+
+
+class Encoder(Protocol):
+    @property
+    def limits(self) -> Limits: ...
+
+    def embed(self, inputs: list[list[int]]) -> list[Logits]: ...
+
+
+class EmbeddingEngine:
+    def __init__(
+        self,
+        encoder: Encoder,
+        emit: Callable[[list[Progress]], None],
+        clock_ms: Callable[[], float],
+    ) -> None:
+        self.limits = encoder.limits
+        self._encoder = encoder
+        self._emit = emit
+        self._clock_ms = clock_ms
+        self._token_ms = 0.1
+        self.totals = Totals()
+        self.sequences: dict[str, tuple[float, Sequence]] = {}
+
+    def add(self, request: Sequence) -> None:
+        if cause := refusal(request, self.limits):
+            self._emit([Progress(request.id, request.attempt, finish="error", error=cause)])
+        else:
+            rank = self._clock_ms() + request.shared_priority * PRIORITY_STEP_MS
+            self.sequences[request.id] = rank, request
+
+    def cancel(self, sequence_id: str) -> None:
+        self.sequences.pop(sequence_id, None)
+
+    def step(self) -> None:
+        batch: list[Sequence] = []
+        tokens, budget = 0, min(_BATCH_TOKENS, self.limits.ctx_size)
+        for _, request in sorted(self.sequences.values(), key=lambda ranked: ranked[0]):
+            full = len(batch) == self.limits.parallel or tokens + len(request.prompt) > budget
+            if batch and (full or request.alone or batch[0].alone):
+                break
+            batch.append(request)
+            tokens += len(request.prompt)
+        started_ms = self._clock_ms()
+        vectors = self._encoder.embed([request.prompt for request in batch])
+        self._token_ms += 0.2 * ((self._clock_ms() - started_ms) / tokens - self._token_ms)
+        self.totals.steps += 1
+        self.totals.served += len(batch)
+        self.totals.prompt_tokens += tokens
+        for request in batch:
+            self.cancel(request.id)
+        self._emit(
+            [
+                Progress(r.id, r.attempt, finish="stop", embedding=v.tobytes(), cached_tokens=0)
+                for r, v in zip(batch, vectors, strict=True)
+            ]
+        )
+
+    def report(self, identity: ReplicaStatus, snapshot: bool = False) -> Report:
+        status = replace(identity, **asdict(self.totals), waiting=len(self.sequences))
+        owed = sum(len(request.prompt) for _, request in self.sequences.values())
+        return Report(status, snapshot=snapshot, owed_tokens=owed, token_ms=self._token_ms)

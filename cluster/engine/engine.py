@@ -1,0 +1,219 @@
+"""A target's step: schedule, draft, plan, decode, verify, commit."""
+
+from collections.abc import Callable
+from typing import Literal, cast
+
+from msgspec.structs import asdict, replace
+
+from caravan.cluster.arrays import Logits
+from caravan.cluster.messages import Origin, Progress, Sequence
+from caravan.cluster.routing.messages import Report
+from caravan.cluster.sampling.logprobs import logprob
+from caravan.cluster.backend import Backend
+from caravan.cluster.backend import Grammar
+from caravan.cluster.backend import Limits
+from caravan.cluster.batch import BatchKind
+from caravan.cluster.engine.builder import BatchBuilder
+from caravan.cluster.engine.builder import Work
+from caravan.cluster.engine.builder import checkpoint_at
+from caravan.cluster.kv.cache import KvCache
+from caravan.cluster.costs import CostCurve
+from caravan.cluster.costs import shape_of
+from caravan.cluster.kv.ram_tier import Saved
+from caravan.cluster.sequence import Live
+from caravan.cluster.engine.scheduler import Scheduler
+from caravan.cluster.speculation.speculator import Speculator
+from caravan.cluster.engine.verifier import NO_DRAFT
+from caravan.cluster.engine.verifier import NOTHING_KEPT
+from caravan.cluster.engine.verifier import Draft
+from caravan.cluster.engine.verifier import Verdict
+from caravan.cluster.engine.verifier import take_forced
+from caravan.cluster.engine.verifier import verify
+from caravan.cluster.status import ReplicaStatus, Totals
+
+_GUESSED = frozenset({Origin.DRAFT, Origin.LOOKUP})
+
+
+def refusal(request: Sequence, limits: Limits) -> str | None:
+    """Why no decode may see this sequence, if so. The ingress has said it better already."""
+    length = len(request.prompt) + len(request.output)
+    if not request.prompt:
+        return "the prompt is empty"
+    if length > limits.ctx_size:
+        return f"{length} tokens do not fit in a context of {limits.ctx_size}"
+    ids = [*request.prompt, *request.output, *request.prediction, *request.sampling.logit_bias]
+    if min(ids) < 0 or max(ids) >= limits.vocabulary_size:
+        return f"a token id is outside the vocabulary of {limits.vocabulary_size}"
+    return None
+
+
+class Engine:
+    """Everything that a target does, apart from threads and calls. `emit` must not block."""
+
+    def __init__(
+        self,
+        backend: Backend,
+        emit: Callable[[list[Progress]], None],
+        clock_ms: Callable[[], float],
+        *,
+        speculation: Literal["auto", "off"] | int = "auto",
+        inter_token_ms: float | None = None,
+        ram_bytes: int = 0,
+    ) -> None:
+        self.limits = limits = backend.limits
+        self._backend = backend
+        self._emit = emit
+        self._clock_ms = clock_ms
+        self.costs = CostCurve()
+        self.cache = KvCache(backend, self.costs, ram_bytes, clock_ms)
+        self.scheduler = Scheduler(self.cache, limits)
+        self._builder = BatchBuilder(limits, self.costs, inter_token_ms)
+        self.speculator: Speculator | None = None
+        if speculation not in ("off", 0) and limits.rewindable:
+            gamma = speculation if isinstance(speculation, int) else None
+            self.speculator = Speculator(limits, self.costs, gamma, inter_token_ms, clock_ms)
+        self.totals = Totals()
+        self.sequences: dict[str, Live] = {}
+        self._announced: dict[str, list[int]] = {}
+
+    def add(
+        self, request: Sequence, grammar: Grammar | None = None, offered: Saved | None = None
+    ) -> None:
+        self.cancel(request.id)
+        if cause := refusal(request, self.limits):
+            self._emit([Progress(request.id, request.attempt, finish="error", error=cause)])
+            return
+        sequence = Live(request, self.limits, self._clock_ms(), grammar, offered)
+        self.sequences[request.id] = sequence
+        self.scheduler.add(sequence)
+        # The router should send this prefix here from now on, not only once it is computed.
+        self._announced[request.id] = sequence.hashes.copy()
+        self.cache.catalogue.add(sequence.hashes)
+        try:
+            take_forced(sequence, self.limits.end_tokens)
+        except ValueError as error:
+            sequence.fail(str(error))
+        if sequence.finish:
+            self._publish([sequence])
+
+    def cancel(self, sequence_id: str) -> None:
+        if sequence := self.sequences.pop(sequence_id, None):
+            self.totals.served += sequence.generating or sequence.finish in ("stop", "length")
+            self.scheduler.remove(sequence)
+            self.cache.catalogue.remove(self._announced.pop(sequence_id))
+            if self.speculator:
+                self.speculator.forget(sequence)
+
+    def report(self, identity: ReplicaStatus, snapshot: bool = False) -> Report:
+        running, waiting = self.scheduler.running, self.scheduler.waiting
+        added, removed = self.cache.catalogue.changes(snapshot)
+        status = replace(
+            identity,
+            **asdict(self.totals),
+            **self.cache.usage(),
+            running=len(running),
+            waiting=len(waiting),
+            preemptions=self.scheduler.preemptions,
+        )
+        owed = sum(s.pending - (s.fork_at if s.leader else 0) for s in waiting)
+        return Report(
+            status,
+            snapshot=snapshot,
+            added=added,
+            removed=removed,
+            owed_tokens=owed + sum(sequence.pending - 1 for sequence in running),
+            step_ms=self.costs.step_ms(),
+            token_ms=self.costs.prefill_token_ms(),
+            bytes_per_cell=self.limits.bytes_per_cell,
+            fingerprint=self.limits.fingerprint,
+        )
+
+    def step(self) -> None:
+        self.scheduler.schedule(self._clock_ms())
+        stepping, prefilling = self._builder.split(self.scheduler.running)
+        started_ms, made = self._clock_ms(), self.totals.generated_tokens
+        drafts = self._propose(stepping, prompts_wait=bool(prefilling))
+        for batch in self._builder.plan(stepping, drafts, prefilling):
+            self._commit(batch, self._execute(batch))
+        if self.speculator and stepping and not prefilling:
+            elapsed_ms = self._clock_ms() - started_ms
+            self.totals.decode_ms += elapsed_ms
+            self.totals.plain_decode_ms += self.speculator.observe(
+                self.totals.generated_tokens - made, elapsed_ms
+            )
+
+    def _propose(self, stepping: list[Live], prompts_wait: bool) -> list[Draft]:
+        if not self.speculator or not stepping:
+            return [NO_DRAFT] * len(stepping)
+        budget_tokens = min(
+            self.scheduler.spare_cells,
+            self.limits.output_rows - len(stepping),
+            self.limits.batch_tokens - sum(sequence.pending for sequence in stepping),
+        )
+        drafts = self.speculator.propose(stepping, budget_tokens, prompts_wait)
+        gamma = sum(len(draft.tokens) for draft in drafts) / len(drafts)
+        self.totals.gamma += 0.1 * (gamma - self.totals.gamma)
+        return drafts
+
+    def _execute(self, batch: list[Work]) -> Logits:
+        entries = [work.entry for work in batch]
+        shape = shape_of(entries)
+        self.cache.make_room(cast(int, shape.tokens))
+        started_ms = self._clock_ms()
+        logits = self._backend.decode(entries)
+        self.costs.observe(shape, self._clock_ms() - started_ms)
+        self.totals.steps += 1
+        return logits
+
+    def _commit(self, batch: list[Work], logits: Logits) -> None:
+        advanced, row = [], 0
+        for sequence, entry, draft in batch:
+            rows = logits[row : (row := row + entry.n_outputs)]
+            known = len(entry.input_tokens) - len(draft.tokens)
+            verdict = NOTHING_KEPT
+            if entry.kind is BatchKind.PREFILL_CHUNK and sequence.scoring_prompt:
+                rows = _score_prompt(sequence, rows)
+            if known == sequence.pending:
+                verdict = self._extend(sequence, rows, draft)
+                advanced.append(sequence)
+            assert sequence.slot is not None
+            self.cache.record(sequence.slot, entry, known + verdict.accepted, verdict.branch)
+            if not self.limits.rewindable and sequence.cached == checkpoint_at(sequence):
+                self.cache.checkpoint(sequence.slot)
+        if advanced:
+            self._publish(advanced)
+
+    def _extend(self, sequence: Live, rows: Logits, draft: Draft) -> Verdict:
+        sequence.generating = True
+        if sequence.room <= 0:
+            sequence.finish = "length"
+        try:
+            return verify(sequence, rows, draft, self.limits.end_tokens)
+        except ValueError as error:
+            sequence.fail(str(error))
+            return NOTHING_KEPT
+
+    def _publish(self, sequences: list[Live]) -> None:
+        events = [sequence.take_progress() for sequence in sequences]
+        self._emit(events)
+        totals = self.totals
+        for sequence, event in zip(sequences, events, strict=True):
+            if event.cached_tokens is not None:
+                totals.prompt_tokens += sequence.prompt_tokens
+                totals.cached_tokens += event.cached_tokens
+            totals.generated_tokens += len(event.tokens)
+            for origin in event.origins:
+                totals.accepted_prediction_tokens += origin in _GUESSED
+            totals.rejected_prediction_tokens += event.rejected_tokens
+            if event.finish:
+                self.cancel(event.id)
+
+
+def _score_prompt(sequence: Live, rows: Logits) -> Logits:
+    """Take the logprobs of the prompt tokens that these rows predict, and return the last row."""
+    following = sequence.tokens[sequence.cached + 1 : sequence.cached + 1 + len(rows)]
+    alternatives = sequence.request.logprobs or 0
+    sequence.prompt_logprobs[sequence.cached :] = [
+        logprob(row, token, alternatives) for row, token in zip(rows, following, strict=False)
+    ]
+    return rows[-1:]

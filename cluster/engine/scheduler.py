@@ -1,0 +1,90 @@
+"""Who runs: admission in order of rank, and preemption of the newest when cells run out."""
+
+from bisect import insort
+
+from caravan.cluster.backend import Limits
+from caravan.cluster.kv.cache import KvCache
+from caravan.cluster.kv.prefixes import reusable
+from caravan.cluster.sequence import Live
+
+# Cells kept free for each running sequence to grow into, or a newcomer would be preempted at once.
+_HEADROOM_CELLS = 32
+# A shorter common prefix is quicker to compute twice than to wait a step for.
+_WORTH_WAITING_TOKENS = 16
+
+
+def _rank(sequence: Live) -> float:
+    return sequence.rank
+
+
+class Scheduler:
+    """After `schedule`, the pending tokens of all running sequences fit in the cache."""
+
+    def __init__(self, cache: KvCache, limits: Limits) -> None:
+        self._cache = cache
+        self._limits = limits
+        self.waiting: list[Live] = []  # both in order of rank
+        self.running: list[Live] = []
+        self.preemptions = 0
+
+    @property
+    def spare_cells(self) -> int:
+        return self._cache.available_cells - sum(sequence.pending for sequence in self.running)
+
+    def add(self, sequence: Live) -> None:
+        insort(self.waiting, sequence, key=_rank)
+
+    def remove(self, sequence: Live) -> None:
+        """Its cells stay cached, for a later request or for its own return."""
+        if sequence.slot is None:
+            self.waiting.remove(sequence)
+            return
+        self.running.remove(sequence)
+        self._cache.release(sequence.slot)
+        sequence.slot, sequence.generating = None, False
+
+    def schedule(self, now_ms: float) -> None:
+        while self.spare_cells < 0:
+            newest = self.running[-1]
+            self.remove(newest)
+            newest.rehash()
+            self.add(newest)
+            self.preemptions += 1
+        if self.waiting:
+            self._admit(now_ms)
+
+    def _admit(self, now_ms: float) -> None:
+        """Stop at the first that does not fit: those behind it would starve it."""
+        seats = self._limits.parallel - len(self.running)
+        for sequence in self.waiting[:seats]:
+            if self.running and (sequence.alone or self.running[0].alone):
+                return
+            leader = sequence.leader
+            if leader and leader.slot and leader.cached < sequence.fork_at:
+                continue
+            match = self._cache.match(sequence, sequence.reusable_tokens, sequence.offered)
+            if self._follow(sequence, match.n_tokens):
+                continue
+            needed = len(sequence.tokens) - self._cache.already_pinned(match)
+            headroom = sum(min(s.room, _HEADROOM_CELLS) for s in (*self.running, sequence))
+            if self.running and needed + headroom > self.spare_cells:
+                return
+            self.waiting.remove(sequence)
+            sequence.slot = self._cache.acquire(sequence.salt, match)
+            sequence.offered = None
+            if sequence.cached_tokens is None:
+                sequence.cached_tokens = min(sequence.cached, sequence.prompt_tokens)
+                sequence.queue_ms = now_ms - sequence.arrived_ms
+            insort(self.running, sequence, key=_rank)
+
+    def _follow(self, sequence: Live, n_cached: int) -> bool:
+        """Have the sequence wait for a running one that is about to compute its prefix."""
+        sequence.leader = None
+        limit = sequence.reusable_tokens
+        if not self._limits.rewindable or n_cached == limit:
+            return False
+        enough = min(limit, n_cached + _WORTH_WAITING_TOKENS)
+        for other in self.running:
+            if not other.generating and (common := reusable(other, sequence, limit)) >= enough:
+                sequence.leader, sequence.fork_at, enough = other, common, common + 1
+        return sequence.leader is not None

@@ -1,0 +1,1 @@
+"""What a KV cache holds, how prefixes are shared, and what is evicted."""

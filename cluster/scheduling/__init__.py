@@ -1,1 +1,0 @@
-"""What a target decodes next, and what its KV cache holds."""

@@ -1,0 +1,105 @@
+"""A sequence while a target has it."""
+
+import math
+
+from msgspec.structs import replace
+
+from caravan.cluster.messages import FinishReason, Logprob, Origin, Progress, Sequence
+from caravan.cluster.backend import Grammar
+from caravan.cluster.backend import Limits
+from caravan.cluster.kv.cache import Slot
+from caravan.cluster.kv.prefixes import Prefix
+from caravan.cluster.kv.ram_tier import Saved
+
+# A level of priority is worth this much waiting, so that the lowest still gets its turn.
+PRIORITY_STEP_MS = 30_000.0
+
+
+class Live(Prefix):
+    """The scheduler knows one thing about it: `pending`, tokens known minus tokens cached."""
+
+    def __init__(
+        self,
+        request: Sequence,
+        limits: Limits,
+        arrived_ms: float,
+        grammar: Grammar | None = None,
+        offered: Saved | None = None,
+    ) -> None:
+        super().__init__(request.cache_salt, request.prompt + request.output)
+        self.request = request
+        self.grammar = grammar  # already advanced over `request.output`
+        self.offered = offered  # KV from another replica
+        self.sampling = request.sampling
+        if request.ignore_eos and grammar is None:
+            bias = request.sampling.logit_bias | dict.fromkeys(limits.end_tokens, -math.inf)
+            self.sampling = replace(request.sampling, logit_bias=bias)
+        self.prompt_tokens = len(request.prompt)
+        self.max_length = min(self.prompt_tokens + request.max_tokens, limits.ctx_size)
+        self.arrived_ms = arrived_ms
+        self.rank = arrived_ms + request.shared_priority * PRIORITY_STEP_MS
+        self.alone = request.alone
+
+        self.slot: Slot | None = None
+        self.generating = False  # its prompt is behind it
+        self.leader: Live | None = None  # is computing the first `fork_at` of our tokens
+        self.fork_at = 0
+        self.finish: FinishReason | None = None
+        self.error = ""
+
+        # Gathered for the next event.
+        self.cached_tokens: int | None = None
+        self.queue_ms = 0.0
+        self.prompt_logprobs: list[Logprob] = []
+        self.origins: list[Origin] = []
+        self.logprobs: list[Logprob] = []
+        self.rejected_tokens = 0
+        self._first_event = True
+
+    @property
+    def cached(self) -> int:
+        return len(self.slot.tokens) if self.slot else 0
+
+    @property
+    def pending(self) -> int:
+        return len(self.tokens) - (len(self.slot.tokens) if self.slot else 0)
+
+    @property
+    def room(self) -> int:
+        """Tokens that it may still gain."""
+        return self.max_length - len(self.tokens)
+
+    @property
+    def scoring_prompt(self) -> bool:
+        """Whether logprobs of prompt tokens are still to be computed."""
+        return self.request.prompt_logprobs and self._first_event and not self.request.output
+
+    @property
+    def reusable_tokens(self) -> int:
+        """How many tokens may come from a cache: not those whose logits are needed."""
+        return len(self.prompt_logprobs) if self.scoring_prompt else len(self.tokens) - 1
+
+    def fail(self, cause: str) -> None:
+        self.finish, self.error = "error", cause
+
+    def take_progress(self) -> Progress:
+        """Everything since the last event."""
+        start = len(self.tokens) - len(self.origins)
+        event = Progress(
+            id=self.request.id,
+            attempt=self.request.attempt,
+            position=start - self.prompt_tokens,
+            tokens=self.tokens[start:],
+            origins=self.origins,
+            logprobs=self.logprobs,
+            rejected_tokens=self.rejected_tokens,
+            finish=self.finish,
+            error=self.error,
+        )
+        if self._first_event:
+            event.cached_tokens = self.cached_tokens or 0
+            event.prompt_logprobs = self.prompt_logprobs
+            event.queue_ms = self.queue_ms
+            self._first_event = self.alone = False
+        self.origins, self.logprobs, self.rejected_tokens = [], [], 0
+        return event

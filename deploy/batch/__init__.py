@@ -1,1 +1,0 @@
-"""`caravan batch`: a file of requests in the format of the OpenAI Batch API."""

@@ -1,1 +1,0 @@
-"""`caravan bench`: a load generator for any OpenAI-compatible server."""

@@ -1,0 +1,1 @@
+"""Starting and stopping a cluster, or this machine's part in one."""

@@ -1,0 +1,117 @@
+"""Runs the application on a Ray cluster that someone else started, from one of its nodes."""
+
+import contextlib
+import logging
+import os
+import socket
+import time
+
+from caravan.config.schema import Config
+from caravan.errors import UserError
+from caravan.deploy.launch.serving import Serving
+from caravan.deploy.launch.settings import DRIVER
+from caravan.deploy.placement.placement import describe
+from caravan.deploy.placement.placement import place_on_cluster
+from caravan.deploy.serve.preflight import check_listening
+from caravan.deploy.serve.preflight import reserve
+from caravan.deploy.serve.preflight import with_local_files
+
+_CONNECT_TIMEOUT_S = 5
+_CHECK_PERIOD_S = 10
+_DEFAULT_PORT = "6379"
+
+logger = logging.getLogger(__name__)
+
+
+class ExistingCluster(Serving):
+    """The API listens on this machine. Ray, and whatever else runs on it, is left as it was."""
+
+    def __init__(self, config: Config, address: str) -> None:
+        super().__init__(config)
+        self._address = address.strip()
+        self._check_due_s = float("inf")
+        self._drained = False
+
+    def _start(self) -> None:
+        check_listening(self.config)
+        self._cleanup.enter_context(reserve(self.config.host, self.config.port))
+        address = _reachable(self._address)
+        for name, value in DRIVER.items():
+            os.environ.setdefault(name, value)
+        self.config = with_local_files(self.config)
+
+        import ray
+        from ray import serve
+
+        from caravan.deploy.serve.application import cluster_machine
+        from caravan.deploy.ray_private.driver import connect
+        from caravan.deploy.ray_private.driver import serve_is_running
+        from caravan.deploy.serve.replicas import cause_of
+
+        self._cleanup.callback(ray.shutdown)
+        try:
+            connect(address)
+        except ray.exceptions.AuthenticationError:
+            raise UserError(
+                f"Ray at {address} wants its token: set RAY_AUTH_MODE=token and RAY_AUTH_TOKEN"
+            ) from None
+        except (OSError, RuntimeError, ValueError, ray.exceptions.RayError) as error:
+            stranger = "No node info found" in str(error)
+            cause = "this machine is not one of its nodes" if stranger else cause_of(error)
+            raise UserError(f"cannot use Ray at {address}: {cause}") from None
+
+        placements = place_on_cluster(self.config, cluster_machine())
+        for model in placements:
+            logger.info("Loading %s", describe(model))
+        # Only one can listen there, so no two share a name.
+        host = ray.util.get_node_ip_address()  # type: ignore[no-untyped-call]
+        self.application = f"caravan-{host}-{self.config.port}"
+        self._cleanup.callback(self._remove, stop_serve=not serve_is_running())
+        serve.start(proxy_location="Disabled")  # of no effect on a Serve that runs
+        self._deploy(placements, alone=False)
+        self._check_due_s = time.monotonic() + _CHECK_PERIOD_S
+
+    def check(self) -> None:
+        from ray.exceptions import RayError
+
+        from caravan.deploy.ray_private.driver import applications
+
+        if time.monotonic() < self._check_due_s:
+            return
+        self._check_due_s = time.monotonic() + _CHECK_PERIOD_S
+        with contextlib.suppress(RayError):  # Serve's controller is restarting
+            if self.application not in applications():
+                raise UserError(f"{self.application} is no longer deployed on that Ray cluster")
+
+    def drain(self) -> None:
+        super().drain()
+        self._drained = True
+
+    def _remove(self, *, stop_serve: bool) -> None:
+        import ray
+        from ray import serve
+        from ray.serve.exceptions import RayServeException
+
+        from caravan.deploy.ray_private.driver import applications
+        from caravan.deploy.ray_private.driver import shut_serve_down
+
+        with contextlib.suppress(ray.exceptions.RayError, RayServeException, TimeoutError):
+            if stop_serve and applications() <= {self.application}:
+                shut_serve_down(wait=self._drained)
+            else:
+                serve.delete(self.application, _blocking=self._drained)
+
+
+def _reachable(address: str) -> str:
+    """Ray itself would try for minutes."""
+    if address == "auto":
+        return address
+    host, _, port = (address if ":" in address else f"{address}:{_DEFAULT_PORT}").rpartition(":")
+    if "/" in host or not host or not port.isdecimal() or host == "local" or int(port) > 65535:
+        raise UserError(f"--address should be auto, or the HOST:PORT of Ray's head, not {address}")
+    try:
+        socket.create_connection((host.strip("[]"), int(port)), _CONNECT_TIMEOUT_S).close()
+    except (OSError, UnicodeError) as error:
+        cause = getattr(error, "strerror", None) or error
+        raise UserError(f"cannot reach Ray at {host}:{port}: {cause}") from None
+    return f"{host}:{port}"

@@ -1,0 +1,90 @@
+"""The application, kept running by this process on whichever Ray it is connected to."""
+
+import contextlib
+import itertools
+import logging
+import time
+import urllib.request
+from abc import abstractmethod
+
+from caravan.config.schema import Config
+from caravan.errors import UserError
+from caravan.deploy.launch.lifetime import Lifetime
+from caravan.deploy.placement.placement import ModelPlacement
+from caravan.deploy.serve.preflight import claim_files
+
+_QUICK_POLLS = 600  # a start that takes longer is waiting for a download or a machine
+
+
+class _StartFailures(logging.Filter):
+    """Takes the errors of replicas that cannot start, so that the first can be raised instead."""
+
+    first: str | None = None
+
+    def filter(self, record: logging.LogRecord) -> bool:
+        self.first = self.first or record.getMessage()
+        return False
+
+
+class Serving(Lifetime):
+    application = "caravan"
+
+    def __init__(self, config: Config) -> None:
+        super().__init__()
+        self.config = config
+
+    @property
+    def url(self) -> str:
+        host = self.config.host.strip("[]")
+        host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
+        return f"http://{f'[{host}]' if ':' in host else host}:{self.config.port}"
+
+    @abstractmethod
+    def check(self) -> None:
+        """Raises if something has ended that nothing would restart."""
+
+    def drain(self) -> None:
+        """Take no more requests, and return when those under way have been answered."""
+        from ray.exceptions import RayError
+
+        from caravan.deploy.ray_private.driver import drain_ingress
+        from caravan.deploy.serve.replicas import DRAIN_TIMEOUT_S
+
+        with contextlib.suppress(RayError, TimeoutError):
+            drain_ingress(self.application, DRAIN_TIMEOUT_S + 5)
+
+    def _deploy(self, placements: list[ModelPlacement], *, alone: bool) -> None:
+        """Unless this machine is `alone`, replicas may wait for others that have yet to come."""
+        from ray import serve
+
+        from caravan.deploy.serve.application import assemble
+        from caravan.deploy.ray_private.driver import is_deployed
+
+        if not alone:
+            claim_files(self.config)
+        failures = _StartFailures()
+        logging.getLogger("caravan.start").addFilter(failures)
+        try:
+            application = assemble(self.config, placements, listen=True)
+            serve.run_many(
+                [serve.RunTarget(application, self.application, None)],
+                wait_for_ingress_deployment_creation=False,
+                wait_for_applications_running=False,
+            )
+            for polls in itertools.count():
+                if (is_deployed(self.application) or not alone) and self._is_healthy():
+                    return
+                if failures.first:
+                    raise UserError(failures.first)
+                self.check()
+                time.sleep(0.1 if polls < _QUICK_POLLS else 1)
+        finally:
+            logging.getLogger("caravan.start").removeFilter(failures)
+
+    def _is_healthy(self) -> bool:
+        direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+        try:
+            direct.open(f"{self.url}/health", timeout=5).close()
+        except OSError:
+            return False
+        return True

@@ -1,0 +1,1 @@
+"""How many replicas each pool has, and what each gets of a machine."""

@@ -1,0 +1,66 @@
+"""Divides GPUs among the pools that do not say how much of one they want."""
+
+import math
+from dataclasses import dataclass
+
+from caravan.config.pools import ReplicaSettings
+
+Counted = list[tuple[ReplicaSettings, int]]  # pools, each with its number of replicas
+
+# All drafts together fit beside any one target, so no order of packing can strand a replica.
+_DRAFTS_SHARE = 0.2
+_LEAST_ROOM = 0.1
+
+
+@dataclass(frozen=True)
+class Shares:
+    target: float = 0.0
+    draft: float = 0.0
+    targets_per_gpu: int = 1
+
+
+def share_out(gpus: int, targets: Counted, drafts: Counted) -> Shares:
+    open_targets, open_drafts = (
+        sum(n for pool, n in pools if pool.gpus is None) for pools in (targets, drafts)
+    )
+    taken, beside = _reserved(targets), _reserved(drafts)
+    if beside > 0.5:  # too much to leave free on every card
+        taken, beside = taken + beside, 0.0
+    cards, room = gpus - math.ceil(taken), 1 - beside
+    if cards <= 0:  # what a fraction leaves of its card
+        largest = max(((pool.gpus or 0) % 1 for pool, _ in targets + drafts), default=0)
+        cards, room = 1, min(gpus - taken - beside, 1 - largest)
+    if room < _LEAST_ROOM - 1e-6:
+        return Shares()
+    for_drafts = _DRAFTS_SHARE * room if open_targets else min(_DRAFTS_SHARE, room)
+    for_drafts = for_drafts if open_drafts else 0.0
+    per_gpu = max(1, math.ceil(open_targets / cards))
+    target, draft = (room - for_drafts) / per_gpu, for_drafts / max(1, open_drafts)
+    return Shares(rounded_down(target), rounded_down(draft), per_gpu)
+
+
+def spoken_for(counted_targets: Counted, drafts: Counted) -> int:
+    """The GPUs that pools with a number of replicas keep from those that take one each."""
+    wanted = sum(n * (1 if pool.gpus is None else pool.gpus) for pool, n in counted_targets)
+    return math.ceil(round(wanted + (_reserved(drafts) if _reserved(drafts) > 0.5 else 0), 4))
+
+
+def fit(shares: list[float], gpus: int) -> bool:
+    """Packs the largest share first, onto the first card that has room."""
+    room = [1.0] * gpus
+    for share in sorted(shares, reverse=True):
+        for _ in range(math.ceil(share)):
+            card = next((i for i, left in enumerate(room) if left >= min(share, 1) - 1e-6), None)
+            if card is None:
+                return False
+            room[card] -= min(share, 1)
+    return True
+
+
+def rounded_down(share: float) -> float:
+    """Ray counts resources in ten-thousandths."""
+    return math.floor(share * 10_000 + 1e-6) / 10_000
+
+
+def _reserved(pools: Counted) -> float:
+    return round(sum((pool.gpus or 0) * n for pool, n in pools), 4)

@@ -1,0 +1,84 @@
+"""What this machine has to place replicas on."""
+
+import importlib.util
+import subprocess
+import sys
+from dataclasses import dataclass
+from importlib import metadata
+from pathlib import Path
+
+from caravan.llama.host import physical_cpus
+from caravan.errors import UserError
+from caravan.deploy.placement.per_node import DEVICE_LABEL
+
+LLAMA_PACKAGE = "llama-cpp-python"
+
+_COUNT_GPUS = """
+from caravan.llama.devices import list_devices
+print(sum(device.is_gpu for device in list_devices()))
+"""
+_GPU_BACKENDS = ("cuda", "hip", "metal", "musa", "opencl", "sycl", "vulkan")
+
+
+@dataclass(frozen=True)
+class Machine:
+    cpus: int  # cores: llama.cpp gains nothing from a core's second hardware thread
+    gpus: int  # those that this build of llama.cpp can use
+    gpu_build: bool = False  # it could use one, if this machine had it
+
+    def require_gpu(self) -> None:
+        if not self.gpus:
+            backend = "METAL" if sys.platform == "darwin" else "CUDA"
+            raise UserError(
+                "a GPU was asked for, but llama.cpp is built for the CPU only or finds none; "
+                f"rebuild it: {rebuild_command(pinned_version(), backend)}"
+            )
+
+
+def pinned_version() -> str:
+    """Of llama-cpp-python."""
+    [pinned] = [r for r in metadata.requires("llama-caravan") or () if r.startswith(LLAMA_PACKAGE)]
+    return pinned.partition("==")[2]
+
+
+def rebuild_command(version: str, gpu_backend: str | None) -> str:
+    flags = "-DLLAVA_BUILD=OFF" + (f" -DGGML_{gpu_backend}=on" if gpu_backend else "")
+    return (
+        f'CMAKE_ARGS="{flags}" uv pip install --no-cache'
+        f" --reinstall-package {LLAMA_PACKAGE} {LLAMA_PACKAGE}=={version}"
+    )
+
+
+def ask_llama(code: str, timeout_s: float | None = None) -> str:
+    """The last line that `code` prints in another process.
+
+    A GPU, once asked, holds memory for as long as the asker lives, and a build for another CPU
+    dies of an illegal instruction.
+    """
+    command = [sys.executable, "-P", "-c", code]
+    try:
+        probe = subprocess.run(
+            command, capture_output=True, errors="replace", timeout=timeout_s, check=False
+        )
+    except subprocess.TimeoutExpired:
+        raise UserError(f"llama.cpp does not load: no answer in {timeout_s} s") from None
+    if probe.returncode:
+        cause = probe.stderr.strip().rpartition("\n")[2] or f"exit status {probe.returncode}"
+        raise UserError(f"llama.cpp does not load: {cause}")
+    return probe.stdout.splitlines()[-1]
+
+
+def find_machine() -> Machine:
+    gpus = int(ask_llama(_COUNT_GPUS))
+    return Machine(physical_cpus(), gpus, gpu_build=bool(gpus) or _has_gpu_backend())
+
+
+def node_labels(machine: Machine) -> dict[str, str]:
+    """For the Ray node that is started on it."""
+    return {DEVICE_LABEL: "gpu" if machine.gpus else "cpu"}
+
+
+def _has_gpu_backend() -> bool:
+    spec = importlib.util.find_spec("llama_cpp")
+    libraries = Path(spec.origin).with_name("lib").glob("*") if spec and spec.origin else ()
+    return any(f"ggml-{name}" in file.name for file in libraries for name in _GPU_BACKENDS)

@@ -1,0 +1,256 @@
+"""Turns the sizes that a config leaves open into numbers, from what the machine has."""
+
+import math
+from dataclasses import dataclass, replace
+from typing import Any, Generic, Self, TypeVar
+
+from caravan.config.schema import Config
+from caravan.config.schema import ModelConfig
+from caravan.config.schema import PoolConfig
+from caravan.config.pools import ScalingConfig
+from caravan.errors import UserError
+from caravan.deploy.placement.per_node import Following
+from caravan.deploy.placement.gpu_shares import Counted
+from caravan.deploy.placement.gpu_shares import fit
+from caravan.deploy.placement.gpu_shares import rounded_down
+from caravan.deploy.placement.gpu_shares import share_out
+from caravan.deploy.placement.gpu_shares import spoken_for
+from caravan.deploy.placement.machine import Machine
+
+C = TypeVar("C", bound=PoolConfig, covariant=True)
+
+ENGINE_ENVIRONMENT = {
+    # How long OpenMP's threads spin before they sleep: across llama.cpp's barriers, but not across
+    # the gap between steps, when a draft actor or the ingress wants the core.
+    "GOMP_SPINCOUNT": "50000",
+    # Huge pages for repacked weights and the KV cache, where Linux gives them only on request.
+    "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1",
+}
+
+_DRAFT_MEMORY_WEIGHT = 0.25  # of a target's
+
+
+@dataclass(frozen=True, kw_only=True)
+class PoolPlacement(Generic[C]):
+    """How many replicas a pool has, and what each one gets."""
+
+    config: C
+    replicas: int  # the most, on the machine that it was placed for
+    threads: int
+    cpus: float  # reserved in Ray
+    gpus: float
+    memory_share: float
+    scaling: ScalingConfig | None = None
+    following: Following | None = None
+    # Where nodes differ: its part of a machine's cores, or of those that go with one GPU.
+    node_share: float | None = None
+
+    @property
+    def fewest_replicas(self) -> int:
+        return self.scaling.min if self.scaling else self.replicas
+
+    @property
+    def one_per_machine(self) -> bool:
+        return self.following is not None and not self.gpus
+
+    def engine_sizes(self) -> dict[str, Any]:
+        """Fields of `EngineSpec`."""
+        on_cpu = {} if self.gpus else {"n_gpu_layers": 0}
+        return {
+            "threads": self.threads,
+            "gpus": self.gpus,
+            "memory_share": self.memory_share,
+            "kv_cells": self.config.kv_cells,
+            "parallel": self.config.parallel,
+            "model_options": self.config.llama_model_options | on_cpu,
+            "context_options": self.config.context,
+        }
+
+    def on_node(self, node: Machine) -> Self:
+        if self.node_share is None:
+            return self
+        share = min(1.0, self.node_share / (max(1, node.gpus) if self.gpus else 1))
+        threads = self.config.threads or max(1, int(node.cpus * share + 1e-6))
+        weight = 1.0 if isinstance(self.config, ModelConfig) else _DRAFT_MEMORY_WEIGHT
+        return replace(self, threads=threads, memory_share=share * weight)
+
+
+@dataclass(frozen=True)
+class ModelPlacement:
+    config: ModelConfig
+    targets: list[PoolPlacement[ModelConfig]]
+    draft: PoolPlacement[PoolConfig] | None
+
+    @property
+    def target(self) -> PoolPlacement[ModelConfig]:
+        return self.targets[0]
+
+
+def place(config: Config, machine: Machine) -> list[ModelPlacement]:
+    targets, drafts = _count(config, machine.gpus)
+    shares = share_out(machine.gpus, targets, drafts)
+    free_cpus = max(0, machine.cpus - sum((pool.threads or 0) * n for pool, n in targets))
+    cpus_each = free_cpus / max(1, sum(n for pool, n in targets if pool.threads is None))
+    weights = sum(n for _, n in targets) + _DRAFT_MEMORY_WEIGHT * sum(n for _, n in drafts)
+    counts = (n for _, n in targets)
+
+    def place_target(pool: ModelConfig) -> PoolPlacement[ModelConfig]:
+        threads = pool.threads or max(1, int(cpus_each))
+        return PoolPlacement(
+            config=pool,
+            replicas=next(counts),
+            threads=threads,
+            cpus=pool.threads or rounded_down(min(threads, cpus_each)),
+            gpus=shares.target if pool.gpus is None else pool.gpus,
+            memory_share=1 / weights,
+            scaling=pool.scaling,
+        )
+
+    placements = []
+    for model in config.models:
+        placed = [place_target(pool) for pool in model.target_pools()]
+        draft: PoolPlacement[PoolConfig] | None = None
+        if model.draft:
+            default_gpus = shares.draft if placed[0].gpus or model.draft.needs_gpu else 0.0
+            draft = PoolPlacement(
+                config=model.draft,
+                replicas=model.draft.most_replicas or 1,
+                # A target waits while its draft is made, so the draft runs on the target's cores.
+                threads=model.draft.threads or placed[0].threads,
+                cpus=0,
+                gpus=default_gpus if model.draft.gpus is None else model.draft.gpus,
+                memory_share=_DRAFT_MEMORY_WEIGHT / weights,
+                scaling=model.draft.scaling if model.draft.replicas else _with_targets(placed),
+            )
+        placements.append(ModelPlacement(model, placed, draft))
+    return placements
+
+
+def place_on_cluster(config: Config, machine: Machine) -> list[ModelPlacement]:
+    """For nodes that differ, and come and go. `machine` has the GPUs that are there so far."""
+    targets, drafts = _count(config, machine.gpus)
+    spared = spoken_for([(pool, n) for pool, n in targets if pool.replicas], drafts)
+    if not machine.gpus:
+        drafts = [(pool, n) for pool, n in drafts if pool.needs_gpu]
+    shares = share_out(machine.gpus or spared + 1, targets, drafts)
+
+    def may_use_gpu(pool: PoolPlacement[ModelConfig]) -> bool:
+        """Not if other pools take all that there are: it would wait, though it asked for none."""
+        undecided = pool.config.gpus is None and not machine.gpus
+        return bool(pool.gpus or pool.config.needs_gpu or undecided)
+
+    here = place(config, machine)
+    followers = [pool for model in here for pool in model.targets if not pool.config.replicas]
+    on_gpus = sum(map(may_use_gpu, followers))
+    on_cpus = sum(not pool.config.needs_gpu for pool in followers)
+
+    def on_gpu(pool: PoolPlacement[C], default: float, node_share: float = 0) -> PoolPlacement[C]:
+        gpus = pool.gpus or default or 1.0
+        cpus = pool.cpus if pool.config.threads else 0
+        return replace(pool, gpus=gpus, cpus=cpus, node_share=node_share or gpus)
+
+    def spread(pool: PoolPlacement[ModelConfig]) -> list[PoolPlacement[ModelConfig]]:
+        own = pool.config
+        if own.replicas:
+            return [on_gpu(pool, shares.target) if pool.gpus or own.needs_gpu else pool]
+        rule = Following(
+            labels=own.label_selector,
+            either=may_use_gpu(pool) and not own.needs_gpu,
+            any_gpu=machine.gpu_build or own.needs_gpu,
+        )
+        found = []
+        if may_use_gpu(pool):
+            per_gpu = (1 if own.gpus else shares.targets_per_gpu) / on_gpus
+            by_gpu = replace(rule, gpus=math.ceil(own.gpus or 1), spared=spared, per_gpu=per_gpu)
+            count = pool.replicas if pool.gpus or own.needs_gpu else 0
+            found.append(replace(on_gpu(pool, shares.target), replicas=count, following=by_gpu))
+        if not own.needs_gpu:
+            on_cpu = replace(pool, gpus=0, cpus=0, node_share=1 / on_cpus, following=rule)
+            found.append(replace(on_cpu, replicas=0 if pool.gpus else 1))
+        return sorted(found, key=lambda pool: not pool.replicas)
+
+    placements = []
+    for model in here:
+        placed = [found for pool in model.targets for found in spread(pool)]
+        draft, node_share = model.draft, placed[0].node_share
+        if draft and (draft.gpus or draft.config.needs_gpu):
+            draft = on_gpu(draft, shares.draft, node_share or 0)
+        elif draft and node_share:
+            draft = replace(draft, node_share=min(1.0, node_share))
+        placements.append(ModelPlacement(model.config, placed, draft))
+    return placements
+
+
+def pools(placements: list[ModelPlacement]) -> list[PoolPlacement[PoolConfig]]:
+    return [pool for model in placements for pool in (*model.targets, model.draft) if pool]
+
+
+def check_fit(placements: list[ModelPlacement], machine: Machine) -> None:
+    """For a cluster of this machine alone, where a replica with no room would wait for ever."""
+    for model in placements:
+        for pool in pools([model]):
+            if pool.gpus or pool.config.needs_gpu:
+                machine.require_gpu()
+                if not pool.gpus:
+                    raise UserError(f"{model.config.name} needs a GPU, but none is left for it")
+    for grown in placements:  # models that scale may take turns on a GPU
+        shares = [pool.gpus for _, pool in replicas_while(grown, placements)]
+        if not fit(shares, machine.gpus):
+            raise UserError(
+                f"the replicas ask for {round(sum(shares), 4):g} GPUs, which do not fit on this "
+                f"machine's {machine.gpus}: lower `replicas` or `gpus`"
+            )
+    for model in placements:
+        if any(pool.config.label_selector for pool in pools([model])):
+            raise UserError(
+                f"{model.config.name} chooses nodes by node_labels or accelerator_type, "
+                "which needs a cluster: add --cluster or --address"
+            )
+
+
+def replicas_while(
+    grown: ModelPlacement, placements: list[ModelPlacement]
+) -> list[tuple[ModelPlacement, PoolPlacement[PoolConfig]]]:
+    """Every replica, when one model has its most and the others their fewest."""
+    return [
+        (model, pool)
+        for model in placements
+        for pool in pools([model])
+        for _ in range(pool.replicas if model is grown else pool.fewest_replicas)
+    ]
+
+
+def describe(model: ModelPlacement) -> str:
+    def count(number: float, noun: str) -> str:
+        return f"{number:g} {noun}{'' if number <= 1 else 's'}"
+
+    described = [
+        (f"{pool.fewest_replicas} to " if pool.fewest_replicas < pool.replicas else "")
+        + f"{count(pool.replicas, 'draft' if pool is model.draft else 'target')} on "
+        + (count(pool.gpus, "GPU") if pool.gpus else count(pool.threads, "CPU thread"))
+        + (" each" if pool.replicas > 1 else "")
+        for pool in pools([model])
+        if pool.replicas
+    ]
+    return f"{model.config.name}: {', '.join(described)}"
+
+
+def _count(config: Config, gpus: int) -> tuple[Counted, Counted]:
+    """The pools of targets and of drafts, each with the most replicas that it has."""
+    targets = [pool for model in config.models for pool in model.target_pools()]
+    drafts: Counted = [(m.draft, m.draft.most_replicas or 1) for m in config.models if m.draft]
+    gpus -= spoken_for([(pool, n) for pool in targets if (n := pool.most_replicas)], drafts)
+    sharers = sum(not pool.replicas and pool.gpus != 0 for pool in targets)
+
+    def by_machine(pool: ModelConfig) -> int:
+        return 1 if pool.gpus == 0 else max(1, gpus // math.ceil(pool.gpus or 1) // sharers)
+
+    return [(pool, pool.most_replicas or by_machine(pool)) for pool in targets], drafts
+
+
+def _with_targets(targets: list[PoolPlacement[ModelConfig]]) -> ScalingConfig | None:
+    """A draft would keep a part of the device that its idle model has freed."""
+    scaling = targets[0].scaling
+    if scaling is None or any(pool.fewest_replicas for pool in targets):
+        return None
+    return scaling.model_copy(update={"max": 1})

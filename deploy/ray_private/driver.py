@@ -1,0 +1,93 @@
+"""This process as a driver of Ray and a client of Serve, without their output."""
+
+import contextlib
+import logging
+import sys
+import time
+from typing import Any
+from unittest.mock import patch
+
+import ray
+from ray import serve
+from ray.serve.context import _get_global_client
+
+from caravan.errors import UserError
+
+_DRAIN_POLL_S = 0.2
+
+
+def silence_ray() -> None:
+    for name in ("ray", "ray.serve"):
+        logging.getLogger(name).addFilter(lambda _: False)
+    logging.getLogger("ray").setLevel(logging.CRITICAL)
+
+
+def connect(address: str) -> None:
+    silence_ray()
+    with (
+        # That listener prints a paragraph for each dead worker, where a replica logs a line.
+        patch("ray._private.worker.listen_error_messages", lambda *_: None),
+        patch("ray._private.utils.set_sigterm_handler", lambda _: None),
+    ):
+        ray.init(address=address, log_to_driver=False, logging_level=logging.CRITICAL)
+
+
+def serve_is_running() -> bool:
+    return _get_global_client(raise_if_no_controller_running=False) is not None
+
+
+def applications() -> set[str]:
+    return set(serve.status().applications)
+
+
+def shut_serve_down(*, wait: bool) -> None:
+    if wait:
+        serve.shutdown()  # type: ignore[no-untyped-call]
+    else:  # the controller goes on with it after this process has ended
+        ray.get(_controller().graceful_shutdown.remote(False))
+
+
+def is_deployed(application: str) -> bool:
+    """`serve.status` says the same, for a hundred times the work."""
+    client = _get_global_client()
+    assert client is not None
+    overview = client.get_serve_status(application)
+    if overview.app_status.status == "DEPLOY_FAILED":
+        messages = [d.message for d in overview.deployment_statuses if d.message.strip()]
+        cause = [*messages, overview.app_status.message][0].strip().rpartition("\n")[2]
+        _, ours, explained = cause.partition(f"{UserError.__name__}: ")
+        raise UserError(explained if ours else f"the cluster cannot start: {cause}")
+    return bool(overview.app_status.status == "RUNNING")
+
+
+def slow_serve_controller() -> None:
+    """Its loop runs ten times a second, which shortens the start and is waste from then on."""
+
+    def slow(_: object) -> None:
+        vars(sys.modules["ray.serve._private.controller"])["CONTROL_LOOP_INTERVAL_S"] = 0.5
+
+    ray.get(_controller().__ray_call__.remote(slow))
+
+
+def drain_ingress(application: str, timeout_s: float) -> None:
+    """Not through a Serve handle: its thread cannot be stopped, and a call that it makes once Ray
+    has shut down ends this process on the spot, with the clean-up half done."""
+
+    def close(_: object) -> bool:
+        ingress: Any = serve.get_replica_context().servable_object
+        return ingress is None or bool(ingress.close())
+
+    deadline_s = time.monotonic() + timeout_s
+    actors: list[Any] = ray.util.list_named_actors(all_namespaces=True)
+    for named in actors:
+        if named["name"].startswith(f"SERVE_REPLICA::{application}#ingress#"):
+            with contextlib.suppress(ray.exceptions.RayError, ValueError):  # it has gone, or hangs
+                call: Any = ray.get_actor(**named).__ray_call__
+                while (left_s := deadline_s - time.monotonic()) > 0:
+                    if ray.get(call.remote(close), timeout=left_s):
+                        break
+                    time.sleep(_DRAIN_POLL_S)
+
+
+def _controller() -> Any:
+    return ray.get_actor("SERVE_CONTROLLER_ACTOR", "serve")

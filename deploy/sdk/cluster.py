@@ -1,0 +1,148 @@
+"""`caravan.Cluster`: a cluster on this machine, for the length of a `with` block."""
+
+import contextlib
+import os
+import pickle
+import secrets
+import socket
+import subprocess
+import sys
+import weakref
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, Self
+
+from caravan.config.schema import Config
+from caravan.config.errors import validate
+from caravan.config.file import load_config
+from caravan.config.keys import digest
+from caravan.errors import UserError
+from caravan.deploy.sdk import calls
+from caravan.deploy.sdk.calls import ClusterError
+from caravan.deploy.sdk.calls import Json
+from caravan.deploy.sdk.calls import Prompt
+from caravan.deploy.sdk.connection import Connection
+
+_STOP_TIMEOUT_S = 30
+
+
+class Cluster:
+    """Serves once it is made, and until `close()`, the end of a `with` block, or this process.
+
+    `Cluster(model, **settings)` takes one model's settings, and `Cluster(config=...)` a config
+    file or its mapping. The cluster runs in a process of its own, so it leaves this one's Ray,
+    environment and signals alone.
+    """
+
+    url: str
+
+    def __init__(
+        self,
+        model: str | os.PathLike[str] | None = None,
+        *,
+        config: str | os.PathLike[str] | Json | None = None,
+        **settings: Any,
+    ) -> None:
+        try:
+            whole = _read_config(model, config, settings)
+        except UserError as error:
+            raise ClusterError(str(error)) from None
+        if "port" not in whole.model_fields_set:
+            with socket.create_server(("127.0.0.1", 0)) as probe:
+                whole.port = probe.getsockname()[1]
+        own_key = None
+        if whole.access.key_digests:  # only the digests of the user's keys are kept
+            own_key = secrets.token_hex(32)
+            whole.access.add_keys(frozenset([digest(own_key.encode())]))
+
+        ours, theirs = socket.socketpair()
+        with theirs:
+            process = subprocess.Popen(
+                [sys.executable, "-P", "-m", "caravan.deploy.launch.keeper"],
+                stdin=theirs.fileno(),
+                start_new_session=True,  # Ctrl-C in a notebook or a prompt ends only the call
+            )
+        self._stop = weakref.finalize(self, _stop, process, ours, os.getpid())
+        try:
+            self.url = _start(ours, whole)
+        except BaseException:
+            self.close()
+            raise
+        self._connection = Connection(self.url, own_key)
+
+    def generate(self, prompt: Prompt, **fields: Any) -> str:
+        """The text that continues a string, or that answers a list of messages."""
+        return calls.text_of(self.request(*calls.text_request(prompt, fields, stream=False)))
+
+    def stream(self, prompt: Prompt, **fields: Any) -> Iterator[str]:
+        """The same text in pieces."""
+        events = self._open().events(*calls.text_request(prompt, fields, stream=True))
+        with contextlib.closing(events):
+            yield from filter(None, map(calls.text_of, events))
+
+    def request(self, path: str, body: Json) -> Json:
+        """The whole reply to any POST of the HTTP API."""
+        return self._open().post(path, calls.whole_request(body))
+
+    def close(self) -> None:
+        """Ends every process of the cluster, and with them the requests under way."""
+        self._stop()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _open(self) -> Connection:
+        if not self._stop.alive:
+            raise ClusterError("this cluster is closed")
+        return self._connection
+
+
+def _read_config(model: object, config: object, settings: Json) -> Config:
+    if (model is None) == (config is None):
+        raise UserError("give either a model or config=")
+    if model is not None:
+        settings = _with_text_paths({"model": model, **settings})
+        if isinstance(settings.get("draft"), str):
+            settings["draft"] = {"model": settings["draft"]}
+        return validate({"models": [settings]})
+    if settings:
+        raise UserError(f"config is given, so {next(iter(settings))} belongs in it")
+    if isinstance(config, str | os.PathLike):
+        return load_config(Path(config))
+    return validate(_with_text_paths(config))
+
+
+def _with_text_paths(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _with_text_paths(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_with_text_paths(item) for item in value]
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
+def _start(keeper: socket.socket, config: Config) -> str:
+    """Returns the URL."""
+    try:
+        keeper.sendall(pickle.dumps(config))
+        with keeper.makefile("rb") as answers:
+            started, text = pickle.load(answers)
+    except (EOFError, ConnectionError):
+        raise ClusterError("the cluster's process ended as it started; see its output") from None
+    if not started:
+        raise ClusterError(text)
+    return str(text)
+
+
+def _stop(process: "subprocess.Popen[bytes]", keeper: socket.socket, owner_pid: int) -> None:
+    if os.getpid() != owner_pid:  # a fork that exits does not own the cluster
+        return
+    with keeper, contextlib.suppress(OSError):
+        keeper.shutdown(socket.SHUT_RDWR)  # a fork may hold a copy, which closing would leave open
+    try:
+        process.wait(_STOP_TIMEOUT_S)
+    except subprocess.TimeoutExpired:
+        process.kill()
+        process.wait()

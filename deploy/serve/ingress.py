@@ -1,0 +1,106 @@
+"""The Serve replica that answers HTTP: behind Serve's proxy, or on a port of its own."""
+
+import asyncio
+import contextlib
+import gc
+import logging
+from collections.abc import Iterator
+from typing import Any
+
+import uvicorn
+from fastapi import FastAPI
+from ray.serve.handle import DeploymentHandle
+
+from caravan.config.schema import Config
+from caravan.config.keys import keys_in_environment
+from caravan.deploy.serve.preflight import fetch
+from caravan.deploy.serve.preflight import listen
+from caravan.deploy.serve.preflight import with_templates
+from caravan.deploy.sdk.handle import HandleMethods
+from caravan.deploy.serve.replicas import DRAIN_TIMEOUT_S
+from caravan.deploy.serve.replicas import reporting_failure
+from caravan.deploy.serve.replicas import router_name
+
+_KEEP_ALIVE_S = 90  # longer than clients keep an idle connection, so that they close it first
+
+logger = logging.getLogger(__name__)
+
+
+async def _create_api(config: Config, *, behind_serve: bool = False) -> FastAPI:
+    # Not at the top: whoever only builds the application has no use for these.
+    from caravan.server.app import create_app
+    from caravan.server.models import ServedModel
+    from caravan.actors.gateway import RayGateway
+
+    def load() -> list[ServedModel]:
+        models = config.models
+        return [ServedModel.load(with_templates(m), fetch(m, config.offline)) for m in models]
+
+    models = await asyncio.to_thread(load)
+    gateway = RayGateway(router_name())
+    app = create_app(models, gateway, config.access, config, behind_serve=behind_serve)
+    gc.freeze()  # a full collection stops every stream while it walks all that has been loaded
+    return app
+
+
+class ProxiedIngress(HandleMethods):
+    def __init__(self, config: Config, parts: list["DeploymentHandle[Any]"]) -> None:
+        """`parts` is never called: an application consists of what its ingress is bound to."""
+        self._config = config
+
+    async def __serve_build_asgi_app__(self) -> FastAPI:
+        with reporting_failure("the API"):
+            # A pod's secret may be set only here, and not where the application was built.
+            self._config.access.add_keys(keys_in_environment())
+            if not self._config.access.key_digests:
+                logger.warning("There is no API key: whoever can reach Serve's port can use it.")
+            self._api = app = await _create_api(self._config, behind_serve=True)
+            return app
+
+
+class _Server(uvicorn.Server):
+    @contextlib.contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        yield  # they are Ray's
+
+
+class ListeningIngress:
+    """Spares each token the hop through a proxy, and the machine that proxy's process.
+
+    Serve's own direct ingress starts a proxy all the same, and cannot bind a port again for a
+    minute after a restart.
+    """
+
+    _server: _Server | None = None
+
+    async def __init__(  # type: ignore[misc]
+        self, config: Config, parts: list["DeploymentHandle[Any]"]
+    ) -> None:
+        with reporting_failure("the API"):
+            settings = uvicorn.Config(
+                await _create_api(config),
+                access_log=False,
+                log_config=None,
+                proxy_headers=False,
+                server_header=False,
+                ws="none",
+                timeout_keep_alive=_KEEP_ALIVE_S,
+                timeout_graceful_shutdown=DRAIN_TIMEOUT_S,
+            )
+            listener = listen(config.host, config.port)
+        self._server = _Server(settings)
+        self._serving = asyncio.create_task(self._server.serve([listener]))
+
+    async def check_health(self) -> None:
+        if self._server and self._serving.done() and not self._server.should_exit:
+            raise RuntimeError("the HTTP server has stopped")
+
+    def close(self) -> bool:
+        """Take no more connections. Returns whether the requests under way have been answered."""
+        if self._server:
+            self._server.should_exit = True
+        return not self._server or self._serving.done()
+
+    async def __del__(self) -> None:
+        if not self.close():
+            await asyncio.shield(self._serving)

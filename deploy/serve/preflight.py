@@ -1,0 +1,152 @@
+"""Finds what would stop a cluster from starting, before anything slow has been started."""
+
+import contextlib
+import errno
+import importlib
+import os
+import socket
+import sys
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+from caravan.config.schema import AliasConfig
+from caravan.config.schema import Config
+from caravan.config.schema import ModelConfig
+from caravan.config.schema import PoolConfig
+from caravan.config.errors import dotted
+from caravan.errors import UserError
+from caravan.store.inspect import check_draft
+from caravan.store.inspect import inspect_model
+from caravan.store.resolve import resolve_model
+
+
+def check_listening(config: Config) -> None:
+    if config.ingresses > 1:
+        raise UserError("ingresses above 1 need Serve's proxy: deploy caravan:build_app")
+
+
+def listen(host: str, port: int) -> socket.socket:
+    try:
+        found = socket.getaddrinfo(host.strip("[]"), port, type=socket.SOCK_STREAM)
+        # `localhost` may list ::1 first, where clients of 127.0.0.1 would find nothing.
+        family, _, _, _, address = min(found, key=lambda entry: entry[0] != socket.AF_INET)
+        return socket.create_server(address, family=family, backlog=2048)
+    except (socket.gaierror, UnicodeError):
+        raise UserError(f"cannot listen on {host}: no such host") from None
+    except OSError as error:
+        if error.errno == errno.EADDRINUSE:
+            raise UserError(f"port {port} is in use; choose another with --port") from None
+        reason = os.strerror(error.errno) if error.errno else error
+        raise UserError(f"cannot listen on {host} port {port}: {reason}") from None
+
+
+def reserve(host: str, port: int) -> socket.socket:
+    """Checks the port, and keeps Linux from handing it to one of Ray's servers while it is idle.
+
+    The socket is bound and does not listen, which still lets `listen` have the port.
+    """
+    with listen(host, port) as probe:
+        holder, address = socket.socket(probe.family), probe.getsockname()
+    if sys.platform == "linux":
+        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        with contextlib.suppress(OSError):  # taken just now, which `listen` will report
+            holder.bind(address)
+    return holder
+
+
+def fetch(pool: PoolConfig, offline: bool) -> Path:
+    """The model's file on this node: its own, a copy of another node's, or one from the hub."""
+    resolve = partial(resolve_model, pool.model, revision=pool.revision)
+    return _from_anywhere(
+        pool.model.strip(),
+        pool.revision,
+        partial(resolve, offline=True),
+        partial(resolve, offline=offline),
+    )
+
+
+def with_templates(model: ModelConfig) -> ModelConfig:
+    """The result names template files that this node has."""
+    found = model.model_copy(deep=True)
+    for section in _sections(found):
+        if section.chat_template:
+            locate = partial(_template_file, section.chat_template)
+            section.chat_template = str(_from_anywhere(section.chat_template, None, locate, locate))
+    return found
+
+
+def claim_files(config: Config) -> None:
+    """Has every node use the very bytes that this one has, given a config `with_local_files`."""
+    from caravan.deploy.serve.peers import claim
+
+    for model in config.models:
+        templates = [section.chat_template for section in _sections(model)]
+        for path in (model.model, model.draft and model.draft.model, *templates):
+            if path:
+                claim(path)
+
+
+def _from_anywhere(
+    source: str, revision: str | None, locate: Callable[[], Path], obtain: Callable[[], Path]
+) -> Path:
+    """`locate` looks on one node. `obtain` is the last resort, and says what is wrong."""
+    if "ray" not in sys.modules or not sys.modules["ray"].is_initialized():
+        return obtain()
+    from caravan.deploy.serve.peers import Peers
+
+    peers = Peers(source, revision, locate)
+    if path := peers.find():
+        return path
+    if peers.failure and os.path.exists(os.path.expanduser(source)):  # but with other contents
+        raise UserError(peers.failure)
+    try:
+        path = obtain()
+    except UserError as error:
+        raise UserError(f"{peers.failure}; {error}" if peers.failure else str(error)) from None
+    peers.note_original()
+    return path
+
+
+def _sections(model: ModelConfig) -> list[ModelConfig | AliasConfig]:
+    return [model, *model.aliases]
+
+
+def _template_file(template: str) -> Path:
+    if not os.path.isfile(path := os.path.abspath(os.path.expanduser(template))):
+        raise UserError(f"chat_template {template} is not a file")
+    return Path(path)
+
+
+def on_this_node(model: ModelConfig, offline: bool) -> ModelConfig:
+    """Fetches and checks a model and its draft. The result has their paths, and a known task."""
+    path = fetch(model, offline)
+    task = inspect_model(path).task if model.task == "auto" else model.task
+    found = model.model_copy(deep=True, update={"model": str(path), "revision": None, "task": task})
+    if unused := found.unused_setting():
+        raise UserError(f"{model.name} does not generate text, so {dotted(unused)} is of no use")
+    if found.draft:
+        draft_path = fetch(found.draft, offline)
+        check_draft(path, draft_path)
+        found.draft.model, found.draft.revision = str(draft_path), None
+    return found
+
+
+def with_local_files(config: Config) -> Config:
+    for model in config.models:
+        if model.drafter:
+            _check_drafter(model.drafter)
+    models = [with_templates(model) for model in config.models]  # before any download
+    models = [on_this_node(model, config.offline) for model in models]
+    return config.model_copy(update={"models": models})
+
+
+def _check_drafter(drafter: str) -> None:
+    module, _, name = drafter.partition(":")
+    sys.path.insert(0, os.getcwd())  # as Ray does for the target
+    try:
+        getattr(importlib.import_module(module), name)
+    except Exception as error:
+        raise UserError(f"cannot load the drafter {drafter}: {error}") from None
+    finally:
+        sys.path.remove(os.getcwd())

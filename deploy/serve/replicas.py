@@ -1,0 +1,183 @@
+"""The thin Serve replicas that each own one actor.
+
+Serve restarts and updates replicas, but cannot see the direct calls that their actors take. So a
+replica starts its actor again when it dies, exits when it stalls, and drains it before it stops.
+"""
+
+import asyncio
+import contextlib
+import dataclasses
+import itertools
+import logging
+import os
+from collections.abc import AsyncIterator, Iterator
+from functools import partial
+from typing import Any, NoReturn
+
+import ray
+from ray import serve
+from ray.exceptions import RayError, RayTaskError
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+from caravan.actors.directory import NAMESPACE, UNREACHABLE, find
+from caravan.actors.router.actor import RouterActor
+from caravan.cluster.specs import EngineSpec
+from caravan.cluster.specs import RouterSpec
+from caravan.cluster.routing.scaling import ScaledPool
+from caravan.cluster.status import Role
+from caravan.config.schema import RouterConfig
+from caravan.errors import UserError
+from caravan.deploy.serve.replica_log import log_to_replica
+
+ROUTER_NAME = "router-{}"  # one for each Serve application
+DRAIN_TIMEOUT_S = 300
+CHECK_TIMEOUT_S = 15
+_ROUTER_TIMEOUT_S = 2
+_BACKOFF_WITHOUT_ROUTER_S = 2
+
+logger = logging.getLogger(__name__)
+start_logger = logging.getLogger("caravan.start")  # an error here is a replica that cannot start
+
+
+def router_name() -> str:
+    return ROUTER_NAME.format(serve.get_replica_context().app_name)
+
+
+def cause_of(error: BaseException) -> str:
+    while isinstance(error, RayTaskError):
+        error = error.cause
+    lines = str(error).strip().splitlines() or [type(error).__name__]
+    # Ray's own errors end with the cause, below a traceback or a preamble.
+    return lines[-1] if isinstance(error, RayError) else " ".join(lines)
+
+
+@contextlib.contextmanager
+def reporting_failure(what: str) -> Iterator[None]:
+    log_to_replica()
+    try:
+        yield
+    except Exception as error:
+        message = f"{what} cannot start: {cause_of(error)}"
+        start_logger.error(message)
+        raise UserError(message) from error
+
+
+@contextlib.asynccontextmanager
+async def backing_off(role: Role, model: str) -> AsyncIterator[None]:
+    """Serve replaces a replica that fails to start at once, and for ever, so this one lingers."""
+    try:
+        with reporting_failure(f"a {role} of {model}"):
+            yield
+    except UserError as error:
+        backoff_s = await _tell_router("failed_to_start", role, model, str(error))
+        await asyncio.sleep(backoff_s or _BACKOFF_WITHOUT_ROUTER_S)
+        raise
+
+
+async def _tell_router(method: str, *arguments: object) -> Any:
+    """Returns its answer, or None when it is away."""
+    with contextlib.suppress(*UNREACHABLE):
+        async with asyncio.timeout(_ROUTER_TIMEOUT_S):
+            return await getattr(await find(router_name()), method).remote(*arguments)
+    return None
+
+
+class _Watchable:
+    async def outlive(self) -> None:
+        """Never returns, so the call ends exactly when the actor does."""
+        await asyncio.Event().wait()
+
+
+class ActorOwner:
+    _actor: Any = None  # None while it loads
+    _watcher: asyncio.Task[None] | None = None
+
+    async def own(self, actor_class: type, spec: object, name: str, **options: Any) -> None:
+        watchable: Any = ray.remote(type(actor_class.__name__, (actor_class, _Watchable), {}))
+        self._options = partial(
+            watchable.options, namespace=NAMESPACE, max_concurrency=10_000, **options
+        )
+        await self._start(spec, name)
+        self._watcher = asyncio.create_task(self._watch(spec, name))
+
+    async def _start(self, spec: object, name: str) -> None:
+        self._name = name
+        actor: Any = self._options(name=name).remote(spec)
+        try:
+            await actor.ready.remote()
+        except BaseException:
+            ray.kill(actor)
+            raise
+        self._actor = actor
+
+    async def _watch(self, spec: object, name: str) -> None:
+        """Serve would take seconds to see a death and to place another replica."""
+        for restarts in itertools.count(1):
+            with contextlib.suppress(RayError):
+                await self._actor.outlive.remote()
+            logger.warning("%s died; replacing it", self._name)
+            self._actor = None
+            try:
+                await _tell_router("lost", self._name)
+                await _free(self._name)
+                if isinstance(spec, EngineSpec):
+                    spec = dataclasses.replace(spec, id=f"{name}.{restarts}")
+                    await self._start(spec, spec.id)
+                else:
+                    await self._start(spec, name)
+            except Exception as error:  # a new replica fetches the model again, and backs off
+                await self._exit(f"cannot start: {cause_of(error)}")
+
+    async def check_health(self) -> None:
+        if self._actor is None:
+            return
+        try:
+            await asyncio.wait_for(self._actor.check.remote(), CHECK_TIMEOUT_S)
+        except TimeoutError:
+            await self._exit(f"gave no answer for {CHECK_TIMEOUT_S} s")
+        except RayTaskError as error:
+            await self._exit(f"failed: {cause_of(error)}")
+        except RayError:
+            pass  # a death, which the watcher mends
+
+    async def _exit(self, reason: str) -> NoReturn:
+        """Serve would wait for three failed checks; a replica that is gone, it replaces at once."""
+        logger.warning("%s %s; replacing it", self._name, reason)
+        try:
+            await _tell_router("lost", self._name)
+            if self._actor is not None:
+                ray.kill(self._actor)
+        finally:
+            os._exit(1)
+
+    async def __del__(self) -> None:
+        actor, self._actor = self._actor, None
+        if self._watcher is not None:
+            self._watcher.cancel()
+        if actor is not None:
+            with contextlib.suppress(RayError, TimeoutError):
+                await asyncio.wait_for(actor.drain.remote(DRAIN_TIMEOUT_S), DRAIN_TIMEOUT_S + 1)
+            ray.kill(actor)
+            await _tell_router("lost", self._name, True)
+
+
+class RouterReplica(ActorOwner):
+    async def __init__(self, config: RouterConfig, scaled: tuple[ScaledPool, ...]) -> None:  # type: ignore[misc]
+        name = router_name()
+        with reporting_failure("the router"):
+            await _free(name)
+            spec = RouterSpec(name=name, scaled=scaled, **config.model_dump())
+            # On another node than its replica, the loss of either would take it away.
+            await self.own(RouterActor, spec, name, num_cpus=0, scheduling_strategy=this_node())
+
+
+def this_node() -> NodeAffinitySchedulingStrategy:
+    return NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
+
+
+async def _free(name: str) -> None:
+    """The last actor may still hold the name. It has only soft state."""
+    with contextlib.suppress(ValueError):  # no such actor
+        while True:
+            ray.kill(ray.get_actor(name, NAMESPACE))
+            await asyncio.sleep(0.05)

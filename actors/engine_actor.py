@@ -11,12 +11,11 @@ import ray
 from msgspec.structs import replace
 
 from caravan.actors import local_socket
-from caravan.actors.router.reporter import HEARTBEAT_S
-from caravan.actors.router.reporter import Reporter
-from caravan.cluster.specs import EngineSpec
+from caravan.actors.router.reporter import HEARTBEAT_S, Reporter
 from caravan.actors.worker import Worker, clock_ms
-from caravan.cluster.routing.messages import Instructions, Report
 from caravan.cluster.backend import Limits
+from caravan.cluster.routing.messages import Instructions, Report
+from caravan.cluster.specs import EngineSpec
 from caravan.cluster.status import ReplicaStatus, Role
 
 S = TypeVar("S", bound=EngineSpec)

@@ -6,13 +6,12 @@ import time
 
 from msgspec import msgpack
 
+from caravan.actors.router.client import RESTART_S, RouterClient
+from caravan.actors.run import RayRun
+from caravan.actors.target.channel import Channel
+from caravan.cluster.gateway import UnavailableError
 from caravan.cluster.messages import Sequence
 from caravan.cluster.status import ClusterStatus
-from caravan.actors.target.channel import Channel
-from caravan.actors.router.client import RESTART_S
-from caravan.actors.router.client import RouterClient
-from caravan.actors.run import RayRun
-from caravan.cluster.gateway import UnavailableError
 
 _CONTEXT_FRESH_S = 10.0
 _STATUS_TIMEOUT_S = 3.0

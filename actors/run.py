@@ -8,14 +8,11 @@ from time import monotonic
 
 from msgspec.structs import replace
 
+from caravan.actors.router.client import RouterClient
+from caravan.actors.target.channel import Channel
+from caravan.cluster.gateway import Cause, OverloadedError, Placement, UnavailableError
 from caravan.cluster.messages import Progress, Sequence
 from caravan.cluster.routing.messages import Ask, Refusal
-from caravan.actors.target.channel import Channel
-from caravan.actors.router.client import RouterClient
-from caravan.cluster.gateway import Cause
-from caravan.cluster.gateway import OverloadedError
-from caravan.cluster.gateway import Placement
-from caravan.cluster.gateway import UnavailableError
 
 # Crashes without progress: after the first number it runs alone, and only crashes alone count.
 _CRASHES_BEFORE_ALONE = 2

@@ -6,11 +6,9 @@ from dataclasses import dataclass
 
 from benchmarks.peers import Budget
 from caravan import Context, LlamaBatch, Model
+from caravan.chat.model import ChatModel, ChatRequest
 from caravan.cli.bench.client import Reply
-from caravan.cli.bench.plan import Conversation
-from caravan.cli.bench.plan import Workload
-from caravan.chat.model import ChatModel
-from caravan.chat.model import ChatRequest
+from caravan.cli.bench.plan import Conversation, Workload
 
 
 def first_prompt(chat: ChatModel, conversation: Conversation) -> list[int]:

@@ -20,19 +20,14 @@ from benchmarks.peers import Budget, PythonServer, serving
 from benchmarks.ratios import compare_runs
 from benchmarks.rows import DRAFT, ROWS, Contender, Row
 from benchmarks.useless_draft import useless_draft
-from caravan.llama.host import physical_cpus
 from caravan.cli.bench.client import Reply
-from caravan.cli.bench.load import run_workload
-from caravan.cli.bench.load import warm_up
-from caravan.cli.bench.plan import Objective
-from caravan.cli.bench.plan import Settings
-from caravan.cli.bench.report import FIGURES
-from caravan.cli.bench.report import format_figure
-from caravan.cli.bench.report import plot
-from caravan.cli.bench.summary import Summary
-from caravan.cli.bench.summary import summarize
+from caravan.cli.bench.load import run_workload, warm_up
+from caravan.cli.bench.plan import Objective, Settings
+from caravan.cli.bench.report import FIGURES, format_figure, plot
+from caravan.cli.bench.summary import Summary, summarize
 from caravan.cli.bench.workloads import build_workload
 from caravan.errors import UserError
+from caravan.llama.host import physical_cpus
 from caravan.store.resolve import resolve_model
 
 _LOGS = TOOLS / "logs"

@@ -9,10 +9,10 @@ from pathlib import Path
 from benchmarks.limits import Limits, best_times_s, measure_limits
 from benchmarks.rows import DRAFT, TARGET
 from caravan import BatchEntry, BatchKind
-from caravan.llama.backend import LlamaBackend
-from caravan.llama.host import physical_cpus
-from caravan.llama.gguf_file import read_gguf
 from caravan.cluster.specs import EngineSpec
+from caravan.llama.backend import LlamaBackend
+from caravan.llama.gguf_file import read_gguf
+from caravan.llama.host import physical_cpus
 from caravan.store.resolve import resolve_model
 
 SIZES = (1, 2, 3, 4, 5, 6, 7, 8, 12, 16, 32)

@@ -11,17 +11,14 @@ from dataclasses import dataclass
 from benchmarks.llama_source import TOOLS
 from benchmarks.peers import Budget, Caravan, serving
 from benchmarks.rows import DRAFT, TARGET
-from caravan.llama.host import physical_cpus
-from caravan.cli.bench.load import run_workload
-from caravan.cli.bench.load import warm_up
-from caravan.cli.bench.plan import Objective
-from caravan.cli.bench.plan import Settings
+from caravan.cli.bench.load import run_workload, warm_up
+from caravan.cli.bench.plan import Objective, Settings
 from caravan.cli.bench.report import align
-from caravan.cli.bench.summary import Summary
-from caravan.cli.bench.summary import summarize
+from caravan.cli.bench.summary import Summary, summarize
 from caravan.cli.bench.workloads import build_workload
-from caravan.errors import UserError
 from caravan.deploy.placement.machine import find_machine
+from caravan.errors import UserError
+from caravan.llama.host import physical_cpus
 from caravan.store.resolve import resolve_model
 
 _LOG = TOOLS / "logs" / "gpus.log"

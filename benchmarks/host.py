@@ -16,15 +16,13 @@ from msgspec import msgpack
 
 from benchmarks import curves
 from caravan import BatchEntry, LlamaBatch
-from caravan.actors.target.outbox import Outbox
-from caravan.actors.target.outbox import _Channel
+from caravan.actors.target.outbox import Outbox, _Channel
 from caravan.cluster.arrays import Logits
+from caravan.cluster.backend import Limits
+from caravan.cluster.costs import shape_of, warm_up
 from caravan.cluster.engine.engine import Engine
 from caravan.cluster.messages import Sampling, Sequence
 from caravan.cluster.sampling.sampler import sample
-from caravan.cluster.backend import Limits
-from caravan.cluster.costs import shape_of
-from caravan.cluster.costs import warm_up
 
 _SEQUENCES = 64
 _VOCABULARY = 150_000

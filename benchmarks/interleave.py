@@ -16,10 +16,8 @@ from typing import NamedTuple
 import psutil
 
 from caravan.cli.bench.client import Reply
-from caravan.cli.bench.load import run_workload
-from caravan.cli.bench.load import warm_up
-from caravan.cli.bench.plan import Settings
-from caravan.cli.bench.plan import Workload
+from caravan.cli.bench.load import run_workload, warm_up
+from caravan.cli.bench.plan import Settings, Workload
 from caravan.errors import UserError
 
 _WAKING_S = 1.0  # for the timers that fell due while a server was suspended

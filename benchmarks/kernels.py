@@ -14,9 +14,9 @@ from typing import NamedTuple
 import numpy as np
 
 from benchmarks.limits import Limits, best_times_s, measure_limits, require_kernels
-from caravan.llama.host import physical_cpus
 from caravan.kernels.ggml import WEIGHT_TYPES, Graph
 from caravan.kernels.loader import Dispatcher
+from caravan.llama.host import physical_cpus
 
 _FLOAT_TYPES = ("F32", "F16", "BF16")
 _REPACKED_BY_STOCK = ("Q4_0", "Q4_K", "IQ4_NL", "MXFP4")

@@ -9,8 +9,8 @@ from typing import TypeVar
 
 import numpy as np
 
-from caravan.llama.library import installed_kernels
 from caravan.kernels.loader import Kernels
+from caravan.llama.library import installed_kernels
 
 K = TypeVar("K")
 

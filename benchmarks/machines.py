@@ -15,11 +15,8 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-from caravan.cli.bench.load import run_workload
-from caravan.cli.bench.load import warm_up
-from caravan.cli.bench.plan import Objective
-from caravan.cli.bench.plan import Settings
-from caravan.cli.bench.plan import Workload
+from caravan.cli.bench.load import run_workload, warm_up
+from caravan.cli.bench.plan import Objective, Settings, Workload
 from caravan.cli.bench.summary import summarize
 from caravan.cli.bench.workloads import build_workload
 from caravan.deploy.launch.ports import Endpoint

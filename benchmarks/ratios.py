@@ -3,9 +3,7 @@
 from collections.abc import Mapping, Sequence
 from statistics import median
 
-from caravan.cli.bench.report import FIGURES
-from caravan.cli.bench.report import align
-from caravan.cli.bench.report import format_figure
+from caravan.cli.bench.report import FIGURES, align, format_figure
 from caravan.cli.bench.summary import Summary
 
 # By contender, then by repeat: the runs of one repeat had the same prompts.

@@ -17,12 +17,12 @@ from benchmarks.decodes import open_backend
 from benchmarks.llama_source import TOOLS
 from benchmarks.rows import DRAFT, ROWS
 from caravan import Context, LlamaBatch
-from caravan.llama.host import physical_cpus
 from caravan.actors.worker import clock_ms
-from caravan.cluster.messages import Sampling, Sequence
-from caravan.cluster.costs import warm_up
-from caravan.cli.bench.workloads import build_workload
 from caravan.chat.model import ChatModel
+from caravan.cli.bench.workloads import build_workload
+from caravan.cluster.costs import warm_up
+from caravan.cluster.messages import Sampling, Sequence
+from caravan.llama.host import physical_cpus
 from tests.support.drafting import draft_engine, link_engine
 from tests.support.scripted import Harness, ScriptedBackend
 

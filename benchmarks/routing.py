@@ -14,13 +14,12 @@ from msgspec import msgpack
 
 from benchmarks import curves
 from benchmarks.rows import TARGET
+from caravan.cluster.costs import warm_up
 from caravan.cluster.engine.engine import Engine
+from caravan.cluster.kv.prefixes import BLOCK_TOKENS, Prefix
 from caravan.cluster.messages import Progress, Sampling, Sequence
 from caravan.cluster.routing.messages import Ask, Assignment, Policy, Report
 from caravan.cluster.routing.router import Router
-from caravan.cluster.costs import warm_up
-from caravan.cluster.kv.prefixes import BLOCK_TOKENS
-from caravan.cluster.kv.prefixes import Prefix
 from caravan.cluster.status import ReplicaStatus
 from tests.support.scripted import Script, ScriptedBackend
 

@@ -22,9 +22,7 @@ import psutil
 
 from benchmarks.rows import DRAFT
 from caravan.cli.bench.load import run_workload
-from caravan.cli.bench.plan import Conversation
-from caravan.cli.bench.plan import Settings
-from caravan.cli.bench.plan import Workload
+from caravan.cli.bench.plan import Conversation, Settings, Workload
 from caravan.store.resolve import resolve_model
 from tests.support.browser import chromium
 from tests.support.server import Server, serve

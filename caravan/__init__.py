@@ -8,18 +8,16 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from caravan.llama.batch import LlamaBatch
-    from caravan.llama.context import Context
-    from caravan.llama.errors import BatchAddError
-    from caravan.llama.errors import LlamaError
-    from caravan.llama.model import Model
-    from caravan.llama.sampler import Sampler
-    from caravan.cluster.batch import BatchEntry
-    from caravan.cluster.batch import BatchKind
+    from caravan.cluster.batch import BatchEntry, BatchKind
     from caravan.cluster.speculation.draft_model import DraftModel, SimpleDraftModel
-    from caravan.deploy.serve.application import build_app
     from caravan.deploy.sdk.calls import ClusterError
     from caravan.deploy.sdk.cluster import Cluster
+    from caravan.deploy.serve.application import build_app
+    from caravan.llama.batch import LlamaBatch
+    from caravan.llama.context import Context
+    from caravan.llama.errors import BatchAddError, LlamaError
+    from caravan.llama.model import Model
+    from caravan.llama.sampler import Sampler
 
 __all__ = [
     "BatchAddError",

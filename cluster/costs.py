@@ -12,8 +12,7 @@ from numpy.typing import ArrayLike
 
 from caravan.cluster.arrays import Floats
 from caravan.cluster.backend import Backend
-from caravan.cluster.batch import BatchEntry
-from caravan.cluster.batch import BatchKind
+from caravan.cluster.batch import BatchEntry, BatchKind
 
 DEFAULT_INTER_TOKEN_MS = 100.0  # what a step aims to stay within
 

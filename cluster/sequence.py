@@ -4,12 +4,11 @@ import math
 
 from msgspec.structs import replace
 
-from caravan.cluster.messages import FinishReason, Logprob, Origin, Progress, Sequence
-from caravan.cluster.backend import Grammar
-from caravan.cluster.backend import Limits
+from caravan.cluster.backend import Grammar, Limits
 from caravan.cluster.kv.cache import Slot
 from caravan.cluster.kv.prefixes import Prefix
 from caravan.cluster.kv.ram_tier import Saved
+from caravan.cluster.messages import FinishReason, Logprob, Origin, Progress, Sequence
 
 # A level of priority is worth this much waiting, so that the lowest still gets its turn.
 PRIORITY_STEP_MS = 30_000.0

@@ -13,10 +13,9 @@ import ray._private.state
 from ray.serve.config import AutoscalingConfig, AutoscalingContext, AutoscalingPolicy
 
 from caravan.actors.directory import NAMESPACE
-from caravan.config.schema import PoolConfig
 from caravan.config.pools import MAX_REPLICAS
-from caravan.deploy.placement.per_node import Following
-from caravan.deploy.placement.per_node import Node
+from caravan.config.schema import PoolConfig
+from caravan.deploy.placement.per_node import Following, Node
 from caravan.deploy.placement.placement import PoolPlacement
 from caravan.deploy.serve.replicas import ROUTER_NAME
 

@@ -4,9 +4,9 @@ import logging
 
 import pytest
 
+from caravan.kernels.loader import UNSUPPORTED_CPU, UNSUPPORTED_PLATFORM
 from caravan.llama.library import installed_kernels
 from caravan.store.resolve import resolve_model
-from caravan.kernels.loader import UNSUPPORTED_CPU, UNSUPPORTED_PLATFORM
 
 # These mostly wait, so they run beside the others. They include every test that makes network
 # namespaces or takes a block of ports, which must not run at once.
@@ -14,8 +14,9 @@ _WAITING = (
     "tests/failover/",
     "tests/scaling/",
     "tests/k8s/",
-    "tests/deploy/local/test_handshake.py",
-    "tests/deploy/local/test_joining.py",
+    "tests/actors/test_router_actor.py",
+    "tests/deploy/launch/test_handshake.py",
+    "tests/deploy/launch/test_joining.py",
 )
 
 

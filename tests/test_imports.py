@@ -31,7 +31,11 @@ def within(name, *packages):
     [
         ("cluster", "caravan.cluster numpy msgspec"),
         ("caravan/kernels", "caravan.kernels numpy"),
-        ("caravan/llama", "caravan.cluster caravan.kernels caravan.llama numpy msgspec psutil llama_cpp llguidance"),
+        (
+            "caravan/llama",
+            "caravan.cluster caravan.kernels caravan.llama numpy msgspec psutil"
+            " llama_cpp llguidance",
+        ),
         ("actors", "caravan.cluster caravan.llama caravan.actors numpy msgspec psutil ray"),
     ],
 )

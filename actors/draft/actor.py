@@ -7,12 +7,11 @@ from msgspec import msgpack
 from msgspec.structs import replace
 
 from caravan.actors.engine_actor import EngineActor
-from caravan.cluster.specs import EngineSpec
 from caravan.actors.worker import clock_ms
-from caravan.cluster.routing.messages import Report
-from caravan.cluster.backend import Backend
-from caravan.cluster.backend import Limits
+from caravan.cluster.backend import Backend, Limits
 from caravan.cluster.costs import warm_up
+from caravan.cluster.routing.messages import Report
+from caravan.cluster.specs import EngineSpec
 from caravan.cluster.speculation.draft_engine import DraftEngine
 from caravan.cluster.speculation.messages import DraftRequest
 

@@ -11,12 +11,12 @@ from msgspec import msgpack
 from caravan.actors.router.demand import Demand
 from caravan.actors.router.monitor import Monitor
 from caravan.actors.router.reporter import HEARTBEAT_S
-from caravan.cluster.specs import RouterSpec
 from caravan.actors.worker import clock_ms
 from caravan.cluster.routing.failures import StartFailures
 from caravan.cluster.routing.messages import Ask, Assignment, Refusal, Report
 from caravan.cluster.routing.router import SILENCE_MS, QueueFullError, Router
 from caravan.cluster.routing.scaling import Backlog, Load
+from caravan.cluster.specs import RouterSpec
 from caravan.cluster.status import ClusterStatus, Role
 
 ASK_AGAIN = b""

@@ -9,10 +9,9 @@ from msgspec import msgpack
 from ray.exceptions import RayTaskError
 
 from caravan.actors.directory import UNREACHABLE, find
-from caravan.actors.router.actor import ASK_AGAIN
-from caravan.actors.router.actor import ATTEND_S
-from caravan.cluster.routing.messages import Ask, Assignment, Refusal
+from caravan.actors.router.actor import ASK_AGAIN, ATTEND_S
 from caravan.cluster.gateway import UnavailableError
+from caravan.cluster.routing.messages import Ask, Assignment, Refusal
 
 _RETRY_S = 0.1
 _ABSENT = "the router is not running"

@@ -5,8 +5,8 @@ from collections.abc import Callable
 
 from msgspec import msgpack
 
-from caravan.cluster.monitoring.monitor import Books
 from caravan.cluster.monitoring.messages import Call, Event, EventKind
+from caravan.cluster.monitoring.monitor import Books
 from caravan.cluster.status import ClusterStatus
 
 _decode = msgpack.Decoder(Call).decode

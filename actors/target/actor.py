@@ -9,23 +9,19 @@ from typing import TYPE_CHECKING
 from msgspec import msgpack
 
 from caravan.actors.directory import UNREACHABLE, find
+from caravan.actors.draft.links import ActorLink, PluginLink, load_drafter
 from caravan.actors.engine_actor import EngineActor
-from caravan.actors.draft.links import ActorLink
-from caravan.actors.draft.links import PluginLink
-from caravan.actors.draft.links import load_drafter
-from caravan.actors.target.outbox import Key
-from caravan.actors.target.outbox import Outbox
-from caravan.cluster.specs import TargetSpec
+from caravan.actors.target.outbox import Key, Outbox
 from caravan.actors.worker import clock_ms
+from caravan.cluster.backend import Grammar, Limits
+from caravan.cluster.costs import warm_up
 from caravan.cluster.engine.embedding import EmbeddingEngine
 from caravan.cluster.engine.engine import Engine
-from caravan.cluster.messages import Progress, Sequence
-from caravan.cluster.routing.messages import Instructions, Report
-from caravan.cluster.backend import Grammar
-from caravan.cluster.backend import Limits
-from caravan.cluster.costs import warm_up
 from caravan.cluster.kv.prefixes import Prefix
 from caravan.cluster.kv.ram_tier import Saved
+from caravan.cluster.messages import Progress, Sequence
+from caravan.cluster.routing.messages import Instructions, Report
+from caravan.cluster.specs import TargetSpec
 from caravan.cluster.speculation.client import DraftClient
 from caravan.cluster.status import ReplicaStatus
 

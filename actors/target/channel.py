@@ -9,8 +9,7 @@ from msgspec import msgpack
 
 from caravan.actors import local_socket
 from caravan.actors.directory import UNREACHABLE, find
-from caravan.actors.target.outbox import LEASE_S
-from caravan.actors.target.outbox import Key
+from caravan.actors.target.outbox import LEASE_S, Key
 from caravan.cluster.messages import Progress, Sequence
 
 _SILENCE_S = LEASE_S + 3.0  # a target ends each lease on time, however long its step is

@@ -7,38 +7,21 @@ from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from caravan.chat.output.layout import Layout
-from caravan.chat.output.layout import Start
-from caravan.chat.output.parser import ReplyParser
-from caravan.chat.grammar.constraints import check_size
-from caravan.chat.grammar.constraints import lark_of
-from caravan.chat.grammar.constraints import pattern_of
-from caravan.chat.prompt.conversation import fitted
-from caravan.chat.prompt.conversation import normalised
-from caravan.chat.prompt.capabilities import Dialect
-from caravan.chat.prompt.capabilities import probe
 from caravan.chat.formats.registry import UNRECOGNISED
+from caravan.chat.grammar.constraints import check_size, lark_of, pattern_of
 from caravan.chat.grammar.lark import Lark
-from caravan.chat.prompt.render import RESERVED_VARIABLES
-from caravan.chat.prompt.render import render_prompt
-from caravan.chat.reply_grammar import ReplyShape
-from caravan.chat.reply_grammar import can_think
-from caravan.chat.reply_grammar import reply_grammar
-from caravan.chat.request import RAW_INPUT
-from caravan.chat.request import ChatError
-from caravan.chat.request import ChatRequest
-from caravan.chat.request import Constraint
-from caravan.chat.request import Named
-from caravan.chat.request import PreparedChat
-from caravan.chat.grammar.schemas import for_arguments
-from caravan.chat.grammar.schemas import json_grammar
-from caravan.chat.prompt.template import CHATML
-from caravan.chat.prompt.template import Template
-from caravan.chat.tokenizer import PromptTokenizer
-from caravan.chat.tokenizer import unmarked
+from caravan.chat.grammar.schemas import for_arguments, json_grammar
+from caravan.chat.grammar.trial import TOO_COMPLEX, GrammarTrials
+from caravan.chat.output.layout import Layout, Start
+from caravan.chat.output.parser import ReplyParser
+from caravan.chat.prompt.capabilities import Dialect, probe
+from caravan.chat.prompt.conversation import fitted, normalised
+from caravan.chat.prompt.render import RESERVED_VARIABLES, render_prompt
+from caravan.chat.prompt.template import CHATML, Template
 from caravan.chat.prompt.tools import offered_tools
-from caravan.chat.grammar.trial import TOO_COMPLEX
-from caravan.chat.grammar.trial import GrammarTrials
+from caravan.chat.reply_grammar import ReplyShape, can_think, reply_grammar
+from caravan.chat.request import RAW_INPUT, ChatError, ChatRequest, Constraint, Named, PreparedChat
+from caravan.chat.tokenizer import PromptTokenizer, unmarked
 
 if TYPE_CHECKING:
     from caravan.llama.vocabulary import Vocabulary

@@ -4,13 +4,11 @@ import json
 from dataclasses import dataclass
 from typing import Literal
 
-from caravan.chat.output.layout import Start
 from caravan.chat.formats.call_grammars import Tools
-from caravan.chat.prompt.capabilities import Dialect
 from caravan.chat.formats.registry import Format
-from caravan.chat.grammar.lark import ANY_TEXT
-from caravan.chat.grammar.lark import Lark
-from caravan.chat.grammar.lark import either
+from caravan.chat.grammar.lark import ANY_TEXT, Lark, either
+from caravan.chat.output.layout import Start
+from caravan.chat.prompt.capabilities import Dialect
 
 
 @dataclass(frozen=True)

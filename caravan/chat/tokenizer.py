@@ -9,10 +9,9 @@ from collections.abc import Iterable, Mapping
 from itertools import groupby
 from typing import TYPE_CHECKING, Any
 
-from caravan.llama.grammar import tokenize_continuation
-from caravan.llama.special_tokens import by_first
-from caravan.llama.special_tokens import longest_of
 from caravan.chat.request import ChatError
+from caravan.llama.grammar import tokenize_continuation
+from caravan.llama.special_tokens import by_first, longest_of
 
 if TYPE_CHECKING:
     from caravan.llama.vocabulary import Vocabulary

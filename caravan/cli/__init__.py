@@ -13,11 +13,10 @@ from collections.abc import Sequence
 from importlib.metadata import version
 from typing import NoReturn
 
-
+from caravan.cli import batch, bench, chat, doctor, join, models, plan, pull, serve, status
 from caravan.cli.llama_flags import Refuse
 from caravan.errors import UserError
-from caravan.terminal import one_line
-from caravan.terminal import printable
+from caravan.terminal import one_line, printable
 
 _COMMANDS = (serve, plan, join, chat, batch, status, pull, models, doctor, bench)
 _EXAMPLES = """examples:

@@ -14,19 +14,18 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any, Literal
 
-from caravan.llama import host
-from caravan.config.keys import KEYS_VARIABLE
-from caravan.config.keys import keys_in_environment
+from caravan.config.keys import KEYS_VARIABLE, keys_in_environment
+from caravan.deploy.placement.machine import (
+    LLAMA_PACKAGE,
+    ask_llama,
+    pinned_version,
+    rebuild_command,
+)
 from caravan.errors import UserError
-from caravan.deploy.placement.machine import LLAMA_PACKAGE
-from caravan.deploy.placement.machine import ask_llama
-from caravan.deploy.placement.machine import pinned_version
-from caravan.deploy.placement.machine import rebuild_command
-from caravan.store.cache import cache_dir
-from caravan.store.cache import list_cached
-from caravan.terminal import count
-from caravan.terminal import size
 from caravan.kernels.loader import UNSUPPORTED_CPU, UNSUPPORTED_PLATFORM
+from caravan.llama import host
+from caravan.store.cache import cache_dir, list_cached
+from caravan.terminal import count, size
 
 _PROBE = """
 import dataclasses, json

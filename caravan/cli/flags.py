@@ -6,8 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from caravan.cli import llama_flags
 from caravan.cli.titles import hide_values
-from caravan.config.keys import KEYS_VARIABLE
-from caravan.config.keys import keys_in_list
+from caravan.config.keys import KEYS_VARIABLE, keys_in_list
 from caravan.errors import UserError
 
 if TYPE_CHECKING:
@@ -75,9 +74,7 @@ def read_config(arguments: argparse.Namespace) -> "Config":
     if arguments.api_key:
         hide_values("--api-key")  # before the slow imports
 
-    from caravan.config.errors import KeyPath
-    from caravan.config.errors import dotted
-    from caravan.config.errors import validate
+    from caravan.config.errors import KeyPath, dotted, validate
     from caravan.config.file import load_config
 
     flags = {setting: row[0].split()[0] for setting, row in (MODEL_FLAGS | CLUSTER_FLAGS).items()}

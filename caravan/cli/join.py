@@ -10,12 +10,11 @@ from typing import TYPE_CHECKING, Any
 
 from caravan.cli.logs import use_format
 from caravan.cli.options import add_command
-from caravan.deploy.launch.signals import Interrupts
 from caravan.cli.titles import hide_values
 from caravan.config.keys import KEYS_VARIABLE
+from caravan.deploy.launch.signals import Interrupts
+from caravan.deploy.launch.tokens import TOKEN_VARIABLE, given_token
 from caravan.errors import UserError
-from caravan.deploy.launch.tokens import TOKEN_VARIABLE
-from caravan.deploy.launch.tokens import given_token
 
 if TYPE_CHECKING:
     from caravan.deploy.launch.member import Member

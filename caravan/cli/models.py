@@ -6,16 +6,8 @@ from typing import Any
 
 from caravan.cli import options
 from caravan.errors import UserError
-from caravan.store.cache import CachedModel
-from caravan.store.cache import cache_dir
-from caravan.store.cache import list_cached
-from caravan.store.cache import list_unfinished
-from caravan.store.cache import remove_cached
-from caravan.terminal import count
-from caravan.terminal import one_line
-from caravan.terminal import print_json
-from caravan.terminal import size
-from caravan.terminal import table
+from caravan.store.cache import CachedModel, cache_dir, list_cached, list_unfinished, remove_cached
+from caravan.terminal import count, one_line, print_json, size, table
 
 _EXAMPLES = """
   caravan models

@@ -7,8 +7,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 from urllib.parse import urlsplit
 
-from caravan.config.keys import KEYS_VARIABLE
-from caravan.config.keys import keys_in_list
+from caravan.config.keys import KEYS_VARIABLE, keys_in_list
 
 if TYPE_CHECKING:
     from caravan.deploy.sdk.connection import Connection

@@ -4,14 +4,9 @@ import argparse
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
-from caravan.cli import flags
-from caravan.cli import options
+from caravan.cli import flags, options
 from caravan.errors import UserError
-from caravan.terminal import count
-from caravan.terminal import one_line
-from caravan.terminal import print_json
-from caravan.terminal import size
-from caravan.terminal import table
+from caravan.terminal import count, one_line, print_json, size, table
 
 if TYPE_CHECKING:
     from caravan.deploy.placement.planning import PoolPlan
@@ -46,11 +41,11 @@ def add_parser(commands: Any) -> argparse.ArgumentParser:
 def run(arguments: argparse.Namespace) -> None:
     config = flags.read_config(arguments)
 
+    from caravan.deploy.placement.planning import make_plan
+    from caravan.deploy.serve.preflight import with_local_files
     from caravan.llama.footprint import Card
     from caravan.llama.host import physical_cpus
     from caravan.llama.sizing import find_room
-    from caravan.deploy.placement.planning import make_plan
-    from caravan.deploy.serve.preflight import with_local_files
 
     config = with_local_files(config)
     cpus, room = physical_cpus(), find_room()

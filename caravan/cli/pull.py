@@ -4,8 +4,7 @@ import argparse
 from typing import Any
 
 from caravan.cli import options
-from caravan.terminal import one_line
-from caravan.terminal import print_json
+from caravan.terminal import one_line, print_json
 
 _EXAMPLES = """
   caravan pull HuggingFaceTB/SmolLM2-360M-Instruct:Q4_0

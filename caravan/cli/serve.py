@@ -11,15 +11,13 @@ import shlex
 import time
 from typing import TYPE_CHECKING, Any
 
-from caravan.cli.flags import add_config_arguments
-from caravan.cli.flags import read_config
+from caravan.cli.flags import add_config_arguments, read_config
 from caravan.cli.logs import use_format
 from caravan.cli.options import add_command
-from caravan.deploy.launch.signals import Interrupts
 from caravan.config.keys import KEYS_VARIABLE
+from caravan.deploy.launch.signals import Interrupts
+from caravan.deploy.launch.tokens import TOKEN_VARIABLE, given_token
 from caravan.errors import UserError
-from caravan.deploy.launch.tokens import TOKEN_VARIABLE
-from caravan.deploy.launch.tokens import given_token
 
 if TYPE_CHECKING:
     from caravan.config.schema import Config
@@ -95,8 +93,7 @@ def _choose_cluster(arguments: argparse.Namespace, config: "Config") -> "Serving
 
 def _invite(node_address: str | None) -> "Invitation":
     from caravan.deploy.launch.local import Invitation
-    from caravan.deploy.launch.ports import Endpoint
-    from caravan.deploy.launch.ports import own_address
+    from caravan.deploy.launch.ports import Endpoint, own_address
     from caravan.deploy.launch.versions import require_linux
 
     require_linux()

@@ -11,10 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from caravan.cli import options
 from caravan.errors import UserError
-from caravan.terminal import count
-from caravan.terminal import one_line
-from caravan.terminal import print_json
-from caravan.terminal import table
+from caravan.terminal import count, one_line, print_json, table
 
 if TYPE_CHECKING:
     from caravan.cluster.status import ClusterStatus, ReplicaStatus

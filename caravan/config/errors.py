@@ -8,11 +8,10 @@ from typing import Any, get_args
 from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
-from caravan.llama.options import ContextOptions
-from caravan.config.schema import Config
-from caravan.config.schema import SettingError
 from caravan.config.keys import KEYS_VARIABLE
+from caravan.config.schema import Config, SettingError
 from caravan.errors import UserError
+from caravan.llama.options import ContextOptions
 
 KeyPath = tuple[str | int, ...]
 

@@ -7,13 +7,10 @@ from typing import Any, NoReturn
 
 import yaml
 
+from caravan.config.errors import KeyPath, dotted, validate
 from caravan.config.schema import Config
-from caravan.config.errors import KeyPath
-from caravan.config.errors import dotted
-from caravan.config.errors import validate
+from caravan.config.text_files import encoding_of, read_small
 from caravan.errors import UserError
-from caravan.config.text_files import encoding_of
-from caravan.config.text_files import read_small
 
 _MAX_VALUES = 100_000  # aliases can make a small file stand for a vast one
 _MAX_DEPTH = 32

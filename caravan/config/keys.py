@@ -5,9 +5,8 @@ import os
 import re
 from pathlib import Path
 
+from caravan.config.text_files import encoding_of, read_small
 from caravan.errors import UserError
-from caravan.config.text_files import encoding_of
-from caravan.config.text_files import read_small
 
 KEYS_VARIABLE = "CARAVAN_API_KEY"
 

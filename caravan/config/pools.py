@@ -8,21 +8,17 @@ from typing import Annotated, Any, Self
 
 from pydantic import Field, TypeAdapter, field_validator, model_validator
 
+from caravan.config.fields import AnyCase, Count, Integer, Number, Section, SettingError, Text
 from caravan.llama.errors import OptionError
-from caravan.llama.options import MAX_SEQUENCES
-from caravan.llama.options import MAX_THREADS
-from caravan.llama.options import MAX_TOKENS
-from caravan.llama.options import ContextOptions
-from caravan.llama.options import KernelChoice
-from caravan.llama.options import ModelOptions
-from caravan.llama.options import SplitMode
-from caravan.config.fields import AnyCase
-from caravan.config.fields import Count
-from caravan.config.fields import Integer
-from caravan.config.fields import Number
-from caravan.config.fields import Section
-from caravan.config.fields import SettingError
-from caravan.config.fields import Text
+from caravan.llama.options import (
+    MAX_SEQUENCES,
+    MAX_THREADS,
+    MAX_TOKENS,
+    ContextOptions,
+    KernelChoice,
+    ModelOptions,
+    SplitMode,
+)
 
 MAX_REPLICAS = 1024
 

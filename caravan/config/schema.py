@@ -10,23 +10,14 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, PrivateAttr, field_validator, model_validator
 
-from caravan.llama.options import MAX_TOKENS
-from caravan.cluster.specs import Policy
-from caravan.cluster.specs import RouterSpec
-from caravan.cluster.specs import Task
-from caravan.config.keys import keys_in_environment
-from caravan.config.keys import keys_in_file
-from caravan.config.pools import MAX_REPLICAS
-from caravan.config.pools import ExtraPoolConfig
+from caravan.cluster.specs import Policy, RouterSpec, Task
+from caravan.config.fields import AnyCase, Count, Integer, Number, Section, Text
+from caravan.config.fields import SettingError as SettingError
+from caravan.config.keys import keys_in_environment, keys_in_file
+from caravan.config.pools import MAX_REPLICAS, ExtraPoolConfig
 from caravan.config.pools import DraftConfig as DraftConfig
 from caravan.config.pools import PoolConfig as PoolConfig
-from caravan.config.fields import AnyCase
-from caravan.config.fields import Count
-from caravan.config.fields import Integer
-from caravan.config.fields import Number
-from caravan.config.fields import Section
-from caravan.config.fields import Text
-from caravan.config.fields import SettingError as SettingError
+from caravan.llama.options import MAX_TOKENS
 
 MAX_GAMMA = 64
 

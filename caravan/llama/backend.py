@@ -3,20 +3,17 @@
 from pathlib import Path
 from typing import Any
 
-from caravan.llama.footprint import Room
-from caravan.llama.host import available_memory_bytes
-from caravan.llama.batch import LlamaBatch
-from caravan.llama.context import Context
-from caravan.llama.kernels import choose_kernels
-from caravan.llama.kernels import fits_packed
-from caravan.llama.model import Model
-from caravan.llama.sizing import choose_sizes
-from caravan.llama.sizing import find_room
-from caravan.cluster.specs import EngineSpec
-from caravan.cluster.specs import Task
 from caravan.cluster.arrays import Bytes, Logits
 from caravan.cluster.backend import Limits
 from caravan.cluster.batch import BatchEntry
+from caravan.cluster.specs import EngineSpec, Task
+from caravan.llama.batch import LlamaBatch
+from caravan.llama.context import Context
+from caravan.llama.footprint import Room
+from caravan.llama.host import available_memory_bytes
+from caravan.llama.kernels import choose_kernels, fits_packed
+from caravan.llama.model import Model
+from caravan.llama.sizing import choose_sizes, find_room
 
 
 class LlamaBackend:

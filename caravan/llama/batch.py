@@ -8,14 +8,10 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from caravan.llama.errors import BatchAddError
-from caravan.llama.errors import ClosedError
-from caravan.llama.errors import OptionError
-from caravan.llama.errors import TokenError
+from caravan.llama.errors import BatchAddError, ClosedError, OptionError, TokenError
 from caravan.llama.library import lib
 from caravan.llama.native import Closeable
-from caravan.llama.options import MAX_SEQUENCES
-from caravan.llama.options import MAX_TOKENS
+from caravan.llama.options import MAX_SEQUENCES, MAX_TOKENS
 
 Tokens = Sequence[int] | NDArray[np.integer[Any]]
 

@@ -2,10 +2,9 @@
 
 from dataclasses import replace
 
-from caravan.llama.host import total_memory_bytes
 from caravan.llama.devices import supports_gpu
-from caravan.llama.errors import LoadError
-from caravan.llama.errors import OptionError
+from caravan.llama.errors import LoadError, OptionError
+from caravan.llama.host import total_memory_bytes
 from caravan.llama.library import lib
 from caravan.llama.model import Model
 from caravan.llama.native import Native

@@ -8,16 +8,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from caravan.llama.batch import LlamaBatch
-from caravan.llama.batch import Tokens
-from caravan.llama.batch import check_tokens
-from caravan.llama.batch import token_array
-from caravan.llama.errors import ContextFullError
-from caravan.llama.errors import DecodeError
-from caravan.llama.errors import OptionError
-from caravan.llama.library import explain
-from caravan.llama.library import forget_errors
-from caravan.llama.library import lib
+from caravan.llama.batch import LlamaBatch, Tokens, check_tokens, token_array
+from caravan.llama.errors import ContextFullError, DecodeError, OptionError
+from caravan.llama.library import explain, forget_errors, lib
 from caravan.llama.memory import Memory
 from caravan.llama.model import Model
 from caravan.llama.native import Native

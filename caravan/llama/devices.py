@@ -3,9 +3,7 @@
 from ctypes import POINTER, byref, c_char_p, c_int, c_size_t, c_void_p
 from dataclasses import dataclass
 
-from caravan.llama.library import ggml
-from caravan.llama.library import initialise
-from caravan.llama.library import lib
+from caravan.llama.library import ggml, initialise, lib
 
 _GPU_TYPES = (1, 2)  # dedicated and integrated
 

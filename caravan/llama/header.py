@@ -5,8 +5,7 @@ from ctypes import c_int, c_int64, c_size_t
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from caravan.llama.gguf_file import read_gguf
-from caravan.llama.gguf_file import shard_paths
+from caravan.llama.gguf_file import read_gguf, shard_paths
 from caravan.llama.library import ggml
 
 _SAMPLE_BYTES = 256

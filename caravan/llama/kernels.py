@@ -5,14 +5,13 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from caravan.llama.host import available_memory_bytes
+from caravan.kernels.loader import Dispatcher, Kernels
 from caravan.llama.devices import list_devices
 from caravan.llama.errors import OptionError
 from caravan.llama.gguf_file import shard_paths
+from caravan.llama.host import available_memory_bytes
 from caravan.llama.library import installed_kernels
-from caravan.llama.options import KernelChoice
-from caravan.llama.options import LoadMode
-from caravan.kernels.loader import Dispatcher, Kernels
+from caravan.llama.options import KernelChoice, LoadMode
 
 STOCK = "stock"
 # Packed weights are a private copy, which the system cannot page out as it can a mapped file.

@@ -9,16 +9,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from caravan.llama.compatibility import check_compatible
-from caravan.llama.compatibility import round_for_pooling
-from caravan.llama.errors import LoadError
-from caravan.llama.errors import SequenceError
-from caravan.llama.library import explain
-from caravan.llama.library import forget_errors
-from caravan.llama.library import lib
+from caravan.llama.compatibility import check_compatible, round_for_pooling
+from caravan.llama.errors import LoadError, SequenceError
+from caravan.llama.library import explain, forget_errors, lib
 from caravan.llama.model import Model
-from caravan.llama.native import Native
-from caravan.llama.native import Owner
+from caravan.llama.native import Native, Owner
 from caravan.llama.options import ContextOptions
 from caravan.llama.params import context_params
 

@@ -10,18 +10,11 @@ from pathlib import Path
 from typing import Any, Literal
 
 from caravan.llama.errors import LoadError
-from caravan.llama.header import Header
-from caravan.llama.header import read_header
-from caravan.llama.kernels import KernelsInUse
-from caravan.llama.kernels import choose_kernels
-from caravan.llama.library import explain
-from caravan.llama.library import forget_errors
-from caravan.llama.library import initialise
-from caravan.llama.library import lib
-from caravan.llama.native import Native
-from caravan.llama.native import Owner
-from caravan.llama.options import CacheType
-from caravan.llama.options import ModelOptions
+from caravan.llama.header import Header, read_header
+from caravan.llama.kernels import KernelsInUse, choose_kernels
+from caravan.llama.library import explain, forget_errors, initialise, lib
+from caravan.llama.native import Native, Owner
+from caravan.llama.options import CacheType, ModelOptions
 from caravan.llama.params import model_params
 from caravan.llama.shape import Shape
 from caravan.llama.vocabulary import Vocabulary

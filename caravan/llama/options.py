@@ -7,8 +7,8 @@ from dataclasses import Field, dataclass, field, fields
 from numbers import Integral, Real
 from typing import Any, Literal, Self, get_args, get_origin
 
-from caravan.llama.host import usable_cpus
 from caravan.llama.errors import OptionError
+from caravan.llama.host import usable_cpus
 
 MAX_SEQUENCES = 256
 MAX_THREADS = 512

@@ -6,10 +6,8 @@ from typing import Any, get_args
 
 from caravan.llama import options as names
 from caravan.llama.errors import OptionError
-from caravan.llama.library import ggml
-from caravan.llama.library import lib
-from caravan.llama.options import ContextOptions
-from caravan.llama.options import ModelOptions
+from caravan.llama.library import ggml, lib
+from caravan.llama.options import ContextOptions, ModelOptions
 
 
 def _numbered(literal: object, first: int) -> dict[str, int]:

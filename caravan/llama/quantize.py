@@ -4,8 +4,8 @@ import ctypes
 import os
 from pathlib import Path
 
-from caravan.llama.host import usable_cpus
 from caravan.llama.errors import LlamaError
+from caravan.llama.host import usable_cpus
 
 # The types that need no importance matrix, each with the rough size of a whole model in it.
 BITS_PER_WEIGHT = {
@@ -33,9 +33,7 @@ def quantize(source: Path, destination: Path, quant: str) -> None:
     """Write the floating-point GGUF `source` as `quant`, a key of BITS_PER_WEIGHT."""
     from llama_cpp import llama_cpp
 
-    from caravan.llama.library import explain
-    from caravan.llama.library import forget_errors
-    from caravan.llama.library import initialise
+    from caravan.llama.library import explain, forget_errors, initialise
 
     initialise()
     forget_errors()

@@ -10,12 +10,11 @@ import numpy as np
 from msgspec.structs import replace
 from numpy.typing import NDArray
 
-from caravan.llama.errors import OptionError
-from caravan.llama.errors import TokenError
-from caravan.llama.native import Closeable
 from caravan.cluster.messages import Sampling
 from caravan.cluster.sampling.penalties import adjust
 from caravan.cluster.sampling.sampler import sample
+from caravan.llama.errors import OptionError, TokenError
+from caravan.llama.native import Closeable
 
 
 class Sampler(Closeable):

@@ -3,20 +3,21 @@
 import math
 from typing import Any, NamedTuple
 
-from caravan.llama.footprint import GPU_BUFFER_BYTES
-from caravan.llama.footprint import GPU_HEADROOM
-from caravan.llama.footprint import Card
-from caravan.llama.footprint import Footprint
-from caravan.llama.footprint import Room
-from caravan.llama.footprint import card_shares
-from caravan.llama.host import available_memory_bytes
+from caravan.cluster.specs import EngineSpec, Task
 from caravan.llama.devices import list_devices
 from caravan.llama.errors import OptionError
+from caravan.llama.footprint import (
+    GPU_BUFFER_BYTES,
+    GPU_HEADROOM,
+    Card,
+    Footprint,
+    Room,
+    card_shares,
+)
 from caravan.llama.header import read_header
+from caravan.llama.host import available_memory_bytes
 from caravan.llama.model import Model
 from caravan.llama.options import MAX_SEQUENCES
-from caravan.cluster.specs import EngineSpec
-from caravan.cluster.specs import Task
 
 _BRANCHES = 2
 _IDS_PER_SEAT = 4  # a finished sequence keeps its id for as long as it stays cached

@@ -7,12 +7,10 @@ from collections.abc import Iterable, Mapping
 from functools import cached_property
 from numbers import Integral
 
-from caravan.llama.errors import LlamaError
-from caravan.llama.errors import TokenError
+from caravan.llama.errors import LlamaError, TokenError
 from caravan.llama.library import lib
 from caravan.llama.long_words import cut_long_words
-from caravan.llama.native import Native
-from caravan.llama.native import Owner
+from caravan.llama.native import Native, Owner
 from caravan.llama.special_tokens import SpecialTokens
 
 _MAX_TEXT_BYTES = 2**28  # llama.cpp counts in 32 bits, and normalising can lengthen a text

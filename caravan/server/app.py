@@ -13,32 +13,23 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import Request
 from starlette.responses import Response
 
-from caravan.server.http.access import AccessMiddleware
-from caravan.server.dialects.endpoints import ENDPOINTS
-from caravan.server.errors import ApiError
-from caravan.server.errors import Json
-from caravan.server.http.responses import error_response
-from caravan.server.http.openapi import with_endpoints
-from caravan.server.http.openapi import with_keys
-from caravan.server.http.request_id import RequestIdMiddleware
-from caravan.server.models import Catalog
-from caravan.server.models import ServedModel
-from caravan.server.service import Service
-from caravan.server.http.status_routes import status_routes
-from caravan.config.schema import AccessConfig
-from caravan.config.schema import Config
-from caravan.config.schema import LogsConfig
+from caravan.cluster.gateway import Monitored, RefusedError
+from caravan.config.schema import AccessConfig, Config, LogsConfig
 from caravan.server.dashboard.shell import shell_routes
-from caravan.cluster.gateway import Monitored
-from caravan.cluster.gateway import RefusedError
-from caravan.server.http.recording import Observer
-from caravan.server.http.recording import RecordingMiddleware
-from caravan.server.monitoring.recorder import Recorder
-from caravan.server.monitoring.request_log import log_json
-from caravan.server.monitoring.request_log import log_text
+from caravan.server.dialects.endpoints import ENDPOINTS
+from caravan.server.errors import ApiError, Json
+from caravan.server.http.access import AccessMiddleware
 from caravan.server.http.monitoring_routes import monitoring_routes
-from caravan.server.monitoring.spans import Spans
-from caravan.server.monitoring.spans import wanted_exporters
+from caravan.server.http.openapi import with_endpoints, with_keys
+from caravan.server.http.recording import Observer, RecordingMiddleware
+from caravan.server.http.request_id import RequestIdMiddleware
+from caravan.server.http.responses import error_response
+from caravan.server.http.status_routes import status_routes
+from caravan.server.models import Catalog, ServedModel
+from caravan.server.monitoring.recorder import Recorder
+from caravan.server.monitoring.request_log import log_json, log_text
+from caravan.server.monitoring.spans import Spans, wanted_exporters
+from caravan.server.service import Service
 
 _HEADERS_FOR_PAGES = ["retry-after", "x-request-id", "request-id", "x-caravan-replica"]
 

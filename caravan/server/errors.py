@@ -3,8 +3,7 @@
 import re
 from typing import Any
 
-from caravan.cluster.gateway import OverloadedError
-from caravan.cluster.gateway import RefusedError
+from caravan.cluster.gateway import OverloadedError, RefusedError
 
 Json = dict[str, Any]
 

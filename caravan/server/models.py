@@ -7,16 +7,14 @@ from functools import cache, cached_property
 from pathlib import Path
 from typing import Any, Self
 
+from caravan.chat.model import ChatModel
+from caravan.cluster.specs import Task
+from caravan.config.schema import AliasConfig, ModelConfig, SamplingDefaults
+from caravan.errors import UserError
 from caravan.llama.model import Model
 from caravan.llama.vocabulary import Vocabulary
-from caravan.cluster.specs import Task
 from caravan.server.errors import ApiError
 from caravan.server.pairs import PairEncoder
-from caravan.chat.model import ChatModel
-from caravan.config.schema import AliasConfig
-from caravan.config.schema import ModelConfig
-from caravan.config.schema import SamplingDefaults
-from caravan.errors import UserError
 from caravan.store.inspect import inspect_model
 
 _GGUF_SAMPLING = {

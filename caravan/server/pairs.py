@@ -4,8 +4,8 @@ import re
 from collections.abc import Callable, Mapping
 from functools import partial
 
-from caravan.llama.vocabulary import Vocabulary
 from caravan.chat.tokenizer import PromptTokenizer
+from caravan.llama.vocabulary import Vocabulary
 from caravan.store.pairs import second_segment
 
 _PLACE = re.compile(r"\{(query|document)\}")

@@ -10,25 +10,18 @@ from typing import Any, Generic, TypeVar
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 
-from caravan.cluster.specs import Task
-from caravan.server.http.access import CALLER
-from caravan.server.dialects.body import B
-from caravan.server.dialects.body import parse
-from caravan.server.dialects.body import read_bytes
-from caravan.server.http.callers import CallerGateway
-from caravan.server.errors import Json
-from caravan.server.generation.generation import Generation
-from caravan.server.generation.generation import Reply
-from caravan.server.generation.job import GenerationBody
-from caravan.server.generation.job import Job
-from caravan.server.http.responses import error_response
-from caravan.server.models import Catalog
-from caravan.server.models import ServedModel
-from caravan.server.http.transport import ReplyResponse
-from caravan.server.http.transport import StreamResponse
 from caravan.cluster.gateway import Gateway
-from caravan.server.monitoring.record import RECORD
-from caravan.server.monitoring.record import RequestRecord
+from caravan.cluster.specs import Task
+from caravan.server.dialects.body import B, parse, read_bytes
+from caravan.server.errors import Json
+from caravan.server.generation.generation import Generation, Reply
+from caravan.server.generation.job import GenerationBody, Job
+from caravan.server.http.access import CALLER
+from caravan.server.http.callers import CallerGateway
+from caravan.server.http.responses import error_response
+from caravan.server.http.transport import ReplyResponse, StreamResponse
+from caravan.server.models import Catalog, ServedModel
+from caravan.server.monitoring.record import RECORD, RequestRecord
 
 G = TypeVar("G", bound=GenerationBody)
 

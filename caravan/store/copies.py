@@ -10,11 +10,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple, Self
 
-from caravan.llama.gguf_file import shard_paths
 from caravan.errors import UserError
-from caravan.store.cache import Shelf
-from caravan.store.cache import list_cached
-from caravan.store.cache import require_space
+from caravan.llama.gguf_file import shard_paths
+from caravan.store.cache import Shelf, list_cached, require_space
 from caravan.store.gguf_names import canonical_quant
 
 _COPY = "COPY"  # the label of an entry that the hub has no name for

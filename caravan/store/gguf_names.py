@@ -4,8 +4,8 @@ import re
 from collections.abc import Iterable
 from pathlib import PurePosixPath
 
-from caravan.llama.gguf_file import shard_names
 from caravan.errors import UserError
+from caravan.llama.gguf_file import shard_names
 
 _QUANT = re.compile(
     r"(?<![A-Z0-9])(?:UD-)?(?:[IT]?Q\d(?:_[A-Z0-9]{1,3})+|BF16|FP?16|FP?32|(?:MX|NV)FP4(?:_MOE)?)"

@@ -5,13 +5,10 @@ from pathlib import Path
 
 from gguf.constants import GGML_QUANT_SIZES, PoolingType
 
-from caravan.llama.errors import LoadError
-from caravan.llama.gguf_file import GgufFile
-from caravan.llama.gguf_file import Tensor
-from caravan.llama.gguf_file import read_gguf
-from caravan.llama.gguf_file import shard_paths
 from caravan.cluster.specs import Task
 from caravan.errors import UserError
+from caravan.llama.errors import LoadError
+from caravan.llama.gguf_file import GgufFile, Tensor, read_gguf, shard_paths
 
 _BLOCKS = {int(kind): sizes for kind, sizes in GGML_QUANT_SIZES.items()}
 

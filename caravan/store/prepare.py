@@ -4,14 +4,12 @@ that did the same work."""
 from fnmatch import fnmatch
 from pathlib import Path
 
-from caravan.llama.gguf_file import shard_names
 from caravan.errors import UserError
+from caravan.llama.gguf_file import shard_names
 from caravan.store.cache import Shelf
-from caravan.store.convert.checkpoint import SETTINGS_FILES
-from caravan.store.convert.checkpoint import weight_files
+from caravan.store.convert.checkpoint import SETTINGS_FILES, weight_files
 from caravan.store.convert.converter import Converter
-from caravan.store.gguf_names import canonical_quant
-from caravan.store.gguf_names import choose_model
+from caravan.store.gguf_names import canonical_quant, choose_model
 from caravan.store.hub import Repository
 from caravan.store.inspect import inspect_model
 

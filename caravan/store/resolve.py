@@ -9,12 +9,10 @@ import os
 import re
 from pathlib import Path
 
-from caravan.llama.gguf_file import shard_paths
 from caravan.errors import UserError
+from caravan.llama.gguf_file import shard_paths
 from caravan.store.cache import Shelf
-from caravan.store.gguf_names import canonical_quant
-from caravan.store.gguf_names import choose_model
-from caravan.store.gguf_names import models_by_label
+from caravan.store.gguf_names import canonical_quant, choose_model, models_by_label
 
 _REPOSITORY = re.compile(r"[A-Za-z0-9][\w.-]*/\w[\w.-]*", re.ASCII)
 _SOURCE_SUFFIXES = (".safetensors", ".json", ".jinja", ".model")
@@ -94,8 +92,7 @@ def _from_hub(name: str, quant: str | None, revision: str | None, offline: bool)
         raise UserError(f"{wanted} is not in the model cache, and downloads are off (offline)")
 
     from caravan.store.hub import Repository
-    from caravan.store.prepare import convert_repository
-    from caravan.store.prepare import download_gguf
+    from caravan.store.prepare import convert_repository, download_gguf
 
     repository = Repository(name, revision)
     if models := models_by_label(repository.files):

@@ -7,15 +7,10 @@ import numpy as np
 
 from caravan.cluster.arrays import Floats, Ints
 from caravan.cluster.backend import Limits
-from caravan.cluster.batch import BatchEntry
-from caravan.cluster.batch import BatchKind
-from caravan.cluster.costs import DEFAULT_INTER_TOKEN_MS
-from caravan.cluster.costs import CostCurve
-from caravan.cluster.costs import Shape
-from caravan.cluster.costs import shape_of
+from caravan.cluster.batch import BatchEntry, BatchKind
+from caravan.cluster.costs import DEFAULT_INTER_TOKEN_MS, CostCurve, Shape, shape_of
+from caravan.cluster.engine.verifier import NO_DRAFT, Draft
 from caravan.cluster.sequence import Live
-from caravan.cluster.engine.verifier import NO_DRAFT
-from caravan.cluster.engine.verifier import Draft
 
 # Without an inter-token target of the user's, a batch is never so small that its tokens cost much
 # more than those of a large one.

@@ -6,10 +6,10 @@ from typing import Protocol
 from msgspec.structs import asdict, replace
 
 from caravan.cluster.arrays import Logits
+from caravan.cluster.backend import Limits
 from caravan.cluster.engine.engine import refusal
 from caravan.cluster.messages import Progress, Sequence
 from caravan.cluster.routing.messages import Report
-from caravan.cluster.backend import Limits
 from caravan.cluster.sequence import PRIORITY_STEP_MS
 from caravan.cluster.status import ReplicaStatus, Totals
 

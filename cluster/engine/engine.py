@@ -6,29 +6,26 @@ from typing import Literal, cast
 from msgspec.structs import asdict, replace
 
 from caravan.cluster.arrays import Logits
+from caravan.cluster.backend import Backend, Grammar, Limits
+from caravan.cluster.batch import BatchKind
+from caravan.cluster.costs import CostCurve, shape_of
+from caravan.cluster.engine.builder import BatchBuilder, Work, checkpoint_at
+from caravan.cluster.engine.scheduler import Scheduler
+from caravan.cluster.engine.verifier import (
+    NO_DRAFT,
+    NOTHING_KEPT,
+    Draft,
+    Verdict,
+    take_forced,
+    verify,
+)
+from caravan.cluster.kv.cache import KvCache
+from caravan.cluster.kv.ram_tier import Saved
 from caravan.cluster.messages import Origin, Progress, Sequence
 from caravan.cluster.routing.messages import Report
 from caravan.cluster.sampling.logprobs import logprob
-from caravan.cluster.backend import Backend
-from caravan.cluster.backend import Grammar
-from caravan.cluster.backend import Limits
-from caravan.cluster.batch import BatchKind
-from caravan.cluster.engine.builder import BatchBuilder
-from caravan.cluster.engine.builder import Work
-from caravan.cluster.engine.builder import checkpoint_at
-from caravan.cluster.kv.cache import KvCache
-from caravan.cluster.costs import CostCurve
-from caravan.cluster.costs import shape_of
-from caravan.cluster.kv.ram_tier import Saved
 from caravan.cluster.sequence import Live
-from caravan.cluster.engine.scheduler import Scheduler
 from caravan.cluster.speculation.speculator import Speculator
-from caravan.cluster.engine.verifier import NO_DRAFT
-from caravan.cluster.engine.verifier import NOTHING_KEPT
-from caravan.cluster.engine.verifier import Draft
-from caravan.cluster.engine.verifier import Verdict
-from caravan.cluster.engine.verifier import take_forced
-from caravan.cluster.engine.verifier import verify
 from caravan.cluster.status import ReplicaStatus, Totals
 
 _GUESSED = frozenset({Origin.DRAFT, Origin.LOOKUP})

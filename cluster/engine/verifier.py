@@ -9,11 +9,11 @@ from itertools import takewhile
 from typing import NamedTuple
 
 from caravan.cluster.arrays import Logits
+from caravan.cluster.batch import Branch
 from caravan.cluster.messages import Origin
 from caravan.cluster.sampling.logprobs import logprob
 from caravan.cluster.sampling.penalties import adjust
 from caravan.cluster.sampling.sampler import sample
-from caravan.cluster.batch import Branch
 from caravan.cluster.sequence import Live
 
 

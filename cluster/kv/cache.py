@@ -7,13 +7,8 @@ from caravan.cluster.backend import Backend
 from caravan.cluster.batch import BatchEntry
 from caravan.cluster.costs import CostCurve
 from caravan.cluster.kv.ledger import Ledger
-from caravan.cluster.kv.prefixes import Catalogue
-from caravan.cluster.kv.prefixes import P
-from caravan.cluster.kv.prefixes import Prefix
-from caravan.cluster.kv.prefixes import PrefixTree
-from caravan.cluster.kv.prefixes import reusable
-from caravan.cluster.kv.ram_tier import RamTier
-from caravan.cluster.kv.ram_tier import Saved
+from caravan.cluster.kv.prefixes import Catalogue, P, Prefix, PrefixTree, reusable
+from caravan.cluster.kv.ram_tier import RamTier, Saved
 
 # Saving is a bet that the prefix returns, so it may cost only this part of what it would spare.
 _SAVE_ODDS = 0.2

@@ -1,9 +1,7 @@
 """Saved KV state in host memory, least recently used out first."""
 
 from caravan.cluster.arrays import Bytes
-from caravan.cluster.kv.prefixes import Catalogue
-from caravan.cluster.kv.prefixes import Prefix
-from caravan.cluster.kv.prefixes import PrefixTree
+from caravan.cluster.kv.prefixes import Catalogue, Prefix, PrefixTree
 
 # What a state's tokens and tree nodes weigh, so that tiny states are bounded too.
 _OVERHEAD_BYTES_PER_TOKEN = 48

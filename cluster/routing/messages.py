@@ -4,8 +4,8 @@ from typing import Literal
 
 from msgspec import Struct
 
-from caravan.cluster.messages import Sequence
 from caravan.cluster.kv.prefixes import Prefix
+from caravan.cluster.messages import Sequence
 from caravan.cluster.status import ReplicaStatus
 
 Policy = Literal["kv", "least-loaded", "round-robin"]

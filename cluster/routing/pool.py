@@ -10,8 +10,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from caravan.cluster.arrays import Floats
-from caravan.cluster.routing.messages import Ask, Assignment, Policy, Report
 from caravan.cluster.kv.prefixes import BLOCK_TOKENS
+from caravan.cluster.routing.messages import Ask, Assignment, Policy, Report
 
 _RESERVATION_MS = 10_000.0  # an ingress that died with an assignment never delivers it
 _MOVE_BYTES_PER_MS = 200_000.0  # save, object store, network and restore together

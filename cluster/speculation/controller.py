@@ -11,8 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from caravan.cluster.arrays import Floats, Ints
-from caravan.cluster.costs import CostCurve
-from caravan.cluster.costs import Shape
+from caravan.cluster.costs import CostCurve, Shape
 
 _OPTIMISM = 0.3  # standard deviations, so that untried batch sizes get tried
 _EVERY_SIZE_BELOW = 36

@@ -5,18 +5,14 @@ from collections.abc import Callable
 import numpy as np
 
 from caravan.cluster.arrays import Logits
+from caravan.cluster.backend import Backend
+from caravan.cluster.batch import BatchEntry, BatchKind
+from caravan.cluster.costs import CostCurve, shape_of
+from caravan.cluster.kv.cache import KvCache, Slot
+from caravan.cluster.kv.prefixes import Prefix, common_length
 from caravan.cluster.sampling.logprobs import confidence
 from caravan.cluster.sampling.penalties import adjust
 from caravan.cluster.sampling.sampler import sample
-from caravan.cluster.backend import Backend
-from caravan.cluster.batch import BatchEntry
-from caravan.cluster.batch import BatchKind
-from caravan.cluster.kv.cache import KvCache
-from caravan.cluster.kv.cache import Slot
-from caravan.cluster.costs import CostCurve
-from caravan.cluster.costs import shape_of
-from caravan.cluster.kv.prefixes import Prefix
-from caravan.cluster.kv.prefixes import common_length
 from caravan.cluster.speculation.acceptance import probability_bin
 from caravan.cluster.speculation.messages import (
     RIDING_TOKENS,

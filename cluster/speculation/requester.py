@@ -6,11 +6,11 @@ import numpy as np
 
 from caravan.cluster.arrays import Floats
 from caravan.cluster.costs import CostCurve
+from caravan.cluster.engine.verifier import Draft
 from caravan.cluster.speculation.client import DraftClient
 from caravan.cluster.speculation.controller import DraftCosts, GammaController, Load, Order
-from caravan.cluster.speculation.proposals import Guesses
 from caravan.cluster.speculation.messages import RIDING_TOKENS
-from caravan.cluster.engine.verifier import Draft
+from caravan.cluster.speculation.proposals import Guesses
 
 MAX_GAMMA = 31
 _CATCH_UP_TOKENS = 256  # in one call that a step waits for

@@ -5,22 +5,19 @@ from collections.abc import Callable
 import numpy as np
 
 from caravan.cluster.arrays import Floats
-from caravan.cluster.sampling.sampler import is_greedy
 from caravan.cluster.backend import Limits
 from caravan.cluster.batch import Branch
-from caravan.cluster.costs import DEFAULT_INTER_TOKEN_MS
-from caravan.cluster.costs import CostCurve
+from caravan.cluster.costs import DEFAULT_INTER_TOKEN_MS, CostCurve
+from caravan.cluster.engine.verifier import NO_DRAFT, Draft
+from caravan.cluster.sampling.sampler import is_greedy
 from caravan.cluster.sequence import Live
 from caravan.cluster.speculation.acceptance import Acceptance, Proposal
-from caravan.cluster.speculation.requester import MAX_GAMMA
-from caravan.cluster.speculation.requester import Asker
 from caravan.cluster.speculation.client import DraftClient
 from caravan.cluster.speculation.controller import Choice, GammaController, Load
-from caravan.cluster.speculation.proposals import Guesses
 from caravan.cluster.speculation.lookup import OutputStore, as_text
 from caravan.cluster.speculation.messages import RIDING_TOKENS
-from caravan.cluster.engine.verifier import NO_DRAFT
-from caravan.cluster.engine.verifier import Draft
+from caravan.cluster.speculation.proposals import Guesses
+from caravan.cluster.speculation.requester import MAX_GAMMA, Asker
 
 # Without an inter-token target of the user's, a step may take this many plain steps' time.
 _LONGEST_STEP_RATIO = 3.0

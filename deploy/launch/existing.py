@@ -7,14 +7,11 @@ import socket
 import time
 
 from caravan.config.schema import Config
-from caravan.errors import UserError
 from caravan.deploy.launch.serving import Serving
 from caravan.deploy.launch.settings import DRIVER
-from caravan.deploy.placement.placement import describe
-from caravan.deploy.placement.placement import place_on_cluster
-from caravan.deploy.serve.preflight import check_listening
-from caravan.deploy.serve.preflight import reserve
-from caravan.deploy.serve.preflight import with_local_files
+from caravan.deploy.placement.placement import describe, place_on_cluster
+from caravan.deploy.serve.preflight import check_listening, reserve, with_local_files
+from caravan.errors import UserError
 
 _CONNECT_TIMEOUT_S = 5
 _CHECK_PERIOD_S = 10
@@ -43,9 +40,8 @@ class ExistingCluster(Serving):
         import ray
         from ray import serve
 
+        from caravan.deploy.ray_private.driver import connect, serve_is_running
         from caravan.deploy.serve.application import cluster_machine
-        from caravan.deploy.ray_private.driver import connect
-        from caravan.deploy.ray_private.driver import serve_is_running
         from caravan.deploy.serve.replicas import cause_of
 
         self._cleanup.callback(ray.shutdown)
@@ -92,8 +88,7 @@ class ExistingCluster(Serving):
         from ray import serve
         from ray.serve.exceptions import RayServeException
 
-        from caravan.deploy.ray_private.driver import applications
-        from caravan.deploy.ray_private.driver import shut_serve_down
+        from caravan.deploy.ray_private.driver import applications, shut_serve_down
 
         with contextlib.suppress(ray.exceptions.RayError, RayServeException, TimeoutError):
             if stop_serve and applications() <= {self.application}:

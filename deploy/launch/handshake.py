@@ -16,11 +16,10 @@ import threading
 import time
 from typing import Any
 
-from caravan.errors import UserError
-from caravan.deploy.sockets import keep_alive
 from caravan.deploy.launch.ports import Endpoint
-from caravan.deploy.launch.versions import Versions
-from caravan.deploy.launch.versions import check_same
+from caravan.deploy.launch.versions import Versions, check_same
+from caravan.deploy.sockets import keep_alive
+from caravan.errors import UserError
 
 _PROBE_TIMEOUT_S = 3
 _TIMEOUT_S = 10

@@ -9,10 +9,10 @@ import socket
 import threading
 import time
 
-from caravan.deploy.launch.signals import Interrupts
 from caravan.config.keys import KEYS_VARIABLE
-from caravan.errors import UserError
 from caravan.deploy.launch.local import LocalCluster
+from caravan.deploy.launch.signals import Interrupts
+from caravan.errors import UserError
 
 
 def _stop_after(owner: socket.socket) -> None:

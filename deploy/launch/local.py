@@ -8,26 +8,18 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from caravan.config.schema import Config
-from caravan.errors import UserError
 from caravan.deploy.launch import settings
 from caravan.deploy.launch.folder import private_folder
 from caravan.deploy.launch.handshake import Reception
-from caravan.deploy.ray_private.nursery import Nursery
-from caravan.deploy.ray_private.nursery import importing
 from caravan.deploy.launch.ports import Endpoint
-from caravan.deploy.logs import LogReceiver
 from caravan.deploy.launch.serving import Serving
 from caravan.deploy.launch.versions import find_versions
-from caravan.deploy.placement.machine import find_machine
-from caravan.deploy.placement.machine import node_labels
-from caravan.deploy.placement.placement import check_fit
-from caravan.deploy.placement.placement import describe
-from caravan.deploy.placement.placement import place
-from caravan.deploy.placement.placement import place_on_cluster
-from caravan.deploy.placement.placement import pools
-from caravan.deploy.serve.preflight import check_listening
-from caravan.deploy.serve.preflight import reserve
-from caravan.deploy.serve.preflight import with_local_files
+from caravan.deploy.logs import LogReceiver
+from caravan.deploy.placement.machine import find_machine, node_labels
+from caravan.deploy.placement.placement import check_fit, describe, place, place_on_cluster, pools
+from caravan.deploy.ray_private.nursery import Nursery, importing
+from caravan.deploy.serve.preflight import check_listening, reserve, with_local_files
+from caravan.errors import UserError
 
 logger = logging.getLogger(__name__)
 

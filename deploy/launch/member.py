@@ -4,20 +4,16 @@ import contextlib
 import logging
 import time
 
-from caravan.errors import UserError
 from caravan.deploy.launch import settings
 from caravan.deploy.launch.folder import private_folder
-from caravan.deploy.launch.handshake import UnreachableError
-from caravan.deploy.launch.handshake import Visit
+from caravan.deploy.launch.handshake import UnreachableError, Visit
 from caravan.deploy.launch.lifetime import Lifetime
-from caravan.deploy.ray_private.nursery import Nursery
-from caravan.deploy.ray_private.nursery import importing
 from caravan.deploy.launch.ports import Endpoint
-from caravan.deploy.logs import LogReceiver
 from caravan.deploy.launch.versions import find_versions
-from caravan.deploy.placement.machine import Machine
-from caravan.deploy.placement.machine import find_machine
-from caravan.deploy.placement.machine import node_labels
+from caravan.deploy.logs import LogReceiver
+from caravan.deploy.placement.machine import Machine, find_machine, node_labels
+from caravan.deploy.ray_private.nursery import Nursery, importing
+from caravan.errors import UserError
 from caravan.terminal import count
 
 logger = logging.getLogger(__name__)

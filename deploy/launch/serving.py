@@ -8,10 +8,10 @@ import urllib.request
 from abc import abstractmethod
 
 from caravan.config.schema import Config
-from caravan.errors import UserError
 from caravan.deploy.launch.lifetime import Lifetime
 from caravan.deploy.placement.placement import ModelPlacement
 from caravan.deploy.serve.preflight import claim_files
+from caravan.errors import UserError
 
 _QUICK_POLLS = 600  # a start that takes longer is waiting for a download or a machine
 
@@ -57,8 +57,8 @@ class Serving(Lifetime):
         """Unless this machine is `alone`, replicas may wait for others that have yet to come."""
         from ray import serve
 
-        from caravan.deploy.serve.application import assemble
         from caravan.deploy.ray_private.driver import is_deployed
+        from caravan.deploy.serve.application import assemble
 
         if not alone:
             claim_files(self.config)

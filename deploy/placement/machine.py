@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from importlib import metadata
 from pathlib import Path
 
-from caravan.llama.host import physical_cpus
-from caravan.errors import UserError
 from caravan.deploy.placement.per_node import DEVICE_LABEL
+from caravan.errors import UserError
+from caravan.llama.host import physical_cpus
 
 LLAMA_PACKAGE = "llama-cpp-python"
 

@@ -4,18 +4,12 @@ import math
 from dataclasses import dataclass, replace
 from typing import Any, Generic, Self, TypeVar
 
-from caravan.config.schema import Config
-from caravan.config.schema import ModelConfig
-from caravan.config.schema import PoolConfig
 from caravan.config.pools import ScalingConfig
-from caravan.errors import UserError
-from caravan.deploy.placement.per_node import Following
-from caravan.deploy.placement.gpu_shares import Counted
-from caravan.deploy.placement.gpu_shares import fit
-from caravan.deploy.placement.gpu_shares import rounded_down
-from caravan.deploy.placement.gpu_shares import share_out
-from caravan.deploy.placement.gpu_shares import spoken_for
+from caravan.config.schema import Config, ModelConfig, PoolConfig
+from caravan.deploy.placement.gpu_shares import Counted, fit, rounded_down, share_out, spoken_for
 from caravan.deploy.placement.machine import Machine
+from caravan.deploy.placement.per_node import Following
+from caravan.errors import UserError
 
 C = TypeVar("C", bound=PoolConfig, covariant=True)
 

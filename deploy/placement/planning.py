@@ -4,31 +4,24 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from caravan.llama.footprint import GPU_BUFFER_BYTES
-from caravan.llama.footprint import Card
-from caravan.llama.footprint import Room
-from caravan.llama.footprint import card_shares
-from caravan.llama.errors import LoadError
-from caravan.llama.errors import OptionError
+from caravan.cluster.specs import EngineSpec, Task
+from caravan.cluster.status import Role
+from caravan.config.schema import Config, ModelConfig, PoolConfig
+from caravan.deploy.placement.machine import Machine
+from caravan.deploy.placement.placement import (
+    ModelPlacement,
+    PoolPlacement,
+    check_fit,
+    place,
+    pools,
+    replicas_while,
+)
+from caravan.errors import UserError
+from caravan.llama.errors import LoadError, OptionError
+from caravan.llama.footprint import GPU_BUFFER_BYTES, Card, Room, card_shares
 from caravan.llama.kernels import choose_kernels
 from caravan.llama.model import Model
-from caravan.llama.sizing import cell_bytes
-from caravan.llama.sizing import choose_sizes
-from caravan.llama.sizing import footprint_of
-from caravan.cluster.specs import EngineSpec
-from caravan.cluster.specs import Task
-from caravan.cluster.status import Role
-from caravan.config.schema import Config
-from caravan.config.schema import ModelConfig
-from caravan.config.schema import PoolConfig
-from caravan.errors import UserError
-from caravan.deploy.placement.machine import Machine
-from caravan.deploy.placement.placement import ModelPlacement
-from caravan.deploy.placement.placement import PoolPlacement
-from caravan.deploy.placement.placement import check_fit
-from caravan.deploy.placement.placement import place
-from caravan.deploy.placement.placement import pools
-from caravan.deploy.placement.placement import replicas_while
+from caravan.llama.sizing import cell_bytes, choose_sizes, footprint_of
 from caravan.terminal import size
 
 _CELL_PADDING = 256  # llama.cpp rounds a cache up to this

@@ -18,11 +18,10 @@ from ray._private.node import Node
 from ray._private.parameter import RayParams
 from ray.core.generated import autoscaler_pb2
 
-from caravan.llama.host import total_memory_bytes
-from caravan.deploy.ray_private.driver import connect
-from caravan.deploy.ray_private.driver import silence_ray
 from caravan.deploy.launch.ports import Endpoint
 from caravan.deploy.processes import kill_tree
+from caravan.deploy.ray_private.driver import connect, silence_ray
+from caravan.llama.host import total_memory_bytes
 
 # It carries cached prefixes from one target to another, and takes memory only as it is used.
 _MAX_OBJECT_STORE_BYTES = 2 << 30

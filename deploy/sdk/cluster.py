@@ -12,16 +12,14 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, Self
 
-from caravan.config.schema import Config
 from caravan.config.errors import validate
 from caravan.config.file import load_config
 from caravan.config.keys import digest
-from caravan.errors import UserError
+from caravan.config.schema import Config
 from caravan.deploy.sdk import calls
-from caravan.deploy.sdk.calls import ClusterError
-from caravan.deploy.sdk.calls import Json
-from caravan.deploy.sdk.calls import Prompt
+from caravan.deploy.sdk.calls import ClusterError, Json, Prompt
 from caravan.deploy.sdk.connection import Connection
+from caravan.errors import UserError
 
 _STOP_TIMEOUT_S = 30
 

@@ -11,8 +11,7 @@ from contextlib import aclosing
 from typing import TYPE_CHECKING, Any
 
 from caravan.deploy.sdk import calls
-from caravan.deploy.sdk.calls import Json
-from caravan.deploy.sdk.calls import Prompt
+from caravan.deploy.sdk.calls import Json, Prompt
 
 if TYPE_CHECKING:
     from starlette.types import ASGIApp, Message
@@ -43,9 +42,9 @@ class HandleMethods:
 async def _post(api: "ASGIApp", path: str, body: Json) -> AsyncGenerator[bytes]:
     """Yields each write of the reply's body. Closing this ends the request."""
     # Not at the top: whoever only builds the application has no use for these.
+    from caravan.config.schema import AccessConfig
     from caravan.server.http.access import CALLER
     from caravan.server.http.callers import Caller
-    from caravan.config.schema import AccessConfig
 
     scope = {
         "type": "http",

@@ -11,27 +11,18 @@ from ray.serve import Application
 
 from caravan.cluster.routing.scaling import ScaledPool
 from caravan.cluster.status import Role
-from caravan.deploy.autoscaling import autoscaling_config, live_nodes
-from caravan.config.schema import Config
-from caravan.config.schema import ModelConfig
-from caravan.config.schema import PoolConfig
 from caravan.config.errors import validate
 from caravan.config.file import load_config
-from caravan.deploy.serve.engine_replicas import DraftReplica
-from caravan.deploy.serve.engine_replicas import TargetReplica
-from caravan.errors import UserError
+from caravan.config.schema import Config, ModelConfig, PoolConfig
+from caravan.deploy.autoscaling import autoscaling_config, live_nodes
+from caravan.deploy.placement.machine import Machine, find_machine
 from caravan.deploy.placement.per_node import DEVICE_LABEL
-from caravan.deploy.serve.ingress import ListeningIngress
-from caravan.deploy.serve.ingress import ProxiedIngress
-from caravan.deploy.placement.machine import Machine
-from caravan.deploy.placement.machine import find_machine
-from caravan.deploy.placement.placement import ModelPlacement
-from caravan.deploy.placement.placement import PoolPlacement
-from caravan.deploy.placement.placement import place_on_cluster
+from caravan.deploy.placement.placement import ModelPlacement, PoolPlacement, place_on_cluster
+from caravan.deploy.serve.engine_replicas import DraftReplica, TargetReplica
+from caravan.deploy.serve.ingress import ListeningIngress, ProxiedIngress
 from caravan.deploy.serve.preflight import check_listening
-from caravan.deploy.serve.replicas import CHECK_TIMEOUT_S
-from caravan.deploy.serve.replicas import DRAIN_TIMEOUT_S
-from caravan.deploy.serve.replicas import RouterReplica
+from caravan.deploy.serve.replicas import CHECK_TIMEOUT_S, DRAIN_TIMEOUT_S, RouterReplica
+from caravan.errors import UserError
 
 _EVERY_DEPLOYMENT: dict[str, Any] = {
     "ray_actor_options": {"num_cpus": 0},

@@ -9,24 +9,16 @@ import ray
 from ray import serve
 
 from caravan.actors.draft.actor import DraftActor
-from caravan.llama.host import physical_cpus
-from caravan.cluster.specs import EngineSpec
-from caravan.cluster.specs import TargetSpec
 from caravan.actors.target.actor import TargetActor
+from caravan.cluster.specs import EngineSpec, TargetSpec
 from caravan.cluster.status import Role
-from caravan.config.schema import ModelConfig
-from caravan.config.schema import PoolConfig
+from caravan.config.schema import ModelConfig, PoolConfig
+from caravan.deploy.placement.machine import Machine, find_machine
+from caravan.deploy.placement.placement import ENGINE_ENVIRONMENT, PoolPlacement
+from caravan.deploy.serve.preflight import fetch, on_this_node
+from caravan.deploy.serve.replicas import ActorOwner, backing_off, router_name, this_node
 from caravan.errors import UserError
-from caravan.deploy.placement.machine import Machine
-from caravan.deploy.placement.machine import find_machine
-from caravan.deploy.placement.placement import ENGINE_ENVIRONMENT
-from caravan.deploy.placement.placement import PoolPlacement
-from caravan.deploy.serve.preflight import fetch
-from caravan.deploy.serve.preflight import on_this_node
-from caravan.deploy.serve.replicas import ActorOwner
-from caravan.deploy.serve.replicas import backing_off
-from caravan.deploy.serve.replicas import router_name
-from caravan.deploy.serve.replicas import this_node
+from caravan.llama.host import physical_cpus
 
 
 class TargetReplica(ActorOwner):

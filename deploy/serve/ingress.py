@@ -11,15 +11,11 @@ import uvicorn
 from fastapi import FastAPI
 from ray.serve.handle import DeploymentHandle
 
-from caravan.config.schema import Config
 from caravan.config.keys import keys_in_environment
-from caravan.deploy.serve.preflight import fetch
-from caravan.deploy.serve.preflight import listen
-from caravan.deploy.serve.preflight import with_templates
+from caravan.config.schema import Config
 from caravan.deploy.sdk.handle import HandleMethods
-from caravan.deploy.serve.replicas import DRAIN_TIMEOUT_S
-from caravan.deploy.serve.replicas import reporting_failure
-from caravan.deploy.serve.replicas import router_name
+from caravan.deploy.serve.preflight import fetch, listen, with_templates
+from caravan.deploy.serve.replicas import DRAIN_TIMEOUT_S, reporting_failure, router_name
 
 _KEEP_ALIVE_S = 90  # longer than clients keep an idle connection, so that they close it first
 
@@ -28,9 +24,9 @@ logger = logging.getLogger(__name__)
 
 async def _create_api(config: Config, *, behind_serve: bool = False) -> FastAPI:
     # Not at the top: whoever only builds the application has no use for these.
+    from caravan.actors.gateway import RayGateway
     from caravan.server.app import create_app
     from caravan.server.models import ServedModel
-    from caravan.actors.gateway import RayGateway
 
     def load() -> list[ServedModel]:
         models = config.models

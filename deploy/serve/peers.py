@@ -20,10 +20,7 @@ from ray.experimental import internal_kv
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from caravan.errors import UserError
-from caravan.store.copies import Contents
-from caravan.store.copies import Copy
-from caravan.store.copies import File
-from caravan.store.copies import sha256_of
+from caravan.store.copies import Contents, Copy, File, sha256_of
 
 _CHUNK_BYTES = 16 << 20
 _CHUNKS_IN_FLIGHT = 3

@@ -10,14 +10,10 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
-from caravan.config.schema import AliasConfig
-from caravan.config.schema import Config
-from caravan.config.schema import ModelConfig
-from caravan.config.schema import PoolConfig
 from caravan.config.errors import dotted
+from caravan.config.schema import AliasConfig, Config, ModelConfig, PoolConfig
 from caravan.errors import UserError
-from caravan.store.inspect import check_draft
-from caravan.store.inspect import inspect_model
+from caravan.store.inspect import check_draft, inspect_model
 from caravan.store.resolve import resolve_model
 
 

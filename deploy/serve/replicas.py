@@ -21,13 +21,12 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from caravan.actors.directory import NAMESPACE, UNREACHABLE, find
 from caravan.actors.router.actor import RouterActor
-from caravan.cluster.specs import EngineSpec
-from caravan.cluster.specs import RouterSpec
 from caravan.cluster.routing.scaling import ScaledPool
+from caravan.cluster.specs import EngineSpec, RouterSpec
 from caravan.cluster.status import Role
 from caravan.config.schema import RouterConfig
-from caravan.errors import UserError
 from caravan.deploy.serve.replica_log import log_to_replica
+from caravan.errors import UserError
 
 ROUTER_NAME = "router-{}"  # one for each Serve application
 DRAIN_TIMEOUT_S = 300

@@ -143,8 +143,8 @@ def fetch(disk):
     import os
     from pathlib import Path
 
-    from caravan.deploy.serve import preflight
     from caravan.config.schema import ModelConfig
+    from caravan.deploy.serve import preflight
     from caravan.errors import UserError
 
     def offline(source):

@@ -5,8 +5,8 @@ import subprocess
 
 import pytest
 
-from caravan.llama.sizing import find_room
 from caravan.deploy.placement.machine import find_machine
+from caravan.llama.sizing import find_room
 from tests.support.server import CARAVAN, say_hello, serve, wait_until
 
 pytestmark = pytest.mark.gpu

@@ -7,10 +7,9 @@ import zlib
 import numpy as np
 
 from caravan.actors.router.monitor import Monitor
+from caravan.cluster.gateway import Placement, UnavailableError
 from caravan.cluster.messages import Logprob, Origin, Progress
 from caravan.cluster.status import ClusterStatus, ReplicaStatus
-from caravan.cluster.gateway import Placement
-from caravan.cluster.gateway import UnavailableError
 
 
 class ScriptedGateway:

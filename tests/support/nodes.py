@@ -27,8 +27,8 @@ from pathlib import Path
 import psutil
 import pytest
 
-from caravan.deploy.processes import is_running
 from caravan.deploy.launch.settings import QUICK_NODE_CHECKS
+from caravan.deploy.processes import is_running
 from tests.support.server import Server, wait_until
 
 RAY = str(Path(sys.executable).with_name("ray"))

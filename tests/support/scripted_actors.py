@@ -12,16 +12,14 @@ from pathlib import Path
 
 from caravan.actors import worker
 from caravan.actors.draft.actor import DraftActor
-from caravan.llama.model import Model
 from caravan.actors.target.actor import TargetActor
 from caravan.cluster.batch import BatchKind
-from caravan.deploy.serve import application
-from caravan.deploy.serve import engine_replicas
-from caravan.server.http import transport
-from caravan.deploy.serve.engine_replicas import DraftReplica
-from caravan.deploy.serve.engine_replicas import TargetReplica
-from caravan.deploy.serve.ingress import ListeningIngress
 from caravan.deploy.placement.machine import Machine
+from caravan.deploy.serve import application, engine_replicas
+from caravan.deploy.serve.engine_replicas import DraftReplica, TargetReplica
+from caravan.deploy.serve.ingress import ListeningIngress
+from caravan.llama.model import Model
+from caravan.server.http import transport
 from tests.support.scripted import Script, ScriptedBackend
 from tests.support.scripted_cluster import CRASH_IN_DECODE, CRASH_IN_PREFILL, HEARTBEAT_S, STALL_S
 

@@ -143,10 +143,10 @@ def _obey(name, value, port):
     from ray import serve
     from ray.serve._private.common import DeploymentID
 
-    from caravan.deploy.serve.application import assemble
     from caravan.config.schema import Config
     from caravan.deploy.placement.machine import find_machine
     from caravan.deploy.placement.placement import place
+    from caravan.deploy.serve.application import assemble
 
     if name == "scale":
         pool = DeploymentID("target-script-1cpu", "caravan")
@@ -160,9 +160,9 @@ def _obey(name, value, port):
 
 
 def _main():
-    from caravan.deploy.placement import machine
     from caravan.cli import main
     from caravan.deploy.launch.local import LocalCluster
+    from caravan.deploy.placement import machine
     from caravan.deploy.ray_private.nursery import Nursery
 
     start_nursery, check = Nursery.__init__, LocalCluster.check

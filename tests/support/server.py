@@ -14,11 +14,9 @@ from pathlib import Path
 import httpx
 import psutil
 
+from caravan.deploy.launch.ports import BLOCK_PORTS, Endpoint
+from caravan.deploy.processes import is_running, kill_tree
 from caravan.errors import UserError
-from caravan.deploy.launch.ports import BLOCK_PORTS
-from caravan.deploy.launch.ports import Endpoint
-from caravan.deploy.processes import is_running
-from caravan.deploy.processes import kill_tree
 
 CARAVAN = str(Path(sys.executable).with_name("caravan"))
 _BLOCKS = itertools.cycle(range(20_000, 30_000, BLOCK_PORTS))

@@ -11,20 +11,19 @@ from pathlib import Path
 import msgspec
 
 import caravan
-from caravan.llama.options import ContextOptions
-from caravan.llama.options import ModelOptions
+from caravan import cli
+from caravan.cli.llama_flags import Refuse
+from caravan.cluster.gateway import Placement
 from caravan.cluster.monitoring.messages import Snapshot
 from caravan.cluster.status import ClusterStatus, ReplicaStatus
-from caravan import cli
+from caravan.config.errors import setting_paths
+from caravan.deploy.placement.planning import PoolPlan
+from caravan.deploy.serve.ingress import ProxiedIngress
+from caravan.llama.options import ContextOptions, ModelOptions
 from caravan.server.app import create_app
 from caravan.server.dialects.endpoints import ENDPOINTS
-from caravan.cli.llama_flags import Refuse
-from caravan.config.errors import setting_paths
-from caravan.cluster.gateway import Placement
-from caravan.deploy.serve.ingress import ProxiedIngress
 from caravan.server.monitoring.health import health_of
 from caravan.server.monitoring.metrics import Exposition
-from caravan.deploy.placement.planning import PoolPlan
 
 ROOT = Path(__file__).parents[2]
 _PROTOCOL_METHODS = {"__enter__", "__exit__", "__len__"}

@@ -10,8 +10,8 @@ from ray.serve._private.build_app import build_app as deployments_of
 from ray.serve.deployment import deployment_to_schema
 
 import caravan
-from caravan.deploy.serve import application
 from caravan.deploy.placement.machine import Machine
+from caravan.deploy.serve import application
 from tests.surface.describe import ROOT, surface
 
 HERE = Path(__file__).parent

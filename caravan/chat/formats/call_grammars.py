@@ -9,14 +9,9 @@ import re
 from typing import Any
 
 from caravan.chat.formats.gemma import QUOTE
-from caravan.chat.grammar.values import Schema
-from caravan.chat.grammar.values import alternatives
-from caravan.chat.grammar.values import properties
-from caravan.chat.grammar.lark import Lark
-from caravan.chat.grammar.lark import bounds
-from caravan.chat.grammar.lark import either
-from caravan.chat.grammar.lark import quote
+from caravan.chat.grammar.lark import Lark, bounds, either, quote
 from caravan.chat.grammar.schemas import part_of
+from caravan.chat.grammar.values import Schema, alternatives, properties
 
 Tools = dict[str, Schema]
 

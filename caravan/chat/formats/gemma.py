@@ -2,14 +2,10 @@
 
 import re
 
-from caravan.chat.output.reader import Reader
-from caravan.chat.output.reader import Reading
-from caravan.chat.output.reader import Sink
-from caravan.chat.output.layout import NAME
-from caravan.chat.output.layout import CallSyntax
-from caravan.chat.grammar.values import as_json
-from caravan.chat.grammar.values import quoted
+from caravan.chat.grammar.values import as_json, quoted
+from caravan.chat.output.layout import NAME, CallSyntax
 from caravan.chat.output.parser import Reply
+from caravan.chat.output.reader import Reader, Reading, Sink
 
 QUOTE = '<|"|>'
 

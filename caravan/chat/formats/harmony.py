@@ -8,11 +8,9 @@
 import re
 
 from caravan.chat.formats.json_calls import read_arguments
-from caravan.chat.output.reader import Reader
-from caravan.chat.output.reader import Reading
-from caravan.chat.output.reader import discard
 from caravan.chat.output.layout import Layout
 from caravan.chat.output.parser import Reply
+from caravan.chat.output.reader import Reader, Reading, discard
 
 _ENDS = ("<|end|>", "<|call|>", "<|return|>")
 _RECIPIENT = re.compile(r"\bto=(functions\.)?([\w.:/-]+)")

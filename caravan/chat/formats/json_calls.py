@@ -3,13 +3,9 @@
 import json
 import re
 
-from caravan.chat.output.reader import Reader
-from caravan.chat.output.reader import Reading
-from caravan.chat.output.reader import Sink
-from caravan.chat.output.reader import discard
-from caravan.chat.output.layout import NAME
-from caravan.chat.output.layout import CallSyntax
+from caravan.chat.output.layout import NAME, CallSyntax
 from caravan.chat.output.parser import Reply
+from caravan.chat.output.reader import Reader, Reading, Sink, discard
 
 _SEPARATORS = re.compile(r"[\s,;]*")
 

@@ -9,15 +9,10 @@ value
 </tool_call>
 """
 
-from caravan.chat.output.reader import Reader
-from caravan.chat.output.reader import Reading
-from caravan.chat.output.layout import NAME
-from caravan.chat.output.layout import CallSyntax
-from caravan.chat.grammar.values import Schema
-from caravan.chat.grammar.values import alternatives
-from caravan.chat.grammar.values import as_json
-from caravan.chat.grammar.values import quoted
+from caravan.chat.grammar.values import Schema, alternatives, as_json, quoted
+from caravan.chat.output.layout import NAME, CallSyntax
 from caravan.chat.output.parser import Reply
+from caravan.chat.output.reader import Reader, Reading
 
 _FUNCTION = "<function="
 _VALUE_ENDS = ("\n</parameter>", "</parameter>")

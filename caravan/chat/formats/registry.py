@@ -5,19 +5,12 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 
-from caravan.chat.formats import gemma
-from caravan.chat.formats import json_calls
-from caravan.chat.formats import qwen_xml
+from caravan.chat.formats import call_grammars, gemma, json_calls, qwen_xml
 from caravan.chat.formats.harmony import read_harmony
-from caravan.chat.output.reader import Reader
-from caravan.chat.output.reader import Reading
-from caravan.chat.output.layout import CallSyntax
-from caravan.chat.output.layout import Layout
-from caravan.chat.output.layout import ThinkTags
-from caravan.chat.output.layout import read_reply
-from caravan.chat.output.parser import Reply
-from caravan.chat.formats import call_grammars
 from caravan.chat.grammar.lark import Lark
+from caravan.chat.output.layout import CallSyntax, Layout, ThinkTags, read_reply
+from caravan.chat.output.parser import Reply
+from caravan.chat.output.reader import Reader, Reading
 
 
 @dataclass(frozen=True)

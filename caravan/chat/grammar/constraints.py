@@ -7,10 +7,8 @@ from typing import Any
 from llguidance import gbnf_to_lark, regex_to_lark
 
 from caravan.chat.grammar.lark_regex import regex_of
-from caravan.chat.request import ChatError
-from caravan.chat.request import Constraint
-from caravan.chat.grammar.schemas import for_generation
-from caravan.chat.grammar.schemas import json_grammar
+from caravan.chat.grammar.schemas import for_generation, json_grammar
+from caravan.chat.request import ChatError, Constraint
 
 MAX_SCHEMA_CHARACTERS = 500_000  # also for a list of choices, and for all constrained tools
 MAX_GRAMMAR_CHARACTERS = 100_000  # also for a regular expression

@@ -5,11 +5,10 @@ import time
 
 from llguidance import regex_to_lark
 
-from caravan.chat.grammar.values import Schema
 from caravan.chat.grammar.schemas import json_grammar
+from caravan.chat.grammar.trial import CPU_LIMIT_S, TOO_COMPLEX
+from caravan.chat.grammar.values import Schema
 from caravan.chat.tokenizer import PromptTokenizer
-from caravan.chat.grammar.trial import CPU_LIMIT_S
-from caravan.chat.grammar.trial import TOO_COMPLEX
 
 ANY_TEXT = "/(?s:.*)/"
 

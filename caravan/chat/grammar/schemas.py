@@ -4,9 +4,7 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
-from caravan.chat.grammar.values import Schema
-from caravan.chat.grammar.values import follow
-from caravan.chat.grammar.values import properties
+from caravan.chat.grammar.values import Schema, follow, properties
 
 # With one spelling for each document, keys and punctuation are forced text, and a model has no
 # blanks to loop on. This is the spelling of `json.dumps`, which models know best.

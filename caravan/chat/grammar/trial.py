@@ -15,8 +15,7 @@ from contextlib import contextmanager, suppress
 from functools import lru_cache
 from pathlib import Path
 
-from caravan.llama.grammar import MAX_FORCED_BYTES
-from caravan.llama.grammar import describe_error
+from caravan.llama.grammar import MAX_FORCED_BYTES, describe_error
 
 CPU_LIMIT_S = 0.5
 TOO_COMPLEX = f"it is too complex to compile in {CPU_LIMIT_S} s"

@@ -5,9 +5,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal
 
-from caravan.chat.output.reader import Reader
-from caravan.chat.output.reader import Reading
 from caravan.chat.output.parser import Reply
+from caravan.chat.output.reader import Reader, Reading
 
 NAME = re.compile(r"[\w.:/-]*")  # of a tool
 

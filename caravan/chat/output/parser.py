@@ -5,8 +5,7 @@ from dataclasses import dataclass, replace
 from itertools import groupby
 from typing import Any
 
-from caravan.chat.output.reader import Reader
-from caravan.chat.output.reader import Reading
+from caravan.chat.output.reader import Reader, Reading
 
 
 @dataclass(frozen=True)

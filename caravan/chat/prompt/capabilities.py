@@ -3,11 +3,10 @@
 from dataclasses import dataclass
 from typing import Any
 
-from caravan.chat.output.layout import ThinkTags
 from caravan.chat.formats import registry as formats
-from caravan.chat.request import ChatError
-from caravan.chat.request import Message
+from caravan.chat.output.layout import ThinkTags
 from caravan.chat.prompt.template import Template
+from caravan.chat.request import ChatError, Message
 
 _EFFORTS = ("minimal", "low", "medium", "high", "xhigh", "max")
 _TOOLS = [

@@ -11,9 +11,8 @@ from itertools import takewhile
 from typing import Any
 
 from caravan.chat.prompt.capabilities import Dialect
-from caravan.chat.request import Message
-from caravan.chat.request import Tool
 from caravan.chat.prompt.tools import as_plain_text
+from caravan.chat.request import Message, Tool
 
 
 def normalised(messages: Sequence[Message], dialect: Dialect) -> list[Message]:

@@ -4,8 +4,7 @@ from typing import Any
 
 from caravan.chat.output.layout import Start
 from caravan.chat.prompt.capabilities import Dialect
-from caravan.chat.request import ChatError
-from caravan.chat.request import Message
+from caravan.chat.request import ChatError, Message
 from caravan.chat.tokenizer import CURSOR
 
 RESERVED_VARIABLES = frozenset(

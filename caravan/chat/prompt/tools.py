@@ -4,11 +4,7 @@ import json
 from collections.abc import Sequence
 
 from caravan.chat.output.layout import NAME
-from caravan.chat.request import ChatError
-from caravan.chat.request import ChatRequest
-from caravan.chat.request import Message
-from caravan.chat.request import Named
-from caravan.chat.request import Tool
+from caravan.chat.request import ChatError, ChatRequest, Message, Named, Tool
 
 _INSTRUCTIONS = """\
 You can call these functions:

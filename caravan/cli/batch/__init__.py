@@ -7,9 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from caravan.cli import options
 from caravan.errors import UserError
-from caravan.terminal import count
-from caravan.terminal import one_line
-from caravan.terminal import print_json
+from caravan.terminal import count, one_line, print_json
 
 if TYPE_CHECKING:
     from caravan.cli.batch.job import Job

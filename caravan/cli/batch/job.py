@@ -8,16 +8,13 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
-from caravan.cli.batch.requests import Request
-from caravan.cli.batch.requests import Requests
-from caravan.cli.batch.results import Results
-from caravan.cli.batch.results import errors_path
-from caravan.cli.batch.runner import Answer
-from caravan.cli.batch.runner import Runner
-from caravan.errors import UserError
-from caravan.store.progress import progress_bar
+from caravan.cli.batch.requests import Request, Requests
+from caravan.cli.batch.results import Results, errors_path
+from caravan.cli.batch.runner import Answer, Runner
 from caravan.deploy.sdk.calls import ClusterError
 from caravan.deploy.sdk.connection import Connection
+from caravan.errors import UserError
+from caravan.store.progress import progress_bar
 from caravan.terminal import one_line
 
 _MAX_SHOWN = 50  # of the bad lines, and of the failures

@@ -14,9 +14,9 @@ from urllib.parse import urlsplit
 
 import msgspec
 
-from caravan.server.limits import BODY_BYTES
-from caravan.errors import UserError
 from caravan.config.text_files import encoding_of
+from caravan.errors import UserError
+from caravan.server.limits import BODY_BYTES
 
 ID_PREFIX = "batch_req_"
 PATHS = (

@@ -15,8 +15,7 @@ from typing import IO, Any, Self
 
 import msgspec
 
-from caravan.cli.batch.requests import ID_PREFIX
-from caravan.cli.batch.requests import Request
+from caravan.cli.batch.requests import ID_PREFIX, Request
 from caravan.errors import UserError
 
 _LINE_START = b'{"id":"' + ID_PREFIX.encode()

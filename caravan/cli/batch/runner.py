@@ -13,12 +13,10 @@ from typing import Any
 import aiohttp
 import msgspec
 
-from caravan.cli.batch.requests import Request
-from caravan.cli.batch.requests import Requests
-from caravan.errors import UserError
+from caravan.cli.batch.requests import Request, Requests
 from caravan.deploy.sdk import calls
-from caravan.deploy.sdk.connection import Connection
-from caravan.deploy.sdk.connection import notice_dead_peer
+from caravan.deploy.sdk.connection import Connection, notice_dead_peer
+from caravan.errors import UserError
 
 PATIENCE_S = 120.0  # with a server that is away, is silent or has no replica
 FIRST_BACKOFF_S = 0.25

@@ -9,15 +9,9 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
-from caravan.cli.bench.plan import Objective
-from caravan.cli.bench.plan import Settings
-from caravan.cli.bench.workloads import WORKLOADS
-from caravan.cli.bench.workloads import build_workload
-from caravan.cli.options import add_command
-from caravan.cli.options import counting_number
-from caravan.cli.options import non_negative
-from caravan.cli.options import number
-from caravan.cli.options import url
+from caravan.cli.bench.plan import Objective, Settings
+from caravan.cli.bench.workloads import WORKLOADS, build_workload
+from caravan.cli.options import add_command, counting_number, non_negative, number, url
 from caravan.cli.titles import hide_values
 from caravan.errors import UserError
 
@@ -101,12 +95,9 @@ def add_parser(commands: Any) -> argparse.ArgumentParser:
 def run(arguments: argparse.Namespace) -> None:
     import asyncio
 
-    from caravan.cli.bench.load import run_workload
-    from caravan.cli.bench.load import warm_up
-    from caravan.cli.bench.report import plot
-    from caravan.cli.bench.report import table
-    from caravan.cli.bench.summary import Summary
-    from caravan.cli.bench.summary import summarize
+    from caravan.cli.bench.load import run_workload, warm_up
+    from caravan.cli.bench.report import plot, table
+    from caravan.cli.bench.summary import Summary, summarize
 
     if arguments.api_key:
         hide_values("--api-key")

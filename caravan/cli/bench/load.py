@@ -10,11 +10,8 @@ from typing import Any
 
 import aiohttp
 
-from caravan.cli.bench.client import Reply
-from caravan.cli.bench.client import stream_chat
-from caravan.cli.bench.plan import Conversation
-from caravan.cli.bench.plan import Settings
-from caravan.cli.bench.plan import Workload
+from caravan.cli.bench.client import Reply, stream_chat
+from caravan.cli.bench.plan import Conversation, Settings, Workload
 from caravan.errors import UserError
 
 # Servers differ in their defaults, so nothing is left to them.

@@ -7,9 +7,7 @@ from itertools import cycle, islice
 from random import Random
 from typing import Any, TypeVar
 
-from caravan.cli.bench.plan import Conversation
-from caravan.cli.bench.plan import Interruption
-from caravan.cli.bench.plan import Workload
+from caravan.cli.bench.plan import Conversation, Interruption, Workload
 
 T = TypeVar("T")
 

@@ -4,14 +4,9 @@ from abc import abstractmethod
 from dataclasses import dataclass, field
 from typing import Literal
 
-from caravan.chat.output.parser import CallArguments
-from caravan.chat.output.parser import CallStart
-from caravan.chat.output.parser import Delta
-from caravan.chat.output.parser import Reasoning
+from caravan.chat.output.parser import CallArguments, CallStart, Delta, Reasoning
 from caravan.server.generation.choice import Update
-from caravan.server.generation.generation import Generation
-from caravan.server.generation.generation import Reply
-from caravan.server.generation.generation import new_id
+from caravan.server.generation.generation import Generation, Reply, new_id
 
 
 @dataclass

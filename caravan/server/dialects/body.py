@@ -9,8 +9,7 @@ import numpy as np
 from starlette.requests import Request
 
 from caravan.server import limits
-from caravan.server.errors import ApiError
-from caravan.server.errors import unsupported
+from caravan.server.errors import ApiError, unsupported
 
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{},'))
 _DEPTH_CHANGE = np.zeros(256, np.int8)

@@ -7,20 +7,14 @@ from typing import Annotated, Any, Literal
 import msgspec
 from msgspec import Meta, Struct
 
+from caravan.chat.formats.registry import without_thinking
+from caravan.chat.model import ChatError, ChatRequest, PreparedChat
 from caravan.server import limits
-from caravan.server.errors import ApiError
-from caravan.server.errors import Json
-from caravan.server.errors import TooLongError
-from caravan.server.errors import unsupported
-from caravan.server.generation.job import GenerationBody
-from caravan.server.generation.job import Job
+from caravan.server.errors import ApiError, Json, TooLongError, unsupported
+from caravan.server.generation.job import GenerationBody, Job
 from caravan.server.generation.lengths import refuse_huge
 from caravan.server.generation.prompts import check_countable
 from caravan.server.models import ServedModel
-from caravan.chat.formats.registry import without_thinking
-from caravan.chat.model import ChatError
-from caravan.chat.model import ChatRequest
-from caravan.chat.model import PreparedChat
 
 SomeMessages = Meta(min_length=1, max_length=limits.MESSAGES)
 SomeTools = Meta(max_length=limits.TOOLS)

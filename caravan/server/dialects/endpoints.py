@@ -2,17 +2,14 @@
 
 from typing import Any
 
-from caravan.server.dialects.openai import chat_completions
-from caravan.server.dialects.openai import completions
-from caravan.server.dialects.llama_server import completion as llama_server
-from caravan.server.dialects.llama_server import tokenize as tokens
-from caravan.server.dialects.openai import vectors
 from caravan.server.dialects.anthropic import request as messages
 from caravan.server.dialects.anthropic.reply import MessagesReply
+from caravan.server.dialects.llama_server import completion as llama_server
+from caravan.server.dialects.llama_server import tokenize as tokens
+from caravan.server.dialects.openai import chat_completions, completions, vectors
 from caravan.server.dialects.openai.responses import request as responses
 from caravan.server.dialects.openai.responses.reply import ResponsesReply
-from caravan.server.service import Endpoint
-from caravan.server.service import generating
+from caravan.server.service import Endpoint, generating
 
 _QUESTION = "What is a caravan?"
 _CHAT = {"messages": [{"role": "user", "content": _QUESTION}], "max_tokens": 64}

@@ -1,8 +1,8 @@
 """Logprobs in the two shapes that OpenAI has for them."""
 
 from caravan.cluster.messages import Logprob
-from caravan.server.generation.choice import Scored
 from caravan.server.errors import Json
+from caravan.server.generation.choice import Scored
 from caravan.server.models import ServedModel
 
 _FLOOR = -9999.0  # JSON has no -inf; this is OpenAI's stand-in

@@ -5,8 +5,7 @@ from typing import Any
 from msgspec import structs
 
 from caravan.cluster.messages import Sampling
-from caravan.server.errors import ApiError
-from caravan.server.errors import unsupported
+from caravan.server.errors import ApiError, unsupported
 
 # Each stage's place in our order, and its settings. Temperature and top_k commute.
 _STAGES = {

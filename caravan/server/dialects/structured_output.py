@@ -5,10 +5,9 @@ from typing import Any, ClassVar, Literal
 import msgspec
 from msgspec import Struct
 
-from caravan.server.errors import ApiError
-from caravan.server.errors import Json
-from caravan.server.generation.job import GenerationBody
 from caravan.chat.request import Constraint
+from caravan.server.errors import ApiError, Json
+from caravan.server.generation.job import GenerationBody
 
 
 class NamedSchema(Struct):

@@ -5,14 +5,10 @@ from typing import Literal
 
 from msgspec import Struct
 
-from caravan.cluster.messages import Logprob, Origin, Progress, Sequence
-from caravan.chat.output.text import Utf8Decoder
-from caravan.chat.output.parser import CallStart
-from caravan.chat.output.parser import Content
-from caravan.chat.output.parser import Delta
-from caravan.chat.output.parser import Reasoning
-from caravan.chat.output.parser import merged
+from caravan.chat.output.parser import CallStart, Content, Delta, Reasoning, merged
 from caravan.chat.output.stops import StopFilter
+from caravan.chat.output.text import Utf8Decoder
+from caravan.cluster.messages import Logprob, Origin, Progress, Sequence
 from caravan.server.generation.job import Job
 
 _PREDICTED = (Origin.DRAFT, Origin.LOOKUP)

@@ -8,10 +8,8 @@ from collections.abc import Iterable
 import msgspec
 
 from caravan.cluster.messages import Progress, Sequence
-from caravan.server.generation.choice import Choice
-from caravan.server.generation.choice import Update
-from caravan.server.errors import ApiError
-from caravan.server.errors import Json
+from caravan.server.errors import ApiError, Json
+from caravan.server.generation.choice import Choice, Update
 from caravan.server.generation.job import Job
 from caravan.server.monitoring.record import RequestRecord
 

@@ -10,15 +10,14 @@ from typing import Annotated, Any, ClassVar
 import msgspec
 from msgspec import Meta, structs
 
+from caravan.chat.model import PreparedChat
 from caravan.cluster.messages import Sampling, Sequence
 from caravan.server import limits
 from caravan.server.dialects.body import Body
-from caravan.server.errors import ApiError
-from caravan.server.errors import TooLongError
-from caravan.server.generation.prompts import check_tokens
 from caravan.server.dialects.samplers import through_samplers
+from caravan.server.errors import ApiError, TooLongError
+from caravan.server.generation.prompts import check_tokens
 from caravan.server.models import ServedModel
-from caravan.chat.model import PreparedChat
 
 Priority = Annotated[int, Meta(ge=-100, le=100, description="Lower goes first.")]
 Amount = Annotated[int, Meta(ge=-1, lt=2**63 - 1, description="-1 means no limit.")]

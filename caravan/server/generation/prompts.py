@@ -6,10 +6,8 @@ from msgspec import Meta
 
 from caravan.llama.vocabulary import Vocabulary
 from caravan.server import limits
-from caravan.server.errors import ApiError
-from caravan.server.errors import TooLongError
-from caravan.server.generation.lengths import longest_first
-from caravan.server.generation.lengths import refuse_huge
+from caravan.server.errors import ApiError, TooLongError
+from caravan.server.generation.lengths import longest_first, refuse_huge
 
 Prompts = Annotated[
     str | list[str | int | list[int]],

@@ -4,11 +4,11 @@ from hmac import compare_digest
 
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from caravan.server.http.callers import Caller
-from caravan.server.errors import ApiError
-from caravan.server.http.responses import error_response
-from caravan.config.schema import AccessConfig
 from caravan.config.keys import digest
+from caravan.config.schema import AccessConfig
+from caravan.server.errors import ApiError
+from caravan.server.http.callers import Caller
+from caravan.server.http.responses import error_response
 
 CALLER = "caravan.caller"  # its place in the scope
 OPEN_PATH = "/health"

@@ -5,12 +5,11 @@ from time import monotonic
 
 from msgspec.structs import replace
 
+from caravan.cluster.gateway import Gateway, Run
 from caravan.cluster.messages import Sequence
 from caravan.cluster.status import ClusterStatus
-from caravan.server.errors import ApiError
 from caravan.config.schema import AccessConfig
-from caravan.cluster.gateway import Gateway
-from caravan.cluster.gateway import Run
+from caravan.server.errors import ApiError
 
 
 class Caller:

@@ -5,16 +5,13 @@ from time import monotonic
 from fastapi import APIRouter
 from starlette.responses import Response
 
+from caravan.cluster.gateway import UnavailableError
 from caravan.cluster.monitoring.messages import Snapshot
+from caravan.config.schema import Config, RouterConfig
 from caravan.server.generation.generation import encode
 from caravan.server.models import Catalog
-from caravan.config.schema import Config
-from caravan.config.schema import RouterConfig
-from caravan.cluster.gateway import UnavailableError
-from caravan.server.monitoring.health import ModelHealth
-from caravan.server.monitoring.health import health_of
-from caravan.server.monitoring.metrics import CONTENT_TYPE
-from caravan.server.monitoring.metrics import Exposition
+from caravan.server.monitoring.health import ModelHealth, health_of
+from caravan.server.monitoring.metrics import CONTENT_TYPE, Exposition
 from caravan.server.monitoring.recorder import Recorder
 
 _FRESH_S = 1.0  # however many dashboards are open

@@ -4,9 +4,9 @@ from typing import Any
 
 import msgspec
 
-from caravan.server.http.access import OPEN_PATH
 from caravan.server.errors import Json
 from caravan.server.generation.job import GenerationBody
+from caravan.server.http.access import OPEN_PATH
 from caravan.server.service import Endpoint
 
 _ERRORS = {

@@ -7,8 +7,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from caravan.server.http.access import route_path
 from caravan.server.http.request_id import REQUEST_ID
-from caravan.server.monitoring.record import RECORD
-from caravan.server.monitoring.record import RequestRecord
+from caravan.server.monitoring.record import RECORD, RequestRecord
 from caravan.server.monitoring.recorder import Recorder
 
 Observer = Callable[[RequestRecord, Scope], None]

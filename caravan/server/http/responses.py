@@ -6,12 +6,10 @@ import traceback
 from starlette.responses import Response
 from starlette.types import Scope
 
-from caravan.server.errors import ApiError
-from caravan.server.errors import from_refusal
-from caravan.server.generation.generation import encode
 from caravan.cluster.gateway import RefusedError
-from caravan.server.monitoring.record import RECORD
-from caravan.server.monitoring.record import RequestRecord
+from caravan.server.errors import ApiError, from_refusal
+from caravan.server.generation.generation import encode
+from caravan.server.monitoring.record import RECORD, RequestRecord
 
 logger = logging.getLogger(__name__)
 

@@ -5,14 +5,11 @@ import time
 from fastapi import APIRouter
 from starlette.responses import Response
 
+from caravan.cluster.gateway import Gateway, RefusedError, UnavailableError
 from caravan.cluster.status import ClusterStatus, ReplicaStatus
 from caravan.server.errors import Json
 from caravan.server.http.responses import json_response
-from caravan.server.models import Catalog
-from caravan.server.models import ServedModel
-from caravan.cluster.gateway import Gateway
-from caravan.cluster.gateway import RefusedError
-from caravan.cluster.gateway import UnavailableError
+from caravan.server.models import Catalog, ServedModel
 
 
 def status_routes(catalog: Catalog, gateway: Gateway) -> APIRouter:

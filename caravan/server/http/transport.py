@@ -10,20 +10,13 @@ from urllib.parse import quote
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
+from caravan.cluster.gateway import Gateway, Run
 from caravan.cluster.messages import Progress, Sequence
-from caravan.server.generation.choice import Update
 from caravan.server.errors import ApiError
-from caravan.server.generation.generation import Reply
-from caravan.server.generation.generation import merge
-from caravan.server.generation.generation import raise_if_failed
-from caravan.server.http.responses import as_api_error
-from caravan.server.http.responses import error_response
-from caravan.server.http.responses import json_response
-from caravan.server.http.responses import note_error
-from caravan.cluster.gateway import Gateway
-from caravan.cluster.gateway import Run
-from caravan.server.monitoring.record import RECORD
-from caravan.server.monitoring.record import RequestRecord
+from caravan.server.generation.choice import Update
+from caravan.server.generation.generation import Reply, merge, raise_if_failed
+from caravan.server.http.responses import as_api_error, error_response, json_response, note_error
+from caravan.server.monitoring.record import RECORD, RequestRecord
 
 HEARTBEAT_S = 10.0  # also how long a stream's headers wait, so that a refusal can be a status
 _INLINE_TOKENS = 4096  # a larger body of logprobs or vectors is written in a thread

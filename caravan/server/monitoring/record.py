@@ -5,8 +5,8 @@ from itertools import pairwise
 from time import monotonic
 from typing import NamedTuple
 
-from caravan.cluster.messages import Progress
 from caravan.cluster.gateway import Placement
+from caravan.cluster.messages import Progress
 
 RECORD = "caravan.record"  # its place in the scope
 

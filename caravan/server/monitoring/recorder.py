@@ -8,11 +8,10 @@ from dataclasses import dataclass
 
 from msgspec import msgpack
 
+from caravan.cluster.gateway import Monitored, UnavailableError
 from caravan.cluster.monitoring.history import PERIOD_S
 from caravan.cluster.monitoring.messages import Activity, Call, Event, EventKind, Snapshot, Wanted
 from caravan.cluster.monitoring.tally import Tally, add_counts
-from caravan.cluster.gateway import Monitored
-from caravan.cluster.gateway import UnavailableError
 from caravan.server.monitoring.record import RequestRecord
 
 REFUSALS = {429: "overloaded", 503: "unavailable"}

@@ -8,10 +8,8 @@ import numpy as np
 from gguf import GGUFWriter, PoolingType
 from numpy.typing import NDArray
 
-from caravan.store.convert.checkpoint import UnsupportedError
-from caravan.store.convert.checkpoint import to_float32
-from caravan.store.convert.plan import Tensor
-from caravan.store.convert.plan import Weights
+from caravan.store.convert.checkpoint import UnsupportedError, to_float32
+from caravan.store.convert.plan import Tensor, Weights
 from caravan.store.convert.pooling import read_pooling
 from caravan.store.convert.vocabulary import read_vocabulary
 from caravan.store.pairs import SECOND_SEGMENT_KEY

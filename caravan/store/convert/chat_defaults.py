@@ -4,8 +4,7 @@ from pathlib import Path
 
 from gguf import GGUFWriter
 
-from caravan.store.convert.checkpoint import read_json
-from caravan.store.convert.checkpoint import read_text
+from caravan.store.convert.checkpoint import read_json, read_text
 
 
 def add_chat_templates(writer: GGUFWriter, folder: Path) -> None:

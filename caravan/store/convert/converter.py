@@ -14,21 +14,20 @@ import numpy as np
 from gguf import GGMLQuantizationType, GGUFWriter, LlamaFileType, quants
 from numpy.typing import NDArray
 
-from caravan.llama.quantize import BITS_PER_WEIGHT
-from caravan.llama.quantize import quantize
 from caravan.errors import UserError
+from caravan.llama.quantize import BITS_PER_WEIGHT, quantize
 from caravan.store.cache import require_space
 from caravan.store.convert.bert import Bert
-from caravan.store.convert.checkpoint import DTYPES
-from caravan.store.convert.checkpoint import ConversionError
-from caravan.store.convert.checkpoint import UnsupportedError
-from caravan.store.convert.checkpoint import read_json
-from caravan.store.convert.checkpoint import read_tensors
-from caravan.store.convert.checkpoint import to_float32
+from caravan.store.convert.checkpoint import (
+    DTYPES,
+    ConversionError,
+    UnsupportedError,
+    read_json,
+    read_tensors,
+    to_float32,
+)
 from caravan.store.convert.decoder import Decoder
-from caravan.store.convert.plan import Family
-from caravan.store.convert.plan import Tensor
-from caravan.store.convert.plan import Weights
+from caravan.store.convert.plan import Family, Tensor, Weights
 from caravan.store.gguf_names import canonical_quant
 from caravan.store.inspect import inspect_model
 from caravan.store.progress import byte_bar

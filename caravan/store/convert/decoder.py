@@ -9,11 +9,9 @@ import numpy as np
 from gguf import GGUFWriter, RopeScalingType
 from numpy.typing import NDArray
 
-from caravan.store.convert.chat_defaults import add_chat_templates
-from caravan.store.convert.chat_defaults import add_sampling_defaults
+from caravan.store.convert.chat_defaults import add_chat_templates, add_sampling_defaults
 from caravan.store.convert.checkpoint import UnsupportedError
-from caravan.store.convert.plan import Tensor
-from caravan.store.convert.plan import Weights
+from caravan.store.convert.plan import Tensor, Weights
 from caravan.store.convert.pooling import read_pooling
 from caravan.store.convert.vocabulary import read_vocabulary
 

@@ -7,10 +7,7 @@ from typing import Any, Protocol
 from gguf import GGUFWriter
 from numpy.typing import NDArray
 
-from caravan.store.convert.checkpoint import DTYPES
-from caravan.store.convert.checkpoint import ConversionError
-from caravan.store.convert.checkpoint import StoredTensor
-from caravan.store.convert.checkpoint import UnsupportedError
+from caravan.store.convert.checkpoint import DTYPES, ConversionError, StoredTensor, UnsupportedError
 
 
 @dataclass(frozen=True)

@@ -4,8 +4,7 @@ from pathlib import Path
 
 from gguf import PoolingType
 
-from caravan.store.convert.checkpoint import UnsupportedError
-from caravan.store.convert.checkpoint import read_json
+from caravan.store.convert.checkpoint import UnsupportedError, read_json
 
 _MODES = {
     "mean": PoolingType.MEAN,

@@ -7,11 +7,8 @@ from typing import Any
 
 from gguf import GGUFWriter, TokenType
 
-from caravan.store.convert.checkpoint import ConversionError
-from caravan.store.convert.checkpoint import UnsupportedError
-from caravan.store.convert.checkpoint import read_json
-from caravan.store.convert.pretokenizers import pretokenizer_name
-from caravan.store.convert.pretokenizers import steps_of
+from caravan.store.convert.checkpoint import ConversionError, UnsupportedError, read_json
+from caravan.store.convert.pretokenizers import pretokenizer_name, steps_of
 
 _SPACE = "\u2581"
 _BYTE = re.compile(r"<0x[0-9A-F]{2}>")

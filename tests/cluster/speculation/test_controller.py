@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from caravan import DraftModel, SimpleDraftModel
-from caravan.cluster.messages import Sampling, Sequence
 from caravan.cluster.costs import warm_up
+from caravan.cluster.messages import Sampling, Sequence
 from caravan.cluster.speculation.lookup import Lookup
 from caravan.cluster.speculation.messages import DraftItem, DraftRequest, Opening
 from tests.support.drafting import draft_engine, link_engine, link_plugin

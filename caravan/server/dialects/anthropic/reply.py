@@ -2,15 +2,10 @@
 
 import msgspec
 
-from caravan.server.dialects.blocks import Block
-from caravan.server.dialects.blocks import BlockReply
-from caravan.server.dialects.blocks import blocks_of
+from caravan.server.dialects.blocks import Block, BlockReply, blocks_of
+from caravan.server.errors import ApiError, Json
 from caravan.server.generation.choice import Update
-from caravan.server.errors import ApiError
-from caravan.server.errors import Json
-from caravan.server.generation.generation import Generation
-from caravan.server.generation.generation import named_event
-from caravan.server.generation.generation import new_id
+from caravan.server.generation.generation import Generation, named_event, new_id
 
 _DELTAS = {
     "text": ("text_delta", "text"),

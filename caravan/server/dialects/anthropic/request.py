@@ -6,25 +6,15 @@ from typing import Annotated, Any, ClassVar, Literal
 from msgspec import Meta, Struct
 from starlette.responses import Response
 
+from caravan.chat.request import ChatRequest, Named, ToolChoice
 from caravan.server.dialects import conversation
-from caravan.server.dialects.structured_output import ONLY_ELSEWHERE
-from caravan.server.dialects.structured_output import Format
-from caravan.server.dialects.conversation import Effort
-from caravan.server.dialects.conversation import Name
-from caravan.server.dialects.conversation import Part
-from caravan.server.dialects.conversation import Thinking
-from caravan.server.errors import ApiError
-from caravan.server.errors import Json
-from caravan.server.errors import unsupported
-from caravan.server.generation.job import GenerationBody
-from caravan.server.generation.job import Job
-from caravan.server.generation.job import Stops
+from caravan.server.dialects.conversation import Effort, Name, Part, Thinking
+from caravan.server.dialects.structured_output import ONLY_ELSEWHERE, Format
+from caravan.server.errors import ApiError, Json, unsupported
+from caravan.server.generation.job import GenerationBody, Job, Stops
 from caravan.server.http.responses import json_response
 from caravan.server.models import ServedModel
 from caravan.server.service import Target
-from caravan.chat.request import ChatRequest
-from caravan.chat.request import Named
-from caravan.chat.request import ToolChoice
 
 # Anthropic's own servers would run these, so no client waits for their calls.
 _HOSTED_TOOLS = ("web_search", "web_fetch", "code_execution", "tool_search", "advisor", "mcp_")

@@ -8,27 +8,16 @@ from typing import Annotated, Any, ClassVar
 from msgspec import Meta
 
 from caravan.server import limits
-from caravan.server.generation.choice import Choice
-from caravan.server.generation.choice import Update
-from caravan.server.dialects.openai.completions import raw_grammar
-from caravan.server.dialects.openai.completions import text_of
-from caravan.server.dialects.structured_output import ConstrainedBody
-from caravan.server.errors import ApiError
-from caravan.server.errors import Json
-from caravan.server.generation.fill_in import ExtraFile
-from caravan.server.generation.fill_in import fill_in_prompt
-from caravan.server.generation.generation import Generation
-from caravan.server.generation.generation import Reply
-from caravan.server.generation.generation import event
-from caravan.server.generation.job import Amount
-from caravan.server.generation.job import Choices
-from caravan.server.generation.job import Job
-from caravan.server.generation.job import TopLogprobs
-from caravan.server.generation.lengths import refuse_huge
 from caravan.server.dialects.logprobs import chat_logprobs
-from caravan.server.generation.prompts import Prompts
-from caravan.server.generation.prompts import encode_prompts
-from caravan.server.generation.prompts import split_prompts
+from caravan.server.dialects.openai.completions import raw_grammar, text_of
+from caravan.server.dialects.structured_output import ConstrainedBody
+from caravan.server.errors import ApiError, Json
+from caravan.server.generation.choice import Choice, Update
+from caravan.server.generation.fill_in import ExtraFile, fill_in_prompt
+from caravan.server.generation.generation import Generation, Reply, event
+from caravan.server.generation.job import Amount, Choices, Job, TopLogprobs
+from caravan.server.generation.lengths import refuse_huge
+from caravan.server.generation.prompts import Prompts, encode_prompts, split_prompts
 from caravan.server.models import ServedModel
 
 

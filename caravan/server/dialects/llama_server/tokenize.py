@@ -3,9 +3,8 @@
 from starlette.responses import Response
 
 from caravan.server.dialects.body import Body
+from caravan.server.generation.prompts import check_countable, check_tokens
 from caravan.server.http.responses import json_response
-from caravan.server.generation.prompts import check_countable
-from caravan.server.generation.prompts import check_tokens
 from caravan.server.service import Target
 
 

@@ -5,32 +5,19 @@ from typing import Annotated, Any, ClassVar, Literal
 import msgspec
 from msgspec import Struct
 
-from caravan.chat.output.parser import CallStart
-from caravan.chat.output.parser import Content
-from caravan.chat.output.parser import Delta
-from caravan.chat.output.parser import Reasoning
+from caravan.chat.model import ChatRequest, Named
+from caravan.chat.output.parser import CallStart, Content, Delta, Reasoning
 from caravan.server.dialects import conversation
 from caravan.server.dialects.blocks import blocks_of
-from caravan.server.generation.choice import Choice
-from caravan.server.generation.choice import Update
-from caravan.server.dialects.conversation import Effort
-from caravan.server.dialects.conversation import Name
-from caravan.server.dialects.conversation import Part
-from caravan.server.dialects.conversation import Thinking
-from caravan.server.errors import ApiError
-from caravan.server.errors import Json
-from caravan.server.dialects.openai.explain import Explainer
-from caravan.server.generation.generation import Generation
-from caravan.server.generation.generation import new_id
-from caravan.server.generation.job import Amount
-from caravan.server.generation.job import Job
-from caravan.server.generation.job import TopLogprobs
+from caravan.server.dialects.conversation import Effort, Name, Part, Thinking
 from caravan.server.dialects.logprobs import chat_logprobs
-from caravan.server.dialects.openai.common import OpenAIBody
-from caravan.server.dialects.openai.common import OpenAIReply
+from caravan.server.dialects.openai.common import OpenAIBody, OpenAIReply
+from caravan.server.dialects.openai.explain import Explainer
+from caravan.server.errors import ApiError, Json
+from caravan.server.generation.choice import Choice, Update
+from caravan.server.generation.generation import Generation, new_id
+from caravan.server.generation.job import Amount, Job, TopLogprobs
 from caravan.server.models import ServedModel
-from caravan.chat.model import ChatRequest
-from caravan.chat.model import Named
 
 
 class Function(Struct):

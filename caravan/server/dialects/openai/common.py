@@ -4,17 +4,11 @@ from typing import ClassVar, Literal
 
 from msgspec import Struct
 
+from caravan.server.dialects.conversation import Part, flatten
 from caravan.server.dialects.structured_output import ConstrainedBody
-from caravan.server.dialects.conversation import Part
-from caravan.server.dialects.conversation import flatten
 from caravan.server.errors import Json
-from caravan.server.generation.generation import Generation
-from caravan.server.generation.generation import Reply
-from caravan.server.generation.generation import encode
-from caravan.server.generation.generation import event
-from caravan.server.generation.generation import new_id
-from caravan.server.generation.job import Amount
-from caravan.server.generation.job import Choices
+from caravan.server.generation.generation import Generation, Reply, encode, event, new_id
+from caravan.server.generation.job import Amount, Choices
 from caravan.server.models import ServedModel
 
 _PREDICTION_CHARS_PER_TOKEN = 8

@@ -2,28 +2,19 @@
 
 from typing import Any, ClassVar
 
+from caravan.chat.model import ChatError
 from caravan.chat.output.parser import Content
-from caravan.server.generation.choice import Choice
-from caravan.server.generation.choice import Update
+from caravan.server.dialects.logprobs import completion_logprobs, prompt_logprobs
+from caravan.server.dialects.openai.common import OpenAIBody, OpenAIReply
 from caravan.server.dialects.structured_output import ConstrainedBody
-from caravan.server.errors import ApiError
-from caravan.server.errors import Json
+from caravan.server.errors import ApiError, Json
+from caravan.server.generation.choice import Choice, Update
 from caravan.server.generation.fill_in import fill_in_prompt
 from caravan.server.generation.generation import Generation
-from caravan.server.generation.job import Job
-from caravan.server.generation.job import TopLogprobs
-from caravan.server.generation.lengths import longest_first
-from caravan.server.generation.lengths import refuse_huge
-from caravan.server.dialects.logprobs import completion_logprobs
-from caravan.server.dialects.logprobs import prompt_logprobs
-from caravan.server.dialects.openai.common import OpenAIBody
-from caravan.server.dialects.openai.common import OpenAIReply
-from caravan.server.generation.prompts import Prompts
-from caravan.server.generation.prompts import encode_prompt
-from caravan.server.generation.prompts import encode_prompts
-from caravan.server.generation.prompts import split_prompts
+from caravan.server.generation.job import Job, TopLogprobs
+from caravan.server.generation.lengths import longest_first, refuse_huge
+from caravan.server.generation.prompts import Prompts, encode_prompt, encode_prompts, split_prompts
 from caravan.server.models import ServedModel
-from caravan.chat.model import ChatError
 
 _DEFAULT_MAX_TOKENS = 16  # OpenAI's
 

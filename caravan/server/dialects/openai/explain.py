@@ -3,8 +3,8 @@
 from msgspec import structs
 
 from caravan.chat.output.text import Utf8Decoder
-from caravan.server.generation.choice import Update
 from caravan.server.errors import Json
+from caravan.server.generation.choice import Update
 from caravan.server.generation.generation import Generation
 
 

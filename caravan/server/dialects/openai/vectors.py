@@ -11,18 +11,13 @@ from starlette.responses import Response
 from caravan.cluster.messages import Sequence
 from caravan.server import limits
 from caravan.server.dialects.body import Body
-from caravan.server.errors import ApiError
-from caravan.server.errors import Json
-from caravan.server.errors import TooLongError
+from caravan.server.errors import ApiError, Json, TooLongError
 from caravan.server.generation.generation import new_id
 from caravan.server.generation.job import Priority
-from caravan.server.generation.lengths import longest_first
-from caravan.server.generation.lengths import refuse_huge
-from caravan.server.generation.prompts import Prompts
-from caravan.server.generation.prompts import encode_prompts
-from caravan.server.generation.prompts import split_prompts
-from caravan.server.service import Target
+from caravan.server.generation.lengths import longest_first, refuse_huge
+from caravan.server.generation.prompts import Prompts, encode_prompts, split_prompts
 from caravan.server.http.transport import VectorsResponse
+from caravan.server.service import Target
 
 Positive = Annotated[int, Meta(ge=1)]
 

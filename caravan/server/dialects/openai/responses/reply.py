@@ -2,18 +2,12 @@
 
 from itertools import count
 
-from caravan.server.dialects.blocks import Block
-from caravan.server.dialects.blocks import BlockReply
-from caravan.server.dialects.blocks import blocks_of
-from caravan.server.generation.choice import Update
-from caravan.server.errors import ApiError
-from caravan.server.errors import Json
-from caravan.server.generation.generation import Generation
-from caravan.server.generation.generation import named_event
-from caravan.server.generation.generation import new_id
-from caravan.server.dialects.openai.responses.request import ResponsesBody
-from caravan.server.dialects.openai.responses.request import pack_reasoning
+from caravan.server.dialects.blocks import Block, BlockReply, blocks_of
+from caravan.server.dialects.openai.responses.request import ResponsesBody, pack_reasoning
 from caravan.server.dialects.openai.responses.tools import custom_input
+from caravan.server.errors import ApiError, Json
+from caravan.server.generation.choice import Update
+from caravan.server.generation.generation import Generation, named_event, new_id
 
 _ID_PREFIXES = {"text": "msg_", "reasoning": "rs_", "call": "fc_"}
 

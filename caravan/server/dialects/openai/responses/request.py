@@ -5,30 +5,20 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from msgspec import Struct
 
-from caravan.server.dialects import conversation
+from caravan.chat.request import RAW_INPUT, ChatRequest, Named, ToolChoice
 from caravan.server import limits
-from caravan.server.dialects.structured_output import ONLY_ELSEWHERE
-from caravan.server.dialects.structured_output import Format
-from caravan.server.dialects.conversation import Effort
-from caravan.server.dialects.conversation import Part
-from caravan.server.dialects.conversation import add_assistant
-from caravan.server.dialects.conversation import flatten
-from caravan.server.errors import ApiError
-from caravan.server.errors import Json
-from caravan.server.errors import TooLongError
-from caravan.server.errors import unsupported
-from caravan.server.generation.job import Amount
-from caravan.server.generation.job import GenerationBody
-from caravan.server.generation.job import Job
-from caravan.server.dialects.openai.responses.tools import Offered
-from caravan.server.dialects.openai.responses.tools import ResponsesTool
-from caravan.server.dialects.openai.responses.tools import by_flat_name
-from caravan.server.dialects.openai.responses.tools import flat_name
+from caravan.server.dialects import conversation
+from caravan.server.dialects.conversation import Effort, Part, add_assistant, flatten
+from caravan.server.dialects.openai.responses.tools import (
+    Offered,
+    ResponsesTool,
+    by_flat_name,
+    flat_name,
+)
+from caravan.server.dialects.structured_output import ONLY_ELSEWHERE, Format
+from caravan.server.errors import ApiError, Json, TooLongError, unsupported
+from caravan.server.generation.job import Amount, GenerationBody, Job
 from caravan.server.models import ServedModel
-from caravan.chat.request import RAW_INPUT
-from caravan.chat.request import ChatRequest
-from caravan.chat.request import Named
-from caravan.chat.request import ToolChoice
 
 _PACKED = "caravan:"
 # Items that tools of OpenAI's own left in a history, and those that only bring tools.

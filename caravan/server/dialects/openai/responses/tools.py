@@ -6,12 +6,9 @@ from typing import NamedTuple
 import msgspec
 from msgspec import Struct
 
-from caravan.server.dialects.conversation import Name
-from caravan.server.dialects.conversation import function_tool
-from caravan.server.errors import ApiError
-from caravan.server.errors import Json
-from caravan.chat.request import RAW_INPUT
-from caravan.chat.request import Constraint
+from caravan.chat.request import RAW_INPUT, Constraint
+from caravan.server.dialects.conversation import Name, function_tool
+from caravan.server.errors import ApiError, Json
 
 _CUSTOM_PARAMETERS = {
     "type": "object",

@@ -1,0 +1,48 @@
+import json
+from pathlib import Path
+
+from tests.store.checkpoints import gguf_files
+from tests.store.conftest import cache, checkpoint, hub  # noqa: F401
+
+# ruff: noqa: F811 (fixtures)
+
+
+def names(caravan):
+    return [model["name"] for model in json.loads(caravan("models", "--json").out)]
+
+
+def test_pull_list_and_remove(caravan, hub):
+    files = gguf_files("m-Q8_0.gguf") | gguf_files("m-Q4_0.gguf")
+    hub.publish("org/m", files)
+    assert caravan("models").out.startswith("0 models")
+    assert Path(caravan("pull", "org/m:q8_0").out.strip()).read_bytes() == files["m-Q8_0.gguf"]
+    pulled = json.loads(caravan("pull", "org/m:Q8_0", "org/m", "--json").out)
+    assert [model["size_bytes"] for model in pulled] == [len(data) for data in files.values()]
+    assert len(hub.transfers) == 2
+    assert names(caravan) == ["org/m:Q4_0", "org/m:Q8_0"]
+    assert "\norg/m:Q8_0 " in caravan("models", "list").out
+
+    ended = caravan("models", "remove", "org/m:Q4_0", "org/n:Q8_0")
+    assert (ended.status, ended.out) == (1, "Removed org/m:Q4_0 (0 MB)\n")
+    assert ended.err.endswith("did you mean org/m:Q8_0?\n")
+    assert caravan("models", "remove").status == 1
+    assert names(caravan) == ["org/m:Q8_0"]
+
+
+def test_an_unfinished_download_is_listed_and_removed(caravan, hub):
+    hub.publish("org/m", gguf_files(), branch="old")
+    hub.bytes_left = 1000
+    assert caravan("pull", "org/m", "--revision", "old").status == 1
+    assert "Unfinished: 0 MB of org/m" in caravan("models").out
+    assert caravan("models", "remove", "org/m").status == 0
+    assert "Unfinished" not in caravan("models").out
+
+
+def test_a_folder_is_removed_by_the_name_it_was_pulled_by(caravan, checkpoint, monkeypatch):
+    monkeypatch.chdir(checkpoint.parent)
+    own_files = sorted(checkpoint.iterdir())
+    assert caravan("pull", "tiny/:F16").status == 0
+    assert names(caravan) == [f"{checkpoint}:F16"]
+    assert caravan("models", "remove", "tiny/:F16").status == 0
+    assert names(caravan) == []
+    assert sorted(checkpoint.iterdir()) == own_files

@@ -1,0 +1,11 @@
+"""The handle runs on the real API, with scripted targets."""
+
+from tests.server.conftest import (  # noqa: F401
+    gateway,
+    models,
+    prompt_text,
+    scripted,
+    served,
+    thinker,
+    vocabulary,
+)

@@ -2,26 +2,29 @@
 
 import asyncio
 import os
-from abc import ABC, abstractmethod
-from collections.abc import AsyncIterator
+import pkgutil
+from abc import abstractmethod
+from collections.abc import AsyncIterator, Callable
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import Generic, TypeVar
 
 import ray
 from msgspec.structs import replace
 
 from caravan.actors import local_socket
-from caravan.actors.router.reporter import HEARTBEAT_S, Reporter
+from caravan.actors.handle import OwnedActor, find
+from caravan.actors.router.client import Reporter
 from caravan.actors.worker import Worker, clock_ms
-from caravan.cluster.backend import Limits
-from caravan.cluster.routing.messages import Instructions, Report
-from caravan.cluster.specs import EngineSpec
+from caravan.cluster.backend import Backend, Limits
+from caravan.cluster.routing.messages import HEARTBEAT_MS, Instructions, Report
+from caravan.cluster.specs import EngineSpec, Task
 from caravan.cluster.status import ReplicaStatus, Role
 
 S = TypeVar("S", bound=EngineSpec)
 
 # A chunk of this many tokens never takes longer than as many steps of one.
-_LONGEST_STEP_TOKENS = 512
+_MAX_CHUNK_TOKENS = 512
 # Ray shows every GPU to an actor that has none, and llama.cpp would take memory on them.
 _NO_GPUS = {"CUDA_VISIBLE_DEVICES": "", "HIP_VISIBLE_DEVICES": "-1"}
 
@@ -31,14 +34,14 @@ def _die() -> None:
     os._exit(1)
 
 
-class EngineActor(ABC, Generic[S]):
+class EngineActor(OwnedActor, Generic[S]):
     role: Role
 
     def __init__(self, spec: S) -> None:
         if not spec.gpus:
             os.environ.update(_NO_GPUS)
         self._spec = spec
-        self._worker = Worker(self._turn, _die)
+        self._worker = Worker(self._turn, _die, spec.runtime.stall_s)
         self._reported_ms = 0.0
 
     @abstractmethod
@@ -56,7 +59,11 @@ class EngineActor(ABC, Generic[S]):
     def _answer_locally(self, request: bytes) -> AsyncIterator[bytes]:
         """The call that every step makes, from a process on this machine."""
 
-    def _obey(self, instructions: Instructions) -> None:
+    def _open_backend(self, task: Task = "generate") -> Backend:
+        make: Callable[..., Backend] = pkgutil.resolve_name(self._spec.runtime.backend)
+        return make(self._spec, task, self.role)
+
+    def _apply(self, instructions: Instructions) -> None:
         if instructions.snapshot:
             self._worker.post(lambda: self._publish(snapshot=True))
 
@@ -84,8 +91,8 @@ class EngineActor(ABC, Generic[S]):
         )
         self._local_address = await local_socket.listen(self._answer_locally)
         first = self._report(snapshot=True)
-        self._worker.expect_turns_of(_LONGEST_STEP_TOKENS * first.step_ms / 1000)
-        self._reporter = Reporter(self._spec.router, first, self._obey)
+        self._worker.expect_turns_of(_MAX_CHUNK_TOKENS * first.step_ms / 1000)
+        self._reporter = Reporter(partial(find, self._spec.router), first, self._apply)
         self._worker.start()
 
     async def check(self) -> None:
@@ -93,14 +100,14 @@ class EngineActor(ABC, Generic[S]):
         self._reporter.check()
 
     async def status(self) -> ReplicaStatus:
-        return self._reporter.latest.status
+        return self._reporter.queue.latest.status
 
     async def local_address(self) -> str | None:
         return self._local_address
 
     def _announce_drain(self) -> None:
         self._identity = replace(self._identity, state="draining")
-        self._post(Report(replace(self._reporter.latest.status)))
+        self._post(Report(replace(self._reporter.queue.latest.status)))
 
     def _post(self, report: Report) -> None:
         report.status.state = self._identity.state  # a drain may have begun since it was written
@@ -111,4 +118,4 @@ class EngineActor(ABC, Generic[S]):
         self._loop.call_soon_threadsafe(self._post, self._report(snapshot))
 
     def _report_is_stale(self) -> bool:
-        return clock_ms() - self._reported_ms > 900 * HEARTBEAT_S
+        return clock_ms() - self._reported_ms > 0.9 * HEARTBEAT_MS

@@ -1,16 +1,22 @@
-"""The gateway to a cluster on Ray."""
+"""The gateway to a cluster on Ray: how an ingress reaches the router and the targets."""
 
 import asyncio
 import contextlib
 import time
+from collections.abc import Awaitable, Callable
+from functools import partial
 
 from msgspec import msgpack
 
+from caravan.actors.handle import find
+from caravan.actors.router.actor import RouterActor
 from caravan.actors.router.client import RESTART_S, RouterClient
-from caravan.actors.run import RayRun
 from caravan.actors.target.channel import Channel
-from caravan.cluster.gateway import UnavailableError
-from caravan.cluster.messages import Sequence
+from caravan.cluster.failover.tracker import RunTracker
+from caravan.cluster.gateway import OverloadedError, UnavailableError
+from caravan.cluster.messages import Progress, Sequence
+from caravan.cluster.monitoring.messages import MonitorCall, Snapshot
+from caravan.cluster.routing.messages import Refusal
 from caravan.cluster.status import ClusterStatus
 
 _CONTEXT_FRESH_S = 10.0
@@ -18,11 +24,78 @@ _STATUS_TIMEOUT_S = 3.0
 _POLL_S = 0.1
 
 _decode_status = msgpack.Decoder(ClusterStatus).decode
+_decode_snapshot = msgpack.Decoder(Snapshot | None).decode
+
+
+class RayRun:
+    """Gets a tracker's sequences their targets, and lets a caller wait for its events."""
+
+    def __init__(
+        self,
+        model: str,
+        sequences: list[Sequence],
+        router: RouterClient,
+        channel_to: Callable[[str], Channel],
+    ) -> None:
+        self._router = router
+        self._channel_to = channel_to
+        self._tracker = RunTracker(model, sequences, self._on_change)
+        self.placements = self._tracker.placements
+        self._changed = asyncio.Event()
+        self._failure: Exception | None = None
+        self._placing = asyncio.create_task(self._place())
+
+    async def placed(self) -> None:
+        while not (self.placements or self._tracker.finished):
+            await self._change()
+
+    async def next(self) -> list[Progress]:
+        while not (events := self._tracker.take_events()) and not self._tracker.finished:
+            await self._change()
+        return events
+
+    def stop(self, sequence_id: str) -> None:
+        self._tracker.stop(sequence_id)
+
+    def close(self) -> None:
+        self._tracker.stop()
+        self._placing.cancel()
+
+    def _on_change(self) -> None:
+        self._changed.set()
+        if self._tracker.needs_target and self._placing.done() and not self._failure:
+            self._placing = asyncio.create_task(self._place())
+
+    async def _change(self) -> None:
+        if self._failure:
+            raise self._failure
+        self._changed.clear()
+        await self._changed.wait()
+
+    async def _place(self) -> None:
+        tracker = self._tracker
+        try:
+            while tracker.needs_target:
+                request = tracker.route_request()
+                answer = await self._router.assign(request)
+                if not tracker.awaits_answer:
+                    self._router.withdraw(request)
+                elif isinstance(answer, Refusal):
+                    raise (OverloadedError if answer.queue_full else UnavailableError)(
+                        answer.reason
+                    )
+                else:
+                    channel = self._channel_to(answer.target)
+                    sequences = tracker.place(answer, channel.cancel, time.monotonic())
+                    channel.submit(tracker, request.id, sequences, answer.donor)
+        except Exception as error:
+            self._failure = error
+            self._changed.set()
 
 
 class RayGateway:
     def __init__(self, router_name: str) -> None:
-        self._router = RouterClient(router_name)
+        self._router = RouterClient(partial(find, router_name))
         self._channels: dict[str, Channel] = {}
         self._contexts: dict[str, int] = {}
         self._refreshes: dict[str, tuple[float, asyncio.Task[str]]] = {}
@@ -42,27 +115,21 @@ class RayGateway:
         return self._contexts[model]
 
     async def status(self) -> ClusterStatus:
-        return _decode_status(await self._ask_once("status"))
+        return _decode_status(await _promptly(self._router.call_once(RouterActor.status)))
 
-    async def monitor(self, payload: bytes) -> bytes:
-        return await self._ask_once("monitor", payload)
-
-    async def _ask_once(self, method: str, *arguments: object) -> bytes:
-        try:
-            async with asyncio.timeout(_STATUS_TIMEOUT_S):
-                answer: bytes = await self._router.call_once(method, *arguments)
-                return answer
-        except TimeoutError:
-            raise UnavailableError("the router does not answer") from None
+    async def monitor(self, call: MonitorCall) -> Snapshot | None:
+        answer = self._router.call_once(RouterActor.monitor, msgpack.encode(call))
+        snapshot: Snapshot | None = _decode_snapshot(await _promptly(answer))
+        return snapshot
 
     async def _refresh(self, model: str) -> str:
         """Returns what went wrong, if anything. The router holds the call while a model wakes."""
         deadline_s = time.monotonic() + RESTART_S
         with contextlib.suppress(UnavailableError):
             while time.monotonic() < deadline_s:
-                answer = await self._router.call("context_tokens", model)
-                if isinstance(answer, str):
-                    return answer
+                answer = await self._router.call(RouterActor.context_tokens, model)
+                if isinstance(answer, Refusal):
+                    return answer.reason
                 if answer:
                     self._contexts[model] = answer
                     return ""
@@ -77,4 +144,11 @@ class RayGateway:
     def _closed(self, channel: Channel, lost: bool) -> None:
         del self._channels[channel.target]
         if lost:
-            self._router.tell("lost", channel.target)
+            self._router.tell(RouterActor.lost, channel.target)
+
+
+async def _promptly(answer: Awaitable[bytes]) -> bytes:
+    try:
+        return await asyncio.wait_for(answer, _STATUS_TIMEOUT_S)
+    except TimeoutError:
+        raise UnavailableError("the router does not answer") from None

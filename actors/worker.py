@@ -13,7 +13,6 @@ from typing import TypeVar
 T = TypeVar("T")
 
 _IDLE_TURN_S = 1.0
-_SHORTEST_STALL_S = 20.0
 
 logger = logging.getLogger(__name__)
 
@@ -28,12 +27,14 @@ class Worker:
     A failure leaves the device in an unknown state, so it ends the worker for good.
     """
 
-    def __init__(self, turn: Callable[[], bool], on_failure: Callable[[], None]) -> None:
+    def __init__(
+        self, turn: Callable[[], bool], on_failure: Callable[[], None], stall_s: float
+    ) -> None:
         self._turn = turn
         self._on_failure = on_failure
         self._posted: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
         self._busy_since_s: float | None = None
-        self._stall_s = _SHORTEST_STALL_S
+        self._stall_s = stall_s
 
     def start(self) -> None:
         threading.Thread(target=self._run, name="engine", daemon=True).start()

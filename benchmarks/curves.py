@@ -6,9 +6,9 @@ from pathlib import Path
 
 import numpy as np
 
-from caravan.cluster.costs import Shape
+from caravan.cluster.costs import BatchShape
 
-Cost = Callable[[Shape], float]
+Cost = Callable[[BatchShape], float]
 
 # Written by `python -m benchmarks.decodes --json`; docs/performance.md names the machine.
 MEASURED = Path(__file__).with_name("curves.json")

@@ -16,13 +16,14 @@ from msgspec import msgpack
 
 from benchmarks import curves
 from caravan import BatchEntry, LlamaBatch
-from caravan.actors.target.outbox import Outbox, _Channel
 from caravan.cluster.arrays import Logits
 from caravan.cluster.backend import Limits
 from caravan.cluster.costs import shape_of, warm_up
 from caravan.cluster.engine.engine import Engine
-from caravan.cluster.messages import Sampling, Sequence
+from caravan.cluster.failover.outbox import Outbox
+from caravan.cluster.messages import Sequence
 from caravan.cluster.sampling.sampler import sample
+from caravan.cluster.sampling.settings import Sampling
 
 _SEQUENCES = 64
 _VOCABULARY = 150_000
@@ -104,25 +105,25 @@ def step_ms(
 ) -> tuple[float, float, int]:
     """The host's mean and p99 time for a step apart from sampling, and the messages of a step."""
     device: Any = _Device(logits)
-    outbox, channels = Outbox(lambda keys: None), [_Channel() for _ in range(_INGRESSES)]
+    outbox, channels = Outbox(), [str(n) for n in range(_INGRESSES)]
+    for channel in channels:
+        outbox.open(channel, 0.0)
     engine = Engine(device, outbox.deliver, device.clock_ms, speculation=speculation)
     warm_up(device, engine.costs, device.clock_ms)
     rng = np.random.default_rng(0)
     words = iter((rng.zipf(1.2, 1 << 20) % _VOCABULARY).tolist())  # repeats as a text's do
     for n in range(_SEQUENCES):
-        outbox.owners[str(n), 0] = channels[n % _INGRESSES]
+        outbox.expect(channels[n % _INGRESSES], [(str(n), 0)])
         engine.add(Sequence(str(n), [n, *(next(words) for _ in range(_PROMPT_TOKENS))], 4000))
 
     def step() -> tuple[float, int]:
         device.own_ms, started_ms = 0.0, cpu_ms()
         engine.step()
-        messages = [msgpack.encode(channel.events) for channel in channels if channel.events]
-        for channel in channels:
-            channel.events = []
+        messages = [msgpack.encode(events) for events in map(outbox.take, channels) if events]
         return cpu_ms() - started_ms - device.own_ms, len(messages)
 
     stand_in: Callable[..., int] = lambda *_: next(words)  # noqa: E731
-    with patch("caravan.cluster.engine.verifier.sample", stand_in):
+    with patch("caravan.cluster.engine.next_token.sample", stand_in):
         while not all(sequence.generating for sequence in engine.sequences.values()):
             step()
         for _ in range(_SETTLING_STEPS):

@@ -19,8 +19,8 @@ from caravan.cli.bench.load import run_workload, warm_up
 from caravan.cli.bench.plan import Objective, Settings, Workload
 from caravan.cli.bench.summary import summarize
 from caravan.cli.bench.workloads import build_workload
-from caravan.deploy.launch.ports import Endpoint
-from caravan.deploy.launch.tokens import TOKEN_VARIABLE
+from caravan.config.keys import TOKEN_VARIABLE
+from caravan.deploy.ports import NodeAddress
 from caravan.store.resolve import resolve_model
 from tests.support.server import CARAVAN, Server, free_block, free_port, wait_until
 
@@ -41,7 +41,7 @@ def two_cores() -> list[int]:
 
 
 @contextlib.contextmanager
-def node(core: int, address: Endpoint, port: int, *arguments: object) -> Iterator[Server]:
+def node(core: int, address: NodeAddress, port: int, *arguments: object) -> Iterator[Server]:
     command = ["taskset", "-c", core, CARAVAN, *arguments, "--node-address", address]
     server = Server(command, port)
     try:

@@ -21,7 +21,8 @@ from caravan.actors.worker import clock_ms
 from caravan.chat.model import ChatModel
 from caravan.cli.bench.workloads import build_workload
 from caravan.cluster.costs import warm_up
-from caravan.cluster.messages import Sampling, Sequence
+from caravan.cluster.messages import Sequence
+from caravan.cluster.sampling.settings import Sampling
 from caravan.llama.host import physical_cpus
 from tests.support.drafting import draft_engine, link_engine
 from tests.support.scripted import Harness, ScriptedBackend

@@ -17,9 +17,10 @@ from benchmarks.rows import TARGET
 from caravan.cluster.costs import warm_up
 from caravan.cluster.engine.engine import Engine
 from caravan.cluster.kv.prefixes import BLOCK_TOKENS, Prefix
-from caravan.cluster.messages import Progress, Sampling, Sequence
-from caravan.cluster.routing.messages import Ask, Assignment, Policy, Report
+from caravan.cluster.messages import Progress, Sequence
+from caravan.cluster.routing.messages import Assignment, Policy, Report, RouteRequest
 from caravan.cluster.routing.router import Router
+from caravan.cluster.sampling.settings import Sampling
 from caravan.cluster.status import ReplicaStatus
 from tests.support.scripted import Script, ScriptedBackend
 
@@ -95,7 +96,9 @@ class Simulation:
     def _ask(self, prompt: list[int], turn: int) -> None:
         sequence = Sequence(str(next(self._order)), prompt, _REPLY_TOKENS, Sampling(temperature=0))
         self._live[sequence.id] = sequence, [], turn, self._now_ms
-        self._deliver(self._router.ask(Ask.of(sequence.id, "m", [sequence]), self._now_ms))
+        self._deliver(
+            self._router.route(RouteRequest.of(sequence.id, "m", [sequence]), self._now_ms)
+        )
 
     def _deliver(self, assignments: list[tuple[str, Assignment]]) -> None:
         for name, assignment in assignments:
@@ -151,13 +154,13 @@ def _asks(count: int, prompt_tokens: int) -> Iterator[bytes]:
     shared = rng.integers(1 << 62, size=(500, half)).tolist()
     for n in range(count):
         hashes = shared[rng.integers(500)] + rng.integers(1 << 62, size=half + 1).tolist()
-        yield msgpack.encode(Ask(str(n), "m", hashes, prompt_tokens, 128))
+        yield msgpack.encode(RouteRequest(str(n), "m", hashes, prompt_tokens, 128))
 
 
 def router_speed(replicas: int = 256, count: int = 20_000, prompt_tokens: int = 4000) -> str:
     """Each assignment is answered by the target's report of what it cached and evicted."""
     cells, router = 8 * prompt_tokens, Router()
-    decode_ask, decode_report = msgpack.Decoder(Ask).decode, msgpack.Decoder(Report).decode
+    decode_ask, decode_report = msgpack.Decoder(RouteRequest).decode, msgpack.Decoder(Report).decode
     speeds = {"step_ms": 30.0, "token_ms": 5.0, "bytes_per_cell": _BYTES_PER_CELL}
     for n in range(replicas):
         router.report(Report(_identity(n, cells), snapshot=True, **speeds), 0)
@@ -168,7 +171,7 @@ def router_speed(replicas: int = 256, count: int = 20_000, prompt_tokens: int = 
     for payload in list(_asks(count, prompt_tokens)):
         started_s = time.perf_counter()
         ask = decode_ask(payload)
-        ((_, assignment),) = router.ask(ask, 0)
+        ((_, assignment),) = router.route(ask, 0)
         assign_s += time.perf_counter() - started_s
 
         n = int(assignment.target)

@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from caravan.cluster.batch import BatchEntry, BatchKind
-    from caravan.cluster.speculation.draft_model import DraftModel, SimpleDraftModel
-    from caravan.deploy.sdk.calls import ClusterError
+    from caravan.cluster.speculation.plugin import DraftModel, SimpleDraftModel
     from caravan.deploy.sdk.cluster import Cluster
     from caravan.deploy.serve.application import build_app
+    from caravan.errors import ClusterError
     from caravan.llama.batch import LlamaBatch
     from caravan.llama.context import Context
     from caravan.llama.errors import BatchAddError, LlamaError
@@ -40,14 +40,14 @@ _MODULES = {
     "BatchEntry": "cluster.batch",
     "BatchKind": "cluster.batch",
     "Cluster": "deploy.sdk.cluster",
-    "ClusterError": "deploy.sdk.calls",
+    "ClusterError": "errors",
     "Context": "llama.context",
-    "DraftModel": "cluster.speculation.draft_model",
+    "DraftModel": "cluster.speculation.plugin",
     "LlamaBatch": "llama.batch",
     "LlamaError": "llama.errors",
     "Model": "llama.model",
     "Sampler": "llama.sampler",
-    "SimpleDraftModel": "cluster.speculation.draft_model",
+    "SimpleDraftModel": "cluster.speculation.plugin",
     "build_app": "deploy.serve.application",
 }
 

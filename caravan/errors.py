@@ -3,3 +3,11 @@
 
 class UserError(Exception):
     """Its message is one line that names the cause; the command prints it with no traceback."""
+
+
+class ClusterError(UserError):
+    """A cluster did not start, or refused or failed a request. `status` is its HTTP status."""
+
+    def __init__(self, message: str, status: int | None = None) -> None:
+        super().__init__(message)
+        self.status = status

@@ -34,6 +34,11 @@ class Backend(Protocol):
     def decode(self, entries: list[BatchEntry]) -> Logits:
         """The entries' output rows in order, ours to change until the next decode."""
 
+    def embed(self, inputs: list[list[int]]) -> list[Logits]:
+        """One pooled vector for each input. Only embedding and reranking models are asked."""
+
+    def compile_grammar(self, source: str) -> "Grammar": ...
+
     def share(self, source: int, destination: int, n_tokens: int) -> None: ...
 
     def truncate(self, seq_id: int, n_tokens: int) -> None: ...

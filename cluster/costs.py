@@ -1,7 +1,7 @@
 """How long a decode takes, learned while running.
 
-Step time is linear in a batch's features, and a Kalman filter tracks the coefficients. Its doubt
-about shapes that it has not seen lately is what makes the gamma controller try them.
+Step time is linear in a batch's features, and a Kalman filter tracks the coefficients. It is
+uncertain about shapes that it has not seen lately, which makes the gamma controller try them.
 """
 
 from collections.abc import Callable, Sequence
@@ -21,13 +21,15 @@ DEFAULT_INTER_TOKEN_MS = 100.0  # what a step aims to stay within
 # sizes between them interpolate.
 _KNOT_TOKENS = np.array([1, 2, 3, 4, 5, 6, 7, 8, 12, 16, 24, 32, 64])
 _PREFILL_TOKENS = 256
-_SKETCH_TRIALS = 8
-_JITTER = 0.06  # of one step's time
-_DRIFT = 0.02  # of the whole machine's speed, each step
-_WANDER = 0.006  # of a coefficient's prior spread, each step
+_CALIBRATION_CHECKS = 8
+# The filter's standard deviations for one step, as fractions of: that step's time, the whole
+# machine's speed, and a coefficient's prior spread.
+MEASUREMENT_NOISE = 0.06
+SPEED_PROCESS_NOISE = 0.02
+COEFFICIENT_PROCESS_NOISE = 0.006
 
 
-class Shape(NamedTuple):
+class BatchShape(NamedTuple):
     """What a decode's time depends on. Fields may be arrays, for many candidates at once."""
 
     tokens: ArrayLike
@@ -37,7 +39,7 @@ class Shape(NamedTuple):
     masked: ArrayLike = 0  # pairs that are only masked, as in a batch of unequal runs
 
 
-def shape_of(entries: Sequence[BatchEntry]) -> Shape:
+def shape_of(entries: Sequence[BatchEntry]) -> BatchShape:
     tokens = outputs = cells = pairs = longest = 0
     for entry in entries:
         run = entry.n_tokens
@@ -48,7 +50,9 @@ def shape_of(entries: Sequence[BatchEntry]) -> Shape:
         cells += entry.cached_len
         pairs += run * (entry.cached_len + run // 2)
     ragged = tokens != len(entries) * longest
-    return Shape(tokens, outputs, cells, pairs, max(0, tokens * cells - pairs) if ragged else 0)
+    return BatchShape(
+        tokens, outputs, cells, pairs, max(0, tokens * cells - pairs) if ragged else 0
+    )
 
 
 # Prior (mean, spread) of each coefficient, in units of a one-token step.
@@ -71,7 +75,7 @@ _INTERPOLATION = np.transpose(
 )
 
 
-def _features(shape: Shape) -> Floats:
+def _features(shape: BatchShape) -> Floats:
     tokens = np.atleast_1d(shape.tokens)
     rows = np.empty((len(tokens), len(_PRIOR_MEAN)))
     for column, values in enumerate((1.0, *shape)):
@@ -83,77 +87,82 @@ def _features(shape: Shape) -> Floats:
 class CostCurve:
     def __init__(self) -> None:
         self.observations = 0
-        self._sketch_trials = self._sketch_tokens = 0
-        self._last: Floats = _features(Shape(1, 1))[0]
+        self._calibration_checks = self._calibrated_tokens = 0
+        self._last: Floats = _features(BatchShape(1, 1))[0]
         self._start(10.0)
 
-    def predict_ms(self, shape: Shape, optimism: float = 0.0) -> Floats:
+    def predict_ms(self, shape: BatchShape, optimism: float = 0.0) -> Floats:
         """Expected times, less `optimism` standard deviations.
 
-        The doubt is about a shape's ratio to the last one seen, so trying the shape removes it.
+        What is uncertain is a shape's time relative to the last one seen, so trying it settles it.
         """
         rows = _features(shape)
         expected: Floats = np.maximum(rows @ self._mean, 1e-3)
         if optimism:
             apart = rows - np.outer(expected / max(self._last @ self._mean, 1e-3), self._last)
-            doubt = np.sqrt(np.abs(((apart @ self._covariance) * apart).sum(axis=1)))
-            expected = np.maximum(expected - optimism * doubt, expected / 2)
+            deviation = np.sqrt(np.abs(((apart @ self._covariance) * apart).sum(axis=1)))
+            expected = np.maximum(expected - optimism * deviation, expected / 2)
         return expected
 
     def step_ms(self, cached: int = 0) -> float:
         """For one token of a sequence that has `cached` before it."""
-        return float(self.predict_ms(Shape(1, 1, cached, cached))[0])
+        return float(self.predict_ms(BatchShape(1, 1, cached, cached))[0])
 
     def prefill_token_ms(self, cached: int = 0) -> float:
         decode, token, _, cell, pair, _ = self._mean[: len(_SLOPES)].tolist()
         shared = (decode + cell * cached) / _PREFILL_TOKENS
         return max(1e-4, float(shared + token + pair * (cached + _PREFILL_TOKENS // 2)))
 
-    def observe(self, shape: Shape, elapsed_ms: float) -> None:
+    def observe(self, shape: BatchShape, elapsed_ms: float) -> None:
         row = self._last = _features(shape)[0]
         elapsed_ms = max(elapsed_ms, 1e-3)
-        if not self.observations or self._refutes_sketch(shape, elapsed_ms):
-            self._sketch_trials = 0
+        if not self.observations or self._refutes_calibration(shape, elapsed_ms):
+            self._calibration_checks = 0
             self._start(elapsed_ms / float(row @ _PRIOR_MEAN))
         self.observations += 1
         expected_ms = max(float(row @ self._mean), 1e-3)
-        surprise_ms = elapsed_ms - expected_ms
+        residual_ms = elapsed_ms - expected_ms
 
-        drift = _DRIFT
-        if surprise_ms < -3 * np.sqrt(row @ self._covariance @ row + (_JITTER * expected_ms) ** 2):
-            drift = -surprise_ms / expected_ms  # nothing is quick by accident
-        # No term exceeds the whole. The priors are a CPU's, and a GPU's attention is far cheaper:
-        # doubt that grew by their measure would have every large batch try something new.
+        drift = SPEED_PROCESS_NOISE
+        if residual_ms < -3 * np.sqrt(
+            row @ self._covariance @ row + (MEASUREMENT_NOISE * expected_ms) ** 2
+        ):
+            # Noise only slows a step, so a much faster one means that the machine's speed changed.
+            drift = -residual_ms / expected_ms
+        # No term can take longer than the whole step. The priors are a CPU's, and a GPU's attention
+        # is far cheaper: with their spread, every large batch would look worth exploring.
         np.minimum(self._spread, elapsed_ms / np.maximum(row, 1e-9), out=self._spread)
         self._covariance += np.outer(self._mean, self._mean * drift**2)
-        self._covariance += np.diag((_WANDER * self._spread) ** 2)
+        self._covariance += np.diag((COEFFICIENT_PROCESS_NOISE * self._spread) ** 2)
         # A slow step may be another process's doing, so the slower it is, the less it counts.
-        noise = (_JITTER * min(elapsed_ms, expected_ms)) ** 2 + (0.5 * max(surprise_ms, 0.0)) ** 2
+        noise = (MEASUREMENT_NOISE * min(elapsed_ms, expected_ms)) ** 2 + (
+            0.5 * max(residual_ms, 0.0)
+        ) ** 2
         shared = self._covariance @ row
         gain = shared / (row @ shared + noise)
-        self._mean += gain * surprise_ms
+        self._mean += gain * residual_ms
         self._covariance -= np.outer(gain, gain) * (row @ shared + noise)
         np.maximum(self._mean[: len(_SLOPES)], 0.0, out=self._mean[: len(_SLOPES)])
 
-    def sketch(self, times_ms: dict[int, float]) -> None:
+    def calibrate(self, times_ms: dict[int, float]) -> None:
         """Begin from times by batch size, of which any may be several times too long.
 
         They are taken while the rest of a cluster starts on the same cores. So each is cut to
-        what the others allow, and none of them removes any doubt.
+        what the others allow, and none of them lowers the uncertainty.
         """
         times_ms = times_ms | {1: min(times_ms.values())}
         for size in sorted(times_ms):
             in_parts = (ms * size / other for other, ms in times_ms.items() if other <= size)
             times_ms[size] = min(in_parts)
-            self.observe(Shape(size, size), times_ms[size])
+            self.observe(BatchShape(size, size), times_ms[size])
         self._covariance += np.diag(self._spread**2)
-        self._sketch_trials, self._sketch_tokens = _SKETCH_TRIALS, max(times_ms)
+        self._calibration_checks, self._calibrated_tokens = _CALIBRATION_CHECKS, max(times_ms)
 
-    def _refutes_sketch(self, shape: Shape, elapsed_ms: float) -> bool:
-        """Whether an early step is so much quicker than the sketch that the priors are better."""
-        if not self._sketch_trials or np.max(shape.tokens) > self._sketch_tokens:
+    def _refutes_calibration(self, shape: BatchShape, elapsed_ms: float) -> bool:
+        """Whether an early step is so much quicker than calibrated that the priors are better."""
+        if not self._calibration_checks or np.max(shape.tokens) > self._calibrated_tokens:
             return False
-        self._sketch_trials -= 1
+        self._calibration_checks -= 1
         return bool(2 * elapsed_ms < self.predict_ms(shape)[0])
 
     def _start(self, step_ms: float) -> None:
@@ -173,4 +182,4 @@ def warm_up(backend: Backend, costs: CostCurve, clock_ms: Callable[[], float]) -
         if turn:
             times_ms[size] = min(clock_ms() - started_ms, times_ms.get(size, np.inf))
         backend.truncate(0, 0)
-    costs.sketch(times_ms)
+    costs.calibrate(times_ms)

@@ -5,6 +5,7 @@ from typing import Literal, Protocol
 from msgspec import Struct
 
 from caravan.cluster.messages import Progress, Sequence
+from caravan.cluster.monitoring.messages import MonitorCall, Snapshot
 from caravan.cluster.status import ClusterStatus
 
 # Why sequences needed a target: they were new, theirs was lost, it asked them to move (as when it
@@ -50,10 +51,6 @@ class Run(Protocol):
 
     placements: list[Placement]  # one list, which grows
 
-    @property
-    def replica(self) -> str:
-        """The target that was last assigned, or "" before any."""
-
     async def placed(self) -> None:
         """Return once a target has the request, or raise `RefusedError`."""
 
@@ -79,7 +76,5 @@ class Gateway(Protocol):
     async def status(self) -> ClusterStatus:
         """May raise `UnavailableError`."""
 
-
-class Monitored(Gateway, Protocol):
-    async def monitor(self, payload: bytes) -> bytes:
-        """Passes a `Call` to the router's monitor. May raise `UnavailableError`."""
+    async def monitor(self, call: MonitorCall) -> Snapshot | None:
+        """Passes a call to the router's monitor. May raise `UnavailableError`."""

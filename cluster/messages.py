@@ -5,22 +5,11 @@ from typing import Literal
 
 from msgspec import Struct, field
 
+from caravan.cluster.sampling.settings import Sampling
+
 FinishReason = Literal["stop", "length", "error", "moved"]
-
-
-class Sampling(Struct, frozen=True, omit_defaults=True):
-    """How tokens are chosen. Every default leaves the model's distribution as it is."""
-
-    seed: int = 0  # 0 <= seed < 2**64
-    temperature: float = 1.0
-    top_k: int = 0
-    top_p: float = 1.0
-    min_p: float = 0.0
-    presence_penalty: float = 0.0  # these two count generated tokens only
-    frequency_penalty: float = 0.0
-    repeat_penalty: float = 1.0  # over the last repeat_last_n tokens, prompt included
-    repeat_last_n: int = 64  # -1 is the whole sequence
-    logit_bias: dict[int, float] = field(default_factory=dict)  # -inf bans a token
+# A level of priority is worth this much waiting, so that the lowest still gets its turn.
+PRIORITY_STEP_MS = 30_000.0
 
 
 class Sequence(Struct, omit_defaults=True):

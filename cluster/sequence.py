@@ -7,14 +7,18 @@ from msgspec.structs import replace
 from caravan.cluster.backend import Grammar, Limits
 from caravan.cluster.kv.cache import Slot
 from caravan.cluster.kv.prefixes import Prefix
-from caravan.cluster.kv.ram_tier import Saved
-from caravan.cluster.messages import FinishReason, Logprob, Origin, Progress, Sequence
+from caravan.cluster.kv.ram_tier import SavedState
+from caravan.cluster.messages import (
+    PRIORITY_STEP_MS,
+    FinishReason,
+    Logprob,
+    Origin,
+    Progress,
+    Sequence,
+)
 
-# A level of priority is worth this much waiting, so that the lowest still gets its turn.
-PRIORITY_STEP_MS = 30_000.0
 
-
-class Live(Prefix):
+class SequenceState(Prefix):
     """The scheduler knows one thing about it: `pending`, tokens known minus tokens cached."""
 
     def __init__(
@@ -23,7 +27,7 @@ class Live(Prefix):
         limits: Limits,
         arrived_ms: float,
         grammar: Grammar | None = None,
-        offered: Saved | None = None,
+        offered: SavedState | None = None,
     ) -> None:
         super().__init__(request.cache_salt, request.prompt + request.output)
         self.request = request
@@ -40,8 +44,8 @@ class Live(Prefix):
         self.alone = request.alone
 
         self.slot: Slot | None = None
-        self.generating = False  # its prompt is behind it
-        self.leader: Live | None = None  # is computing the first `fork_at` of our tokens
+        self.generating = False  # its prompt has been prefilled
+        self.leader: SequenceState | None = None  # prefills our first `fork_at` tokens
         self.fork_at = 0
         self.finish: FinishReason | None = None
         self.error = ""

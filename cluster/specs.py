@@ -3,10 +3,20 @@
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from caravan.cluster.routing.messages import Policy as Policy
+from caravan.cluster.routing.messages import Policy
 from caravan.cluster.routing.scaling import ScaledPool
 
 Task = Literal["generate", "embed", "rerank"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Runtime:
+    """What the application runs on. Tests and benchmarks put a scripted backend here."""
+
+    backend: str = "caravan.llama.backend:LlamaBackend"  # called with a spec, a task and a role
+    gpus: int | None = None  # each machine's, for a backend that llama.cpp cannot count them for
+    stall_s: float = 20.0  # a step may always take this long, and longer where steps are slow
+    keep_alive_s: float | None = None  # in place of the HTTP server's, for silent streams
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -18,6 +28,7 @@ class EngineSpec:
     model: str  # the served model's name, for its drafts too
     path: str  # a GGUF file on this node
     threads: int
+    runtime: Runtime = Runtime()
     pool: str = ""
     gpus: float = 0.0
     memory_share: float = 1.0  # how much of the host's memory this actor may count on

@@ -3,25 +3,30 @@
 Serve's own policy counts calls to its handles, which carry none of our requests.
 """
 
-import dataclasses
 import time
 from concurrent.futures import Future
 from typing import Any
 
 import ray
-import ray._private.state
 from ray.serve.config import AutoscalingConfig, AutoscalingContext, AutoscalingPolicy
 
-from caravan.actors.directory import NAMESPACE
-from caravan.config.pools import MAX_REPLICAS
-from caravan.config.schema import PoolConfig
-from caravan.deploy.placement.per_node import Following, Node
+from caravan.actors.handle import NAMESPACE, Handle
+from caravan.actors.router.actor import RouterActor
+from caravan.actors.router.client import ROUTER_NAME
+from caravan.config.pools import MAX_REPLICAS, PoolConfig
+from caravan.deploy.placement.per_node import Node, PerNodeReplicas
 from caravan.deploy.placement.placement import PoolPlacement
-from caravan.deploy.serve.replicas import ROUTER_NAME
+from caravan.deploy.ray_private.driver import draining_nodes
 
 _NODES_FRESH_S = 2.0
 # By then Serve has found the replica of a dead node, and so does not stop a sound one instead.
 _NODE_GONE_S = 5.0
+# Users' Serve configs hold these keys, and the names of this module and its two policies.
+_POLICY_FIELDS = {name: name for name in ("labels", "gpus", "per_gpu")} | {
+    "either": "has_cpu_fallback",
+    "any_gpu": "counts_unlabelled_gpus",
+    "spared": "reserved_gpus",
+}
 
 
 def autoscaling_config(pool: PoolPlacement[PoolConfig]) -> AutoscalingConfig | None:
@@ -29,12 +34,12 @@ def autoscaling_config(pool: PoolPlacement[PoolConfig]) -> AutoscalingConfig | N
     if pool.scaling:
         policy = AutoscalingPolicy(policy_function=AskRouter)  # type: ignore[no-untyped-call]
         fewest, most, delay_s = pool.scaling.min, pool.scaling.max, 0.0
-    elif pool.following:
-        rule = dataclasses.asdict(pool.following)
+    elif pool.per_node:
+        rule = {key: getattr(pool.per_node, field) for key, field in _POLICY_FIELDS.items()}
         policy = AutoscalingPolicy(policy_function=FollowNodes, policy_kwargs=rule)  # type: ignore[no-untyped-call]
-        fewest, most, delay_s = int(not pool.following.either), MAX_REPLICAS, _NODE_GONE_S
+        fewest, most, delay_s = int(not pool.per_node.has_cpu_fallback), MAX_REPLICAS, _NODE_GONE_S
         # Or Serve would call the application running before it had a target.
-        first = pool.following.replicas(live_nodes()) if ray.is_initialized() else pool.replicas
+        first = pool.per_node.replicas(live_nodes()) if ray.is_initialized() else pool.replicas
     else:
         return None
     return AutoscalingConfig(
@@ -48,7 +53,7 @@ def autoscaling_config(pool: PoolPlacement[PoolConfig]) -> AutoscalingConfig | N
 
 
 def live_nodes() -> list[Node]:
-    draining = ray._private.state.state.get_draining_nodes()
+    draining = draining_nodes()
     return [
         Node(node["Resources"].get("CPU", 0), int(node["Resources"].get("GPU", 0)), node["Labels"])
         for node in ray.nodes()  # type: ignore[no-untyped-call]
@@ -70,16 +75,17 @@ class AskRouter:
         wanted = context.target_num_replicas if self._wanted is None else self._wanted
         if self._answer is None:
             try:
-                router = ray.get_actor(ROUTER_NAME.format(context.app_name), NAMESPACE)
+                router = Handle(ray.get_actor(ROUTER_NAME.format(context.app_name), NAMESPACE))
             except ValueError:  # it is starting
                 return wanted, {}
-            self._answer = router.replicas_wanted.remote(context.deployment_name, wanted).future()
+            call = router.call(RouterActor.replicas_wanted, context.deployment_name, wanted)
+            self._answer = call.future()
         return wanted, {}
 
 
 class FollowNodes:
     def __init__(self, **rule: Any) -> None:
-        self._rule = Following(**rule)
+        self._rule = PerNodeReplicas(**{_POLICY_FIELDS[key]: value for key, value in rule.items()})
         self._wanted = 0
         self._stale_s = 0.0
 

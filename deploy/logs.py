@@ -1,6 +1,7 @@
-"""Carries the `caravan` logger's records from Ray's workers to the process that started them.
+"""Where the `caravan` logger's records go from Ray's workers.
 
-Ray's own way is a process that polls every log file, and it brings Ray's lines along.
+On a Ray that we start, they are relayed to the process that started it. Ray's own way is a process
+that polls every log file, and it brings Ray's lines along. Elsewhere they go to the replica's log.
 """
 
 import contextlib
@@ -8,6 +9,7 @@ import json
 import logging
 import queue
 import socket
+import sys
 import threading
 from pathlib import Path
 
@@ -75,3 +77,26 @@ class LogReceiver:
             with contextlib.suppress(OSError):
                 sender.sendto(b"", self._address)
         self._thread.join(1)
+
+
+class _ToServe(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        record.log_to_stderr = False  # Serve's prefix would spoil a line of JSON there
+        logging.getLogger("ray.serve").handle(record)
+
+
+def log_to_replica() -> None:
+    """Does nothing where the records already have somewhere to go, as in `caravan serve`."""
+    logger = logging.getLogger("caravan")
+    if not logger.handlers:
+        logger.setLevel(logging.INFO)
+        # The real stream: Serve may have turned `sys.stderr` into a way to its own log.
+        logger.addHandler(logging.StreamHandler(sys.__stderr__))
+        logger.addHandler(_ToServe())
+        logger.propagate = False
+
+
+def silence_ray() -> None:
+    for name in ("ray", "ray.serve"):
+        logging.getLogger(name).addFilter(lambda _: False)
+    logging.getLogger("ray").setLevel(logging.CRITICAL)

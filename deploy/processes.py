@@ -17,15 +17,19 @@ def kill_tree(process: subprocess.Popen[bytes]) -> None:
             root = psutil.Process(process.pid)
             root.suspend()  # or it could start one more behind our back
             descendants = root.children(recursive=True)
-    for descendant in descendants:
-        with contextlib.suppress(psutil.NoSuchProcess):
-            descendant.kill()
+    kill_all(descendants)
     process.kill()
     process.wait()
     if process.stdin:
         process.stdin.close()
+
+
+def kill_all(processes: list[psutil.Process]) -> None:
+    for process in processes:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            process.kill()
     deadline = time.monotonic() + _EXIT_TIMEOUT_S
-    while any(map(is_running, descendants)) and time.monotonic() < deadline:
+    while any(map(is_running, processes)) and time.monotonic() < deadline:
         time.sleep(0.01)
 
 

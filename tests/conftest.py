@@ -17,6 +17,7 @@ _WAITING = (
     "tests/actors/test_router_actor.py",
     "tests/deploy/launch/test_handshake.py",
     "tests/deploy/launch/test_joining.py",
+    "tests/deploy/launch/test_public_api.py",
 )
 
 

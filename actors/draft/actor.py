@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from caravan.actors.engine_actor import EngineActor
 from caravan.actors.worker import clock_ms
-from caravan.cluster.backend import Backend, Limits
+from caravan.cluster.backend import Limits
 from caravan.cluster.costs import warm_up
 from caravan.cluster.routing.messages import Report
 from caravan.cluster.specs import EngineSpec
@@ -39,12 +39,6 @@ class DraftActor(EngineActor[EngineSpec]):
     async def _answer_locally(self, request: bytes) -> AsyncIterator[bytes]:
         yield await self.draft(request)
 
-    def _open_backend(self) -> Backend:
-        # Here and not at the top: whoever creates this actor need not load llama.cpp.
-        from caravan.llama.backend import LlamaBackend
-
-        return LlamaBackend(self._spec, drafts=True)
-
     def _load(self) -> Limits:
         backend = self._open_backend()
         if not backend.limits.rewindable:
@@ -67,10 +61,10 @@ class DraftActor(EngineActor[EngineSpec]):
         status = replace(
             self._identity,
             **engine.cache.usage(),
-            running=len(engine.followed),
+            running=len(engine.sequences),
             served=engine.served,
             generated_tokens=engine.drafted_tokens,
             steps=engine.steps,
         )
-        engine.cache.catalogue.changes()  # nobody routes by a drafter's cache
+        engine.cache.block_index.changes()  # nobody routes by a drafter's cache
         return Report(status, step_ms=engine.costs.step_ms())

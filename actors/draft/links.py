@@ -4,17 +4,17 @@ import logging
 import pkgutil
 from concurrent.futures import ThreadPoolExecutor, wait
 from functools import partial
-from typing import Any
 
 import ray
 from msgspec import msgpack
 
 from caravan.actors import local_socket
+from caravan.actors.draft.actor import DraftActor
+from caravan.actors.handle import Handle
 from caravan.actors.worker import clock_ms
-from caravan.cluster.speculation.client import Call, DrafterError
-from caravan.cluster.speculation.draft_model import DraftModel
+from caravan.cluster.speculation.client import DrafterError, PendingReply
 from caravan.cluster.speculation.messages import DraftReply, DraftRequest
-from caravan.cluster.speculation.plugin import PluginDrafter
+from caravan.cluster.speculation.plugin import DraftModel, PluginDrafter
 
 logger = logging.getLogger(__name__)
 
@@ -22,12 +22,12 @@ _decode = msgpack.Decoder(DraftReply).decode
 
 
 class ActorLink:
-    def __init__(self, actor: Any, local_address: str | None, shares_device: bool) -> None:
+    def __init__(self, actor: Handle, local_address: str | None, shares_device: bool) -> None:
         self._actor = actor
         self._connection = local_socket.connect(local_address)
         self.shares_device = shares_device
 
-    def send(self, request: DraftRequest) -> Call:
+    def send(self, request: DraftRequest) -> PendingReply:
         """The call before must have been answered, or have failed."""
         payload = msgpack.encode(request)
         if self._connection and len(payload) <= local_socket.MAX_BLOCKING_REQUEST_BYTES:
@@ -35,7 +35,7 @@ class ActorLink:
                 return partial(_local_result, local_socket.BlockingCall(self._connection, payload))
             except OSError:
                 self._connection = None
-        reference = self._actor.draft.remote(payload)
+        reference = self._actor.call(DraftActor.draft, payload)
 
         def result(timeout_ms: float) -> DraftReply | None:
             try:
@@ -64,7 +64,7 @@ class PluginLink:
         self._thread = ThreadPoolExecutor(1, "drafter")
         self._warned = False
 
-    def send(self, request: DraftRequest) -> Call:
+    def send(self, request: DraftRequest) -> PendingReply:
         future = self._thread.submit(self._drafter.draft, request)
 
         def result(timeout_ms: float) -> DraftReply | None:

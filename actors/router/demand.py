@@ -42,9 +42,9 @@ class Demand:
     def status(self) -> list[PoolStatus]:
         return [pool for scaler in self._scalers.values() for pool in scaler.status()]
 
-    def hear(self, report: Report) -> None:
+    def observe(self, report: Report) -> None:
         if scaler := self._scalers.get(report.status.model):
-            scaler.hear(report, clock_ms())
+            scaler.observe(report, clock_ms())
 
     def decide(self, model: str, replicas: list[ReplicaStatus], backlog: Backlog) -> None:
         scaler = self._scalers[model]

@@ -3,31 +3,28 @@
 import asyncio
 import contextlib
 from collections.abc import AsyncIterator
-from functools import cached_property, partial
-from typing import TYPE_CHECKING
+from functools import partial
 
 from msgspec import msgpack
 
-from caravan.actors.directory import UNREACHABLE, find
+from caravan.actors.draft.actor import DraftActor
 from caravan.actors.draft.links import ActorLink, PluginLink, load_drafter
 from caravan.actors.engine_actor import EngineActor
-from caravan.actors.target.outbox import Key, Outbox
+from caravan.actors.handle import UNREACHABLE, find
 from caravan.actors.worker import clock_ms
-from caravan.cluster.backend import Grammar, Limits
+from caravan.cluster.backend import Backend, Grammar, Limits
 from caravan.cluster.costs import warm_up
 from caravan.cluster.engine.embedding import EmbeddingEngine
 from caravan.cluster.engine.engine import Engine
+from caravan.cluster.engine.protocol import TargetEngine
+from caravan.cluster.failover.outbox import ABANDONED_S, LEASE_S, Key, Outbox
 from caravan.cluster.kv.prefixes import Prefix
-from caravan.cluster.kv.ram_tier import Saved
+from caravan.cluster.kv.ram_tier import SavedState
 from caravan.cluster.messages import Progress, Sequence
 from caravan.cluster.routing.messages import Instructions, Report
 from caravan.cluster.specs import TargetSpec
 from caravan.cluster.speculation.client import DraftClient
 from caravan.cluster.status import ReplicaStatus
-
-if TYPE_CHECKING:
-    from caravan.llama.backend import LlamaBackend
-    from caravan.llama.grammar import GrammarCompiler
 
 _FETCH_TIMEOUT_S = 10.0
 _LONGEST_INPUT_S = 600.0
@@ -40,10 +37,11 @@ _decode = msgpack.Decoder(list[Sequence]).decode
 
 class TargetActor(EngineActor[TargetSpec]):
     role = "target"
+    _engine: TargetEngine
 
     def __init__(self, spec: TargetSpec) -> None:
         super().__init__(spec)
-        self._outbox = Outbox(self._cancel)
+        self._outbox = Outbox()
         self._drafter_id: str | None = None
         self._peers = 0
         # These belong to the worker's thread.
@@ -54,10 +52,12 @@ class TargetActor(EngineActor[TargetSpec]):
 
     async def open(self, channel: str) -> str | None:
         """Returns the address of a socket that serves `events` too."""
-        self._outbox.renew(channel)
+        self._outbox.open(channel, self._lease_start_s())
         return self._local_address
 
-    async def submit(self, channel: str, ask_id: str, payload: bytes, donor: str | None) -> bool:
+    async def submit(
+        self, channel: str, request_id: str, payload: bytes, donor: str | None
+    ) -> bool:
         """Take sequences whose events go to `channel`. False means that they must go elsewhere."""
         sequences = _decode(payload)
         offered = await self._fetch(donor, sequences[0]) if donor else None
@@ -67,21 +67,26 @@ class TargetActor(EngineActor[TargetSpec]):
         if self._identity.state != "ready":
             return False
         self._outbox.expect(channel, [(sequence.id, sequence.attempt) for sequence in sequences])
-        self._worker.post(partial(self._add, ask_id, sequences, grammars, offered))
+        self._worker.post(partial(self._add, request_id, sequences, grammars, offered))
         return True
 
     async def events(self, channel: str) -> AsyncIterator[bytes]:
-        async for message in self._outbox.read(channel):
-            yield message
+        """One lease: a message for each step, for `LEASE_S`."""
+        arrived, started_s = asyncio.Event(), self._lease_start_s()
+        self._outbox.renew(channel, started_s, arrived.set)
+        self._loop.call_at(started_s + LEASE_S, arrived.set)
+        while self._loop.time() < started_s + LEASE_S - 0.01:
+            if events := self._outbox.take(channel):
+                yield msgpack.encode(events)
+            else:
+                arrived.clear()
+                await arrived.wait()
 
     async def cancel(self, keys: list[Key]) -> None:
         self._cancel(keys)
 
-    async def export(self, salt: str, tokens: list[int]) -> Saved | None:
-        engine = self._engine
-        if not isinstance(engine, Engine):
-            return None
-        return await self._worker.call(partial(engine.cache.export, Prefix(salt, tokens)))
+    async def export(self, salt: str, tokens: list[int]) -> SavedState | None:
+        return await self._worker.call(partial(self._engine.export, Prefix(salt, tokens)))
 
     async def drain(self, timeout_s: float) -> None:
         """Sequences finish here, or move as soon as another target can have them."""
@@ -97,82 +102,83 @@ class TargetActor(EngineActor[TargetSpec]):
         await asyncio.sleep(linger_s)
 
     def _answer_locally(self, request: bytes) -> AsyncIterator[bytes]:
-        return self._outbox.read(request.decode())
+        return self.events(request.decode())
 
-    def _open_backend(self) -> "LlamaBackend":
-        # Here and not at the top: whoever creates this actor need not load llama.cpp.
-        from caravan.llama.backend import LlamaBackend
+    def _lease_start_s(self) -> float:
+        """Returns the time, and arranges to look for dead channels when this lease would be one."""
+        now_s = self._loop.time()
+        self._loop.call_at(now_s + ABANDONED_S, self._expire, now_s + ABANDONED_S)
+        return now_s
 
-        return LlamaBackend(self._spec, self._spec.task)
+    def _expire(self, now_s: float) -> None:
+        if abandoned := self._outbox.expire(now_s):
+            self._cancel(abandoned)
 
     def _load(self) -> Limits:
+        self._backend = self._open_backend(self._spec.task)
+        load = self._load_generator if self._spec.task == "generate" else self._load_encoder
+        self._engine = load(self._backend)
+        return self._backend.limits
+
+    def _load_encoder(self, backend: Backend) -> TargetEngine:
+        started_ms = clock_ms()
+        backend.embed([[0]])  # a model that cannot pool fails here, not on a request
+        # An input is read in one step, however long it is.
+        token_s = (clock_ms() - started_ms) / 1000
+        self._worker.expect_turns_of(min(token_s * backend.limits.ctx_size, _LONGEST_INPUT_S))
+        return EmbeddingEngine(backend, self._emit, clock_ms)
+
+    def _load_generator(self, backend: Backend) -> TargetEngine:
+        # Here and not at the top: whoever creates or calls this actor need not load llama.cpp.
         from caravan.llama.sizing import ram_tier_bytes
 
         spec = self._spec
-        self._backend = backend = self._open_backend()
-        self._engine: Engine | EmbeddingEngine
-        if spec.task != "generate":
-            started_ms = clock_ms()
-            backend.embed([[0]])  # a model that cannot pool fails here, not on a request
-            # An input is read in one step, however long it is.
-            token_s = (clock_ms() - started_ms) / 1000
-            self._worker.expect_turns_of(min(token_s * backend.limits.ctx_size, _LONGEST_INPUT_S))
-            self._engine = EmbeddingEngine(backend, self._emit, clock_ms)
-            return backend.limits
         if spec.speculative_setting and not backend.limits.rewindable:
             raise ValueError(
                 f"{spec.speculative_setting} cannot be set: "
                 "a sliding-window or recurrent model cannot take back guessed tokens"
             )
-        self._engine = engine = Engine(
+        ram_bytes = ram_tier_bytes(spec) if spec.ram_cache_mb is None else spec.ram_cache_mb << 20
+        engine = Engine(
             backend,
             self._emit,
             clock_ms,
             speculation=spec.speculation,
             inter_token_ms=spec.inter_token_ms,
-            ram_bytes=ram_tier_bytes(spec)
-            if spec.ram_cache_mb is None
-            else spec.ram_cache_mb << 20,
+            ram_bytes=ram_bytes,
         )
         warm_up(backend, engine.costs, clock_ms)
         if spec.drafter and engine.speculator:
             link = PluginLink(load_drafter(spec.drafter))
-            engine.speculator.client = DraftClient(spec.id, link, clock_ms)
-        return backend.limits
-
-    @cached_property
-    def _grammars(self) -> "GrammarCompiler":
-        from caravan.llama.grammar import GrammarCompiler
-
-        return GrammarCompiler(self._backend.model.vocabulary)
+            engine.use_drafter(DraftClient(spec.id, link, clock_ms))
+        return engine
 
     def _grammar(self, sequence: Sequence) -> Grammar | ValueError | None:
         if sequence.grammar is None:
             return None
         try:
-            grammar = self._grammars.compile(sequence.grammar)
+            grammar = self._backend.compile_grammar(sequence.grammar)
             for token in sequence.output:
                 grammar.advance(token)
         except ValueError as error:
             return error
         return grammar
 
-    async def _fetch(self, donor: str, sequence: Sequence) -> Saved | None:
+    async def _fetch(self, donor: str, sequence: Sequence) -> SavedState | None:
         with contextlib.suppress(*UNREACHABLE):
             async with asyncio.timeout(_FETCH_TIMEOUT_S):
                 tokens = sequence.prompt + sequence.output
-                actor = await find(donor)
-                saved: Saved | None = await actor.export.remote(sequence.cache_salt, tokens)
-                return saved
+                return await (await find(donor)).call(
+                    TargetActor.export, sequence.cache_salt, tokens
+                )
         return None
 
     def _cancel(self, keys: list[Key]) -> None:
-        for key in keys:
-            self._outbox.owners.pop(key, None)
+        self._outbox.forget(keys)
         self._worker.post(partial(self._remove, keys))
 
-    def _obey(self, instructions: Instructions) -> None:
-        super()._obey(instructions)
+    def _apply(self, instructions: Instructions) -> None:
+        super()._apply(instructions)
         self._peers = instructions.peers
         # With none on offer the old link stays: a router that has just restarted knows of none.
         drafter = instructions.drafter
@@ -181,29 +187,27 @@ class TargetActor(EngineActor[TargetSpec]):
             self._linking = asyncio.create_task(self._link(drafter))
 
     async def _link(self, drafter: ReplicaStatus) -> None:
-        speculator = self._engine.speculator if isinstance(self._engine, Engine) else None
         try:
             actor = await find(drafter.id)
-            address = await actor.local_address.remote()
+            address = await actor.call(DraftActor.local_address)
         except UNREACHABLE:
             self._drafter_id = None
             return
         place = self._identity.node, self._identity.device
         link = ActorLink(actor, address, shares_device=(drafter.node, drafter.device) == place)
-        if speculator:
-            client = DraftClient(self._spec.id, link, clock_ms)
-            self._worker.post(partial(setattr, speculator, "client", client))
+        client = DraftClient(self._spec.id, link, clock_ms)
+        self._worker.post(partial(self._engine.use_drafter, client))
 
     # The rest runs on the worker's thread.
 
     def _add(
         self,
-        ask_id: str,
+        request_id: str,
         sequences: list[Sequence],
         grammars: list[Grammar | ValueError | None],
-        offered: Saved | None,
+        offered: SavedState | None,
     ) -> None:
-        self._received.append(ask_id)
+        self._received.append(request_id)
         for sequence, grammar in zip(sequences, grammars, strict=True):
             if self._attempts.get(sequence.id, 0) > sequence.attempt:
                 # Given up while it was on its way, and overtaken by the next attempt.
@@ -217,10 +221,8 @@ class TargetActor(EngineActor[TargetSpec]):
                     sequence.id, sequence.attempt, finish="error", error=str(grammar)
                 )
                 self._emit([failure])
-            elif isinstance(self._engine, Engine):
-                self._engine.add(sequence, grammar, offered)
             else:
-                self._engine.add(sequence)
+                self._engine.add(sequence, grammar, offered)
 
     def _remove(self, keys: list[Key]) -> None:
         for sequence_id, attempt in keys:
@@ -238,10 +240,7 @@ class TargetActor(EngineActor[TargetSpec]):
                 self._changed = True
 
     def _turn(self) -> bool:
-        if self._engine.sequences:
-            self._engine.step()
-        elif isinstance(self._engine, Engine) and self._engine.speculator:
-            self._engine.speculator.rest()
+        self._engine.step()
         if self._changed or self._received or self._report_is_stale():
             self._changed = False
             self._publish()

@@ -1,15 +1,17 @@
-"""One ingress's line to one target, which carries the events of all their sequences."""
+"""An ingress's end of a target's protocol. One channel carries all their sequences' events."""
 
 import asyncio
 import uuid
 from collections.abc import AsyncIterator, Callable, Coroutine
-from typing import Any, Protocol
+from typing import Any
 
 from msgspec import msgpack
 
 from caravan.actors import local_socket
-from caravan.actors.directory import UNREACHABLE, find
-from caravan.actors.target.outbox import LEASE_S, Key
+from caravan.actors.handle import UNREACHABLE, Handle, find
+from caravan.actors.target.actor import TargetActor
+from caravan.cluster.failover.inbox import Inbox, Listener
+from caravan.cluster.failover.outbox import LEASE_S, Key
 from caravan.cluster.messages import Progress, Sequence
 
 _SILENCE_S = LEASE_S + 3.0  # a target ends each lease on time, however long its step is
@@ -18,58 +20,42 @@ _IDLE_LEASES = 20
 _decode = msgpack.Decoder(list[Progress]).decode
 
 
-class Listener(Protocol):
-    def receive(self, event: Progress) -> None: ...
-
-    def lose(self, sequence_id: str, crashed: bool) -> None:
-        """The sequence is no longer on this target."""
-
-
 class Channel:
+    _actor: Handle  # once `_open` is set
+
     def __init__(self, target: str, on_close: Callable[["Channel", bool], None]) -> None:
         """`on_close` is told whether the target was lost, or only not needed."""
         self.target = target
         self._id = uuid.uuid4().hex
         self._on_close = on_close
-        self._actor: Any = None
+        self._inbox = Inbox(self._send_cancel)
+        self.cancel = self._inbox.cancel
         self._local: tuple[asyncio.StreamReader, asyncio.StreamWriter] | None = None
-        self._listeners: dict[Key, Listener] = {}
-        self._in_transit: set[Key] = set()
         self._tasks: set[asyncio.Task[None]] = set()
         self._open = asyncio.Event()  # the target has answered, so it was alive
         self._closed = False
         self._spawn(self._read())
 
     def submit(
-        self, listener: Listener, ask_id: str, sequences: list[Sequence], donor: str | None
+        self, listener: Listener, request_id: str, sequences: list[Sequence], donor: str | None
     ) -> None:
         keys = [(sequence.id, sequence.attempt) for sequence in sequences]
-        self._listeners.update(dict.fromkeys(keys, listener))
-        self._in_transit.update(keys)
-        self._spawn(self._submit(keys, ask_id, msgpack.encode(sequences), donor))
+        payload = msgpack.encode(sequences)
 
-    def cancel(self, keys: list[Key]) -> None:
-        # A cancellation could overtake its submission, so that one waits for `_submit`.
-        live = [key for key in keys if self._listeners.pop(key, None)]
-        if arrived := [key for key in live if key not in self._in_transit]:
-            self._actor.cancel.remote(arrived)
+        async def send() -> None:
+            await self._open.wait()
+            try:
+                call = self._actor.call(TargetActor.submit, self._id, request_id, payload, donor)
+                self._inbox.answered(keys, taken=await call)
+            except UNREACHABLE:
+                self._close(lost=True)
 
-    async def _submit(
-        self, keys: list[Key], ask_id: str, payload: bytes, donor: str | None
-    ) -> None:
-        await self._open.wait()
-        try:
-            taken = await self._actor.submit.remote(self._id, ask_id, payload, donor)
-        except UNREACHABLE:
-            self._close(lost=True)
-            return
-        self._in_transit.difference_update(keys)
-        if not taken:
-            for key in keys:
-                if listener := self._listeners.pop(key, None):
-                    listener.lose(key[0], crashed=False)
-        elif unwanted := [key for key in keys if key not in self._listeners]:
-            self._actor.cancel.remote(unwanted)
+        self._inbox.submitted(keys, listener)
+        self._spawn(send())
+
+    def _send_cancel(self, keys: list[Key]) -> None:
+        if self._open.is_set():
+            self._actor.call(TargetActor.cancel, keys)
 
     async def _read(self) -> None:
         idle_leases = 0
@@ -77,17 +63,17 @@ class Channel:
         try:
             async with asyncio.timeout(_SILENCE_S):
                 self._actor = await find(self.target)
-                address = await self._actor.open.remote(self._id)
+                address = await self._actor.call(TargetActor.open, self._id)
             if connection := local_socket.connect(address):
                 self._local = await asyncio.open_unix_connection(sock=connection)
             self._open.set()
-            while self._listeners or self._in_transit or idle_leases < _IDLE_LEASES:
+            while not self._inbox.idle or idle_leases < _IDLE_LEASES:
                 idle_leases += 1
                 async with asyncio.timeout(_SILENCE_S) as silence:
                     async for message in self._lease():
                         idle_leases = 0
                         silence.reschedule(now_s() + _SILENCE_S)
-                        self._dispatch(_decode(message))
+                        self._inbox.dispatch(_decode(message))
         except (*UNREACHABLE, EOFError, ConnectionError):
             self._close(lost=True)
         finally:
@@ -95,38 +81,18 @@ class Channel:
             if self._local:
                 self._local[1].close()
 
-    async def _lease(self) -> AsyncIterator[bytes]:
+    def _lease(self) -> AsyncIterator[bytes]:
         if self._local:
-            async for message in local_socket.call(*self._local, self._id.encode()):
-                yield message
-        else:
-            async for reference in self._actor.events.remote(self._id):
-                yield await reference
-
-    def _dispatch(self, events: list[Progress]) -> None:
-        for event in events:
-            key = event.id, event.attempt
-            listener = self._listeners.pop(key, None) if event.finish else self._listeners.get(key)
-            if listener is None:
-                continue  # cancelled, or from an attempt that was given up
-            if event.finish == "moved":
-                listener.lose(event.id, crashed=False)
-            else:
-                listener.receive(event)
+            return local_socket.call(*self._local, self._id.encode())
+        return self._actor.stream(TargetActor.events, self._id)
 
     def _close(self, lost: bool) -> None:
-        if self._closed:
-            return
-        self._closed = True
-        self._on_close(self, lost)
-        listeners, self._listeners = self._listeners, {}
-        if listeners and self._actor is not None:
-            self._actor.cancel.remote(list(listeners))  # in case it was only slow
-        for key, listener in listeners.items():
-            # A sequence can crash its target before the receipt is out, so all sent ones count.
-            listener.lose(key[0], crashed=self._open.is_set())
-        for task in self._tasks:
-            task.cancel()
+        if not self._closed:
+            self._closed = True
+            self._on_close(self, lost)
+            self._inbox.close(crashed=self._open.is_set())
+            for task in self._tasks:
+                task.cancel()
 
     def _spawn(self, work: Coroutine[Any, Any, None]) -> None:
         task = asyncio.create_task(work)

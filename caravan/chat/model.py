@@ -7,14 +7,14 @@ from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from caravan.chat.formats.registry import UNRECOGNISED
+from caravan.chat.formats.hermes import UNRECOGNISED
 from caravan.chat.grammar.constraints import check_size, lark_of, pattern_of
 from caravan.chat.grammar.lark import Lark
 from caravan.chat.grammar.schemas import for_arguments, json_grammar
 from caravan.chat.grammar.trial import TOO_COMPLEX, GrammarTrials
 from caravan.chat.output.layout import Layout, Start
 from caravan.chat.output.parser import ReplyParser
-from caravan.chat.prompt.capabilities import Dialect, probe
+from caravan.chat.prompt.capabilities import Capabilities, probe
 from caravan.chat.prompt.conversation import fitted, normalised
 from caravan.chat.prompt.render import RESERVED_VARIABLES, render_prompt
 from caravan.chat.prompt.template import CHATML, Template
@@ -72,20 +72,23 @@ class ChatModel:
         _check(request)
         tools = offered_tools(request)
         uses_tools = tools or any(message.get("tool_calls") for message in request.messages)
-        dialect = self._with_tools if uses_tools else self._plain
+        capabilities = self._with_tools if uses_tools else self._plain
         protect = self._tokenizer.protect
         variables = {
             name: protect(value, "chat_template_kwargs")
             for name, value in request.template_kwargs.items()
         }
         if isinstance(effort := variables.get("reasoning_effort"), str):
-            variables["reasoning_effort"] = dialect.efforts.get(effort, effort)
+            variables["reasoning_effort"] = capabilities.efforts.get(effort, effort)
         shown = protect(tools, "tools")
-        if shown and dialect.format.is_native:
+        if shown and capabilities.format.is_native:
             variables["tools"] = shown
-        messages = protect(normalised(request.messages, dialect), "messages")
+        messages = protect(normalised(request.messages, capabilities), "messages")
         text, start = render_prompt(
-            fitted(messages, shown, dialect), variables, dialect, request.continue_final_message
+            fitted(messages, shown, capabilities),
+            variables,
+            capabilities,
+            request.continue_final_message,
         )
         if check_text:
             check_text(unmarked(text))
@@ -95,12 +98,16 @@ class ChatModel:
         if check_prompt:
             check_prompt(prompt)
         schemas = {tool["function"]["name"]: tool["function"]["parameters"] for tool in tools}
-        grammar = self._grammar(request, dialect, start, schemas)
-        syntax = dialect.format.syntax if tools else None
-        layout = Layout(start, dialect.tags, syntax, constrained=request.constraint is not None)
-        read = partial(dialect.format.read, layout)
+        grammar = self._grammar(request, capabilities, start, schemas)
+        syntax = capabilities.format.syntax if tools else None
+        layout = Layout(
+            start, capabilities.tags, syntax, constrained=request.constraint is not None
+        )
+        read = partial(capabilities.format.read, layout)
         new_parser = partial(ReplyParser, read, schemas, request.parallel_tool_calls)
-        return PreparedChat(prompt, grammar, self._visible_tokens(dialect, bool(tools)), new_parser)
+        return PreparedChat(
+            prompt, grammar, self._visible_tokens(capabilities, bool(tools)), new_parser
+        )
 
     def compile(self, constraint: Constraint) -> str:
         """The grammar of a raw completion."""
@@ -112,7 +119,11 @@ class ChatModel:
         return grammar
 
     def _grammar(
-        self, request: ChatRequest, dialect: Dialect, start: Start, schemas: dict[str, Any]
+        self,
+        request: ChatRequest,
+        capabilities: Capabilities,
+        start: Start,
+        schemas: dict[str, Any],
     ) -> str | None:
         choice = request.tool_choice
         functions = [tool["function"] for tool in request.tools or ()]
@@ -122,7 +133,7 @@ class ChatModel:
             for name, constraint in request.input_constraints.items()
             if name in schemas
         }
-        budget = request.thinking_budget_tokens if can_think(start, dialect) else None
+        budget = request.thinking_budget_tokens if can_think(start, capabilities) else None
         shape = ReplyShape(start, schemas | inputs, request.parallel_tool_calls, "free", "", budget)
         if request.constraint:
             answer = self.compile(request.constraint)
@@ -147,7 +158,9 @@ class ChatModel:
                     name: for_arguments(schema, strict=name in strict, patterns=name in patterns_of)
                     for name, schema in shape.tools.items()
                 }
-                grammar = reply_grammar(replace(shape, tools=tools), dialect, Lark(self._tokenizer))
+                grammar = reply_grammar(
+                    replace(shape, tools=tools), capabilities, Lark(self._tokenizer)
+                )
                 self._trials.check(grammar)
                 return grammar
             except (ValueError, RecursionError) as error:
@@ -166,9 +179,9 @@ class ChatModel:
             raise _unenforceable(constraint.field, error) from None
         return {"type": "object", "properties": {RAW_INPUT: text}, "required": [RAW_INPUT]}
 
-    def _visible_tokens(self, dialect: Dialect, has_tools: bool) -> frozenset[int]:
-        form = dialect.format
-        tags = [dialect.tags.open, dialect.tags.close] if dialect.tags else []
+    def _visible_tokens(self, capabilities: Capabilities, has_tools: bool) -> frozenset[int]:
+        form = capabilities.format
+        tags = [capabilities.tags.open, capabilities.tags.close] if capabilities.tags else []
         if has_tools or form.answer_header:
             tags += [form.lead, form.trigger, form.markers]
         controls = self._tokenizer.split(" ".join(tags))[1::2]

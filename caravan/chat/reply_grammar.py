@@ -4,11 +4,10 @@ import json
 from dataclasses import dataclass
 from typing import Literal
 
-from caravan.chat.formats.call_grammars import Tools
-from caravan.chat.formats.registry import Format
+from caravan.chat.formats.common import ToolFormat, Tools
 from caravan.chat.grammar.lark import ANY_TEXT, Lark, either
 from caravan.chat.output.layout import Start
-from caravan.chat.prompt.capabilities import Dialect
+from caravan.chat.prompt.capabilities import Capabilities
 
 
 @dataclass(frozen=True)
@@ -21,10 +20,10 @@ class ReplyShape:
     thinking_budget_tokens: int | None = None
 
 
-def reply_grammar(shape: ReplyShape, dialect: Dialect, lark: Lark) -> str:
-    form = dialect.format
+def reply_grammar(shape: ReplyShape, capabilities: Capabilities, lark: Lark) -> str:
+    form = capabilities.format
     header = "" if shape.start == "answering" else lark.markup(form.answer_header)
-    thinking = _thinking(shape, dialect, lark)
+    thinking = _thinking(shape, capabilities, lark)
     if shape.answer == "constrained" and not (thinking or header or shape.tools):
         return shape.answer_grammar
     options = []
@@ -45,7 +44,7 @@ def reply_grammar(shape: ReplyShape, dialect: Dialect, lark: Lark) -> str:
     return json.dumps({"grammars": grammars})
 
 
-def _text_then_call(form: Format, lark: Lark) -> str:
+def _text_then_call(form: ToolFormat, lark: Lark) -> str:
     options = [lark.text_through(form.trigger)]
     if tag := form.lead.rstrip():
         rest = form.lead.removeprefix(tag) + form.trigger
@@ -53,13 +52,13 @@ def _text_then_call(form: Format, lark: Lark) -> str:
     return either(options)
 
 
-def can_think(start: Start, dialect: Dialect) -> bool:
-    return dialect.tags is not None and start in ("may_think", "thinking")
+def can_think(start: Start, capabilities: Capabilities) -> bool:
+    return capabilities.tags is not None and start in ("may_think", "thinking")
 
 
-def _thinking(shape: ReplyShape, dialect: Dialect, lark: Lark) -> str:
-    tags, budget = dialect.tags, shape.thinking_budget_tokens
-    if tags is None or not can_think(shape.start, dialect):
+def _thinking(shape: ReplyShape, capabilities: Capabilities, lark: Lark) -> str:
+    tags, budget = capabilities.tags, shape.thinking_budget_tokens
+    if tags is None or not can_think(shape.start, capabilities):
         return ""
     text = (
         lark.text_through(tags.close) if budget is None else lark.tokens_through(tags.close, budget)

@@ -6,7 +6,6 @@ They import what is heavy inside `run`, so that help and mistakes are answered a
 import argparse
 import difflib
 import io
-import logging
 import os
 import sys
 from collections.abc import Sequence
@@ -15,8 +14,9 @@ from typing import NoReturn
 
 from caravan.cli import batch, bench, chat, doctor, join, models, plan, pull, serve, status
 from caravan.cli.llama_flags import Refuse
+from caravan.cli.logs import log_to_terminal
 from caravan.errors import UserError
-from caravan.terminal import one_line, printable
+from caravan.terminal import one_line
 
 _COMMANDS = (serve, plan, join, chat, batch, status, pull, models, doctor, bench)
 _EXAMPLES = """examples:
@@ -37,11 +37,6 @@ _OTHER_NAMES = {
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         self.exit(2, f"caravan: {one_line(message)}\n")
-
-
-class _Printable(logging.Formatter):
-    def format(self, record: logging.LogRecord) -> str:
-        return printable(super().format(record))  # a line may quote a GGUF, or another machine
 
 
 def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
@@ -75,18 +70,12 @@ def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
     return arguments
 
 
-def _log_to_terminal() -> None:
-    handler = logging.StreamHandler()
-    handler.setFormatter(_Printable())
-    logger = logging.getLogger("caravan")
-    logger.handlers = [handler]
-    logger.setLevel(logging.INFO)
-    logger.propagate = False
-
-
 def main(argv: Sequence[str] | None = None) -> int:
-    arguments = parse_arguments(argv)
-    _log_to_terminal()
+    return run_command(parse_arguments(argv))
+
+
+def run_command(arguments: argparse.Namespace) -> int:
+    log_to_terminal()
     if isinstance(sys.stdout, io.TextIOWrapper):  # a model may say what the locale cannot
         sys.stdout.reconfigure(errors="backslashreplace")
     try:

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from caravan.cli import llama_flags
-from caravan.cli.titles import hide_values
+from caravan.cli.options import hide_values
 from caravan.config.keys import KEYS_VARIABLE, keys_in_list
 from caravan.errors import UserError
 
@@ -74,8 +74,8 @@ def read_config(arguments: argparse.Namespace) -> "Config":
     if arguments.api_key:
         hide_values("--api-key")  # before the slow imports
 
-    from caravan.config.errors import KeyPath, dotted, validate
-    from caravan.config.file import load_config
+    from caravan.config.entry import read_settings
+    from caravan.config.errors import KeyPath, dotted
 
     flags = {setting: row[0].split()[0] for setting, row in (MODEL_FLAGS | CLUSTER_FLAGS).items()}
     given = {key: value for key in flags if (value := getattr(arguments, key)) is not None}
@@ -91,7 +91,7 @@ def read_config(arguments: argparse.Namespace) -> "Config":
         if clash := next((key for key in given if key in MODEL_FLAGS), None):
             what = "MODEL" if clash == "model" else flags[clash]
             raise UserError(f"{what} does not go with --config: set {clash} in the file")
-        settings = load_config(arguments.config).model_dump()
+        settings = read_settings({"config": arguments.config}).model_dump()
     elif "model" not in given:
         raise UserError("name a model, as in `caravan serve model.gguf`, or give --config FILE")
     elif "draft.replicas" in given and "draft.model" not in given:
@@ -110,7 +110,7 @@ def read_config(arguments: argparse.Namespace) -> "Config":
     def locate(path: KeyPath) -> str:
         return flags.get(dotted(path).removeprefix("models[0]."), dotted(path))
 
-    config = validate(settings, locate)
+    config = read_settings(settings, locate)
     for keys in arguments.api_key:
         config.access.add_keys(keys_in_list(keys, "--api-key"))
     return config

@@ -1,19 +1,13 @@
 """`caravan join`: lends this machine to a cluster."""
 
 import argparse
-import contextlib
-import logging
-import os
 import re
-import time
 from typing import TYPE_CHECKING, Any
 
 from caravan.cli.logs import use_format
-from caravan.cli.options import add_command
-from caravan.cli.titles import hide_values
-from caravan.config.keys import KEYS_VARIABLE
-from caravan.deploy.launch.signals import Interrupts
-from caravan.deploy.launch.tokens import TOKEN_VARIABLE, given_token
+from caravan.cli.options import add_command, hide_values
+from caravan.config.keys import TOKEN_VARIABLE, given_token
+from caravan.deploy.launch.lifetime import run_until_stopped
 from caravan.errors import UserError
 
 if TYPE_CHECKING:
@@ -25,11 +19,8 @@ _EXAMPLES = """
 
 `caravan serve --cluster` prints the line to use.
 """
-_RETRY_S = 3
 _WORD = r"[A-Za-z0-9](?:[\w.-]{0,61}[A-Za-z0-9])?"  # as Ray and Kubernetes have it
 _LABEL = re.compile(rf"((?:[a-z0-9](?:[a-z0-9.-]*[a-z0-9])?/)?{_WORD})=({_WORD})", re.ASCII)
-
-logger = logging.getLogger(__name__)
 
 
 def add_parser(commands: Any) -> argparse.ArgumentParser:
@@ -57,35 +48,23 @@ def add_parser(commands: Any) -> argparse.ArgumentParser:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    interrupts = Interrupts()
     hide_values("--token")
-    os.environ.pop(KEYS_VARIABLE, None)  # or every process of Ray's would inherit it
     use_format(arguments.log_format)
-    with contextlib.ExitStack() as stack:
-        with interrupts.allowed():
-            member = stack.enter_context(_read_member(arguments))
-        while _is_lost(member, interrupts):
-            stack.close()
-            with interrupts.allowed():
-                logger.warning("Lost the cluster. Joining again as soon as it answers.")
-                _join_again(member, stack)
-        with interrupts.allowed():
-            logger.info("Handing over the requests under way. Ctrl-C again stops at once.")
-            member.drain()
+    run_until_stopped(lambda: _read_member(arguments))
 
 
 def _read_member(arguments: argparse.Namespace) -> "Member":
     from caravan.deploy.launch.member import Member
-    from caravan.deploy.launch.ports import Endpoint
     from caravan.deploy.launch.versions import require_linux
+    from caravan.deploy.ports import NodeAddress
 
     require_linux()
     if (token := given_token(arguments.token)) is None:
         raise UserError(f"give the cluster's token, with --token or in {TOKEN_VARIABLE}")
-    head = Endpoint.parse(arguments.head, "the head's address")
+    head = NodeAddress.parse(arguments.head, "the head's address")
     if not head.host:
         raise UserError("the head's address should be HOST or HOST:PORT")
-    own = Endpoint.parse(arguments.node_address, "--node-address")
+    own = NodeAddress.parse(arguments.node_address, "--node-address")
     return Member(head, own, token, dict(map(_read_label, arguments.label)))
 
 
@@ -95,21 +74,3 @@ def _read_label(text: str) -> tuple[str, str]:
     if match[1].startswith(("ray.io/", "caravan/")):
         raise UserError(f"--label cannot set {match[1]}: that prefix is reserved")
     return match[1], match[2]
-
-
-def _is_lost(member: "Member", interrupts: Interrupts) -> bool:
-    """Waits until it is, or until Ctrl-C."""
-    with contextlib.suppress(KeyboardInterrupt), interrupts.allowed():
-        member.stay()
-        return True
-    return False
-
-
-def _join_again(member: "Member", stack: contextlib.ExitStack) -> None:
-    from caravan.deploy.launch.handshake import UnreachableError
-
-    while True:
-        time.sleep(_RETRY_S)
-        with contextlib.suppress(UnreachableError):
-            stack.enter_context(member)
-            return

@@ -5,6 +5,7 @@ import logging
 from datetime import UTC, datetime
 
 from caravan.deploy.logs import REQUESTS_LOGGER
+from caravan.terminal import printable
 
 
 class _Json(logging.Formatter):
@@ -15,6 +16,20 @@ class _Json(logging.Formatter):
         time = datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds")
         fields = {"time": time.replace("+00:00", "Z"), "level": record.levelname}
         return json.dumps(fields | {"logger": record.name, "message": message})
+
+
+class _Printable(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        return printable(super().format(record))  # a line may quote a GGUF, or another machine
+
+
+def log_to_terminal() -> None:
+    handler = logging.StreamHandler()
+    handler.setFormatter(_Printable())
+    logger = logging.getLogger("caravan")
+    logger.handlers = [handler]
+    logger.setLevel(logging.INFO)
+    logger.propagate = False
 
 
 def use_format(name: str | None) -> None:

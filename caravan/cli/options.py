@@ -1,9 +1,12 @@
 """What the commands' parsers share."""
 
 import argparse
+import contextlib
+import ctypes
 import math
 import os
 from collections.abc import Callable
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 from urllib.parse import urlsplit
 
@@ -36,7 +39,6 @@ def add_server_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def connect(arguments: argparse.Namespace) -> "Connection":
-    from caravan.cli.titles import hide_values
     from caravan.deploy.sdk.connection import Connection
 
     if arguments.api_key is None:
@@ -81,3 +83,22 @@ def url(text: str) -> str:
     except ValueError:
         pass
     raise argparse.ArgumentTypeError(f"{text!r} is not an HTTP address")
+
+
+def hide_values(flag: str) -> None:
+    """Takes a secret out of this process's command line, which `ps` shows and Ray records.
+
+    Only Linux lets the line be found and rewritten; elsewhere it stays.
+    """
+    with contextlib.suppress(OSError, ValueError):
+        line = Path("/proc/self/cmdline").read_bytes()
+        address = ctypes.c_void_p.in_dll(ctypes.CDLL(None), "program_invocation_name").value
+        if not address or ctypes.string_at(address, len(line)) != line:
+            return
+        words, name = line.split(b"\0"), os.fsencode(flag)
+        for i, word in enumerate(words):
+            if i and words[i - 1] == name:
+                words[i] = b"*" * len(word)
+            elif word.startswith(name + b"="):
+                words[i] = (name + b"=").ljust(len(word), b"*")
+        ctypes.memmove(address, b"\0".join(words), len(line))

@@ -1,26 +1,23 @@
 """`caravan serve`: a cluster on this machine, one that others join, or an existing one."""
 
 import argparse
-import contextlib
 import ipaddress
 import json
 import logging
-import os
 import secrets
 import shlex
-import time
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from caravan.cli.flags import add_config_arguments, read_config
 from caravan.cli.logs import use_format
 from caravan.cli.options import add_command
-from caravan.config.keys import KEYS_VARIABLE
-from caravan.deploy.launch.signals import Interrupts
-from caravan.deploy.launch.tokens import TOKEN_VARIABLE, given_token
+from caravan.config.keys import KEYS_VARIABLE, TOKEN_VARIABLE, given_token
+from caravan.deploy.launch.lifetime import run_until_stopped
 from caravan.errors import UserError
 
 if TYPE_CHECKING:
-    from caravan.config.schema import Config
+    from caravan.cluster.specs import Runtime
     from caravan.deploy.launch.local import Invitation
     from caravan.deploy.launch.serving import Serving
 
@@ -59,45 +56,35 @@ def add_parser(commands: Any) -> argparse.ArgumentParser:
     return parser
 
 
-def run(arguments: argparse.Namespace) -> None:
-    interrupts = Interrupts()
-    with contextlib.ExitStack() as stack:
-        with interrupts.allowed():
-            config = read_config(arguments)
-            os.environ.pop(KEYS_VARIABLE, None)  # or every process of Ray's would inherit it
-            use_format(config.logs.format)
-            cluster = stack.enter_context(_choose_cluster(arguments, config))
-        with contextlib.suppress(KeyboardInterrupt), interrupts.allowed():
-            _announce(cluster.config, cluster.url)
-            while True:
-                time.sleep(1)
-                cluster.check()
-        with interrupts.allowed():
-            logger.info("Finishing the requests under way. Ctrl-C again stops at once.")
-            cluster.drain()
+def run(arguments: argparse.Namespace, runtime: "Runtime | None" = None) -> None:
+    run_until_stopped(partial(_choose_cluster, arguments, runtime), _announce)
 
 
-def _choose_cluster(arguments: argparse.Namespace, config: "Config") -> "Serving":
+def _choose_cluster(arguments: argparse.Namespace, runtime: "Runtime | None") -> "Serving":
+    config = read_config(arguments)
+    use_format(config.logs.format)
+
     from caravan.deploy.launch.local import LocalCluster
 
     if arguments.node_address is not None and not arguments.cluster:
         raise UserError("--node-address needs --cluster")
     if arguments.address is None:
-        return LocalCluster(config, _invite(arguments.node_address) if arguments.cluster else None)
+        invitation = _invite(arguments.node_address) if arguments.cluster else None
+        return LocalCluster(config, invitation, runtime)
     if arguments.cluster:
         raise UserError("--cluster starts a new cluster, so it does not go with --address")
     from caravan.deploy.launch.existing import ExistingCluster
 
-    return ExistingCluster(config, arguments.address)
+    return ExistingCluster(config, arguments.address, runtime)
 
 
 def _invite(node_address: str | None) -> "Invitation":
     from caravan.deploy.launch.local import Invitation
-    from caravan.deploy.launch.ports import Endpoint, own_address
     from caravan.deploy.launch.versions import require_linux
+    from caravan.deploy.ports import NodeAddress, own_address
 
     require_linux()
-    endpoint = Endpoint.parse(node_address or "", "--node-address")
+    endpoint = NodeAddress.parse(node_address or "", "--node-address")
     endpoint = endpoint._replace(host=endpoint.host or own_address())
     given = given_token()
     token = given or secrets.token_hex(16)
@@ -107,7 +94,8 @@ def _invite(node_address: str | None) -> "Invitation":
     return Invitation(endpoint, token, lambda: print(line, flush=True))
 
 
-def _announce(config: "Config", url: str) -> None:
+def _announce(cluster: "Serving") -> None:
+    config, url = cluster.config, cluster.url
     if not (config.access.key_digests or _is_loopback(config.host)):
         logger.warning(
             "Warning: whoever can reach %s can use this server. Guard it with --api-key.",

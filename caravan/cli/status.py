@@ -68,7 +68,7 @@ def run(arguments: argparse.Namespace) -> None:
 
 
 def _watch(server: "Connection", period_s: float, *, as_json: bool) -> None:
-    from caravan.deploy.sdk.calls import ClusterError
+    from caravan.errors import ClusterError
 
     totals: dict[str, int] = {}
     read_s = 0.0
@@ -97,7 +97,7 @@ def _read(server: "Connection") -> tuple["Json", "ClusterStatus", str]:
     import msgspec
 
     from caravan.cluster.status import ClusterStatus
-    from caravan.deploy.sdk.calls import ClusterError
+    from caravan.errors import ClusterError
 
     try:
         document = server.get("/cluster")
@@ -115,7 +115,7 @@ def _read(server: "Connection") -> tuple["Json", "ClusterStatus", str]:
 
 def _shortfalls(server: "Connection", status: "ClusterStatus") -> list[str]:
     """/cluster lists the replicas that there are. The dashboard knows how many there should be."""
-    from caravan.deploy.sdk.calls import ClusterError
+    from caravan.errors import ClusterError
 
     try:
         models = server.get("/dashboard/data")["models"]

@@ -8,8 +8,9 @@ from typing import Any, get_args
 from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
+from caravan.config.fields import SettingError
 from caravan.config.keys import KEYS_VARIABLE
-from caravan.config.schema import Config, SettingError
+from caravan.config.schema import Config
 from caravan.errors import UserError
 from caravan.llama.options import ContextOptions
 

@@ -1,4 +1,4 @@
-"""Reads API keys. Only their digests are kept, and no message quotes one."""
+"""Reads API keys, of which only digests are kept, and a cluster's token. No message quotes one."""
 
 import hashlib
 import os
@@ -9,6 +9,7 @@ from caravan.config.text_files import encoding_of, read_small
 from caravan.errors import UserError
 
 KEYS_VARIABLE = "CARAVAN_API_KEY"
+TOKEN_VARIABLE = "CARAVAN_CLUSTER_TOKEN"  # whoever has it can run code on every machine
 
 _MAX_KEY_CHARS = 1024
 _KEY = re.compile(r"[!-~]+")
@@ -66,3 +67,17 @@ def _text_of(file: str) -> str:
     data = read_small(Path(file), "a list of keys")
     # Keys are ASCII, so the encoding of a comment does not matter.
     return data.decode(encoding_of(data), errors="replace")
+
+
+def given_token(flag: str | None = None) -> str | None:
+    """From the flag or else the environment, which then no longer has it."""
+    variable = os.environ.pop(TOKEN_VARIABLE, None)
+    source, token = (TOKEN_VARIABLE, variable) if flag is None else ("--token", flag)
+    if token is None:
+        return None
+    if not re.fullmatch(r"[!-~]{16,1024}", token := token.strip()):
+        raise UserError(
+            f"{source} should be 16 to 1,024 visible ASCII characters, "
+            "such as `openssl rand -hex 16` prints"
+        )
+    return token

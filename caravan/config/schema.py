@@ -5,33 +5,40 @@
 import os
 import re
 from collections import Counter
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, PrivateAttr, field_validator, model_validator
+from pydantic import Field, PrivateAttr, create_model, field_validator, model_validator
 
-from caravan.cluster.specs import Policy, RouterSpec, Task
-from caravan.config.fields import AnyCase, Count, Integer, Number, Section, Text
-from caravan.config.fields import SettingError as SettingError
+from caravan.cluster.routing.messages import Policy
+from caravan.cluster.sampling.settings import TUNABLES
+from caravan.cluster.specs import RouterSpec, Task
+from caravan.config.fields import AnyCase, Count, Integer, Number, Section, SettingError, Text
 from caravan.config.keys import keys_in_environment, keys_in_file
-from caravan.config.pools import MAX_REPLICAS, ExtraPoolConfig
-from caravan.config.pools import DraftConfig as DraftConfig
-from caravan.config.pools import PoolConfig as PoolConfig
+from caravan.config.pools import MAX_REPLICAS, DraftConfig, ExtraPoolConfig, PoolConfig
 from caravan.llama.options import MAX_TOKENS
 
 MAX_GAMMA = 64
 
 
-class SamplingDefaults(Section):
+def _tunable_fields() -> Iterator[tuple[str, Any]]:
+    for name, (kind, tunable) in TUNABLES.items():
+        if tunable.stage:
+            number = Integer if kind is int else Number
+            yield name, (number | None, Field(None, ge=tunable.low, le=tunable.high))
+
+
+_Tunables: Any = create_model("_Tunables", __base__=Section, **dict(_tunable_fields()))
+
+
+class SamplingDefaults(_Tunables):  # type: ignore[misc]
     """What a request gets for the sampling fields that it leaves out."""
 
+    # These have other limits here than in a request.
     temperature: Annotated[Number, Field(ge=0)] | None = None
-    top_k: Annotated[Integer, Field(ge=0)] | None = None
     top_p: Annotated[Number, Field(gt=0, le=1)] | None = None
-    min_p: Annotated[Number, Field(ge=0, le=1)] | None = None
     repeat_penalty: Annotated[Number, Field(gt=0)] | None = None
-    presence_penalty: Annotated[Number, Field(ge=-2, le=2)] | None = None
-    frequency_penalty: Annotated[Number, Field(ge=-2, le=2)] | None = None
 
 
 class AliasConfig(Section):

@@ -1,15 +1,18 @@
 """llama.cpp as the backend of an engine."""
 
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from caravan.cluster.arrays import Bytes, Logits
-from caravan.cluster.backend import Limits
+from caravan.cluster.backend import Grammar, Limits
 from caravan.cluster.batch import BatchEntry
 from caravan.cluster.specs import EngineSpec, Task
+from caravan.cluster.status import Role
 from caravan.llama.batch import LlamaBatch
 from caravan.llama.context import Context
 from caravan.llama.footprint import Room
+from caravan.llama.grammar import GrammarCompiler
 from caravan.llama.host import available_memory_bytes
 from caravan.llama.kernels import choose_kernels, fits_packed
 from caravan.llama.model import Model
@@ -17,10 +20,11 @@ from caravan.llama.sizing import choose_sizes, find_room
 
 
 class LlamaBackend:
-    def __init__(self, spec: EngineSpec, task: Task = "generate", drafts: bool = False) -> None:
+    def __init__(self, spec: EngineSpec, task: Task = "generate", role: Role = "target") -> None:
         host_bytes = available_memory_bytes()  # first, since packed weights take from it
         self.model = Model(spec.path, **_model_options(spec))
-        sizes = choose_sizes(spec, self.model, task, drafts, Room(host_bytes, find_room().cards))
+        room = Room(host_bytes, find_room().cards)
+        sizes = choose_sizes(spec, self.model, task, role == "draft", room)
         self.context = context = Context(self.model, **sizes.options)
         options = context.options
         self.limits = Limits(
@@ -87,6 +91,13 @@ class LlamaBackend:
 
     def embed(self, inputs: list[list[int]]) -> list[Logits]:
         return self.context.embed(inputs)
+
+    def compile_grammar(self, source: str) -> Grammar:
+        return self._grammars.compile(source)
+
+    @cached_property
+    def _grammars(self) -> GrammarCompiler:
+        return GrammarCompiler(self.model.vocabulary)
 
 
 def _model_options(spec: EngineSpec) -> dict[str, Any]:

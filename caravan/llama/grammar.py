@@ -20,7 +20,7 @@ _CACHED_GRAMMARS = 32
 _LIMITS = LLParserLimits(verbose_errors=False)
 
 
-class Grammar:
+class GrammarMatcher:
     """One sequence's position in a grammar."""
 
     def __init__(self, matcher: LLMatcher, end_tokens: frozenset[int]) -> None:
@@ -93,9 +93,9 @@ class GrammarCompiler:
         self._tokenizer = LLTokenizer(TokenizerWrapper(tokens), eos_token=ends)
         self._start = lru_cache(_CACHED_GRAMMARS)(self._build)
 
-    def compile(self, grammar: str) -> Grammar:
+    def compile(self, grammar: str) -> GrammarMatcher:
         """Raises ValueError if the grammar is malformed, too complex or matches nothing."""
-        return Grammar(self._start(grammar).deep_copy(), self._end_tokens)
+        return GrammarMatcher(self._start(grammar).deep_copy(), self._end_tokens)
 
     def _build(self, grammar: str) -> LLMatcher:
         matcher = LLMatcher(self._tokenizer, grammar, log_level=0, limits=_LIMITS)

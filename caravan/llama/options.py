@@ -1,11 +1,12 @@
 """The options of a model and of a context. They can be checked without loading llama.cpp."""
 
 import difflib
-import math
 from collections.abc import Mapping
-from dataclasses import Field, dataclass, field, fields
-from numbers import Integral, Real
-from typing import Any, Literal, Self, get_args, get_origin
+from dataclasses import dataclass, fields
+from typing import Annotated, Any, Literal, Self, get_args
+
+import numpy as np
+from msgspec import Meta, ValidationError, convert, inspect
 
 from caravan.llama.errors import OptionError
 from caravan.llama.host import usable_cpus
@@ -26,9 +27,13 @@ KernelChoice = Literal["auto", "caravan", "stock"]
 LoadMode = Literal["auto", "none", "mmap", "mlock", "mmap_mlock", "direct_io"]
 
 
-def _number(default: float | None, low: float, high: float = _MAX_FLOAT32) -> Any:
-    """A field with bounds. A default of None is filled in from other fields."""
-    return field(default=default, metadata={"low": low, "high": high})
+Tokens = Annotated[int, Meta(ge=1, le=MAX_TOKENS)]
+Threads = Annotated[int, Meta(ge=1, le=MAX_THREADS)]
+NotNegative = Annotated[float, Meta(ge=0, le=_MAX_FLOAT32)]
+YarnFactor = Annotated[float, Meta(ge=-1, le=_MAX_FLOAT32)]
+
+_SHARES = "a list of shares, none negative and not all zero"
+_DERIVED: Any = None  # a default that is filled in from other fields
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -48,7 +53,7 @@ class _Options:
         for option in fields(self):
             value = getattr(self, option.name)
             if value is not None or option.default is not None:
-                object.__setattr__(self, option.name, _checked(option, value))
+                object.__setattr__(self, option.name, checked(option.name, value, option.type))
 
     def _fill(self, name: str, value: int) -> None:
         if getattr(self, name) is None:
@@ -58,24 +63,31 @@ class _Options:
 @dataclass(frozen=True, kw_only=True)
 class ModelOptions(_Options):
     vocab_only: bool = False
-    n_gpu_layers: int = _number(-1, -1, 2**31 - 1)  # -1 is all of them
+    n_gpu_layers: Annotated[int, Meta(ge=-1, le=2**31 - 1)] = -1  # -1 is all of them
     split_mode: SplitMode = "layer"
-    main_gpu: int = _number(0, 0, 255)
-    tensor_split: tuple[float, ...] | None = None  # each GPU's share of the weights
-    n_cpu_moe: int = _number(0, 0, 4096)  # the experts of this many layers stay on the CPU
+    main_gpu: Annotated[int, Meta(ge=0, le=255)] = 0
+    tensor_split: tuple[NotNegative, ...] | None = None  # each GPU's share of the weights
+    n_cpu_moe: Annotated[int, Meta(ge=0, le=4096)] = (
+        0  # the experts of this many layers stay on the CPU
+    )
     load_mode: LoadMode = "auto"
     kernels: KernelChoice = "auto"
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.tensor_split is not None and not any(self.tensor_split):
+            raise OptionError(f"tensor_split should be {_SHARES}, not {list(self.tensor_split)}")
 
 
 @dataclass(frozen=True, kw_only=True)
 class ContextOptions(_Options):
-    n_ctx: int = _number(2048, 1, MAX_TOKENS)
-    n_batch: int = _number(None, 1, MAX_TOKENS)  # n_ctx
-    n_ubatch: int = _number(512, 1, MAX_TOKENS)
-    n_threads: int = _number(None, 1, MAX_THREADS)  # the usable CPUs
-    n_threads_batch: int = _number(None, 1, MAX_THREADS)  # n_threads
-    n_seq_max: int = _number(1, 1, MAX_SEQUENCES)
-    n_outputs_max: int = _number(None, 1, MAX_TOKENS)  # n_batch
+    n_ctx: Tokens = 2048
+    n_batch: Tokens = _DERIVED  # n_ctx
+    n_ubatch: Tokens = 512
+    n_threads: Threads = _DERIVED  # the usable CPUs
+    n_threads_batch: Threads = _DERIVED  # n_threads
+    n_seq_max: Annotated[int, Meta(ge=1, le=MAX_SEQUENCES)] = 1
+    n_outputs_max: Tokens = _DERIVED  # n_batch
     embeddings: bool = False
     pooling_type: PoolingType = "unspecified"
     type_k: CacheType = "f16"
@@ -85,13 +97,13 @@ class ContextOptions(_Options):
     op_offload: bool = True
     rope_scaling_type: RopeScalingType = "unspecified"
     # Zero in the next two and the last, and -1 in the YaRN factors, keep the model's own value.
-    rope_freq_base: float = _number(0.0, 0)
-    rope_freq_scale: float = _number(0.0, 0)
-    yarn_ext_factor: float = _number(-1.0, -1)
-    yarn_attn_factor: float = _number(-1.0, -1)
-    yarn_beta_fast: float = _number(-1.0, -1)
-    yarn_beta_slow: float = _number(-1.0, -1)
-    yarn_orig_ctx: int = _number(0, 0, MAX_TOKENS)
+    rope_freq_base: NotNegative = 0.0
+    rope_freq_scale: NotNegative = 0.0
+    yarn_ext_factor: YarnFactor = -1.0
+    yarn_attn_factor: YarnFactor = -1.0
+    yarn_beta_fast: YarnFactor = -1.0
+    yarn_beta_slow: YarnFactor = -1.0
+    yarn_orig_ctx: Annotated[int, Meta(ge=0, le=MAX_TOKENS)] = 0
     attention_type: AttentionType = "unspecified"
     no_perf: bool = True
     swa_full: bool = True
@@ -112,38 +124,31 @@ class ContextOptions(_Options):
             raise OptionError(f"type_v {self.type_v} needs flash_attn, which is disabled")
 
 
-def _checked(option: Field[Any], value: object) -> object:
-    """The value in its field's own type."""
-    if option.type is bool:
-        if isinstance(value, bool):
-            return value
-        wanted = "true or false"
-    elif get_origin(option.type) is Literal:
-        if isinstance(value, str) and value.strip().lower() in get_args(option.type):
-            return value.strip().lower()
-        wanted = f"one of {', '.join(get_args(option.type))}"
-    elif option.type is int:
-        low, high = option.metadata["low"], option.metadata["high"]
-        if isinstance(value, Integral) and low <= _real(value) <= high:
-            return int(value)
-        wanted = f"a whole number from {low} to {high}"
-    elif option.type is float:
-        if option.metadata["low"] <= _real(value) <= option.metadata["high"]:
-            return _real(value)
-        wanted = f"a finite number, at least {option.metadata['low']}"
-    else:
-        shares = tuple(map(_real, value)) if isinstance(value, list | tuple) else ()
-        if any(shares) and all(0 <= share <= _MAX_FLOAT32 for share in shares):
-            return shares
-        wanted = "a list of shares, none negative and not all zero"
-    raise OptionError(f"{option.name} should be {wanted}, not {value!r}")
-
-
-def _real(value: object) -> float:
-    """NaN, which is in no range, for what is not a number. YAML reads 1e6 as text."""
-    if isinstance(value, bool) or not isinstance(value, Real | str):
-        return math.nan
+def checked(name: str, value: object, kind: Any) -> Any:
+    """The value as that type, or an OptionError. Floats may be text, as YAML's 1e6 is."""
+    info = inspect.type_info(kind)
     try:
-        return float(value)
-    except (ValueError, OverflowError):
-        return math.nan
+        return convert(
+            _plain(value), kind, strict=isinstance(info, inspect.IntType | inspect.BoolType)
+        )
+    except ValidationError:
+        match info:
+            case inspect.IntType() | inspect.FloatType():
+                whole = "whole " if isinstance(info, inspect.IntType) else ""
+                bounds = (("from", info.ge), ("up to", info.le))
+                wanted = f"a {whole}number" + "".join(
+                    f" {w} {n}" for w, n in bounds if n is not None
+                )
+            case inspect.LiteralType():
+                wanted = f"one of {', '.join(get_args(kind))}"
+            case _:
+                wanted = "true or false" if kind is bool else _SHARES
+        raise OptionError(f"{name} should be {wanted}, not {value!r}") from None
+
+
+def _plain(value: object) -> object:
+    if isinstance(value, str):
+        return value.strip().lower()
+    if isinstance(value, list | tuple):
+        return list(map(_plain, value))
+    return value.item() if isinstance(value, np.generic) else value

@@ -4,10 +4,18 @@ import ctypes
 from dataclasses import asdict
 from typing import Any, get_args
 
-from caravan.llama import options as names
 from caravan.llama.errors import OptionError
 from caravan.llama.library import ggml, lib
-from caravan.llama.options import ContextOptions, ModelOptions
+from caravan.llama.options import (
+    EXPERT_TENSORS,
+    AttentionType,
+    ContextOptions,
+    LoadMode,
+    ModelOptions,
+    PoolingType,
+    RopeScalingType,
+    SplitMode,
+)
 
 
 def _numbered(literal: object, first: int) -> dict[str, int]:
@@ -25,11 +33,11 @@ _CACHE_TYPES = {
     "q8_0": 8,
     "bf16": 30,
 }
-POOLING_TYPES = _numbered(names.PoolingType, -1)
+POOLING_TYPES = _numbered(PoolingType, -1)
 _ENUMS = {
     "pooling_type": POOLING_TYPES,
-    "rope_scaling_type": _numbered(names.RopeScalingType, -1),
-    "attention_type": _numbered(names.AttentionType, -1),
+    "rope_scaling_type": _numbered(RopeScalingType, -1),
+    "attention_type": _numbered(AttentionType, -1),
     "flash_attn": {"auto": -1, "disabled": 0, "enabled": 1},
     "type_k": _CACHE_TYPES,
     "type_v": _CACHE_TYPES,
@@ -54,8 +62,8 @@ def model_params(options: ModelOptions) -> Any:
     params.vocab_only = options.vocab_only
     params.n_gpu_layers = options.n_gpu_layers
     params.main_gpu = options.main_gpu
-    params.split_mode = _numbered(names.SplitMode, 0)[options.split_mode]
-    params.load_mode = _numbered(names.LoadMode, -1)[options.load_mode]
+    params.split_mode = _numbered(SplitMode, 0)[options.split_mode]
+    params.load_mode = _numbered(LoadMode, -1)[options.load_mode]
     if options.tensor_split:
         limit = lib.llama_max_devices()
         if len(options.tensor_split) > limit:
@@ -63,7 +71,7 @@ def model_params(options: ModelOptions) -> Any:
         params.tensor_split = (ctypes.c_float * limit)(*options.tensor_split)
     if options.n_cpu_moe:
         cpu = ggml("ggml_backend_cpu_buffer_type", ctypes.c_void_p)()
-        experts = rb"blk\.%d\." + names.EXPERT_TENSORS.encode()
+        experts = rb"blk\.%d\." + EXPERT_TENSORS.encode()
         overrides = [_Override(experts % layer, cpu) for layer in range(options.n_cpu_moe)]
         params.overrides = (_Override * (len(overrides) + 1))(*overrides)  # ends with a null
         params.tensor_buft_overrides = ctypes.addressof(params.overrides)

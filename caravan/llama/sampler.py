@@ -1,20 +1,31 @@
 """Chooses tokens for `Context.generate`, exactly as the cluster does."""
 
-import math
 import secrets
 from collections.abc import Collection, Mapping
-from numbers import Integral, Real
-from typing import Self
+from inspect import Parameter, Signature
+from typing import Annotated, Self
 
 import numpy as np
-from msgspec.structs import replace
+from msgspec import Meta
+from msgspec.structs import asdict, replace
 from numpy.typing import NDArray
 
-from caravan.cluster.messages import Sampling
-from caravan.cluster.sampling.penalties import adjust
-from caravan.cluster.sampling.sampler import sample
+from caravan.cluster.sampling.sampler import adjust, sample
+from caravan.cluster.sampling.settings import TUNABLES, Sampling
 from caravan.llama.errors import OptionError, TokenError
 from caravan.llama.native import Closeable
+from caravan.llama.options import checked
+
+_Count = Annotated[int, Meta(ge=0, le=2**31 - 1)]
+_Bias = Annotated[float, Meta(le=1e6)]
+_DEFAULTS = asdict(Sampling()) | {"logit_bias": None, "seed": None}
+_KINDS = {
+    name: Annotated[kind, Meta(ge=t.low, le=t.high)] for name, (kind, t) in TUNABLES.items()
+} | {
+    # These have wider limits here than in a request.
+    "temperature": Annotated[float, Meta(ge=0, le=1e6)],
+    "repeat_penalty": Annotated[float, Meta(ge=1e-6, le=1e6)],
+}
 
 
 class Sampler(Closeable):
@@ -23,35 +34,31 @@ class Sampler(Closeable):
     With a seed, the same logits at the same position always give the same token.
     """
 
+    __signature__ = Signature(
+        [
+            Parameter(name, Parameter.KEYWORD_ONLY, default=value)
+            for name, value in _DEFAULTS.items()
+        ]
+    )
+
     def __init__(
         self,
         *,
-        temperature: float = 1.0,
-        top_k: int = 0,
-        top_p: float = 1.0,
-        min_p: float = 0.0,
-        presence_penalty: float = 0.0,
-        frequency_penalty: float = 0.0,
-        repeat_penalty: float = 1.0,
-        repeat_last_n: int = 64,
         logit_bias: Mapping[int, float] | None = None,
         seed: int | None = None,
+        **settings: float,
     ) -> None:
+        self.__signature__.bind(**settings)  # an unknown name is a TypeError
         self._seeded = seed is not None
+        if seed is not None and not -(2**63) <= (seed := checked("seed", seed, int)) < 2**64:
+            raise OptionError(f"seed should fit in 64 bits, not {seed}")
         self.settings = Sampling(
-            seed=0 if seed is None else _whole("seed", seed, -(2**63), 2**64 - 1) % 2**64,
-            temperature=_real("temperature", temperature, 0, 1e6),
-            top_k=_whole("top_k", top_k, 0),
-            top_p=_real("top_p", top_p, 0, 1),
-            min_p=_real("min_p", min_p, 0, 1),
-            presence_penalty=_real("presence_penalty", presence_penalty, -2, 2),
-            frequency_penalty=_real("frequency_penalty", frequency_penalty, -2, 2),
-            repeat_penalty=_real("repeat_penalty", repeat_penalty, 1e-6, 1e6),
-            repeat_last_n=_whole("repeat_last_n", repeat_last_n, -1),
+            seed=(seed or 0) % 2**64,
             logit_bias={
-                _whole("a token in logit_bias", token, 0): _real("logit_bias", bias, -math.inf, 1e6)
+                checked("a token in logit_bias", token, _Count): checked("logit_bias", bias, _Bias)
                 for token, bias in (logit_bias or {}).items()
             },
+            **{name: checked(name, value, _KINDS[name]) for name, value in settings.items()},
         )
 
     @classmethod
@@ -63,7 +70,7 @@ class Sampler(Closeable):
         settings, row = self.settings, np.array(logits, np.float32)
         if row.ndim != 1 or not row.size:
             raise OptionError(f"logits should be one row with a token in it, not shape {row.shape}")
-        _whole("prompt_tokens", prompt_tokens, 0)
+        checked("prompt_tokens", prompt_tokens, _Count)
         _check_ids("logit_bias", settings.logit_bias, len(row))
         if settings.repeat_penalty != 1 or settings.presence_penalty or settings.frequency_penalty:
             _check_ids("tokens", tokens, len(row))
@@ -83,15 +90,3 @@ def _check_ids(name: str, tokens: Collection[int], vocabulary_size: int) -> None
     for token in (min(tokens, default=0), max(tokens, default=0)):
         if not 0 <= token < vocabulary_size:
             raise TokenError(f"{name}: {token} is not in the vocabulary of {vocabulary_size}")
-
-
-def _real(name: str, value: object, low: float, high: float) -> float:
-    if isinstance(value, bool) or not isinstance(value, Real) or not low <= float(value) <= high:
-        raise OptionError(f"{name} should be a number from {low:g} to {high:g}, not {value!r}")
-    return float(value)
-
-
-def _whole(name: str, value: object, low: int, high: int = 2**31 - 1) -> int:
-    if isinstance(value, bool) or not isinstance(value, Integral) or not low <= int(value) <= high:
-        raise OptionError(f"{name} should be a whole number from {low} to {high}, not {value!r}")
-    return int(value)

@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
-from functools import cache
+from functools import cache, partial
 from importlib.metadata import version
 
 from fastapi import FastAPI
@@ -13,7 +13,7 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import Request
 from starlette.responses import Response
 
-from caravan.cluster.gateway import Monitored, RefusedError
+from caravan.cluster.gateway import Gateway, RefusedError
 from caravan.config.schema import AccessConfig, Config, LogsConfig
 from caravan.server.dashboard.shell import shell_routes
 from caravan.server.dialects.endpoints import ENDPOINTS
@@ -21,12 +21,12 @@ from caravan.server.errors import ApiError, Json
 from caravan.server.http.access import AccessMiddleware
 from caravan.server.http.monitoring_routes import monitoring_routes
 from caravan.server.http.openapi import with_endpoints, with_keys
-from caravan.server.http.recording import Observer, RecordingMiddleware
-from caravan.server.http.request_id import RequestIdMiddleware
+from caravan.server.http.recording import RecordingMiddleware
 from caravan.server.http.responses import error_response
 from caravan.server.http.status_routes import status_routes
+from caravan.server.http.transport import answer_post
 from caravan.server.models import Catalog, ServedModel
-from caravan.server.monitoring.recorder import Recorder
+from caravan.server.monitoring.recorder import Observer, Recorder
 from caravan.server.monitoring.request_log import log_json, log_text
 from caravan.server.monitoring.spans import Spans, wanted_exporters
 from caravan.server.service import Service
@@ -36,17 +36,18 @@ _HEADERS_FOR_PAGES = ["retry-after", "x-request-id", "request-id", "x-caravan-re
 
 def create_app(
     models: list[ServedModel],
-    gateway: Monitored,
+    gateway: Gateway,
     access: AccessConfig | None = None,
     config: Config | None = None,
     *,
     behind_serve: bool = False,
+    keep_alive_s: float | None = None,
 ) -> FastAPI:
     """`config` says how to log, and what the cluster should consist of."""
     access = access or AccessConfig()
     routes = {endpoint.path for endpoint in ENDPOINTS}
-    recorder = Recorder(gateway, routes)
     spans = Spans(exporters, routes) if (exporters := wanted_exporters()) else None
+    recorder = Recorder(gateway, routes, _observers(config.logs if config else LogsConfig(), spans))
 
     @asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
@@ -64,9 +65,10 @@ def create_app(
         swagger_ui_parameters={"validatorUrl": None},  # it would send the spec to swagger.io
     )
     catalog = Catalog(models)
-    service = Service(catalog, gateway)
+    service = app.state.service = Service(catalog, gateway, recorder)
     for endpoint in ENDPOINTS:
-        app.add_route(endpoint.path, service.handler(endpoint), ["POST"], include_in_schema=False)
+        handler = partial(answer_post, service, endpoint, keep_alive_s)
+        app.add_route(endpoint.path, handler, ["POST"], include_in_schema=False)
     app.include_router(status_routes(catalog, gateway))
     app.include_router(monitoring_routes(catalog, recorder, config))
     shell = shell_routes()
@@ -82,9 +84,7 @@ def create_app(
             allow_headers=["*"],
             expose_headers=_HEADERS_FOR_PAGES,
         )
-    observers = _observers(config.logs if config else LogsConfig(), spans)
-    app.add_middleware(RecordingMiddleware, recorder, observers)
-    app.add_middleware(RequestIdMiddleware, behind_serve)
+    app.add_middleware(RecordingMiddleware, recorder, behind_serve)
     own_spec = app.openapi
 
     def spec() -> Json:
@@ -103,8 +103,7 @@ def _observers(logs: LogsConfig, spans: Spans | None) -> list[Observer]:
 
 
 async def _on_error(request: Request, error: Exception) -> Response:
-    path = request.scope["path"]
     if isinstance(error, HTTPException):
-        message = f"{error.detail}: {request.method} {path}"
+        message = f"{error.detail}: {request.method} {request.scope['path']}"
         error = ApiError(message, status=error.status_code, headers=dict(error.headers or {}))
     return error_response(error, request.scope)

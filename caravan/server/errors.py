@@ -1,6 +1,8 @@
 """One error for every route, written in the shape of the API that was called."""
 
+import logging
 import re
+import traceback
 from typing import Any
 
 from caravan.cluster.gateway import OverloadedError, RefusedError
@@ -22,6 +24,8 @@ _OPENAI_TYPES = {
     500: "server_error",
     503: "server_error",
 }
+
+logger = logging.getLogger(__name__)
 
 
 class ApiError(Exception):
@@ -79,11 +83,18 @@ def unsupported(field: str, what: str = "this field") -> ApiError:
     return ApiError(f"{field}: {what} is not supported", field, code="unsupported_parameter")
 
 
-def from_refusal(error: RefusedError) -> ApiError:
-    overloaded = isinstance(error, OverloadedError)
-    return ApiError(
-        str(error),
-        status=429 if overloaded else 503,
-        code="rate_limit_exceeded" if overloaded else "server_is_overloaded",
-        headers={"retry-after": str(error.retry_after_s)},
-    )
+def as_api_error(error: Exception) -> ApiError:
+    if isinstance(error, ApiError):
+        return error
+    if isinstance(error, RefusedError):
+        overloaded = isinstance(error, OverloadedError)
+        return ApiError(
+            str(error),
+            status=429 if overloaded else 503,
+            code="rate_limit_exceeded" if overloaded else "server_is_overloaded",
+            headers={"retry-after": str(error.retry_after_s)},
+        )
+    # Only the type and the place: an exception's message may quote a prompt.
+    place = "".join(traceback.format_tb(error.__traceback__))
+    logger.error("A request failed with %s\n%s", type(error).__name__, place)
+    return ApiError(f"Internal error ({type(error).__name__})", status=500, code="server_error")

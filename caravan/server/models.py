@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from caravan.chat.model import ChatModel
+from caravan.cluster.sampling.settings import TUNABLES
 from caravan.cluster.specs import Task
 from caravan.config.schema import AliasConfig, ModelConfig, SamplingDefaults
 from caravan.errors import UserError
@@ -17,13 +18,6 @@ from caravan.server.errors import ApiError
 from caravan.server.pairs import PairEncoder
 from caravan.store.inspect import inspect_model
 
-_GGUF_SAMPLING = {
-    "temperature": "general.sampling.temp",
-    "top_k": "general.sampling.top_k",
-    "top_p": "general.sampling.top_p",
-    "min_p": "general.sampling.min_p",
-    "repeat_penalty": "general.sampling.penalty_repeat",
-}
 _PURPOSES = {"generate": "text generation", "embed": "embeddings", "rerank": "reranking"}
 
 
@@ -67,13 +61,13 @@ class ServedModel:
 
 def sampling_defaults(configured: SamplingDefaults, metadata: dict[str, str]) -> dict[str, Any]:
     defaults: dict[str, Any] = {}
-    for name, key in _GGUF_SAMPLING.items():
+    for name, (_, tunable) in TUNABLES.items():
         try:
-            value = float(metadata.get(key, math.nan))
+            value = float(metadata.get(f"general.sampling.{tunable.gguf_key}", math.nan))
             defaults |= SamplingDefaults.model_validate({name: value}).model_dump(exclude_none=True)
         except ValueError:
             continue  # absent, or llama.cpp's way to say "off", such as a top_k of -1
-    return defaults | configured.model_dump(exclude_none=True)
+    return defaults | dict(configured.model_dump(exclude_none=True))
 
 
 def _as_alias(

@@ -1,118 +1,91 @@
-"""The way of a POST: read, parse, find the model, prepare in a thread, respond."""
+"""From a request's bytes to its reply, apart from HTTP: parse, find the model, plan, write."""
 
 import asyncio
-from collections.abc import Awaitable, Callable
+from collections.abc import AsyncGenerator
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from contextlib import aclosing
 from time import monotonic
-from typing import Any, Generic, TypeVar
-
-from starlette.requests import ClientDisconnect, Request
-from starlette.responses import Response
+from typing import Any
 
 from caravan.cluster.gateway import Gateway
-from caravan.cluster.specs import Task
-from caravan.server.dialects.body import B, parse, read_bytes
-from caravan.server.errors import Json
-from caravan.server.generation.generation import Generation, Reply
-from caravan.server.generation.job import GenerationBody, Job
-from caravan.server.http.access import CALLER
-from caravan.server.http.callers import CallerGateway
-from caravan.server.http.responses import error_response
-from caravan.server.http.transport import ReplyResponse, StreamResponse
-from caravan.server.models import Catalog, ServedModel
-from caravan.server.monitoring.record import RECORD, RequestRecord
-
-G = TypeVar("G", bound=GenerationBody)
+from caravan.server.dialects.body import check_size, parse
+from caravan.server.dialects.endpoints import ENDPOINTS, JobEndpoint, LocalEndpoint
+from caravan.server.dialects.fields import GenerationBody
+from caravan.server.errors import ApiError
+from caravan.server.generation.generation import Generation
+from caravan.server.generation.job import Tenant
+from caravan.server.generation.writers import Formatter, StreamWriter, encode, write_whole
+from caravan.server.models import Catalog
+from caravan.server.monitoring.record import RequestRecord
+from caravan.server.monitoring.recorder import Recorder
 
 _LARGE_BODY_BYTES = 256 * 1024
 _CONTEXT_WAIT_S = 1.0
 
 
-@dataclass(frozen=True)
-class Target:
-    """Where a request goes."""
-
-    gateway: Gateway
-    model: ServedModel
-    context_tokens: int  # zero for a route that needs no replica
-    context_is_guessed: bool = False
-
-
-@dataclass(frozen=True)
-class Endpoint(Generic[B]):
-    path: str
-    summary: str
-    body: type[B]
-    prepare: Callable[[B, Target], Response]  # may block
-    task: Task | None  # None takes any model
-    example: Json
-    needs_replica: bool = True
-
-
-def generating(
-    path: str,
-    summary: str,
-    body: type[G],
-    plan: Callable[[G, ServedModel, int], Job],
-    reply: Callable[[Generation], Reply],
-    example: Json,
-) -> Endpoint[G]:
-    def prepare(request: G, target: Target) -> Response:
-        job = plan(request, target.model, target.context_tokens)
-        writer = reply(Generation(job, target.context_tokens))
-        if request.stream:
-            return StreamResponse(target.gateway, writer, target.context_is_guessed)
-        return ReplyResponse(target.gateway, writer)
-
-    return Endpoint(path, summary, body, prepare, "generate", example)
-
-
 class Service:
-    def __init__(self, catalog: Catalog, gateway: Gateway) -> None:
+    def __init__(self, catalog: Catalog, gateway: Gateway, recorder: Recorder) -> None:
         self._catalog = catalog
         self._gateway = gateway
+        self._recorder = recorder
         # Large requests queue behind each other, and so never hold up the ordinary ones.
         self._large = ThreadPoolExecutor(2, "caravan-large-request")
         self._ordinary = ThreadPoolExecutor(8, "caravan-request")
 
-    def handler(self, endpoint: Endpoint[Any]) -> Callable[[Request], Awaitable[Response]]:
-        async def handle(request: Request) -> Response:
-            caller = request.scope[CALLER]
-            gateway = CallerGateway(self._gateway, caller) if caller.tenant else self._gateway
-            try:
-                data = await read_bytes(request)
-                return await self._respond(endpoint, gateway, data, request.scope[RECORD])
-            except ClientDisconnect:
-                return Response(status_code=499)
-            except Exception as error:
-                return error_response(error, request.scope)
-
-        return handle
-
-    async def _respond(
-        self, endpoint: Endpoint[B], gateway: Gateway, data: bytes, record: RequestRecord
-    ) -> Response:
+    async def prepare(
+        self,
+        endpoint: JobEndpoint[Any] | LocalEndpoint[Any],
+        data: bytes,
+        tenant: Tenant,
+        record: RequestRecord,
+    ) -> bytes | Formatter | StreamWriter:
+        """The reply itself, a job for `write_whole`, or a stream. No job has started yet."""
         in_thread = asyncio.get_running_loop().run_in_executor
         if len(data) > _LARGE_BODY_BYTES:
             threads, body = self._large, await in_thread(self._large, parse, data, endpoint.body)
         else:
             threads, body = self._ordinary, parse(data, endpoint.body)
         model = self._catalog.find(body.model, endpoint.task)
-        target = Target(gateway, model, 0)
         record.model = model.name
-        if endpoint.needs_replica:
-            asked_s = monotonic()
-            target = await _with_context(target, isinstance(body, GenerationBody) and body.stream)
-            record.waited_s = monotonic() - asked_s
-        return await in_thread(threads, endpoint.prepare, body, target)
+        if isinstance(endpoint, LocalEndpoint):
+            return await in_thread(threads, lambda: encode(endpoint.answer(body, model)))
 
+        streams, asked_s = isinstance(body, GenerationBody) and body.stream, monotonic()
+        try:
+            # A model's first replica may take minutes to load, and a stream owes heartbeats.
+            async with asyncio.timeout(_CONTEXT_WAIT_S if streams else None):
+                context_tokens, guessed = await self._gateway.context_tokens(model.name), False
+        except TimeoutError:
+            context_tokens, guessed = model.expected_context_tokens, True
+        record.waited_s = monotonic() - asked_s
 
-async def _with_context(target: Target, streams: bool) -> Target:
-    """A model's first replica may take minutes to load, and a stream owes heartbeats meanwhile."""
-    gateway, model = target.gateway, target.model
-    try:
-        async with asyncio.timeout(_CONTEXT_WAIT_S if streams else None):
-            return Target(gateway, model, await gateway.context_tokens(model.name))
-    except TimeoutError:
-        return Target(gateway, model, model.expected_context_tokens, context_is_guessed=True)
+        def plan() -> Formatter:
+            job = endpoint.plan(body, model, context_tokens)
+            generation = Generation(job, context_tokens, tenant, self._gateway, record)
+            generation.context_is_guessed = guessed
+            return endpoint.formatter(generation, body)
+
+        formatter = await in_thread(threads, plan)
+        return StreamWriter(formatter) if streams else formatter
+
+    async def call(self, path: str, data: bytes) -> AsyncGenerator[bytes]:
+        """For callers inside Ray, where keys guard nothing: the reply's chunks, or an ApiError."""
+        with self._recorder.recording(record := RequestRecord(path=path)):
+            try:
+                if (endpoint := next((e for e in ENDPOINTS if e.path == path), None)) is None:
+                    raise ApiError(f"Not Found: POST {path}", status=404)
+                check_size(len(data))
+                reply = await self.prepare(endpoint, data, Tenant(), record)
+                if isinstance(reply, StreamWriter):
+                    async with aclosing(reply.chunks()) as chunks:
+                        async for chunk in chunks:
+                            record.status = 200
+                            yield chunk
+                else:
+                    whole = reply if isinstance(reply, bytes) else await write_whole(reply)
+                    record.status = 200
+                    yield whole
+            except Exception as error:
+                known = record.fail(error)
+                record.status = known.status
+                raise known from None

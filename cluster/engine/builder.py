@@ -8,42 +8,44 @@ import numpy as np
 from caravan.cluster.arrays import Floats, Ints
 from caravan.cluster.backend import Limits
 from caravan.cluster.batch import BatchEntry, BatchKind
-from caravan.cluster.costs import DEFAULT_INTER_TOKEN_MS, CostCurve, Shape, shape_of
-from caravan.cluster.engine.verifier import NO_DRAFT, Draft
-from caravan.cluster.sequence import Live
+from caravan.cluster.costs import DEFAULT_INTER_TOKEN_MS, BatchShape, CostCurve, shape_of
+from caravan.cluster.sequence import SequenceState
+from caravan.cluster.speculation.proposals import NO_DRAFT, Draft
 
 # Without an inter-token target of the user's, a batch is never so small that its tokens cost much
 # more than those of a large one.
 _SMALL_BATCH_TOKENS = np.array([16, 32, 64])
 _SMALL_BATCH_PREMIUM = 1.5
 # With no stream to stall, chunks only have to let newcomers and cancellations in.
-_UNHURRIED_CHUNK_TOKENS = 256
+_IDLE_CHUNK_TOKENS = 256
 _CHUNK_TOKENS = np.unique(np.geomspace(4, 2048, 28).round().astype(np.int64))
-_LONGEST_STEP_TOKENS = 64
-_JUST_BEGUN_TOKENS = 6
+_MAX_DECODE_STEP_TOKENS = 64  # more pending tokens than this are prefilled in chunks
+_NEW_STREAM_TOKENS = 6  # a stream with no more output than this has only just begun
 # Shorter prompts overtake a long one until it has waited this many times what it has left to do.
-_PATIENCE = 8.0
+_OVERTAKING_RATIO = 8.0
 # Templates render the start of a reply differently once it is history, so a checkpoint at the
 # very end of a prompt would miss the next turn.
 _CHECKPOINT_MARGIN_TOKENS = 8
 
 
-class Work(NamedTuple):
-    sequence: Live
+class BatchItem(NamedTuple):
+    sequence: SequenceState
     entry: BatchEntry
     draft: Draft
 
 
-def checkpoint_at(sequence: Live) -> int:
+def checkpoint_at(sequence: SequenceState) -> int:
     return sequence.prompt_tokens - _CHECKPOINT_MARGIN_TOKENS
 
 
-def _work(sequence: Live, kind: BatchKind, n_known: int, rows: int, draft: Draft) -> Work:
+def _item(
+    sequence: SequenceState, kind: BatchKind, n_known: int, rows: int, draft: Draft
+) -> BatchItem:
     assert sequence.slot is not None
     cached = sequence.cached
     tokens = sequence.tokens[cached : cached + n_known] + draft.tokens
     entry = BatchEntry(sequence.slot.seq_id, kind, tokens, cached, rows, draft.branches)
-    return Work(sequence, entry, draft)
+    return BatchItem(sequence, entry, draft)
 
 
 class BatchBuilder:
@@ -52,68 +54,78 @@ class BatchBuilder:
         self._costs = costs
         self._inter_token_ms = inter_token_ms
 
-    def split(self, running: list[Live]) -> tuple[list[Live], list[Live]]:
+    def split(
+        self, running: list[SequenceState]
+    ) -> tuple[list[SequenceState], list[SequenceState]]:
         """Those that take a decode step, and those with a run too long for one."""
-        longest = min(_LONGEST_STEP_TOKENS, self._limits.batch_tokens // self._limits.parallel)
-        stepping: list[Live] = []
-        prefilling: list[Live] = []
+        longest = min(_MAX_DECODE_STEP_TOKENS, self._limits.batch_tokens // self._limits.parallel)
+        stepping: list[SequenceState] = []
+        prefilling: list[SequenceState] = []
         for sequence in running:
             steps = sequence.generating and sequence.pending <= longest
             (stepping if steps else prefilling).append(sequence)
         return stepping, prefilling
 
     def plan(
-        self, stepping: list[Live], drafts: list[Draft], prefilling: list[Live]
-    ) -> list[list[Work]]:
+        self, stepping: list[SequenceState], drafts: list[Draft], prefilling: list[SequenceState]
+    ) -> list[list[BatchItem]]:
         """The decodes of one step. In llama.cpp's kernels unequal runs attend over each other's
         cells, masked, so prefill gets a decode of its own when that is quicker."""
         steps = [
-            _work(s, BatchKind.DECODE_STEP, s.pending, 1 + len(draft.tokens), draft)
+            _item(s, BatchKind.DECODE_STEP, s.pending, 1 + len(draft.tokens), draft)
             for s, draft in zip(stepping, drafts, strict=True)
         ]
         if not prefilling:
             return [steps] if steps else []
         token_ms = self._costs.prefill_token_ms()
-        queue = sorted(prefilling, key=lambda s: s.rank + _PATIENCE * s.pending * token_ms)
+        queue = sorted(prefilling, key=lambda s: s.rank + _OVERTAKING_RATIO * s.pending * token_ms)
         if not steps:
-            budget = max(self._fitting_tokens(queue[0], 0.0), _UNHURRIED_CHUNK_TOKENS)
+            budget = max(self._fitting_tokens(queue[0], 0.0), _IDLE_CHUNK_TOKENS)
             return [self._chunks(queue, budget, [])]
-
         steps_ms = self._time_ms(steps)
-        budget = shared_budget = self._fitting_tokens(queue[0], steps_ms)
-        if not self._inter_token_ms:
-            # Prefill fills an efficient batch, and gets at least half of it.
-            unit, taken = self._efficient_tokens(queue[0]), _tokens(steps)
-            budget = max(budget, _burst_tokens(stepping, queue))
-            shared_budget = max(budget, unit * math.ceil(2 * taken / unit) - taken)
-            budget = max(budget, unit * math.ceil(taken / unit))
-        apart, joined = self._chunks(queue, budget, []), self._chunks(queue, shared_budget, steps)
-        if joined:
-            extra_tokens = _tokens(joined) - _tokens(apart)
-            apart_ms = steps_ms + self._time_ms(apart) + extra_tokens * token_ms
-            if self._time_ms(steps + joined) <= apart_ms:
-                return [steps + joined]
+        apart_budget, joined_budget = self._prefill_budgets(queue, steps, steps_ms)
+        apart = self._chunks(queue, apart_budget, [])
+        joined = self._chunks(queue, joined_budget, steps)
+        # The two may prefill unequal numbers of tokens, so the difference is priced in.
+        apart_ms = steps_ms + self._time_ms(apart) + (_tokens(joined) - _tokens(apart)) * token_ms
+        if joined and self._time_ms(steps + joined) <= apart_ms:
+            return [steps + joined]
         return [steps, apart]
 
-    def _time_ms(self, batch: list[Work]) -> float:
-        return float(self._costs.predict_ms(shape_of([work.entry for work in batch]))[0])
+    def _prefill_budgets(
+        self, queue: list[SequenceState], steps: list[BatchItem], steps_ms: float
+    ) -> tuple[int, int]:
+        """Tokens of prefill in a decode of its own, and in one that it shares with `steps`."""
+        budget = self._fitting_tokens(queue[0], steps_ms)
+        if self._inter_token_ms:
+            return budget, budget
+        # Prefill fills a batch of an efficient size, and gets at least half of it.
+        unit, taken = self._efficient_tokens(queue[0]), _tokens(steps)
+        budget = max(budget, _burst_tokens(steps, queue))
+        apart, joined = unit * math.ceil(taken / unit), unit * math.ceil(2 * taken / unit) - taken
+        return max(budget, apart), max(budget, joined)
 
-    def _chunk_ms(self, sequence: Live, sizes: Ints) -> Floats:
+    def _time_ms(self, batch: list[BatchItem]) -> float:
+        return float(self._costs.predict_ms(shape_of([item.entry for item in batch]))[0])
+
+    def _chunk_ms(self, sequence: SequenceState, sizes: Ints) -> Floats:
         cached = sequence.cached
-        return self._costs.predict_ms(Shape(sizes, 1, cached, sizes * (cached + sizes // 2)))
+        return self._costs.predict_ms(BatchShape(sizes, 1, cached, sizes * (cached + sizes // 2)))
 
-    def _fitting_tokens(self, first: Live, spent_ms: float) -> int:
+    def _fitting_tokens(self, first: SequenceState, spent_ms: float) -> int:
         left_ms = (self._inter_token_ms or DEFAULT_INTER_TOKEN_MS) - spent_ms
         fitting = _CHUNK_TOKENS[self._chunk_ms(first, _CHUNK_TOKENS) <= left_ms]
         return int(fitting.max(initial=_CHUNK_TOKENS[0]))
 
-    def _efficient_tokens(self, first: Live) -> int:
+    def _efficient_tokens(self, first: SequenceState) -> int:
         each_ms = self._chunk_ms(first, _SMALL_BATCH_TOKENS) / _SMALL_BATCH_TOKENS
         return int(_SMALL_BATCH_TOKENS[(each_ms <= _SMALL_BATCH_PREMIUM * each_ms[-1]).argmax()])
 
-    def _chunks(self, queue: list[Live], budget: int, beside: list[Work]) -> list[Work]:
+    def _chunks(
+        self, queue: list[SequenceState], budget: int, beside: list[BatchItem]
+    ) -> list[BatchItem]:
         budget = min(budget, self._limits.batch_tokens - _tokens(beside))
-        rows = self._limits.output_rows - sum(work.entry.n_outputs for work in beside)
+        rows = self._limits.output_rows - sum(item.entry.n_outputs for item in beside)
         chunks = []
         for sequence in queue:
             if budget <= 0 or rows <= 0:
@@ -125,22 +137,22 @@ class BatchBuilder:
                 size = outputs = min(size, rows)
             else:
                 outputs = int(size == sequence.pending)
-            chunks.append(_work(sequence, BatchKind.PREFILL_CHUNK, size, outputs, NO_DRAFT))
+            chunks.append(_item(sequence, BatchKind.PREFILL_CHUNK, size, outputs, NO_DRAFT))
             budget -= size
             rows -= outputs
         return chunks
 
 
-def _burst_tokens(stepping: list[Live], queue: list[Live]) -> int:
+def _burst_tokens(steps: list[BatchItem], queue: list[SequenceState]) -> int:
     """Short prompts that came with the streams are read at once, so that all step together.
 
     Started one by one they would also end one by one, in batches too small to be efficient.
     """
-    if any(len(s.tokens) - s.prompt_tokens > _JUST_BEGUN_TOKENS for s in stepping):
+    if any(len(s.tokens) - s.prompt_tokens > _NEW_STREAM_TOKENS for s, _, _ in steps):
         return 0
-    short = sum(s.pending for s in queue if s.pending <= _LONGEST_STEP_TOKENS)
-    return min(_UNHURRIED_CHUNK_TOKENS, short)
+    short = sum(s.pending for s in queue if s.pending <= _MAX_DECODE_STEP_TOKENS)
+    return min(_IDLE_CHUNK_TOKENS, short)
 
 
-def _tokens(batch: list[Work]) -> int:
-    return sum(work.entry.n_tokens for work in batch)
+def _tokens(batch: list[BatchItem]) -> int:
+    return sum(item.entry.n_tokens for item in batch)

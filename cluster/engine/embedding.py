@@ -1,33 +1,23 @@
 """A target of an embedding or reranking model: whole inputs, batched across requests."""
 
 from collections.abc import Callable
-from typing import Protocol
 
 from msgspec.structs import asdict, replace
 
-from caravan.cluster.arrays import Logits
-from caravan.cluster.backend import Limits
-from caravan.cluster.engine.engine import refusal
-from caravan.cluster.messages import Progress, Sequence
+from caravan.cluster.backend import Backend
+from caravan.cluster.engine.protocol import TargetEngine, refusal
+from caravan.cluster.messages import PRIORITY_STEP_MS, Progress, Sequence
 from caravan.cluster.routing.messages import Report
-from caravan.cluster.sequence import PRIORITY_STEP_MS
 from caravan.cluster.status import ReplicaStatus, Totals
 
 # An encoder attends over its whole batch, masked, so a large one costs more for each token.
 _BATCH_TOKENS = 512
 
 
-class Encoder(Protocol):
-    @property
-    def limits(self) -> Limits: ...
-
-    def embed(self, inputs: list[list[int]]) -> list[Logits]: ...
-
-
-class EmbeddingEngine:
+class EmbeddingEngine(TargetEngine):
     def __init__(
         self,
-        encoder: Encoder,
+        encoder: Backend,
         emit: Callable[[list[Progress]], None],
         clock_ms: Callable[[], float],
     ) -> None:
@@ -39,7 +29,7 @@ class EmbeddingEngine:
         self.totals = Totals()
         self.sequences: dict[str, tuple[float, Sequence]] = {}
 
-    def add(self, request: Sequence) -> None:
+    def add(self, request: Sequence, grammar: object = None, offered: object = None) -> None:
         if cause := refusal(request, self.limits):
             self._emit([Progress(request.id, request.attempt, finish="error", error=cause)])
         else:
@@ -50,6 +40,8 @@ class EmbeddingEngine:
         self.sequences.pop(sequence_id, None)
 
     def step(self) -> None:
+        if not self.sequences:
+            return
         batch: list[Sequence] = []
         tokens, budget = 0, min(_BATCH_TOKENS, self.limits.ctx_size)
         for _, request in sorted(self.sequences.values(), key=lambda ranked: ranked[0]):
@@ -75,5 +67,7 @@ class EmbeddingEngine:
 
     def report(self, identity: ReplicaStatus, snapshot: bool = False) -> Report:
         status = replace(identity, **asdict(self.totals), waiting=len(self.sequences))
-        owed = sum(len(request.prompt) for _, request in self.sequences.values())
-        return Report(status, snapshot=snapshot, owed_tokens=owed, token_ms=self._token_ms)
+        queued = sum(len(request.prompt) for _, request in self.sequences.values())
+        return Report(
+            status, snapshot=snapshot, queued_prefill_tokens=queued, token_ms=self._token_ms
+        )

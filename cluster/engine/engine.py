@@ -6,45 +6,30 @@ from typing import Literal, cast
 from msgspec.structs import asdict, replace
 
 from caravan.cluster.arrays import Logits
-from caravan.cluster.backend import Backend, Grammar, Limits
+from caravan.cluster.backend import Backend, Grammar
 from caravan.cluster.batch import BatchKind
 from caravan.cluster.costs import CostCurve, shape_of
-from caravan.cluster.engine.builder import BatchBuilder, Work, checkpoint_at
+from caravan.cluster.engine.builder import BatchBuilder, BatchItem, checkpoint_at
+from caravan.cluster.engine.next_token import take_forced
+from caravan.cluster.engine.protocol import TargetEngine, refusal
 from caravan.cluster.engine.scheduler import Scheduler
-from caravan.cluster.engine.verifier import (
-    NO_DRAFT,
-    NOTHING_KEPT,
-    Draft,
-    Verdict,
-    take_forced,
-    verify,
-)
+from caravan.cluster.engine.verifier import NOTHING_KEPT, Verdict, verify
 from caravan.cluster.kv.cache import KvCache
-from caravan.cluster.kv.ram_tier import Saved
+from caravan.cluster.kv.prefixes import Prefix
+from caravan.cluster.kv.ram_tier import SavedState
 from caravan.cluster.messages import Origin, Progress, Sequence
 from caravan.cluster.routing.messages import Report
 from caravan.cluster.sampling.logprobs import logprob
-from caravan.cluster.sequence import Live
+from caravan.cluster.sequence import SequenceState
+from caravan.cluster.speculation.client import DraftClient
+from caravan.cluster.speculation.proposals import NO_DRAFT, Draft
 from caravan.cluster.speculation.speculator import Speculator
 from caravan.cluster.status import ReplicaStatus, Totals
 
 _GUESSED = frozenset({Origin.DRAFT, Origin.LOOKUP})
 
 
-def refusal(request: Sequence, limits: Limits) -> str | None:
-    """Why no decode may see this sequence, if so. The ingress has said it better already."""
-    length = len(request.prompt) + len(request.output)
-    if not request.prompt:
-        return "the prompt is empty"
-    if length > limits.ctx_size:
-        return f"{length} tokens do not fit in a context of {limits.ctx_size}"
-    ids = [*request.prompt, *request.output, *request.prediction, *request.sampling.logit_bias]
-    if min(ids) < 0 or max(ids) >= limits.vocabulary_size:
-        return f"a token id is outside the vocabulary of {limits.vocabulary_size}"
-    return None
-
-
-class Engine:
+class Engine(TargetEngine):
     """Everything that a target does, apart from threads and calls. `emit` must not block."""
 
     def __init__(
@@ -70,22 +55,22 @@ class Engine:
             gamma = speculation if isinstance(speculation, int) else None
             self.speculator = Speculator(limits, self.costs, gamma, inter_token_ms, clock_ms)
         self.totals = Totals()
-        self.sequences: dict[str, Live] = {}
+        self.sequences: dict[str, SequenceState] = {}
         self._announced: dict[str, list[int]] = {}
 
     def add(
-        self, request: Sequence, grammar: Grammar | None = None, offered: Saved | None = None
+        self, request: Sequence, grammar: Grammar | None = None, offered: SavedState | None = None
     ) -> None:
         self.cancel(request.id)
         if cause := refusal(request, self.limits):
             self._emit([Progress(request.id, request.attempt, finish="error", error=cause)])
             return
-        sequence = Live(request, self.limits, self._clock_ms(), grammar, offered)
+        sequence = SequenceState(request, self.limits, self._clock_ms(), grammar, offered)
         self.sequences[request.id] = sequence
         self.scheduler.add(sequence)
         # The router should send this prefix here from now on, not only once it is computed.
         self._announced[request.id] = sequence.hashes.copy()
-        self.cache.catalogue.add(sequence.hashes)
+        self.cache.block_index.add(sequence.hashes)
         try:
             take_forced(sequence, self.limits.end_tokens)
         except ValueError as error:
@@ -97,13 +82,13 @@ class Engine:
         if sequence := self.sequences.pop(sequence_id, None):
             self.totals.served += sequence.generating or sequence.finish in ("stop", "length")
             self.scheduler.remove(sequence)
-            self.cache.catalogue.remove(self._announced.pop(sequence_id))
+            self.cache.block_index.remove(self._announced.pop(sequence_id))
             if self.speculator:
                 self.speculator.forget(sequence)
 
     def report(self, identity: ReplicaStatus, snapshot: bool = False) -> Report:
         running, waiting = self.scheduler.running, self.scheduler.waiting
-        added, removed = self.cache.catalogue.changes(snapshot)
+        added, removed = self.cache.block_index.changes(snapshot)
         status = replace(
             identity,
             **asdict(self.totals),
@@ -112,20 +97,31 @@ class Engine:
             waiting=len(waiting),
             preemptions=self.scheduler.preemptions,
         )
-        owed = sum(s.pending - (s.fork_at if s.leader else 0) for s in waiting)
+        queued = sum(s.pending - (s.fork_at if s.leader else 0) for s in waiting)
         return Report(
             status,
             snapshot=snapshot,
             added=added,
             removed=removed,
-            owed_tokens=owed + sum(sequence.pending - 1 for sequence in running),
+            queued_prefill_tokens=queued + sum(sequence.pending - 1 for sequence in running),
             step_ms=self.costs.step_ms(),
             token_ms=self.costs.prefill_token_ms(),
             bytes_per_cell=self.limits.bytes_per_cell,
             fingerprint=self.limits.fingerprint,
         )
 
+    def export(self, prompt: Prefix) -> SavedState | None:
+        return self.cache.export(prompt)
+
+    def use_drafter(self, client: DraftClient) -> None:
+        if self.speculator:
+            self.speculator.client = client
+
     def step(self) -> None:
+        if not self.sequences:
+            if self.speculator:
+                self.speculator.rest()
+            return
         self.scheduler.schedule(self._clock_ms())
         stepping, prefilling = self._builder.split(self.scheduler.running)
         started_ms, made = self._clock_ms(), self.totals.generated_tokens
@@ -139,7 +135,7 @@ class Engine:
                 self.totals.generated_tokens - made, elapsed_ms
             )
 
-    def _propose(self, stepping: list[Live], prompts_wait: bool) -> list[Draft]:
+    def _propose(self, stepping: list[SequenceState], prompts_wait: bool) -> list[Draft]:
         if not self.speculator or not stepping:
             return [NO_DRAFT] * len(stepping)
         budget_tokens = min(
@@ -152,8 +148,8 @@ class Engine:
         self.totals.gamma += 0.1 * (gamma - self.totals.gamma)
         return drafts
 
-    def _execute(self, batch: list[Work]) -> Logits:
-        entries = [work.entry for work in batch]
+    def _execute(self, batch: list[BatchItem]) -> Logits:
+        entries = [item.entry for item in batch]
         shape = shape_of(entries)
         self.cache.make_room(cast(int, shape.tokens))
         started_ms = self._clock_ms()
@@ -162,7 +158,7 @@ class Engine:
         self.totals.steps += 1
         return logits
 
-    def _commit(self, batch: list[Work], logits: Logits) -> None:
+    def _commit(self, batch: list[BatchItem], logits: Logits) -> None:
         advanced, row = [], 0
         for sequence, entry, draft in batch:
             rows = logits[row : (row := row + entry.n_outputs)]
@@ -180,7 +176,7 @@ class Engine:
         if advanced:
             self._publish(advanced)
 
-    def _extend(self, sequence: Live, rows: Logits, draft: Draft) -> Verdict:
+    def _extend(self, sequence: SequenceState, rows: Logits, draft: Draft) -> Verdict:
         sequence.generating = True
         if sequence.room <= 0:
             sequence.finish = "length"
@@ -190,7 +186,7 @@ class Engine:
             sequence.fail(str(error))
             return NOTHING_KEPT
 
-    def _publish(self, sequences: list[Live]) -> None:
+    def _publish(self, sequences: list[SequenceState]) -> None:
         events = [sequence.take_progress() for sequence in sequences]
         self._emit(events)
         totals = self.totals
@@ -206,7 +202,7 @@ class Engine:
                 self.cancel(event.id)
 
 
-def _score_prompt(sequence: Live, rows: Logits) -> Logits:
+def _score_prompt(sequence: SequenceState, rows: Logits) -> Logits:
     """Take the logprobs of the prompt tokens that these rows predict, and return the last row."""
     following = sequence.tokens[sequence.cached + 1 : sequence.cached + 1 + len(rows)]
     alternatives = sequence.request.logprobs or 0

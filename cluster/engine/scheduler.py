@@ -5,7 +5,7 @@ from bisect import insort
 from caravan.cluster.backend import Limits
 from caravan.cluster.kv.cache import KvCache
 from caravan.cluster.kv.prefixes import reusable
-from caravan.cluster.sequence import Live
+from caravan.cluster.sequence import SequenceState
 
 # Cells kept free for each running sequence to grow into, or a newcomer would be preempted at once.
 _HEADROOM_CELLS = 32
@@ -13,7 +13,7 @@ _HEADROOM_CELLS = 32
 _WORTH_WAITING_TOKENS = 16
 
 
-def _rank(sequence: Live) -> float:
+def _rank(sequence: SequenceState) -> float:
     return sequence.rank
 
 
@@ -23,18 +23,18 @@ class Scheduler:
     def __init__(self, cache: KvCache, limits: Limits) -> None:
         self._cache = cache
         self._limits = limits
-        self.waiting: list[Live] = []  # both in order of rank
-        self.running: list[Live] = []
+        self.waiting: list[SequenceState] = []  # both in order of rank
+        self.running: list[SequenceState] = []
         self.preemptions = 0
 
     @property
     def spare_cells(self) -> int:
         return self._cache.available_cells - sum(sequence.pending for sequence in self.running)
 
-    def add(self, sequence: Live) -> None:
+    def add(self, sequence: SequenceState) -> None:
         insort(self.waiting, sequence, key=_rank)
 
-    def remove(self, sequence: Live) -> None:
+    def remove(self, sequence: SequenceState) -> None:
         """Its cells stay cached, for a later request or for its own return."""
         if sequence.slot is None:
             self.waiting.remove(sequence)
@@ -55,8 +55,7 @@ class Scheduler:
 
     def _admit(self, now_ms: float) -> None:
         """Stop at the first that does not fit: those behind it would starve it."""
-        seats = self._limits.parallel - len(self.running)
-        for sequence in self.waiting[:seats]:
+        for sequence in self.waiting[: self._limits.parallel - len(self.running)]:
             if self.running and (sequence.alone or self.running[0].alone):
                 return
             leader = sequence.leader
@@ -77,7 +76,7 @@ class Scheduler:
                 sequence.queue_ms = now_ms - sequence.arrived_ms
             insort(self.running, sequence, key=_rank)
 
-    def _follow(self, sequence: Live, n_cached: int) -> bool:
+    def _follow(self, sequence: SequenceState, n_cached: int) -> bool:
         """Have the sequence wait for a running one that is about to compute its prefix."""
         sequence.leader = None
         limit = sequence.reusable_tokens

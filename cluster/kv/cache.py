@@ -7,8 +7,8 @@ from caravan.cluster.backend import Backend
 from caravan.cluster.batch import BatchEntry
 from caravan.cluster.costs import CostCurve
 from caravan.cluster.kv.ledger import Ledger
-from caravan.cluster.kv.prefixes import Catalogue, P, Prefix, PrefixTree, reusable
-from caravan.cluster.kv.ram_tier import RamTier, Saved
+from caravan.cluster.kv.prefixes import BlockIndex, P, Prefix, PrefixTree, reusable
+from caravan.cluster.kv.ram_tier import RamTier, SavedState
 
 # Saving is a bet that the prefix returns, so it may cost only this part of what it would spare.
 _SAVE_ODDS = 0.2
@@ -23,7 +23,7 @@ class Slot(Prefix):
 
 
 class Match(NamedTuple):
-    source: Slot | Saved | None
+    source: Slot | SavedState | None
     n_tokens: int
 
 
@@ -38,9 +38,9 @@ class KvCache:
         self._costs = costs
         self._clock_ms = clock_ms
         self.ledger = Ledger(self._limits.cells, self._limits.sequence_ids)
-        self.catalogue = Catalogue()
-        self.ram = RamTier(ram_bytes, self.catalogue)
-        self._tree: PrefixTree[Slot] = PrefixTree(self.catalogue)
+        self.block_index = BlockIndex()
+        self.ram = RamTier(ram_bytes, self.block_index)
+        self._tree: PrefixTree[Slot] = PrefixTree(self.block_index)
         self._idle: dict[Slot, None] = {}  # least recently used first
         self._copy_bytes_per_ms = 1e6
 
@@ -58,7 +58,7 @@ class KvCache:
             "ram_cache_bytes": self.ram.used_bytes,
         }
 
-    def match(self, prompt: Prefix, limit: int, offered: Saved | None = None) -> Match:
+    def match(self, prompt: Prefix, limit: int, offered: SavedState | None = None) -> Match:
         """The quickest way to the KV of up to `limit` of the prompt's tokens."""
         best = Match(*self._find(self._tree, prompt, limit))
         saved, n_saved = self._find(self.ram.tree, prompt, limit)
@@ -86,14 +86,14 @@ class KvCache:
         if isinstance(source, Slot) and source in self._idle:
             del self._idle[source]
             if n_tokens == len(source.tokens) or not (self.ledger.free_ids or self._idle):
-                self._stash(source, n_tokens)
+                self._offload(source, n_tokens)
                 self.ledger.pin(source.seq_id)
                 self.rewind(source, n_tokens)
                 return source
             self._free_an_id()
             self._idle[source] = None
         else:
-            if isinstance(source, Saved):
+            if isinstance(source, SavedState):
                 self.ram.touch(source)  # before evictions can push it out
             self._free_an_id()
 
@@ -144,7 +144,7 @@ class KvCache:
         if held < len(slot.tokens) and self._fits_ram(slot):
             self.ram.put(self._save(slot))
 
-    def export(self, prompt: Prefix) -> Saved | None:
+    def export(self, prompt: Prefix) -> SavedState | None:
         """The state that would spare another replica most of this prompt."""
         source = self.match(prompt, len(prompt.tokens) - 1).source
         return self._save(source) if isinstance(source, Slot) else source
@@ -156,7 +156,7 @@ class KvCache:
         busy = isinstance(found, Slot) and found not in self._idle
         return (None, 0) if busy else (found, n_tokens)
 
-    def _restore(self, seq_id: int, saved: Saved) -> bool:
+    def _restore(self, seq_id: int, saved: SavedState) -> bool:
         self.make_room(len(saved.tokens))
         started_ms = self._clock_ms()
         try:
@@ -173,13 +173,13 @@ class KvCache:
             self._evict(next(iter(self._idle)))
 
     def _evict(self, slot: Slot) -> None:
-        self._stash(slot, 0)
+        self._offload(slot, 0)
         del self._idle[slot]
         self._tree.remove(slot, slot.hashes)
         self.ledger.close(slot.seq_id)
         self._backend.truncate(slot.seq_id, 0)
 
-    def _stash(self, slot: Slot, n_staying: int) -> None:
+    def _offload(self, slot: Slot, n_staying: int) -> None:
         """Save a slot that is about to lose all but its first tokens, if that is a good bet."""
         if n_staying == len(slot.tokens) or not self._fits_ram(slot):
             return
@@ -194,11 +194,11 @@ class KvCache:
     def _fits_ram(self, slot: Slot) -> bool:
         return len(slot.tokens) * self._limits.bytes_per_cell < self.ram.capacity_bytes
 
-    def _save(self, slot: Slot) -> Saved:
+    def _save(self, slot: Slot) -> SavedState:
         started_ms = self._clock_ms()
         state = self._backend.save(slot.seq_id)
         self._time_copy(state.nbytes, started_ms)
-        return Saved(slot, state, self._limits.fingerprint)
+        return SavedState(slot, state, self._limits.fingerprint)
 
     def _time_copy(self, size_bytes: int, started_ms: float) -> None:
         elapsed_ms = self._clock_ms() - started_ms

@@ -54,7 +54,7 @@ class Prefix:
         return dropped
 
 
-class Catalogue:
+class BlockIndex:
     """The block hashes that a target holds or is about to, and how they have changed."""
 
     def __init__(self) -> None:
@@ -88,21 +88,21 @@ P = TypeVar("P", bound=Prefix)
 class PrefixTree(Generic[P]):
     """Finds, among its members, the one that shares most with a prompt. Nodes are block hashes."""
 
-    def __init__(self, catalogue: Catalogue) -> None:
-        self._catalogue = catalogue
+    def __init__(self, block_index: BlockIndex) -> None:
+        self._block_index = block_index
         self._members: dict[int, dict[P, None]] = {}
 
     def add(self, member: P, hashes: list[int]) -> None:
         for block in hashes:
             self._members.setdefault(block, {})[member] = None
-        self._catalogue.add(hashes)
+        self._block_index.add(hashes)
 
     def remove(self, member: P, hashes: list[int]) -> None:
         for block in hashes:
             del self._members[block][member]
             if not self._members[block]:
                 del self._members[block]
-        self._catalogue.remove(hashes)
+        self._block_index.remove(hashes)
 
     def longest(self, prompt: Prefix, limit: int) -> tuple[P | None, int]:
         """The shortest member with the longest common prefix, counted up to `limit` tokens."""
@@ -114,11 +114,11 @@ class PrefixTree(Generic[P]):
         start = depth * BLOCK_TOKENS
         tail = prompt.tokens[start : min(limit, start + BLOCK_TOKENS)]
 
-        def merit(member: P) -> tuple[int, int]:
+        def score(member: P) -> tuple[int, int]:
             own = member.tokens[start : start + len(tail)]
             return common_length(own, tail), -len(member.tokens)
 
-        best = max(islice(reversed(self._members[prompt.hashes[depth]]), _MOST_COMPARED), key=merit)
+        best = max(islice(reversed(self._members[prompt.hashes[depth]]), _MOST_COMPARED), key=score)
         # The tokens have the last word, so a hash collision can cost time but never an answer.
         length = reusable(best, prompt, limit)
         return (best, length) if length else (None, 0)

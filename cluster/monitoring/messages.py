@@ -30,7 +30,7 @@ class Activity(Struct, omit_defaults=True):
     events: list[Event] = field(default_factory=list)
 
 
-class Call(Struct):
+class MonitorCall(Struct):
     ingress: str
     number: int  # of the activity, which is sent again until it is answered
     activity: Activity

@@ -8,7 +8,7 @@ from collections import defaultdict, deque
 from typing import TypeVar
 
 from caravan.cluster.monitoring.history import PERIOD_S, History
-from caravan.cluster.monitoring.messages import Call, Event, EventKind, Snapshot
+from caravan.cluster.monitoring.messages import Event, EventKind, MonitorCall, Snapshot
 from caravan.cluster.monitoring.tally import Tally, add_counts
 from caravan.cluster.status import ClusterStatus, ReplicaStatus
 
@@ -40,7 +40,7 @@ class _Replica:
         self.stopping = False
 
 
-class Books:
+class Monitor:
     def __init__(self, now_s: float) -> None:
         self._started_s = self._sampled_s = now_s
         self._totals: defaultdict[str, Tally] = defaultdict(Tally)
@@ -52,7 +52,7 @@ class Books:
         self._numbers: dict[str, int] = {}  # of each ingress's last activity
         self._events = deque([Event("router", time_s=now_s)], maxlen=_EVENTS)
 
-    def hear(self, status: ReplicaStatus) -> None:
+    def observe(self, status: ReplicaStatus) -> None:
         """Called for every report, so it only keeps it."""
         if status.id not in self._replicas:
             self._replicas[status.id] = self._gone.pop(status.id, _Replica(status))
@@ -73,7 +73,7 @@ class Books:
                 break
         self._events.append(event)
 
-    def take(self, call: Call, now_s: float) -> None:
+    def take(self, call: MonitorCall, now_s: float) -> None:
         last = self._numbers.pop(call.ingress, 0)
         _remember(self._numbers, call.ingress, max(last, call.number))
         if call.number <= last:
@@ -83,6 +83,12 @@ class Books:
         add_counts(self._responses, call.activity.responses)
         for event in call.activity.events:
             self.note(event, now_s)
+
+    def answer(self, call: MonitorCall, status: ClusterStatus, now_s: float) -> Snapshot | None:
+        self.take(call, now_s)
+        if call.wanted == "nothing":
+            return None
+        return self.snapshot(status, now_s, with_history=call.wanted == "history")
 
     def tick(self, status: ClusterStatus, now_s: float) -> None:
         self._settle(status, now_s)

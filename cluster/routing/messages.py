@@ -3,6 +3,7 @@
 from typing import Literal
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from caravan.cluster.kv.prefixes import Prefix
 from caravan.cluster.messages import Sequence
@@ -12,6 +13,7 @@ Policy = Literal["kv", "least-loaded", "round-robin"]
 
 # Most replies are far shorter than their `max_tokens`, and preemption covers the others.
 USUAL_OUTPUT_TOKENS = 128
+HEARTBEAT_MS = 1000.0  # an actor reports at least this often
 
 
 class Report(Struct):
@@ -22,13 +24,37 @@ class Report(Struct):
     snapshot: bool = False  # `added` is everything
     added: list[int] = []
     removed: list[int] = []
-    received: list[str] = []  # asks whose load is in this report, so their reservations end
-    owed_tokens: int = 0  # prefill ahead of a newcomer
+    received: list[str] = []  # requests whose load is in this report, so their reservations end
+    queued_prefill_tokens: int = 0  # prefill ahead of a newcomer
     step_ms: float = 0.0
     token_ms: float = 0.0
     bytes_per_cell: int = 0
     fingerprint: str = ""
     isolating: bool = False  # runs a sequence alone, so nothing else may come
+
+
+class ReportQueue:
+    """Reports that come faster than the router answers are merged into one."""
+
+    def __init__(self, first: Report) -> None:
+        self.latest = first
+        self._number = 0
+
+    def post(self, report: Report) -> None:
+        unsent, self.latest = self.latest, report
+        report.received = unsent.received + report.received
+        if not report.snapshot and (unsent.snapshot or unsent.added or unsent.removed):
+            added, removed = set(report.added), set(report.removed)
+            report.added = list(added | (set(unsent.added) - removed))
+            report.removed = list(removed | (set(unsent.removed) - added))
+            report.snapshot = unsent.snapshot
+
+    def take(self) -> Report:
+        """Each is sent once. If it is lost, the router sees the gap and asks for a snapshot."""
+        self._number += 1
+        report = replace(self.latest, number=self._number)
+        self.latest = replace(report, snapshot=False, added=[], removed=[], received=[])
+        return report
 
 
 class Instructions(Struct):
@@ -39,8 +65,8 @@ class Instructions(Struct):
     peers: int = 0  # other targets that could take over this one's sequences
 
 
-class Ask(Struct):
-    """A place is wanted for sequences that share a prompt, or only have it read."""
+class RouteRequest(Struct):
+    """Asks for one target: for sequences that share a prompt, or that generate nothing."""
 
     id: str
     model: str
@@ -50,16 +76,18 @@ class Ask(Struct):
     sequences: int = 1
     priority: int = 0
     tenant: str = ""
-    begun: bool = False  # part of a request that was let in, so a full queue does not refuse it
+    admitted: bool = False  # part of a request that was let in, so a full queue does not refuse it
     resumed: bool = False  # has lost its target
     alone: bool = False
 
     @classmethod
-    def of(cls, ask_id: str, model: str, sequences: list[Sequence], begun: bool = False) -> "Ask":
+    def of(
+        cls, request_id: str, model: str, sequences: list[Sequence], admitted: bool = False
+    ) -> "RouteRequest":
         first = max(sequences, key=lambda sequence: len(sequence.prompt))
         prefix = Prefix(first.cache_salt, first.prompt + first.output)
         return cls(
-            id=ask_id,
+            id=request_id,
             model=model,
             hashes=prefix.hashes[1:],
             prompt_tokens=len(prefix.tokens),
@@ -67,7 +95,7 @@ class Ask(Struct):
             sequences=len(sequences),
             priority=first.priority,
             tenant=first.tenant,
-            begun=begun,
+            admitted=admitted,
             resumed=first.attempt > 0,
             alone=first.alone,
         )

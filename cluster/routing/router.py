@@ -1,13 +1,13 @@
-"""The router: who is alive, who drafts for whom, and the queue of asks that bind late."""
+"""The router: who is alive, who drafts for whom, and the requests that wait for a target."""
 
 from collections import Counter, defaultdict
 
-from caravan.cluster.routing.messages import Ask, Assignment, Instructions, Policy, Report
+from caravan.cluster.routing.messages import Assignment, Instructions, Policy, Report, RouteRequest
 from caravan.cluster.routing.pool import Pool
 from caravan.cluster.routing.queue import FairQueue
 from caravan.cluster.status import ClusterStatus, ReplicaStatus
 
-SILENCE_MS = 6_000.0  # after which an actor counts as dead, until it reports again
+SILENCE_MS = 6_000.0  # an actor that is silent for this long counts as dead until it reports again
 
 
 class QueueFullError(Exception):
@@ -36,8 +36,8 @@ class Router:
             ready[status.id] = status
         if status.role == "draft":
             return Instructions()
-        in_step = self.pools[status.model].update(report)
-        return Instructions(not in_step, self._drafter_for(status), peers)
+        in_sync = self.pools[status.model].update(report)
+        return Instructions(not in_sync, self._drafter_for(status), peers)
 
     def forget(self, actor_id: str) -> None:
         if actor_id in self._heard:
@@ -54,37 +54,37 @@ class Router:
         for pool in self.pools.values():
             pool.expire(now_ms)
 
-    def ask(self, ask: Ask, now_ms: float) -> list[tuple[str, Assignment]]:
-        """Queue an ask, and return whatever can be assigned now."""
-        queue = self._queues[ask.model]
-        self.pools[ask.model].release(ask.id)  # asked again, if the answer was lost
-        queue.add(ask, now_ms)
-        assigned = self.dispatch(ask.model, now_ms)
-        if queue.is_over(self._max_queued, ask.tenant) and not (ask.begun or assigned):
-            self.withdraw(ask.model, ask.id)
-            raise QueueFullError(f"{len(queue)} requests already wait for {ask.model}")
+    def route(self, request: RouteRequest, now_ms: float) -> list[tuple[str, Assignment]]:
+        """Queue a request, and return whatever can be assigned now."""
+        queue = self._queues[request.model]
+        self.pools[request.model].release(request.id)  # asked again, if the answer was lost
+        queue.add(request, now_ms)
+        assigned = self.dispatch(request.model, now_ms)
+        if queue.is_over(self._max_queued, request.tenant) and not (request.admitted or assigned):
+            self.withdraw(request.model, request.id)
+            raise QueueFullError(f"{len(queue)} requests already wait for {request.model}")
         return assigned
 
-    def withdraw(self, model: str, ask_id: str) -> None:
-        self._queues[model].remove(ask_id)
-        self.pools[model].release(ask_id)
+    def withdraw(self, model: str, request_id: str) -> None:
+        self._queues[model].remove(request_id)
+        self.pools[model].release(request_id)
 
     def dispatch(self, model: str, now_ms: float) -> list[tuple[str, Assignment]]:
-        """An ask that finds no room keeps one target from those behind, lest it starve."""
+        """A request that finds no room holds one target against later ones, or it could starve."""
         pool, queue = self.pools[model], self._queues[model]
         assigned = []
         open_, suspect_waits = pool.open(), False
-        for ask in queue.in_turn():
+        for request in queue.in_turn():
             if not open_.any():
                 break
-            able = pool.candidates(ask) & open_
-            if assignment := pool.assign(ask, able, now_ms):
-                assigned.append((ask.id, assignment))
-                queue.take(ask)
+            eligible = pool.candidates(request) & open_
+            if assignment := pool.assign(request, eligible, now_ms):
+                assigned.append((request.id, assignment))
+                queue.take(request)
                 open_ &= pool.open()
-            elif able.any() and not (ask.alone and suspect_waits):
-                open_[pool.emptiest(able)] = False
-                suspect_waits |= ask.alone  # a crash leaves many, which take turns on that one
+            elif eligible.any() and not (request.alone and suspect_waits):
+                open_[pool.emptiest(eligible)] = False
+                suspect_waits |= request.alone  # a crash leaves many, which take turns on that one
         return assigned
 
     def context_tokens(self, model: str) -> int:

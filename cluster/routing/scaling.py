@@ -115,7 +115,7 @@ class Scaler:
     def status(self) -> list[PoolStatus]:
         return [pool.status() for pool in self._pools.values()]
 
-    def hear(self, report: Report, now_ms: float) -> None:
+    def observe(self, report: Report, now_ms: float) -> None:
         status = report.status
         if pool := self._pools.get(status.pool):
             pool.example = status
@@ -138,15 +138,15 @@ class Scaler:
 
         needs = self._room_needed([*backlog.loads, *map(_load_of, targets)], ready)
         longest_tokens = max((load.prompt_tokens for load in backlog.loads), default=0)
-        able = [pool for pool in self._targets if pool.may_take(longest_tokens)]
+        eligible = [pool for pool in self._targets if pool.may_take(longest_tokens)]
         if backlog.wait_ms >= _LONG_WAIT_MS:  # whatever the sums say, there is no room
-            for pool in able:
+            for pool in eligible:
                 if (count := sum(t.pool == pool.spec.name for t in ready)) < pool.spec.max:
                     needs[pool] = max(needs[pool], count + 1)
                     break
         servable = any(target.ctx_size >= longest_tokens for target in ready)
-        if backlog.loads and able and not servable:
-            woken = max(able, key=lambda pool: pool.wanted > 0)
+        if backlog.loads and eligible and not servable:
+            woken = max(eligible, key=lambda pool: pool.wanted > 0)
             needs[woken] = max(needs[woken], 1)
             if not woken.wanted:
                 woken.hold(1, now_ms)
@@ -181,10 +181,10 @@ class Scaler:
         return needs
 
     def _drafts_needed(self, drafts: list[ReplicaStatus]) -> int:
-        seats = sum(d.running / max(1, d.parallel) for d in drafts) / _KV_TARGET
+        sequences = sum(d.running / max(1, d.parallel) for d in drafts) / _KV_TARGET
         cells = sum(d.kv_used_cells / max(1, d.kv_total_cells) for d in drafts) / _KV_TARGET
         busy = sum(meter.busy for meter in self._meters.values()) / _BUSY_TARGET
-        return math.ceil(max(seats, cells, busy) - 1e-6)
+        return math.ceil(max(sequences, cells, busy) - 1e-6)
 
 
 def _load_of(target: ReplicaStatus) -> Load:

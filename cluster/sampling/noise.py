@@ -16,7 +16,7 @@ from caravan.cluster.arrays import Floats, Ints
 _Words = NDArray[np.uint64]
 
 BLOCK_BITS = 8
-BLOCK_TOKENS = 1 << BLOCK_BITS
+NOISE_BLOCK_TOKENS = 1 << BLOCK_BITS
 
 # SplitMix64
 _STRIDE, _FIRST, _SECOND = 0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB
@@ -52,7 +52,7 @@ def _mix_all(key: int, strided: _Words) -> _Words:
 @lru_cache(maxsize=8)
 def blocks_of(n_tokens: int) -> tuple[Ints, _Words]:
     """Each block's first token, and its number as `_mix_all` takes it."""
-    starts = np.arange(0, n_tokens, BLOCK_TOKENS)
+    starts = np.arange(0, n_tokens, NOISE_BLOCK_TOKENS)
     return starts, _strided(starts >> BLOCK_BITS)
 
 
@@ -74,13 +74,13 @@ class Noise:
         """For each block of a vocabulary, the token with the most noise, and that noise."""
         starts, strided = blocks_of(n_tokens)
         bits = _mix_all(self._block_key, strided)
-        luckiest = starts | bits.view(np.int64) & BLOCK_TOKENS - 1
-        return luckiest, math.log(BLOCK_TOKENS) - np.log(_exponentials(bits))
+        luckiest = starts | bits.view(np.int64) & NOISE_BLOCK_TOKENS - 1
+        return luckiest, math.log(NOISE_BLOCK_TOKENS) - np.log(_exponentials(bits))
 
     def at(self, token: int) -> float:
         bits = _mix(self._block_key, token >> BLOCK_BITS)
-        draw = _exponential(bits) / BLOCK_TOKENS
-        if (bits ^ token) & BLOCK_TOKENS - 1:
+        draw = _exponential(bits) / NOISE_BLOCK_TOKENS
+        if (bits ^ token) & NOISE_BLOCK_TOKENS - 1:
             draw += _exponential(_mix(self._token_key, token))
         return -math.log(draw)
 
@@ -89,6 +89,6 @@ class Noise:
             return np.array([self.at(token) for token in tokens.tolist()])
         bits = _mix_all(self._block_key, _strided(tokens >> BLOCK_BITS))
         above = _exponentials(_mix_all(self._token_key, _strided(tokens)))
-        above[(bits.view(np.int64) ^ tokens) & BLOCK_TOKENS - 1 == 0] = 0.0
-        noise: Floats = -np.log(_exponentials(bits) / BLOCK_TOKENS + above)
+        above[(bits.view(np.int64) ^ tokens) & NOISE_BLOCK_TOKENS - 1 == 0] = 0.0
+        noise: Floats = -np.log(_exponentials(bits) / NOISE_BLOCK_TOKENS + above)
         return noise

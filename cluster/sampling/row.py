@@ -3,7 +3,7 @@
 import numpy as np
 
 from caravan.cluster.arrays import Floats, Ints, Logits
-from caravan.cluster.sampling.noise import BLOCK_BITS, BLOCK_TOKENS, blocks_of
+from caravan.cluster.sampling.noise import BLOCK_BITS, NOISE_BLOCK_TOKENS, blocks_of
 
 
 class Row:
@@ -11,10 +11,10 @@ class Row:
         self.logits = logits
         self.maxima: Logits = np.maximum.reduceat(logits, blocks_of(len(logits))[0])
         start = int(self.maxima.argmax()) << BLOCK_BITS
-        self.best = start + int(logits[start : start + BLOCK_TOKENS].argmax())
+        self.best = start + int(logits[start : start + NOISE_BLOCK_TOKENS].argmax())
         self.top = float(logits[self.best])
         self._whole = len(logits) >> BLOCK_BITS  # the last block may be short
-        self._blocks = logits[: self._whole << BLOCK_BITS].reshape(-1, BLOCK_TOKENS)
+        self._blocks = logits[: self._whole << BLOCK_BITS].reshape(-1, NOISE_BLOCK_TOKENS)
 
     def at_least(self, floor: float | Floats) -> Ints:
         """The tokens that reach one floor, or that of their block, in order."""
@@ -25,7 +25,7 @@ class Row:
         if short:
             blocks = blocks[:-1]
         places = (self._blocks.take(blocks, 0) >= floors[blocks, None]).ravel().nonzero()[0]
-        tokens: Ints = blocks[places >> BLOCK_BITS] << BLOCK_BITS | places & BLOCK_TOKENS - 1
+        tokens: Ints = blocks[places >> BLOCK_BITS] << BLOCK_BITS | places & NOISE_BLOCK_TOKENS - 1
         if short:
             rest = (self.logits[self._blocks.size :] >= floors[-1]).nonzero()[0]
             return np.concatenate((tokens, rest + self._blocks.size))

@@ -1,13 +1,13 @@
-"""Temperature, filters and noise: the sample is argmax(logits / T + noise) over the survivors."""
+"""Bias and penalties, then the sample: argmax(logits / T + noise) over what the filters leave."""
 
 import math
 
 import numpy as np
 
 from caravan.cluster.arrays import Ints, Logits
-from caravan.cluster.messages import Sampling
 from caravan.cluster.sampling.noise import Noise
 from caravan.cluster.sampling.row import Row
+from caravan.cluster.sampling.settings import Sampling
 
 # Below this, dividing float32 logits by the temperature only magnifies their rounding.
 _GREEDY_BELOW = 1e-5
@@ -94,3 +94,21 @@ def _draw(row: Row, settings: Sampling, floor: float, noise: Noise) -> int:
             total = float(_weights(row.logits, row.top, temperature).sum())
         if above < settings.top_p * total:
             return token
+
+
+def adjust(logits: Logits, settings: Sampling, tokens: list[int], prompt_tokens: int) -> None:
+    """Apply bias, then penalties, in place. `tokens` is the prompt and the output so far.
+
+    They follow from those tokens alone, so any replica can continue a sequence.
+    """
+    if settings.logit_bias:
+        logits[list(settings.logit_bias)] += np.fromiter(settings.logit_bias.values(), np.float32)
+    if settings.repeat_penalty != 1.0 and settings.repeat_last_n != 0:
+        recent = tokens if settings.repeat_last_n < 0 else tokens[-settings.repeat_last_n :]
+        seen = np.array(recent, np.int64)
+        values = logits[seen]
+        penalty = np.float32(settings.repeat_penalty)
+        logits[seen] = np.where(values > 0, values / penalty, values * penalty)
+    if (settings.presence_penalty or settings.frequency_penalty) and len(tokens) > prompt_tokens:
+        used, counts = np.unique(tokens[prompt_tokens:], return_counts=True)
+        logits[used] -= settings.presence_penalty + settings.frequency_penalty * counts

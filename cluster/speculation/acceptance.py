@@ -5,7 +5,7 @@ from bisect import bisect
 from collections.abc import Iterable
 
 from caravan.cluster.messages import Origin
-from caravan.cluster.speculation.lookup import LONGEST_MATCH_TOKENS, Found
+from caravan.cluster.speculation.lookup import LONGEST_MATCH_TOKENS, LookupMatch
 
 PROBABILITY_BINS = 10
 _MATCH_EDGES = 2, 3, 4, 6, 9, 16, LONGEST_MATCH_TOKENS
@@ -29,7 +29,7 @@ class Rate:
         self._hits, self._tries = prior * credit_tries, credit_tries
 
     @property
-    def doubt(self) -> float:
+    def standard_error(self) -> float:
         return math.sqrt(self.chance * (1 - self.chance) / (self._tries + _PRIOR_TRIES))
 
     def record(self, hit: bool) -> None:
@@ -64,7 +64,7 @@ class Acceptance:
         self._fresh = _by_length(0.15, 0.35, 0.5, 0.6, 0.75, 0.85, 0.92, 0.96)
         self._resumed = _by_length(0.6, 0.8, 0.85, 0.9, 0.9, 0.92, 0.94, 0.96)
 
-    def copied(self, found: Found, n_tokens: int) -> list[Rate]:
+    def copied(self, found: LookupMatch, n_tokens: int) -> list[Rate]:
         """For each token of a lookup: those before it will have made the match longer."""
         by_length = self._resumed if found.resumed else self._fresh
         rates = by_length[found.matched_tokens : found.matched_tokens + n_tokens]

@@ -1,27 +1,27 @@
-"""A target's side of the talk with its drafter. A late or dead drafter means a plain step."""
+"""A target's end of the calls to its drafter. A late or dead drafter means a plain step."""
 
 from collections.abc import Callable
 from typing import Protocol
 
-from caravan.cluster.sequence import Live
+from caravan.cluster.sequence import SequenceState
 from caravan.cluster.speculation.controller import DraftCosts
 from caravan.cluster.speculation.messages import (
-    RIDING_TOKENS,
-    Drafted,
+    MAX_INLINE_CATCH_UP_TOKENS,
     DraftItem,
     DraftReply,
     DraftRequest,
-    Opening,
+    SequenceDraft,
+    SequenceStart,
 )
 
 _DEADLINE_FACTOR = 3.0
 _DEADLINE_SLACK_MS = 100.0
 _RETRY_MS = 1000.0
 _REFUSAL_MS = 10_000.0
-_LONGEST_REST = 64  # times the wait that was lost
+_MAX_BACKOFF_RATIO = 64  # after a late reply, as a multiple of the time spent waiting for it
 _ROUND_TRIP_MS = 2.0
 _LONGEST_TRUST_STEPS = 1000
-_FIRST_GUESS = 0.1  # a draft model's time as a part of the target's, until it reports its own
+_ASSUMED_COST_RATIO = 0.1  # a draft model's time over the target's, until it reports its own
 
 
 class DrafterError(Exception):
@@ -29,21 +29,21 @@ class DrafterError(Exception):
 
 
 # Waits up to so many milliseconds. Returns None if the reply is not in, or raises DrafterError.
-Call = Callable[[float], DraftReply | None]
+PendingReply = Callable[[float], DraftReply | None]
 
 
-class Link(Protocol):
+class DrafterLink(Protocol):
     @property
     def shares_device(self) -> bool:
         """Whether drafting takes from the target's own arithmetic."""
 
-    def send(self, request: DraftRequest) -> Call: ...
+    def send(self, request: DraftRequest) -> PendingReply: ...
 
 
 class DraftClient:
     """At most one call is out at a time."""
 
-    def __init__(self, target: str, link: Link, clock_ms: Callable[[], float]) -> None:
+    def __init__(self, target: str, link: DrafterLink, clock_ms: Callable[[], float]) -> None:
         self.link = link
         self._target = target
         self._clock_ms = clock_ms
@@ -51,11 +51,11 @@ class DraftClient:
         self._backlog: dict[str, int] = {}
         self._refused_ms: dict[str, float] = {}
         self._finished: list[str] = []
-        self._call: Call | None = None
+        self._call: PendingReply | None = None
         self._sent_ms = self._due_ms = self._retry_ms = 0.0
         self._measured = DraftCosts(_ROUND_TRIP_MS, 0.0, 0.0)
-        self._replies = self._rest = 0
-        self._trust = 0.0  # in what was measured, where it is worse than our first guess
+        self._replies = self._backoff = 0
+        self._trust = 0.0  # the weight of measured costs, where they are worse than the assumed
 
     @property
     def free(self) -> bool:
@@ -63,42 +63,48 @@ class DraftClient:
 
     def costs(self, target_step_ms: float, target_token_ms: float) -> DraftCosts:
         guess = DraftCosts(
-            _ROUND_TRIP_MS, _FIRST_GUESS * target_step_ms, _FIRST_GUESS * target_token_ms
+            _ROUND_TRIP_MS,
+            _ASSUMED_COST_RATIO * target_step_ms,
+            _ASSUMED_COST_RATIO * target_token_ms,
         )
         if not self._replies:
             return guess
         pairs = zip(self._measured, guess, strict=True)
-        return DraftCosts(*(min(ms, hope + self._trust * (ms - hope)) for ms, hope in pairs))
+        return DraftCosts(
+            *(min(ms, assumed + self._trust * (ms - assumed)) for ms, assumed in pairs)
+        )
 
     def tokens_read_in(self, time_ms: float) -> int:
         """How much of a backlog to ask for. Until the drafter has said how quick it is, little."""
         if not self._replies:
-            return 2 * RIDING_TOKENS
-        return max(2 * RIDING_TOKENS, int(time_ms / max(self._measured.token_ms, 1e-3)))
+            return 2 * MAX_INLINE_CATCH_UP_TOKENS
+        return max(
+            2 * MAX_INLINE_CATCH_UP_TOKENS, int(time_ms / max(self._measured.token_ms, 1e-3))
+        )
 
-    def takes(self, sequence: Live) -> bool:
+    def takes(self, sequence: SequenceState) -> bool:
         refused_ms = self._refused_ms.get(sequence.request.id)
         return refused_ms is None or self._clock_ms() > refused_ms + _REFUSAL_MS
 
-    def backlog_tokens(self, sequence: Live) -> int:
+    def backlog_tokens(self, sequence: SequenceState) -> int:
         """What the drafter has yet to read. It has probably cached what the target had."""
         key = sequence.request.id
         known = self._known.get(key, sequence.cached_tokens or 0)
         return len(sequence.tokens) - known + self._backlog.get(key, 0)
 
-    def item(self, sequence: Live, assumed: list[int]) -> DraftItem:
+    def item(self, sequence: SequenceState, assumed: list[int]) -> DraftItem:
         key = sequence.request.id
         start = self._known.get(key, 0)
         self._known[key] = len(sequence.tokens)
-        opening = None
+        start_info = None
         if not start:
-            opening = Opening(sequence.sampling, sequence.salt, sequence.prompt_tokens)
-        return DraftItem(key, start, sequence.tokens[start:] + assumed, opening)
+            start_info = SequenceStart(sequence.sampling, sequence.salt, sequence.prompt_tokens)
+        return DraftItem(key, start, sequence.tokens[start:] + assumed, start_info)
 
     def send(
         self,
         items: list[DraftItem],
-        floors: list[float],
+        min_acceptance_by_depth: list[float],
         chances: list[float],
         prefill_tokens: int,
         runners_up: bool,
@@ -110,10 +116,18 @@ class DraftClient:
         if expected_ms is not None:
             self._due_ms += _DEADLINE_FACTOR * expected_ms + _DEADLINE_SLACK_MS
         self._call = self.link.send(
-            DraftRequest(self._target, items, finished, floors, chances, prefill_tokens, runners_up)
+            DraftRequest(
+                self._target,
+                items,
+                finished,
+                min_acceptance_by_depth,
+                chances,
+                prefill_tokens,
+                runners_up,
+            )
         )
 
-    def collect(self, at_once: bool = False) -> list[Drafted]:
+    def collect(self, at_once: bool = False) -> list[SequenceDraft]:
         """Wait for the reply until its deadline, and after that only look.
 
         `at_once` says that nothing has happened since `send`, so the wait is the drafter's doing.
@@ -132,10 +146,10 @@ class DraftClient:
             idle_ms = self._clock_ms() - self._sent_ms - (reply.busy_ms if reply else 0.0)
             round_trip_ms += 0.1 * (idle_ms - round_trip_ms)
             self._measured = self._measured._replace(round_trip_ms=round_trip_ms)
-            # One late reply may be a hiccup. Each further one in a row earns a longer rest.
+            # One late reply may be a hiccup. Each further one in a row backs off for longer.
             waited_ms = self._clock_ms() - self._sent_ms
-            self._retry_ms = self._clock_ms() + (0.0 if reply else self._rest * waited_ms)
-            self._rest = 0 if reply else min(8 * (self._rest + 1), _LONGEST_REST)
+            self._retry_ms = self._clock_ms() + (0.0 if reply else self._backoff * waited_ms)
+            self._backoff = 0 if reply else min(8 * (self._backoff + 1), _MAX_BACKOFF_RATIO)
         if reply is None:
             return []
         self._call = None

@@ -11,18 +11,19 @@ import numpy as np
 from numpy.typing import NDArray
 
 from caravan.cluster.arrays import Floats, Ints
-from caravan.cluster.costs import CostCurve, Shape
+from caravan.cluster.costs import BatchShape, CostCurve
 
 _OPTIMISM = 0.3  # standard deviations, so that untried batch sizes get tried
 _EVERY_SIZE_BELOW = 36
 _SMOOTHING = 0.04
 _SEARCH_SHARE = 0.01  # of plain steps' time, for looking for guesses that do not repay it
 _LONGEST_PAUSE_STEPS = 15
+# A plain step follows this many speculative ones, then this many times more, up to the second.
 _RUN_GROWTH = 3
 _LONGEST_RUN_STEPS = 200
 
 
-class Load(NamedTuple):
+class StepLoad(NamedTuple):
     """A step before any guess is added."""
 
     sequences: int
@@ -30,13 +31,14 @@ class Load(NamedTuple):
     cells: int
     ragged: bool
     budget_tokens: int  # of guesses
-    budget_ms: float  # for the step, with its drafting
+    plain_ms: float = 0.0  # its predicted time
+    budget_ms: float = 0.0  # the most that it may take with guesses, drafting included
 
-    def shape(self, extra_tokens: Ints, ragged: NDArray[np.bool_] | bool) -> Shape:
+    def shape(self, extra_tokens: Ints, ragged: NDArray[np.bool_] | bool) -> BatchShape:
         tokens = self.tokens + extra_tokens
         pairs = tokens * (self.cells / self.sequences)
         masked = (tokens * self.cells - pairs) * ragged
-        return Shape(tokens, self.sequences + extra_tokens, self.cells, pairs, masked)
+        return BatchShape(tokens, self.sequences + extra_tokens, self.cells, pairs, masked)
 
 
 class DraftCosts(NamedTuple):
@@ -48,15 +50,17 @@ class DraftCosts(NamedTuple):
         return self.step_ms + (sequences - 1) * self.token_ms
 
 
-class Order(NamedTuple):
+class DraftPlan(NamedTuple):
     """What to ask of the draft model."""
 
     sequences: list[int]
-    floors: list[float]
+    min_acceptance_by_depth: list[float]  # as in `DraftRequest`
     saving_ms: float  # for each token that one of those sequences makes
 
 
-class Choice(NamedTuple):
+class VerifyPlan(NamedTuple):
+    """How many of each sequence's guesses a step verifies, and which branches."""
+
     gammas: list[int]
     branches: list[int]
     verify_ms: float
@@ -67,42 +71,44 @@ class Choice(NamedTuple):
 class GammaController:
     def __init__(self, costs: CostCurve) -> None:
         self._costs = costs
-        self._worth_ms = self._spent_ms = 1.0
+        self._plain_ms_average = self._elapsed_ms_average = 1.0
         self._loss_ms = 0.0
         self._run_steps, self._longest_run_steps = 0, _RUN_GROWTH  # with no plain one among them
 
     def observe(self, plain_ms: float, elapsed_ms: float) -> None:
         """What plain steps would take for a step's tokens, and what it took with drafting."""
-        self._worth_ms += _SMOOTHING * (plain_ms - self._worth_ms)
-        self._spent_ms += _SMOOTHING * (elapsed_ms - self._spent_ms)
+        self._plain_ms_average += _SMOOTHING * (plain_ms - self._plain_ms_average)
+        self._elapsed_ms_average += _SMOOTHING * (elapsed_ms - self._elapsed_ms_average)
 
-    def pause_steps(self, choice: Choice, search_ms: float) -> int:
+    def pause_steps(self, plan: VerifyPlan, search_ms: float) -> int:
         """Steps to go without guesses, after the host took `search_ms` to find and weigh these.
 
         Beside a CPU's step that is nothing, but for a large batch on a GPU it is a tenth. And every
-        choice rests on the time of a plain step, which only a plain step can correct.
+        plan rests on the time of a plain step, which only a plain step can correct.
         """
-        loss_ms = search_ms - choice.saving_ms
+        loss_ms = search_ms - plan.saving_ms
         self._loss_ms += _SMOOTHING * (loss_ms - self._loss_ms)
-        steps = min(loss_ms, self._loss_ms) / (_SEARCH_SHARE * choice.plain_ms)
-        self._run_steps = self._run_steps + 1 if choice.branches or any(choice.gammas) else 0
+        steps = min(loss_ms, self._loss_ms) / (_SEARCH_SHARE * plan.plain_ms)
+        self._run_steps = self._run_steps + 1 if plan.branches or any(plan.gammas) else 0
         if self._run_steps >= self._longest_run_steps:
             self._longest_run_steps = min(_RUN_GROWTH * self._run_steps, _LONGEST_RUN_STEPS)
             self._run_steps, steps = 0, max(steps, 1)
         return min(max(int(steps), 0), _LONGEST_PAUSE_STEPS)
 
-    def _tokens_per_ms(self, load: Load, plain_ms: float) -> float:
-        return max(1.0, self._worth_ms / self._spent_ms) * load.sequences / plain_ms
+    def _tokens_per_ms(self, load: StepLoad, plain_ms: float) -> float:
+        return (
+            max(1.0, self._plain_ms_average / self._elapsed_ms_average) * load.sequences / plain_ms
+        )
 
-    def order(
-        self, load: Load, in_hand: Floats, acceptance: Floats, drafter: DraftCosts
-    ) -> Order | None:
+    def plan_draft(
+        self, load: StepLoad, held_chances: Floats, acceptance: Floats, drafter: DraftCosts
+    ) -> DraftPlan | None:
         """Which sequences the draft model should serve, and when it should stop.
 
-        `in_hand` has a row for each sequence, with the chances of the guesses that it already
+        `held_chances` has a row for each sequence, with the chances of the guesses that it already
         has. `acceptance` is what each can expect of a drafted token.
         """
-        depth = min(in_hand.shape[1], load.budget_tokens // load.sequences)
+        depth = min(held_chances.shape[1], load.budget_tokens // load.sequences)
         if depth < 1:
             return None
         gammas = np.arange(depth + 1)
@@ -115,7 +121,7 @@ class GammaController:
         gammas, times = gammas[: depth + 1], times[: depth + 1]
         prices = rate * (times - times[0]) / load.sequences  # of each gamma, for one sequence
 
-        held = (in_hand[:, :depth].cumsum(axis=1) - prices[1:]).max(axis=1, initial=0.0)
+        held = (held_chances[:, :depth].cumsum(axis=1) - prices[1:]).max(axis=1, initial=0.0)
         gains = (acceptance[:, None] ** gammas[1:]).cumsum(axis=1) - prices[1:] - held[:, None]
         asked = np.flatnonzero((gains - rate * drafter.token_ms * gammas[1:]).max(axis=1) > 0)
         if not len(asked):
@@ -131,13 +137,14 @@ class GammaController:
         totals = prices + token_price * gammas
         further = gammas[None, 1:] - gammas[:-1, None]
         needed = (totals[None, 1:] - totals[:-1, None]) / runs[np.maximum(further, 1)]
-        floors = np.where(further > 0, needed, np.inf).min(axis=1)
-        floors[0] = 0.0
-        return Order(
-            asked.tolist(), floors.tolist(), best / rate / (1 + runs[surplus.argmax() + 1])
-        )
+        thresholds = np.where(further > 0, needed, np.inf).min(axis=1)
+        thresholds[0] = 0.0
+        saving_ms = best / rate / (1 + runs[surplus.argmax() + 1])
+        return DraftPlan(asked.tolist(), thresholds.tolist(), saving_ms)
 
-    def choose(self, load: Load, chances: Floats, branch_chances: list[float]) -> Choice:
+    def plan_verify(
+        self, load: StepLoad, chances: Floats, branch_chances: list[float]
+    ) -> VerifyPlan:
         """How many of each row's guesses to verify.
 
         One gamma for all lets llama.cpp's kernels attend sequence by sequence, so that is weighed
@@ -164,8 +171,8 @@ class GammaController:
         expected_ms = times[best], times[0], savings_ms[best]
 
         if best >= len(picks):
-            return Choice([int(gammas[best - len(picks)])] * n, [], *expected_ms)
+            return VerifyPlan([int(gammas[best - len(picks)])] * n, [], *expected_ms)
         taken = likeliest[: picks[best]]
         own = np.bincount(taken[taken < chances.size] % n, minlength=n)
         branches = taken[taken >= chances.size] - chances.size
-        return Choice(own.tolist(), branches.tolist(), *expected_ms)
+        return VerifyPlan(own.tolist(), branches.tolist(), *expected_ms)

@@ -1,4 +1,4 @@
-"""The drafter's side: a llama.cpp draft model. Its state is all soft."""
+"""The drafter's side: a llama.cpp draft model. All its state can be rebuilt from requests."""
 
 from collections.abc import Callable
 
@@ -11,24 +11,23 @@ from caravan.cluster.costs import CostCurve, shape_of
 from caravan.cluster.kv.cache import KvCache, Slot
 from caravan.cluster.kv.prefixes import Prefix, common_length
 from caravan.cluster.sampling.logprobs import confidence
-from caravan.cluster.sampling.penalties import adjust
-from caravan.cluster.sampling.sampler import sample
+from caravan.cluster.sampling.sampler import adjust, sample
 from caravan.cluster.speculation.acceptance import probability_bin
 from caravan.cluster.speculation.messages import (
-    RIDING_TOKENS,
-    Drafted,
+    MAX_INLINE_CATCH_UP_TOKENS,
     DraftItem,
     DraftReply,
     DraftRequest,
-    Opening,
+    SequenceDraft,
+    SequenceStart,
 )
 
-_FORGET_AFTER_MS = 60_000.0  # a dead target says nothing
+_FORGET_AFTER_MS = 60_000.0  # a target that has died never reports its sequences finished
 
 
-class _Followed:
-    def __init__(self, opening: Opening) -> None:
-        self.opening = opening
+class _DraftSequence:
+    def __init__(self, start_info: SequenceStart) -> None:
+        self.start_info = start_info
         self.tokens: list[int] = []
         self.slot: Slot | None = None
         self.used_ms = 0.0
@@ -38,16 +37,16 @@ class _Followed:
         return len(self.tokens) - (len(self.slot.tokens) if self.slot else 0)
 
 
-class _Job:
+class _DraftCall:
     """One request while its tokens are drafted."""
 
     def __init__(self, request: DraftRequest) -> None:
         self.request = request
-        self.drafts: list[Drafted] = []
-        self.active: list[tuple[_Followed, Drafted]] = []
+        self.drafts: list[SequenceDraft] = []
+        self.active: list[tuple[_DraftSequence, SequenceDraft]] = []
 
     def goes_on(self, depth: int) -> bool:
-        if depth >= len(self.request.floors) or not self.active:
+        if depth >= len(self.request.min_acceptance_by_depth) or not self.active:
             return False
         total = 0.0
         for _, drafted in self.active:
@@ -55,7 +54,7 @@ class _Job:
             for _, probability in drafted.guesses:
                 chance *= self.request.chances[probability_bin(probability)]
             total += chance
-        return total >= self.request.floors[depth] * len(self.active)
+        return total >= self.request.min_acceptance_by_depth[depth] * len(self.active)
 
 
 class DraftEngine:
@@ -67,7 +66,7 @@ class DraftEngine:
         self._clock_ms = clock_ms
         self.costs = CostCurve()
         self.cache = KvCache(backend, self.costs, 0, clock_ms)
-        self.followed: dict[tuple[str, str], _Followed] = {}  # least recently used first
+        self.sequences: dict[tuple[str, str], _DraftSequence] = {}  # least recently used first
         self.served = self.drafted_tokens = self.steps = 0
 
     def draft(self, requests: list[DraftRequest]) -> list[DraftReply]:
@@ -76,18 +75,18 @@ class DraftEngine:
         for request in requests:
             for sequence_id in request.finished:
                 self._drop((request.target, sequence_id))
-        jobs = [_Job(request) for request in requests]
-        busy: dict[_Followed, int] = {}  # with the cells that each may still fill
-        for job in jobs:
-            budget = job.request.prefill_tokens
-            for item in job.request.items:
-                budget -= self._prepare(job, item, budget, busy)
+        calls = [_DraftCall(request) for request in requests]
+        busy: dict[_DraftSequence, int] = {}  # with the cells that each may still fill
+        for call in calls:
+            budget = call.request.prefill_tokens
+            for item in call.request.items:
+                budget -= self._prepare(call, item, budget, busy)
 
         depth, planned_ms = 0, self._clock_ms() - started_ms
-        length = sum(len(followed.tokens) for followed in busy) // max(1, len(busy))
+        length = sum(len(sequence.tokens) for sequence in busy) // max(1, len(busy))
         step_ms, token_ms = self.costs.step_ms(length), self.costs.prefill_token_ms(length)
-        while going := [job for job in jobs if job.goes_on(depth)]:
-            pending = [followed.pending for job in going for followed, _ in job.active]
+        while going := [call for call in calls if call.goes_on(depth)]:
+            pending = [sequence.pending for call in going for sequence, _ in call.active]
             before_ms = self._clock_ms()
             self._step(going)
             if max(pending) > 2:  # catching up on steps that it sat out
@@ -99,90 +98,99 @@ class DraftEngine:
         busy_ms = min(planned_ms, self._clock_ms() - started_ms)
         # Asked again, since times from a start on busy cores are wrong until these steps.
         step_ms, token_ms = self.costs.step_ms(length), self.costs.prefill_token_ms(length)
-        return [DraftReply(job.drafts, busy_ms, step_ms, token_ms) for job in jobs]
+        return [DraftReply(call.drafts, busy_ms, step_ms, token_ms) for call in calls]
 
     def expire(self) -> None:
-        for key, followed in list(self.followed.items()):
-            if self._clock_ms() - followed.used_ms < _FORGET_AFTER_MS:
+        for key, sequence in list(self.sequences.items()):
+            if self._clock_ms() - sequence.used_ms < _FORGET_AFTER_MS:
                 break
             self._drop(key)
 
-    def _prepare(self, job: _Job, item: DraftItem, budget: int, busy: dict[_Followed, int]) -> int:
+    def _prepare(
+        self, call: _DraftCall, item: DraftItem, budget: int, busy: dict[_DraftSequence, int]
+    ) -> int:
         """Bring one sequence up to date, and return how many tokens that decoded."""
-        key = job.request.target, item.id
-        if self.followed.get(key) in busy:  # a call that its target gave up on came first
-            job.drafts.append(Drafted(item.id, [], lost=True))
+        key = call.request.target, item.id
+        if self.sequences.get(key) in busy:  # a call that its target gave up on came first
+            call.drafts.append(SequenceDraft(item.id, [], lost=True))
             return 0
-        if item.opening is not None:
+        if item.start_info is not None:
             self._drop(key)
-            self.followed[key] = _Followed(item.opening)
+            self.sequences[key] = _DraftSequence(item.start_info)
             self.served += 1
-        drafted = Drafted(item.id, [], lost=key not in self.followed)
-        job.drafts.append(drafted)
+        drafted = SequenceDraft(item.id, [], lost=key not in self.sequences)
+        call.drafts.append(drafted)
         if drafted.lost:
             return 0
-        followed = self.followed[key] = self.followed.pop(key)
-        followed.used_ms = self._clock_ms()
+        sequence = self.sequences[key] = self.sequences.pop(key)
+        sequence.used_ms = self._clock_ms()
         last = self._limits.vocabulary_size - 1  # the target's may be padded further
-        followed.tokens[item.start :] = [min(token, last) for token in item.tokens]
-        if followed.slot is not None:
-            agreed = min(item.start, len(followed.slot.tokens))
-            agreed = common_length(followed.slot.tokens, followed.tokens, agreed)
-            self.cache.rewind(followed.slot, min(agreed, len(followed.tokens) - 1))
+        sequence.tokens[item.start :] = [min(token, last) for token in item.tokens]
+        if sequence.slot is not None:
+            agreed = min(item.start, len(sequence.slot.tokens))
+            agreed = common_length(sequence.slot.tokens, sequence.tokens, agreed)
+            self.cache.rewind(sequence.slot, min(agreed, len(sequence.tokens) - 1))
 
         decoded = 0
-        if self._seat(followed, len(job.request.floors), busy):
-            riding = max(1, min(RIDING_TOKENS, self._limits.batch_tokens // self._limits.parallel))
-            while followed.pending > riding and decoded < budget:
-                size = min(followed.pending - 1, budget - decoded, self._limits.batch_tokens)
-                self._decode([(followed, size)], BatchKind.PREFILL_CHUNK)
+        if self._reserve(sequence, len(call.request.min_acceptance_by_depth), busy):
+            inline_tokens = max(
+                1,
+                min(MAX_INLINE_CATCH_UP_TOKENS, self._limits.batch_tokens // self._limits.parallel),
+            )
+            while sequence.pending > inline_tokens and decoded < budget:
+                size = min(sequence.pending - 1, budget - decoded, self._limits.batch_tokens)
+                self._decode([(sequence, size)], BatchKind.PREFILL_CHUNK)
                 decoded += size
-                busy[followed] -= size
-            if followed.pending <= riding:
-                job.active.append((followed, drafted))
+                busy[sequence] -= size
+            if sequence.pending <= inline_tokens:
+                call.active.append((sequence, drafted))
                 return decoded
-        drafted.backlog_tokens, drafted.refused = followed.pending, followed not in busy
+        drafted.backlog_tokens, drafted.refused = sequence.pending, sequence not in busy
         return decoded
 
-    def _seat(self, followed: _Followed, depth: int, busy: dict[_Followed, int]) -> bool:
+    def _reserve(
+        self, sequence: _DraftSequence, depth: int, busy: dict[_DraftSequence, int]
+    ) -> bool:
         """Find it an id and cells, at the cost of sequences that are not in this call."""
-        if len(followed.tokens) + depth > self._limits.ctx_size:
+        if len(sequence.tokens) + depth > self._limits.ctx_size:
             return False
         if len(busy) >= self._limits.parallel:
             return False
-        seated = [f for f in self.followed.values() if f.slot and f is not followed]
-        spare = [f for f in reversed(seated) if f not in busy]
-        if followed.slot is None:
-            if len(seated) >= self._limits.sequence_ids:
-                self._unseat(spare.pop())
-            prefix = Prefix(followed.opening.salt, followed.tokens)
-            match = self.cache.match(prefix, len(followed.tokens) - 1)
-            followed.slot = self.cache.acquire(prefix.salt, match)
-        needed = followed.pending + depth
+        holding = [f for f in self.sequences.values() if f.slot and f is not sequence]
+        spare = [f for f in reversed(holding) if f not in busy]
+        if sequence.slot is None:
+            if len(holding) >= self._limits.sequence_ids:
+                self._release(spare.pop())
+            prefix = Prefix(sequence.start_info.salt, sequence.tokens)
+            match = self.cache.match(prefix, len(sequence.tokens) - 1)
+            sequence.slot = self.cache.acquire(prefix.salt, match)
+        needed = sequence.pending + depth
         while needed + sum(busy.values()) > self.cache.available_cells:
             if not spare:
-                self._unseat(followed)  # what it has pinned may be promised to others
+                self._release(sequence)  # what it has pinned may be promised to others
                 return False
-            self._unseat(spare.pop())
-        busy[followed] = needed
+            self._release(spare.pop())
+        busy[sequence] = needed
         return True
 
-    def _step(self, jobs: list[_Job]) -> None:
-        batch = [(followed, followed.pending) for job in jobs for followed, _ in job.active]
+    def _step(self, calls: list[_DraftCall]) -> None:
+        batch = [(sequence, sequence.pending) for call in calls for sequence, _ in call.active]
         rows = iter(self._decode(batch, BatchKind.DECODE_STEP))
-        for job in jobs:
-            job.active = [
-                (followed, drafted)
-                for followed, drafted in job.active
-                if self._guess(followed, drafted, next(rows), job.request.runners_up)
+        for call in calls:
+            call.active = [
+                (sequence, drafted)
+                for sequence, drafted in call.active
+                if self._guess(sequence, drafted, next(rows), call.request.runners_up)
             ]
 
-    def _guess(self, followed: _Followed, drafted: Drafted, row: Logits, runner_up: bool) -> bool:
+    def _guess(
+        self, sequence: _DraftSequence, drafted: SequenceDraft, row: Logits, runner_up: bool
+    ) -> bool:
         """Sample as the target will, noise and all. Returns whether more can follow."""
-        settings, position = followed.opening.sampling, len(followed.tokens)
+        settings, position = sequence.start_info.sampling, len(sequence.tokens)
         if max(settings.logit_bias, default=0) >= len(row):
             return False
-        adjust(row, settings, followed.tokens, followed.opening.prompt_tokens)
+        adjust(row, settings, sequence.tokens, sequence.start_info.prompt_tokens)
         try:
             token = sample(row, settings, position)
             probability = confidence(row, token)
@@ -193,19 +201,19 @@ class DraftEngine:
         except ValueError:
             return False
         drafted.guesses.append((token, probability))
-        followed.tokens.append(token)
+        sequence.tokens.append(token)
         self.drafted_tokens += 1
         return token not in self._limits.end_tokens
 
-    def _decode(self, batch: list[tuple[_Followed, int]], kind: BatchKind) -> Logits:
+    def _decode(self, batch: list[tuple[_DraftSequence, int]], kind: BatchKind) -> Logits:
         slots, entries = [], []
-        for followed, size in batch:
-            assert followed.slot is not None
-            cached = len(followed.slot.tokens)
-            tokens = followed.tokens[cached : cached + size]
+        for sequence, size in batch:
+            assert sequence.slot is not None
+            cached = len(sequence.slot.tokens)
+            tokens = sequence.tokens[cached : cached + size]
             rows = int(kind is BatchKind.DECODE_STEP)
-            slots.append(followed.slot)
-            entries.append(BatchEntry(followed.slot.seq_id, kind, tokens, cached, rows))
+            slots.append(sequence.slot)
+            entries.append(BatchEntry(sequence.slot.seq_id, kind, tokens, cached, rows))
         self.cache.make_room(sum(size for _, size in batch))
         started_ms = self._clock_ms()
         logits = self._backend.decode(entries)
@@ -215,11 +223,11 @@ class DraftEngine:
             self.cache.record(slot, entry, entry.n_tokens)
         return logits
 
-    def _unseat(self, followed: _Followed) -> None:
-        if followed.slot is not None:
-            self.cache.release(followed.slot)
-            followed.slot = None
+    def _release(self, sequence: _DraftSequence) -> None:
+        if sequence.slot is not None:
+            self.cache.release(sequence.slot)
+            sequence.slot = None
 
     def _drop(self, key: tuple[str, str]) -> None:
-        if key in self.followed:
-            self._unseat(self.followed.pop(key))
+        if key in self.sequences:
+            self._release(self.sequences.pop(key))

@@ -15,7 +15,7 @@ def as_text(tokens: list[int]) -> str:
     return "".join(map(chr, tokens))
 
 
-class Found(NamedTuple):
+class LookupMatch(NamedTuple):
     matched_tokens: int
     source: str
     end: int  # of the match, so where the continuation begins
@@ -36,7 +36,7 @@ def _matched(text: str, source: str, end: int, known: int) -> int:
     return known
 
 
-def search(text: str, source: str) -> Found | None:
+def search(text: str, source: str) -> LookupMatch | None:
     """The latest of the longest matches of `text`'s suffix that something follows in `source`."""
     found, length, before = None, 0, len(source) - 1
     while length < min(LONGEST_MATCH_TOKENS, len(text)):
@@ -45,7 +45,7 @@ def search(text: str, source: str) -> Found | None:
             break
         end = start + length + 1
         length, before = _matched(text, source, end, length + 1), end - 1
-        found = Found(length, source, end, own=source is text)
+        found = LookupMatch(length, source, end, own=source is text)
     return found
 
 
@@ -74,10 +74,10 @@ class OutputStore:
                 if key in self._ends and self._ends[key][0] is oldest:
                     del self._ends[key]
 
-    def search(self, salt: str, text: str) -> Found | None:
+    def search(self, salt: str, text: str) -> LookupMatch | None:
         if (place := self._ends.get((salt, text[-_KEY_TOKENS:]))) is None:
             return None
-        return Found(_matched(text, *place, _KEY_TOKENS), *place)
+        return LookupMatch(_matched(text, *place, _KEY_TOKENS), *place)
 
 
 class Lookup:
@@ -88,11 +88,11 @@ class Lookup:
         self._salt = salt
         self._prediction = as_text(prediction)
         self._store = store
-        self._last: Found | None = None
-        self._copy: Found | None = None  # where the last copy stopped
+        self._last: LookupMatch | None = None
+        self._copy: LookupMatch | None = None  # where the last copy stopped
         self._copied_to = 0  # the sequence's length then
 
-    def find(self, tokens: list[int]) -> Found | None:
+    def find(self, tokens: list[int]) -> LookupMatch | None:
         added = as_text(tokens[len(self.text) :])
         self.text += added
         found = self._follow(added) or self._resume()
@@ -103,11 +103,11 @@ class Lookup:
                 search(self.text, self.text),
                 self._store.search(self._salt, self.text),
             ]
-            found = max(filter(None, candidates), key=_merit, default=None)
+            found = max(filter(None, candidates), key=_score, default=None)
         self._last = found
         return found
 
-    def _follow(self, added: str) -> Found | None:
+    def _follow(self, added: str) -> LookupMatch | None:
         """Stay on a match that came true: among equals, it is the one being copied."""
         if self._last is None:
             return None
@@ -116,14 +116,16 @@ class Lookup:
         kept = len(added)
         while not source.startswith(added[:kept], end):
             kept -= 1
-        last = Found(min(matched + kept, LONGEST_MATCH_TOKENS), source, end + kept, own, resumed)
+        last = LookupMatch(
+            min(matched + kept, LONGEST_MATCH_TOKENS), source, end + kept, own, resumed
+        )
         if kept == len(added) and last.end < len(source):
             return last
         if last.matched_tokens >= _COPY_TOKENS or (resumed and last.matched_tokens > 1):
             self._copy, self._copied_to = last, len(self.text) - len(added) + kept
         return None
 
-    def _resume(self) -> Found | None:
+    def _resume(self) -> LookupMatch | None:
         """The last token, where it first comes again in the source of a copy that just broke."""
         if self._copy is None or len(self.text) - self._copied_to > _EDIT_TOKENS:
             return None
@@ -132,8 +134,8 @@ class Lookup:
         if start < 0:
             return None
         matched = _matched(self.text, source, start + 1, 1)
-        return Found(matched, source, start + 1, self._copy.own, resumed=True)
+        return LookupMatch(matched, source, start + 1, self._copy.own, resumed=True)
 
 
-def _merit(found: Found) -> int:
+def _score(found: LookupMatch) -> int:
     return found.matched_tokens + _COPY_TOKENS // 2 * found.resumed

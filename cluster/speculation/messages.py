@@ -2,14 +2,15 @@
 
 from msgspec import Struct
 
-from caravan.cluster.messages import Sampling
+from caravan.cluster.sampling.settings import Sampling
 
-RIDING_TOKENS = 8  # of backlog ride in the first drafting step; more get decodes of their own
+# Up to this many unread tokens join the first draft decode. More get decodes of their own.
+MAX_INLINE_CATCH_UP_TOKENS = 8
 
 Guess = tuple[int, float]  # a token and the drafter's probability for it
 
 
-class Opening(Struct, array_like=True):
+class SequenceStart(Struct, array_like=True):
     """Sent once for a sequence, and again when the drafter has lost it."""
 
     sampling: Sampling
@@ -21,7 +22,7 @@ class DraftItem(Struct, array_like=True):
     id: str
     start: int  # `tokens` replace whatever the drafter has from here on
     tokens: list[int]
-    opening: Opening | None = None
+    start_info: SequenceStart | None = None
 
 
 class DraftRequest(Struct, array_like=True):
@@ -29,13 +30,13 @@ class DraftRequest(Struct, array_like=True):
     items: list[DraftItem]
     finished: list[str]
     # One for each token to draft: go on to it only if the mean chance of all before it is above.
-    floors: list[float]
+    min_acceptance_by_depth: list[float]
     chances: list[float]  # measured acceptance, by equal bins of the drafter's probability
     prefill_tokens: int  # the most that the drafter may catch up on in this call
     runners_up: bool = False
 
 
-class Drafted(Struct, array_like=True):
+class SequenceDraft(Struct, array_like=True):
     id: str
     guesses: list[Guess]
     runners_up: list[Guess] = []  # the second choice at each position, when asked for
@@ -49,7 +50,7 @@ class Drafted(Struct, array_like=True):
 
 
 class DraftReply(Struct, array_like=True):
-    drafts: list[Drafted]
+    drafts: list[SequenceDraft]
     busy_ms: float
     step_ms: float  # to draft one token for one sequence
     token_ms: float  # for each further sequence, or each token of prefill

@@ -1,10 +1,13 @@
 """What speculation keeps for one sequence: each drafter's proposal, and which is the better."""
 
+from typing import NamedTuple
+
+from caravan.cluster.batch import Branch
 from caravan.cluster.messages import Origin
-from caravan.cluster.sequence import Live
+from caravan.cluster.sequence import SequenceState
 from caravan.cluster.speculation.acceptance import Acceptance, Proposal, Rate, probability_bin
 from caravan.cluster.speculation.lookup import Lookup, OutputStore
-from caravan.cluster.speculation.messages import Drafted
+from caravan.cluster.speculation.messages import SequenceDraft
 
 # After a shorter match, the later tokens of a copy are too unlikely to be worth weighing.
 _LONG_MATCH_TOKENS = 3
@@ -12,8 +15,19 @@ _SHORT_COPY_TOKENS = 7
 _OWN_MEMORY_TRIES = 24.0
 
 
-class Guesses:
-    def __init__(self, sequence: Live, acceptance: Acceptance, store: OutputStore) -> None:
+class Draft(NamedTuple):
+    """The guesses that one step verifies for one sequence."""
+
+    tokens: list[int]
+    origin: Origin = Origin.TARGET
+    branches: tuple[Branch, ...] = ()
+
+
+NO_DRAFT = Draft([])
+
+
+class Proposals:
+    def __init__(self, sequence: SequenceState, acceptance: Acceptance, store: OutputStore) -> None:
         self.sequence = sequence
         self.acceptance = acceptance
         self.lookup = Lookup(sequence.salt, sequence.request.prediction, store)
@@ -33,7 +47,7 @@ class Guesses:
         rates = self.acceptance.copied(found, len(copied)) if found else []
         self.copied = Proposal(Origin.LOOKUP, len(tokens), copied, rates)
 
-    def receive(self, drafted: Drafted, vocabulary_size: int) -> None:
+    def receive(self, drafted: SequenceDraft, vocabulary_size: int) -> None:
         tokens, rates = self.sequence.tokens, self.acceptance
         start = self.asked_at + len(self.assumed)
         if len(tokens) < start or tokens[self.asked_at : start] != self.assumed:
@@ -52,11 +66,11 @@ class Guesses:
         self.drafted.catch_up(tokens)
 
     def expectation(self) -> float:
-        """The hopeful chance of a token that is not drafted yet."""
+        """An optimistic estimate of the chance that the next drafted token is accepted."""
         shared = self.acceptance.model
         self.own.prior = shared.chance
         self.own.fade(0.98)
-        return min(0.98, (self.own.chance + shared.chance) / 2 + shared.doubt)
+        return min(0.98, (self.own.chance + shared.chance) / 2 + shared.standard_error)
 
     def best(self, depth: int) -> tuple[Proposal, list[float]]:
         """The better drafter's guesses and their chances, as far as they can be of use."""

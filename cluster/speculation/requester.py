@@ -6,22 +6,21 @@ import numpy as np
 
 from caravan.cluster.arrays import Floats
 from caravan.cluster.costs import CostCurve
-from caravan.cluster.engine.verifier import Draft
 from caravan.cluster.speculation.client import DraftClient
-from caravan.cluster.speculation.controller import DraftCosts, GammaController, Load, Order
-from caravan.cluster.speculation.messages import RIDING_TOKENS
-from caravan.cluster.speculation.proposals import Guesses
+from caravan.cluster.speculation.controller import DraftCosts, DraftPlan, GammaController, StepLoad
+from caravan.cluster.speculation.messages import MAX_INLINE_CATCH_UP_TOKENS
+from caravan.cluster.speculation.proposals import Draft, Proposals
 
-MAX_GAMMA = 31
+MAX_AUTO_GAMMA = 31  # the most that the controller chooses by itself
 _CATCH_UP_TOKENS = 256  # in one call that a step waits for
 _READING_SHARE = 0.7  # of the time that a step has to spare
-_BACKGROUND_TOKENS = 1024  # one on its own device holds up only its other targets
+_BACKGROUND_TOKENS = 1024  # in a call that no step waits for, to a drafter on its own device
 _USUAL_REPLY_TOKENS = 128
-# Reading a prompt may take this part of what drafts should save: lookups will do some of that.
+# Prefilling the drafter may take this part of the time that its drafts are expected to save.
 _READING_ODDS = 0.4
 
 
-class Asker:
+class DraftRequester:
     def __init__(
         self,
         costs: CostCurve,
@@ -34,13 +33,12 @@ class Asker:
         self._gamma = gamma
         self._wants_runners_up = wants_runners_up
 
-    def ask(
+    def request(
         self,
         client: DraftClient,
-        batch: list[Guesses],
-        load: Load,
-        in_hand: Floats,
-        spare_ms: float,
+        batch: list[Proposals],
+        load: StepLoad,
+        held_chances: Floats,
         prompts_wait: bool,
     ) -> float | None:
         """Sends a call for this step to wait for, if that should pay.
@@ -48,37 +46,38 @@ class Asker:
         Returns how many tokens the drafter has yet to read, on average for each sequence.
         """
         costs = self._draft_costs(client)
-        expected = np.array([guesses.expectation() for guesses in batch])
+        expected = np.array([proposals.expectation() for proposals in batch])
         if self._gamma:
-            drafted = (expected[:, None] ** np.arange(1, in_hand.shape[1] + 1)).sum(axis=1)
-            short = np.flatnonzero(in_hand.sum(axis=1) < drafted).tolist()
-            order: Order | None = Order(short, [0.0] * in_hand.shape[1], np.inf)
+            drafted = (expected[:, None] ** np.arange(1, held_chances.shape[1] + 1)).sum(axis=1)
+            short = np.flatnonzero(held_chances.sum(axis=1) < drafted).tolist()
+            plan: DraftPlan | None = DraftPlan(short, [0.0] * held_chances.shape[1], np.inf)
         else:
-            order = self._controller.order(load, in_hand, expected, costs)
-        if order is None:
+            plan = self._controller.plan_draft(load, held_chances, expected, costs)
+        if plan is None:
             client.flush()
             return None
 
         asked, backlog_tokens = [], 0
-        for guesses in (batch[index] for index in order.sequences):
-            sequence = guesses.sequence
+        for proposals in (batch[index] for index in plan.sequences):
+            sequence = proposals.sequence
             if not client.takes(sequence):
                 continue
             backlog = client.backlog_tokens(sequence)
-            if backlog > RIDING_TOKENS and client.link.shares_device:
+            if backlog > MAX_INLINE_CATCH_UP_TOKENS and client.link.shares_device:
                 made = len(sequence.tokens) - sequence.prompt_tokens
                 to_come = min(sequence.room, max(made, _USUAL_REPLY_TOKENS))
-                worth_ms = _READING_ODDS * to_come * order.saving_ms
-                holds_up = prompts_wait and backlog > 2 * MAX_GAMMA
+                worth_ms = _READING_ODDS * to_come * plan.saving_ms
+                holds_up = prompts_wait and backlog > 2 * MAX_AUTO_GAMMA
                 if holds_up or backlog * costs.token_ms > worth_ms:
                     continue
-            asked.append(guesses)
+            asked.append(proposals)
             backlog_tokens += backlog
         if not asked:
             return None
         # A drafter on our device holds up our streams, so it reads a long prompt in slices.
         read_tokens = min(backlog_tokens, _CATCH_UP_TOKENS)
         if client.link.shares_device:
+            spare_ms = load.budget_ms - load.plain_ms
             read_tokens = min(read_tokens, client.tokens_read_in(_READING_SHARE * spare_ms))
         reading_ms = read_tokens * costs.token_ms
         if not client.link.shares_device and backlog_tokens > _CATCH_UP_TOKENS:
@@ -87,25 +86,25 @@ class Asker:
         # However slow it has been, a drafter is late once it is far slower than the target.
         most_ms = 2 * (self._costs.step_ms() + len(asked) * self._costs.prefill_token_ms())
         token_ms = max(costs.each_token_ms(len(asked)), 1e-3)
-        floors = order.floors[: self._gamma or 1 + int(most_ms / token_ms)]
-        expected_ms = reading_ms + min(costs.round_trip_ms + len(floors) * token_ms, most_ms)
-        self._send(client, [(g, []) for g in asked], floors, read_tokens, expected_ms)
+        thresholds = plan.min_acceptance_by_depth[: self._gamma or 1 + int(most_ms / token_ms)]
+        expected_ms = reading_ms + min(costs.round_trip_ms + len(thresholds) * token_ms, most_ms)
+        self._send(client, [(g, []) for g in asked], thresholds, read_tokens, expected_ms)
         return backlog_tokens / len(asked)
 
-    def ask_ahead(
+    def request_ahead(
         self,
         client: DraftClient,
-        batch: list[Guesses],
+        batch: list[Proposals],
         drafts: list[Draft],
         depth: int,
         verify_ms: float,
     ) -> None:
         """On a device of its own, have the drafter go on as if this step's guesses will hold."""
         asked = [
-            (guesses, draft.tokens)
-            for guesses, draft in zip(batch, drafts, strict=True)
-            if client.takes(guesses.sequence)
-            and client.backlog_tokens(guesses.sequence) <= 2 * MAX_GAMMA
+            (proposals, draft.tokens)
+            for proposals, draft in zip(batch, drafts, strict=True)
+            if client.takes(proposals.sequence)
+            and client.backlog_tokens(proposals.sequence) <= 2 * MAX_AUTO_GAMMA
         ]
         if not asked:
             return
@@ -123,14 +122,16 @@ class Asker:
     def _send(
         self,
         client: DraftClient,
-        asked: list[tuple[Guesses, list[int]]],
-        floors: list[float],
+        asked: list[tuple[Proposals, list[int]]],
+        min_acceptance_by_depth: list[float],
         prefill_tokens: int,
         expected_ms: float | None,
     ) -> None:
-        for guesses, assumed in asked:
-            guesses.asked_at, guesses.assumed = len(guesses.sequence.tokens), assumed
-        items = [client.item(guesses.sequence, assumed) for guesses, assumed in asked]
+        for proposals, assumed in asked:
+            proposals.asked_at, proposals.assumed = len(proposals.sequence.tokens), assumed
+        items = [client.item(proposals.sequence, assumed) for proposals, assumed in asked]
         chances = [rate.chance for rate in asked[0][0].acceptance.drafted]
         runners_up = self._wants_runners_up()
-        client.send(items, floors, chances, prefill_tokens, runners_up, expected_ms)
+        client.send(
+            items, min_acceptance_by_depth, chances, prefill_tokens, runners_up, expected_ms
+        )

@@ -1,37 +1,34 @@
 """Runs the application on a Ray cluster that someone else started, from one of its nodes."""
 
 import contextlib
-import logging
 import os
 import socket
 import time
 
+from caravan.cluster.specs import Runtime
 from caravan.config.schema import Config
-from caravan.deploy.launch.serving import Serving
+from caravan.deploy.launch.serving import Serving, log_loading
 from caravan.deploy.launch.settings import DRIVER
-from caravan.deploy.placement.placement import describe, place_on_cluster
-from caravan.deploy.serve.preflight import check_listening, reserve, with_local_files
+from caravan.deploy.placement.placement import place_on_cluster
+from caravan.deploy.serve.preflight import with_local_files
 from caravan.errors import UserError
 
 _CONNECT_TIMEOUT_S = 5
 _CHECK_PERIOD_S = 10
 _DEFAULT_PORT = "6379"
 
-logger = logging.getLogger(__name__)
-
 
 class ExistingCluster(Serving):
     """The API listens on this machine. Ray, and whatever else runs on it, is left as it was."""
 
-    def __init__(self, config: Config, address: str) -> None:
-        super().__init__(config)
+    def __init__(self, config: Config, address: str, runtime: Runtime | None = None) -> None:
+        super().__init__(config, runtime)
         self._address = address.strip()
         self._check_due_s = float("inf")
         self._drained = False
 
     def _start(self) -> None:
-        check_listening(self.config)
-        self._cleanup.enter_context(reserve(self.config.host, self.config.port))
+        self._reserve_port()
         address = _reachable(self._address)
         for name, value in DRIVER.items():
             os.environ.setdefault(name, value)
@@ -56,9 +53,8 @@ class ExistingCluster(Serving):
             cause = "this machine is not one of its nodes" if stranger else cause_of(error)
             raise UserError(f"cannot use Ray at {address}: {cause}") from None
 
-        placements = place_on_cluster(self.config, cluster_machine())
-        for model in placements:
-            logger.info("Loading %s", describe(model))
+        placements = place_on_cluster(self.config, cluster_machine(self._runtime))
+        log_loading(placements)
         # Only one can listen there, so no two share a name.
         host = ray.util.get_node_ip_address()  # type: ignore[no-untyped-call]
         self.application = f"caravan-{host}-{self.config.port}"
@@ -68,15 +64,14 @@ class ExistingCluster(Serving):
         self._check_due_s = time.monotonic() + _CHECK_PERIOD_S
 
     def check(self) -> None:
+        from ray import serve
         from ray.exceptions import RayError
-
-        from caravan.deploy.ray_private.driver import applications
 
         if time.monotonic() < self._check_due_s:
             return
         self._check_due_s = time.monotonic() + _CHECK_PERIOD_S
         with contextlib.suppress(RayError):  # Serve's controller is restarting
-            if self.application not in applications():
+            if self.application not in serve.status().applications:
                 raise UserError(f"{self.application} is no longer deployed on that Ray cluster")
 
     def drain(self) -> None:
@@ -84,17 +79,13 @@ class ExistingCluster(Serving):
         self._drained = True
 
     def _remove(self, *, stop_serve: bool) -> None:
-        import ray
-        from ray import serve
+        from ray.exceptions import RayError
         from ray.serve.exceptions import RayServeException
 
-        from caravan.deploy.ray_private.driver import applications, shut_serve_down
+        from caravan.deploy.ray_private.driver import remove
 
-        with contextlib.suppress(ray.exceptions.RayError, RayServeException, TimeoutError):
-            if stop_serve and applications() <= {self.application}:
-                shut_serve_down(wait=self._drained)
-            else:
-                serve.delete(self.application, _blocking=self._drained)
+        with contextlib.suppress(RayError, RayServeException, TimeoutError):
+            remove(self.application, stop_serve=stop_serve, wait=self._drained)
 
 
 def _reachable(address: str) -> str:

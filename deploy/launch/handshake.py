@@ -16,8 +16,8 @@ import threading
 import time
 from typing import Any
 
-from caravan.deploy.launch.ports import Endpoint
 from caravan.deploy.launch.versions import Versions, check_same
+from caravan.deploy.ports import NodeAddress
 from caravan.deploy.sockets import keep_alive
 from caravan.errors import UserError
 
@@ -62,7 +62,7 @@ class _Line:
 class Reception:
     """The head's side. It answers from its own threads until it is closed."""
 
-    def __init__(self, endpoint: Endpoint, token: str, versions: Versions) -> None:
+    def __init__(self, endpoint: NodeAddress, token: str, versions: Versions) -> None:
         self._token, self._versions = token, versions
         self._listener = endpoint.listen(endpoint.port)
         self._connections: set[socket.socket] = set()
@@ -120,7 +120,7 @@ class Reception:
 class Visit:
     """The side of a machine that joins. `own` has the address that the head sees, unless given."""
 
-    def __init__(self, head: Endpoint, own: Endpoint, token: str, versions: Versions) -> None:
+    def __init__(self, head: NodeAddress, own: NodeAddress, token: str, versions: Versions) -> None:
         self._head = head
         try:
             self._line = _Line(socket.create_connection(head, _TIMEOUT_S))
@@ -198,7 +198,7 @@ def _answers(host: str, port: int) -> bool:
     return False
 
 
-def _firewall_fix(closed: Endpoint, caller: Endpoint) -> str:
+def _firewall_fix(closed: NodeAddress, caller: NodeAddress) -> str:
     ports = closed.block_text.replace("-", ":")
     return f"with ufw, `sudo ufw allow from {caller.host} to any port {ports} proto tcp`"
 

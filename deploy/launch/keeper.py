@@ -7,11 +7,9 @@ import pickle
 import signal
 import socket
 import threading
-import time
 
-from caravan.config.keys import KEYS_VARIABLE
+from caravan.deploy.launch.lifetime import run_until_stopped
 from caravan.deploy.launch.local import LocalCluster
-from caravan.deploy.launch.signals import Interrupts
 from caravan.errors import UserError
 
 
@@ -22,21 +20,26 @@ def _stop_after(owner: socket.socket) -> None:
 
 
 def _keep(owner: socket.socket) -> None:
-    interrupts = Interrupts()
-    with owner.makefile("rb") as request:
-        config = pickle.load(request)
-    os.environ.pop(KEYS_VARIABLE, None)  # or every process of Ray's would inherit it
-    threading.Thread(target=_stop_after, args=[owner], daemon=True).start()
-    with contextlib.ExitStack() as stack, interrupts.allowed():
-        try:
-            cluster = stack.enter_context(LocalCluster(config))
-        except UserError as error:
-            owner.sendall(pickle.dumps((False, str(error))))
-            return
+    """Reads a config from `owner`, and answers with the URL, or with why there is none."""
+    started = False
+
+    def prepare() -> LocalCluster:
+        with owner.makefile("rb") as request:
+            config = pickle.load(request)
+        threading.Thread(target=_stop_after, args=[owner], daemon=True).start()
+        return LocalCluster(config)
+
+    def on_ready(cluster: LocalCluster) -> None:
+        nonlocal started
+        started = True
         owner.sendall(pickle.dumps((True, cluster.url)))
-        while True:
-            time.sleep(5)
-            cluster.check()
+
+    try:
+        run_until_stopped(prepare, on_ready, drain=False)
+    except UserError as error:
+        if started:
+            raise SystemExit(f"caravan: {error}") from None
+        owner.sendall(pickle.dumps((False, str(error))))
 
 
 if __name__ == "__main__":
@@ -45,9 +48,5 @@ if __name__ == "__main__":
     _warnings = logging.StreamHandler()
     _warnings.setLevel(logging.WARNING)  # a library is quiet while all is well
     logging.getLogger("caravan").addHandler(_warnings)
-    try:
+    with contextlib.suppress(KeyboardInterrupt, ConnectionError, EOFError):
         _keep(_owner)
-    except (KeyboardInterrupt, ConnectionError, EOFError):
-        pass
-    except UserError as _error:
-        raise SystemExit(f"caravan: {_error}") from None

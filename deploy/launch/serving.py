@@ -7,13 +7,23 @@ import time
 import urllib.request
 from abc import abstractmethod
 
+from caravan.cluster.specs import Runtime
 from caravan.config.schema import Config
 from caravan.deploy.launch.lifetime import Lifetime
-from caravan.deploy.placement.placement import ModelPlacement
-from caravan.deploy.serve.preflight import claim_files
+from caravan.deploy.placement.placement import ModelPlacement, describe
+from caravan.deploy.serve.preflight import check_listening, claim_files
+from caravan.deploy.sockets import reserve
 from caravan.errors import UserError
 
 _QUICK_POLLS = 600  # a start that takes longer is waiting for a download or a machine
+
+
+logger = logging.getLogger(__name__)
+
+
+def log_loading(placements: list[ModelPlacement]) -> None:
+    for model in placements:
+        logger.info("Loading %s", describe(model))
 
 
 class _StartFailures(logging.Filter):
@@ -29,9 +39,10 @@ class _StartFailures(logging.Filter):
 class Serving(Lifetime):
     application = "caravan"
 
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: Config, runtime: Runtime | None) -> None:
         super().__init__()
         self.config = config
+        self._runtime = runtime or Runtime()
 
     @property
     def url(self) -> str:
@@ -43,8 +54,13 @@ class Serving(Lifetime):
     def check(self) -> None:
         """Raises if something has ended that nothing would restart."""
 
+    def stay(self) -> None:
+        while True:
+            time.sleep(1)
+            self.check()
+
     def drain(self) -> None:
-        """Take no more requests, and return when those under way have been answered."""
+        logger.info("Finishing the requests under way. Ctrl-C again stops at once.")
         from ray.exceptions import RayError
 
         from caravan.deploy.ray_private.driver import drain_ingress
@@ -52,6 +68,10 @@ class Serving(Lifetime):
 
         with contextlib.suppress(RayError, TimeoutError):
             drain_ingress(self.application, DRAIN_TIMEOUT_S + 5)
+
+    def _reserve_port(self) -> None:
+        check_listening(self.config)
+        self._cleanup.enter_context(reserve(self.config.host, self.config.port))
 
     def _deploy(self, placements: list[ModelPlacement], *, alone: bool) -> None:
         """Unless this machine is `alone`, replicas may wait for others that have yet to come."""
@@ -65,7 +85,7 @@ class Serving(Lifetime):
         failures = _StartFailures()
         logging.getLogger("caravan.start").addFilter(failures)
         try:
-            application = assemble(self.config, placements, listen=True)
+            application = assemble(self.config, placements, self._runtime, listen=True)
             serve.run_many(
                 [serve.RunTarget(application, self.application, None)],
                 wait_for_ingress_deployment_creation=False,

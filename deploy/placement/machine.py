@@ -68,8 +68,8 @@ def ask_llama(code: str, timeout_s: float | None = None) -> str:
     return probe.stdout.splitlines()[-1]
 
 
-def find_machine() -> Machine:
-    gpus = int(ask_llama(_COUNT_GPUS))
+def find_machine(gpus: int | None = None) -> Machine:
+    gpus = int(ask_llama(_COUNT_GPUS)) if gpus is None else gpus
     return Machine(physical_cpus(), gpus, gpu_build=bool(gpus) or _has_gpu_backend())
 
 

@@ -13,29 +13,33 @@ class Node(NamedTuple):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Following:
+class PerNodeReplicas:
     labels: dict[str, str] = field(default_factory=dict)
     gpus: int = 0  # for one replica, rounded up; with 0, each machine has one on its CPU
-    either: bool = False  # one of two pools: on the GPUs, and on the machines that have none
-    any_gpu: bool = False  # counts those that Ray found, and not only those that llama.cpp did
-    spared: int = 0  # GPUs that other pools take
+    has_cpu_fallback: bool = False  # one of a pair: on the GPUs, and on machines with none
+    counts_unlabelled_gpus: bool = False  # those that Ray found, and llama.cpp was not asked about
+    reserved_gpus: int = 0  # GPUs that other pools take
     per_gpu: float = 1.0
 
     @property
     def label_selector(self) -> dict[str, str]:
-        return ({DEVICE_LABEL: "!gpu"} if self.either and not self.gpus else {}) | self.labels
+        return (
+            {DEVICE_LABEL: "!gpu"} if self.has_cpu_fallback and not self.gpus else {}
+        ) | self.labels
 
     def replicas(self, cluster: list[Node]) -> int:
         """With nowhere to run, one replica is wanted all the same: Ray's autoscaler sees that."""
         nodes = [node for node in cluster if _selects(self.labels, node.labels)]
-        with_gpu = [n for n in nodes if n.gpus and (self.any_gpu or DEVICE_LABEL in n.labels)]
+        with_gpu = [
+            n for n in nodes if n.gpus and (self.counts_unlabelled_gpus or DEVICE_LABEL in n.labels)
+        ]
         if self.gpus:
             places = sum(node.gpus // self.gpus for node in with_gpu)
-            if self.either and not places:
+            if self.has_cpu_fallback and not places:
                 return 0
-            return max(1, int((places - self.spared / self.gpus) * self.per_gpu + 1e-6))
+            return max(1, int((places - self.reserved_gpus / self.gpus) * self.per_gpu + 1e-6))
         machines = [node for node in nodes if node.cpus]
-        if self.either and with_gpu:
+        if self.has_cpu_fallback and with_gpu:
             # Nothing but the label would keep a replica on the CPU off the machines with GPUs.
             return sum(node.labels.get(DEVICE_LABEL) == "cpu" for node in machines)
         return max(1, len(machines))

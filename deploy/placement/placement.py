@@ -4,11 +4,11 @@ import math
 from dataclasses import dataclass, replace
 from typing import Any, Generic, Self, TypeVar
 
-from caravan.config.pools import ScalingConfig
-from caravan.config.schema import Config, ModelConfig, PoolConfig
+from caravan.config.pools import PoolConfig, ScalingConfig
+from caravan.config.schema import Config, ModelConfig
 from caravan.deploy.placement.gpu_shares import Counted, fit, rounded_down, share_out, spoken_for
 from caravan.deploy.placement.machine import Machine
-from caravan.deploy.placement.per_node import Following
+from caravan.deploy.placement.per_node import PerNodeReplicas
 from caravan.errors import UserError
 
 C = TypeVar("C", bound=PoolConfig, covariant=True)
@@ -35,7 +35,7 @@ class PoolPlacement(Generic[C]):
     gpus: float
     memory_share: float
     scaling: ScalingConfig | None = None
-    following: Following | None = None
+    per_node: PerNodeReplicas | None = None
     # Where nodes differ: its part of a machine's cores, or of those that go with one GPU.
     node_share: float | None = None
 
@@ -45,7 +45,7 @@ class PoolPlacement(Generic[C]):
 
     @property
     def one_per_machine(self) -> bool:
-        return self.following is not None and not self.gpus
+        return self.per_node is not None and not self.gpus
 
     def engine_sizes(self) -> dict[str, Any]:
         """Fields of `EngineSpec`."""
@@ -69,14 +69,17 @@ class PoolPlacement(Generic[C]):
         return replace(self, threads=threads, memory_share=share * weight)
 
 
+TargetPool = PoolPlacement[ModelConfig]
+
+
 @dataclass(frozen=True)
 class ModelPlacement:
     config: ModelConfig
-    targets: list[PoolPlacement[ModelConfig]]
+    targets: list[TargetPool]
     draft: PoolPlacement[PoolConfig] | None
 
     @property
-    def target(self) -> PoolPlacement[ModelConfig]:
+    def target(self) -> TargetPool:
         return self.targets[0]
 
 
@@ -88,7 +91,7 @@ def place(config: Config, machine: Machine) -> list[ModelPlacement]:
     weights = sum(n for _, n in targets) + _DRAFT_MEMORY_WEIGHT * sum(n for _, n in drafts)
     counts = (n for _, n in targets)
 
-    def place_target(pool: ModelConfig) -> PoolPlacement[ModelConfig]:
+    def place_target(pool: ModelConfig) -> TargetPool:
         threads = pool.threads or max(1, int(cpus_each))
         return PoolPlacement(
             config=pool,
@@ -122,57 +125,71 @@ def place(config: Config, machine: Machine) -> list[ModelPlacement]:
 
 def place_on_cluster(config: Config, machine: Machine) -> list[ModelPlacement]:
     """For nodes that differ, and come and go. `machine` has the GPUs that are there so far."""
-    targets, drafts = _count(config, machine.gpus)
-    spared = spoken_for([(pool, n) for pool, n in targets if pool.replicas], drafts)
-    if not machine.gpus:
-        drafts = [(pool, n) for pool, n in drafts if pool.needs_gpu]
-    shares = share_out(machine.gpus or spared + 1, targets, drafts)
-
-    def may_use_gpu(pool: PoolPlacement[ModelConfig]) -> bool:
-        """Not if other pools take all that there are: it would wait, though it asked for none."""
-        undecided = pool.config.gpus is None and not machine.gpus
-        return bool(pool.gpus or pool.config.needs_gpu or undecided)
-
     here = place(config, machine)
-    followers = [pool for model in here for pool in model.targets if not pool.config.replicas]
-    on_gpus = sum(map(may_use_gpu, followers))
-    on_cpus = sum(not pool.config.needs_gpu for pool in followers)
-
-    def on_gpu(pool: PoolPlacement[C], default: float, node_share: float = 0) -> PoolPlacement[C]:
-        gpus = pool.gpus or default or 1.0
-        cpus = pool.cpus if pool.config.threads else 0
-        return replace(pool, gpus=gpus, cpus=cpus, node_share=node_share or gpus)
-
-    def spread(pool: PoolPlacement[ModelConfig]) -> list[PoolPlacement[ModelConfig]]:
-        own = pool.config
-        if own.replicas:
-            return [on_gpu(pool, shares.target) if pool.gpus or own.needs_gpu else pool]
-        rule = Following(
-            labels=own.label_selector,
-            either=may_use_gpu(pool) and not own.needs_gpu,
-            any_gpu=machine.gpu_build or own.needs_gpu,
-        )
-        found = []
-        if may_use_gpu(pool):
-            per_gpu = (1 if own.gpus else shares.targets_per_gpu) / on_gpus
-            by_gpu = replace(rule, gpus=math.ceil(own.gpus or 1), spared=spared, per_gpu=per_gpu)
-            count = pool.replicas if pool.gpus or own.needs_gpu else 0
-            found.append(replace(on_gpu(pool, shares.target), replicas=count, following=by_gpu))
-        if not own.needs_gpu:
-            on_cpu = replace(pool, gpus=0, cpus=0, node_share=1 / on_cpus, following=rule)
-            found.append(replace(on_cpu, replicas=0 if pool.gpus else 1))
-        return sorted(found, key=lambda pool: not pool.replicas)
-
+    cluster = _ClusterShares(config, machine, here)
     placements = []
     for model in here:
-        placed = [found for pool in model.targets for found in spread(pool)]
-        draft, node_share = model.draft, placed[0].node_share
-        if draft and (draft.gpus or draft.config.needs_gpu):
-            draft = on_gpu(draft, shares.draft, node_share or 0)
-        elif draft and node_share:
-            draft = replace(draft, node_share=min(1.0, node_share))
-        placements.append(ModelPlacement(model.config, placed, draft))
+        targets = [found for pool in model.targets for found in cluster.target_pools(pool)]
+        draft = model.draft and cluster.draft_pool(model.draft, targets[0].node_share)
+        placements.append(ModelPlacement(model.config, targets, draft))
     return placements
+
+
+class _ClusterShares:
+    """Turns pools that were placed on one machine into pools that follow a cluster's nodes."""
+
+    def __init__(self, config: Config, machine: Machine, here: list[ModelPlacement]) -> None:
+        self._machine = machine
+        targets, drafts = _count(config, machine.gpus)
+        self._reserved_gpus = spoken_for(
+            [(pool, n) for pool, n in targets if pool.replicas], drafts
+        )
+        if not machine.gpus:
+            drafts = [(pool, n) for pool, n in drafts if pool.needs_gpu]
+        self._shares = share_out(machine.gpus or self._reserved_gpus + 1, targets, drafts)
+        per_node = [pool for model in here for pool in model.targets if not pool.config.replicas]
+        self._pools_on_gpus = sum(map(self._may_use_gpu, per_node))
+        self._pools_on_cpus = sum(not pool.config.needs_gpu for pool in per_node)
+
+    def target_pools(self, pool: TargetPool) -> list[TargetPool]:
+        """Without a number of replicas it may become two: one for GPUs, and one for CPUs."""
+        own = pool.config
+        if own.replicas:
+            return [_on_gpu(pool, self._shares.target) if pool.gpus or own.needs_gpu else pool]
+        rule = PerNodeReplicas(
+            labels=own.label_selector,
+            has_cpu_fallback=self._may_use_gpu(pool) and not own.needs_gpu,
+            counts_unlabelled_gpus=self._machine.gpu_build or own.needs_gpu,
+        )
+        found = [self._one_per_gpu(pool, rule)] if self._may_use_gpu(pool) else []
+        if not own.needs_gpu:
+            on_cpu = replace(pool, gpus=0, cpus=0, node_share=1 / self._pools_on_cpus)
+            found.append(replace(on_cpu, replicas=0 if pool.gpus else 1, per_node=rule))
+        return sorted(found, key=lambda pool: not pool.replicas)
+
+    def draft_pool(self, pool: PoolPlacement[C], targets_share: float | None) -> PoolPlacement[C]:
+        if pool.gpus or pool.config.needs_gpu:
+            return _on_gpu(pool, self._shares.draft, targets_share)
+        return replace(pool, node_share=min(1.0, targets_share)) if targets_share else pool
+
+    def _may_use_gpu(self, pool: TargetPool) -> bool:
+        """Not if other pools take all that there are: it would wait, though it asked for none."""
+        undecided = pool.config.gpus is None and not self._machine.gpus
+        return bool(pool.gpus or pool.config.needs_gpu or undecided)
+
+    def _one_per_gpu(self, pool: TargetPool, rule: PerNodeReplicas) -> TargetPool:
+        own = pool.config
+        per_gpu = (1 if own.gpus else self._shares.targets_per_gpu) / self._pools_on_gpus
+        gpus = math.ceil(own.gpus or 1)
+        rule = replace(rule, gpus=gpus, reserved_gpus=self._reserved_gpus, per_gpu=per_gpu)
+        count = pool.replicas if pool.gpus or own.needs_gpu else 0
+        return replace(_on_gpu(pool, self._shares.target), replicas=count, per_node=rule)
+
+
+def _on_gpu(pool: PoolPlacement[C], default: float, share: float | None = None) -> PoolPlacement[C]:
+    gpus = pool.gpus or default or 1.0
+    cpus = pool.cpus if pool.config.threads else 0
+    return replace(pool, gpus=gpus, cpus=cpus, node_share=share or gpus)
 
 
 def pools(placements: list[ModelPlacement]) -> list[PoolPlacement[PoolConfig]]:
@@ -242,7 +259,7 @@ def _count(config: Config, gpus: int) -> tuple[Counted, Counted]:
     return [(pool, pool.most_replicas or by_machine(pool)) for pool in targets], drafts
 
 
-def _with_targets(targets: list[PoolPlacement[ModelConfig]]) -> ScalingConfig | None:
+def _with_targets(targets: list[TargetPool]) -> ScalingConfig | None:
     """A draft would keep a part of the device that its idle model has freed."""
     scaling = targets[0].scaling
     if scaling is None or any(pool.fewest_replicas for pool in targets):

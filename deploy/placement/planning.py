@@ -6,7 +6,8 @@ from dataclasses import dataclass
 
 from caravan.cluster.specs import EngineSpec, Task
 from caravan.cluster.status import Role
-from caravan.config.schema import Config, ModelConfig, PoolConfig
+from caravan.config.pools import PoolConfig
+from caravan.config.schema import Config, ModelConfig
 from caravan.deploy.placement.machine import Machine
 from caravan.deploy.placement.placement import (
     ModelPlacement,

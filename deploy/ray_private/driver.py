@@ -1,33 +1,58 @@
-"""This process as a driver of Ray and a client of Serve, without their output."""
+"""What a driver of Ray and a client of Serve needs, and their public API does not give."""
 
 import contextlib
+import json
 import logging
+import pkgutil
 import sys
 import time
 from typing import Any
 from unittest.mock import patch
 
 import ray
+import ray._private.state
 from ray import serve
+from ray._common.constants import HEAD_NODE_RESOURCE_NAME
+from ray.experimental import internal_kv
+from ray.serve._private.common import REPLICA_ID_FULL_ID_STR_PREFIX
+from ray.serve._private.constants import SERVE_CONTROLLER_NAME, SERVE_NAMESPACE
 from ray.serve.context import _get_global_client
 
+from caravan.deploy.logs import silence_ray
 from caravan.errors import UserError
+
+HEAD_RESOURCE = HEAD_NODE_RESOURCE_NAME  # only the head offers it
 
 _DRAIN_POLL_S = 0.2
 
 
-def silence_ray() -> None:
-    for name in ("ray", "ray.serve"):
-        logging.getLogger(name).addFilter(lambda _: False)
-    logging.getLogger("ray").setLevel(logging.CRITICAL)
+def require(*names: str) -> None:
+    """Replacing a name that Ray has dropped would do nothing, and nobody would know."""
+    for name in names:
+        try:
+            pkgutil.resolve_name(name)
+        except (ImportError, AttributeError):
+            raise changed(name) from None
+
+
+def changed(what: str) -> UserError:
+    return UserError(
+        f"Ray {ray.__version__} has no {what}: install the version that Caravan pins, "
+        "or set CARAVAN_RAY_PUBLIC_API=1"
+    )
+
+
+def patched(name: str, replacement: object) -> Any:
+    require(name)
+    return patch(name, replacement)
 
 
 def connect(address: str) -> None:
     silence_ray()
     with (
         # That listener prints a paragraph for each dead worker, where a replica logs a line.
-        patch("ray._private.worker.listen_error_messages", lambda *_: None),
-        patch("ray._private.utils.set_sigterm_handler", lambda _: None),
+        patched("ray._private.worker.listen_error_messages", lambda *_: None),
+        patched("ray._private.utils.set_sigterm_handler", lambda _: None),
     ):
         ray.init(address=address, log_to_driver=False, logging_level=logging.CRITICAL)
 
@@ -36,14 +61,13 @@ def serve_is_running() -> bool:
     return _get_global_client(raise_if_no_controller_running=False) is not None
 
 
-def applications() -> set[str]:
-    return set(serve.status().applications)
-
-
-def shut_serve_down(*, wait: bool) -> None:
-    if wait:
+def remove(application: str, *, stop_serve: bool, wait: bool) -> None:
+    """Unless it is waited for, the controller goes on with it after this process has ended."""
+    if not (stop_serve and serve.status().applications.keys() <= {application}):
+        serve.delete(application, _blocking=wait)
+    elif wait:
         serve.shutdown()  # type: ignore[no-untyped-call]
-    else:  # the controller goes on with it after this process has ended
+    else:
         ray.get(_controller().graceful_shutdown.remote(False))
 
 
@@ -66,6 +90,7 @@ def slow_serve_controller() -> None:
     def slow(_: object) -> None:
         vars(sys.modules["ray.serve._private.controller"])["CONTROL_LOOP_INTERVAL_S"] = 0.5
 
+    require("ray.serve._private.controller.CONTROL_LOOP_INTERVAL_S")
     ray.get(_controller().__ray_call__.remote(slow))
 
 
@@ -80,7 +105,7 @@ def drain_ingress(application: str, timeout_s: float) -> None:
     deadline_s = time.monotonic() + timeout_s
     actors: list[Any] = ray.util.list_named_actors(all_namespaces=True)
     for named in actors:
-        if named["name"].startswith(f"SERVE_REPLICA::{application}#ingress#"):
+        if named["name"].startswith(f"{REPLICA_ID_FULL_ID_STR_PREFIX}{application}#ingress#"):
             with contextlib.suppress(ray.exceptions.RayError, ValueError):  # it has gone, or hangs
                 call: Any = ray.get_actor(**named).__ray_call__
                 while (left_s := deadline_s - time.monotonic()) > 0:
@@ -90,4 +115,16 @@ def drain_ingress(application: str, timeout_s: float) -> None:
 
 
 def _controller() -> Any:
-    return ray.get_actor("SERVE_CONTROLLER_ACTOR", "serve")
+    return ray.get_actor(SERVE_CONTROLLER_NAME, SERVE_NAMESPACE)
+
+
+def draining_nodes() -> set[str]:
+    return set(ray._private.state.state.get_draining_nodes())
+
+
+def kv_get(key: list[Any]) -> Any:
+    return json.loads(internal_kv._internal_kv_get(json.dumps(key), namespace="caravan") or "null")
+
+
+def kv_put(key: list[Any], value: object) -> None:
+    internal_kv._internal_kv_put(json.dumps(key), json.dumps(value), namespace="caravan")

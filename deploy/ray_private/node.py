@@ -6,11 +6,9 @@ leave them out. So this uses the private `Node` behind it, which is why Ray's ve
 
 import random
 import subprocess
-import sys
 import time
 from pathlib import Path
 from typing import Any
-from unittest.mock import patch
 
 import ray
 from ray import _raylet
@@ -18,16 +16,16 @@ from ray._private.node import Node
 from ray._private.parameter import RayParams
 from ray.core.generated import autoscaler_pb2
 
-from caravan.deploy.launch.ports import Endpoint
+from caravan.deploy.logs import silence_ray
+from caravan.deploy.ports import NodeAddress
 from caravan.deploy.processes import kill_tree
-from caravan.deploy.ray_private.driver import connect, silence_ray
-from caravan.llama.host import total_memory_bytes
+from caravan.deploy.ray_private.driver import changed, connect, patched, require
+from caravan.deploy.ray_private.nursery import Nursery
 
-# It carries cached prefixes from one target to another, and takes memory only as it is used.
-_MAX_OBJECT_STORE_BYTES = 2 << 30
 _DRAIN_NOTICE_S = 60
 _GCS_TIMEOUT_S = 5
 _AGENT_FLAGS = ("--dashboard_agent_command=", "--runtime_env_agent_command=")
+_WORKER_FLAG = "--python_worker_command="
 
 
 class _BareNode(Node):
@@ -45,45 +43,67 @@ class _BareNode(Node):
         ):
             native.persist_port(self._session_dir, self.node_id, port, -1)
         # That check imports a web framework, to choose a flag for an agent that is not started.
-        with patch("ray._private.utils.get_dashboard_dependency_error", lambda: None):
+        with patched("ray._private.utils.get_dashboard_dependency_error", lambda: None):
             super().start_raylet(*args, **kwargs)
 
 
-def _addresses(endpoint: Endpoint) -> dict[str, Any]:
+def _addresses(address: NodeAddress) -> dict[str, Any]:
     # Not the same ports each time: after a cut, the others keep their dead connections to the old
     # ones for a while, and would give up a node that has just come back.
-    ports = endpoint.spare_ports()
+    ports = address.spare_ports()
     random.shuffle(ports)
     return {
-        "node_ip_address": endpoint.host,
+        "node_ip_address": address.host,
         "node_manager_port": ports.pop(),
         "object_manager_port": ports.pop(),
         "worker_port_list": ",".join(map(str, ports)),
     }
 
 
-class PrivateRay:
-    """On loopback, or at `endpoint` if other machines are to reach it.
+def _raylet_command(command: list[str], worker_command: list[str]) -> list[str]:
+    def rewrite(argument: str) -> str:
+        if argument.startswith(_AGENT_FLAGS):
+            # The raylet insists on a live process for each. This one waits on the raylet's pipe.
+            return argument.partition("=")[0] + '=sh -c "read line"'
+        if argument.startswith(_WORKER_FLAG):
+            arguments = argument[argument.index(" --node-ip-address=") :]
+            return _WORKER_FLAG + subprocess.list2cmdline(worker_command) + arguments
+        return argument
 
-    Start it on the main thread: on Linux its processes end with the calling thread.
-    """
+    for flag in (*_AGENT_FLAGS, _WORKER_FLAG):
+        if not any(argument.startswith(flag) for argument in command):
+            raise changed(f"raylet flag {flag}")
+    return list(map(rewrite, command))
+
+
+class BareRay:
+    """Start it on the main thread: its processes end with the calling thread."""
 
     def __init__(
-        self, folder: Path, worker_command: list[str], endpoint: Endpoint | None = None
+        self, folder: Path, nursery: Nursery, address: NodeAddress | None, head: NodeAddress | None
     ) -> None:
-        self._folder = folder
-        self._endpoint = endpoint
-        self._worker_command = worker_command
+        self._folder, self._nursery, self._address, self._head = folder, nursery, address, head
         self._processes: list[subprocess.Popen[bytes]] = []
 
-    def start(self, cpus: int, gpus: int, labels: dict[str, str] | None = None) -> None:
-        """As the head, with this process as its driver."""
-        port = {"gcs_server_port": self._endpoint.gcs_port} if self._endpoint else {}
-        self._start_node(cpus, gpus, labels, head=True, **port)
-        connect(self._node.address)
-
-    def join(self, head: Endpoint, cpus: int, gpus: int, labels: dict[str, str]) -> None:
-        self._start_node(cpus, gpus, labels, head=False, gcs_address=f"{head.host}:{head.gcs_port}")
+    def start(self, offer: dict[str, Any]) -> None:
+        require("ray._private.node.Node.start_api_server", "ray._private.node.Node.start_raylet")
+        options = offer | (_addresses(self._address) if self._address else {})
+        if self._head:
+            options["gcs_address"] = f"{self._head.host}:{self._head.gcs_port}"
+        elif self._address:
+            options["gcs_server_port"] = self._address.gcs_port
+        parameters = RayParams(
+            temp_dir=str(self._folder),
+            no_monitor=True,
+            include_log_monitor=False,  # type: ignore[arg-type]
+            include_dashboard=False,
+            **options,
+        )
+        silence_ray()
+        with patched("ray._private.services.ConsolePopen", self._launch):
+            self._node = _BareNode(parameters, head=not self._head, shutdown_at_exit=False)
+        if not self._head:
+            connect(self._node.address)
 
     def drain(self) -> None:
         """Has Serve stop the replicas here, each gracefully. The raylet then exits."""
@@ -93,51 +113,16 @@ class PrivateRay:
         gcs = self._node.get_gcs_client()  # type: ignore[no-untyped-call]
         gcs.drain_node(self._node.node_id, reason, "leaving", deadline_ms, timeout=_GCS_TIMEOUT_S)
 
-    def _start_node(
-        self, cpus: int, gpus: int, labels: dict[str, str] | None, *, head: bool, **options: Any
-    ) -> None:
-        if self._endpoint:
-            options |= _addresses(self._endpoint)
-        parameters = RayParams(
-            labels=labels,
-            num_cpus=cpus,
-            num_gpus=gpus,
-            resources={"TPU": 0},  # on finding one, Ray would ask the cloud about it
-            object_store_memory=min(_MAX_OBJECT_STORE_BYTES, total_memory_bytes() // 8),
-            temp_dir=str(self._folder),
-            no_monitor=True,
-            include_log_monitor=False,  # type: ignore[arg-type]
-            include_dashboard=False,
-            **options,
-        )
-        silence_ray()
-        with patch("ray._private.services.ConsolePopen", self._launch):
-            self._node = _BareNode(parameters, head=head, shutdown_at_exit=False)
-
     def _launch(self, command: list[str], **options: Any) -> subprocess.Popen[bytes]:
-        # On Linux, keep signals sent to our process group from stopping Ray in mid-drain.
-        # Elsewhere Ray's reaper needs that group to clean up after a kill.
-        process = subprocess.Popen(
-            [self._rewrite(argument) for argument in command],
-            start_new_session=sys.platform == "linux",
-            **options,
-        )
-        self._processes.append(process)
-        return process
-
-    def _rewrite(self, argument: str) -> str:
-        flag, _, value = argument.partition("=")
-        if argument.startswith(_AGENT_FLAGS):
-            # The raylet insists on a live process for each. This one waits on the raylet's pipe.
-            return f'{flag}=sh -c "read line"'
-        if flag == "--python_worker_command":
-            arguments = value[value.index(" --node-ip-address=") :]
-            return f"{flag}={subprocess.list2cmdline(self._worker_command)}{arguments}"
-        return argument
+        if Path(command[0]).name == "raylet":
+            command = _raylet_command(command, self._nursery.worker_command)
+        # A session of its own keeps signals to our process group from stopping Ray in mid-drain.
+        self._processes.append(subprocess.Popen(command, start_new_session=True, **options))
+        return self._processes[-1]
 
     @property
     def alive(self) -> bool:
-        return all(process.poll() is None for process in self._processes)
+        return all(process.poll() is None for process in (*self._processes, self._nursery.process))
 
     def stop(self) -> None:
         """End every process at once. Whatever needs draining has been drained."""

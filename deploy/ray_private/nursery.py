@@ -2,8 +2,7 @@
 
 A cluster has two workers for every engine and four more, and each would spend over a second on the
 same imports. Forked, they start at once and share that memory. The nursery starts no thread and
-touches no device, which is what makes forking safe. That holds only on Linux; elsewhere it starts
-a new Python for each worker.
+touches no device, which is what makes forking safe, on Linux alone.
 """
 
 import contextlib
@@ -22,7 +21,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NoReturn
 
-from caravan.deploy import logs as relay
+from caravan.deploy.logs import send_logs
 from caravan.deploy.processes import kill_tree
 
 _PRELOADED = (
@@ -41,7 +40,7 @@ _PR_SET_PDEATHSIG = 1
 class Nursery:
     """Starts importing at once, so make it early. It ends when this process does."""
 
-    def __init__(self, folder: Path, *, fork: bool = sys.platform == "linux") -> None:
+    def __init__(self, folder: Path) -> None:
         address = str(folder / "nursery")
         launcher = str(Path(__file__).with_name("launcher.py"))
         self.worker_command = [sys.executable, "-I", "-S", launcher, address]
@@ -49,7 +48,8 @@ class Nursery:
             listener.bind(address)
             listener.listen(socket.SOMAXCONN)
             self.process = subprocess.Popen(
-                _command("fork" if fork else "spawn", folder, str(listener.fileno())),
+                # -P: a module in the user's folder must not stand in for one of ours.
+                [sys.executable, "-P", "-m", __name__, str(folder), str(listener.fileno())],
                 stdin=subprocess.PIPE,
                 stdout=log,
                 stderr=log,
@@ -73,25 +73,11 @@ def importing() -> Iterator[None]:
         gc.enable()
 
 
-def _command(mode: str, folder: Path, *arguments: str) -> list[str]:
-    # -P: a module in the user's folder must not stand in for one of ours.
-    return [
-        sys.executable,
-        "-P",
-        "-m",
-        "caravan.deploy.ray_private.nursery",
-        mode,
-        str(folder),
-        *arguments,
-    ]
-
-
-def _serve(folder: Path, listener: socket.socket, fork: bool) -> None:
-    if fork:
-        _die_with_parent()
-        with importing():
-            for module in _PRELOADED:
-                importlib.import_module(module)
+def _serve(folder: Path, listener: socket.socket) -> None:
+    _die_with_parent()
+    with importing():
+        for module in _PRELOADED:
+            importlib.import_module(module)
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # leaves no zombies
     # Standard input becomes readable only by closing, when our parent has gone.
     while sys.stdin not in select.select([listener, sys.stdin], [], [])[0]:
@@ -100,15 +86,7 @@ def _serve(folder: Path, listener: socket.socket, fork: bool) -> None:
                 arguments, environment = marshal.loads(request.read())
             except EOFError:  # the launcher was killed
                 continue
-        if not fork:
-            os.posix_spawn(
-                sys.executable,
-                _command("worker", folder, *arguments),
-                environment,
-                setpgroup=0,
-                setsigdef=[signal.SIGCHLD],
-            )
-        elif os.fork() == 0:
+        if os.fork() == 0:
             listener.close()
             signal.signal(signal.SIGCHLD, signal.SIG_DFL)
             _die_with_parent()
@@ -126,7 +104,7 @@ def _work(folder: Path, arguments: list[str]) -> NoReturn:
         from ray._private.workers.default_worker import initialize_default_worker
 
         os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-        relay.send_logs(folder)
+        send_logs(folder)
         _, worker = initialize_default_worker(  # type: ignore[no-untyped-call]
             [argument for argument in arguments if not argument.startswith("--language")]
         )
@@ -140,7 +118,4 @@ def _work(folder: Path, arguments: list[str]) -> NoReturn:
 
 
 if __name__ == "__main__":
-    _mode, _folder, *_rest = sys.argv[1:]
-    if _mode == "worker":
-        _work(Path(_folder), _rest)
-    _serve(Path(_folder), socket.socket(fileno=int(_rest[0])), fork=_mode == "fork")
+    _serve(Path(sys.argv[1]), socket.socket(fileno=int(sys.argv[2])))

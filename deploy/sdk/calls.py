@@ -3,20 +3,12 @@
 import json
 from typing import Any
 
-from caravan.errors import UserError
+from caravan.errors import ClusterError
 
 Json = dict[str, Any]
 Prompt = str | list[Json]  # text to continue, or the messages of a chat
 
 _MAX_QUOTED_CHARS = 300
-
-
-class ClusterError(UserError):
-    """A cluster did not start, or refused or failed a request. `status` is its HTTP status."""
-
-    def __init__(self, message: str, status: int | None = None) -> None:
-        super().__init__(message)
-        self.status = status
 
 
 def text_request(prompt: Prompt, fields: Json, *, stream: bool) -> tuple[str, Json]:

@@ -9,17 +9,15 @@ import subprocess
 import sys
 import weakref
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any, Self
 
-from caravan.config.errors import validate
-from caravan.config.file import load_config
+from caravan.config.entry import read_settings
 from caravan.config.keys import digest
 from caravan.config.schema import Config
 from caravan.deploy.sdk import calls
-from caravan.deploy.sdk.calls import ClusterError, Json, Prompt
+from caravan.deploy.sdk.calls import Json, Prompt
 from caravan.deploy.sdk.connection import Connection
-from caravan.errors import UserError
+from caravan.errors import ClusterError, UserError
 
 _STOP_TIMEOUT_S = 30
 
@@ -42,7 +40,11 @@ class Cluster:
         **settings: Any,
     ) -> None:
         try:
-            whole = _read_config(model, config, settings)
+            if (model is None) == (config is None):
+                raise UserError("give either a model or config=")
+            whole = read_settings(
+                settings | ({"config": config} if model is None else {"model": model})
+            )
         except UserError as error:
             raise ClusterError(str(error)) from None
         if "port" not in whole.model_fields_set:
@@ -96,29 +98,6 @@ class Cluster:
         if not self._stop.alive:
             raise ClusterError("this cluster is closed")
         return self._connection
-
-
-def _read_config(model: object, config: object, settings: Json) -> Config:
-    if (model is None) == (config is None):
-        raise UserError("give either a model or config=")
-    if model is not None:
-        settings = _with_text_paths({"model": model, **settings})
-        if isinstance(settings.get("draft"), str):
-            settings["draft"] = {"model": settings["draft"]}
-        return validate({"models": [settings]})
-    if settings:
-        raise UserError(f"config is given, so {next(iter(settings))} belongs in it")
-    if isinstance(config, str | os.PathLike):
-        return load_config(Path(config))
-    return validate(_with_text_paths(config))
-
-
-def _with_text_paths(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: _with_text_paths(item) for key, item in value.items()}
-    if isinstance(value, list):
-        return [_with_text_paths(item) for item in value]
-    return os.fspath(value) if isinstance(value, os.PathLike) else value
 
 
 def _start(keeper: socket.socket, config: Config) -> str:

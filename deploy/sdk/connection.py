@@ -12,8 +12,9 @@ from urllib.parse import urlsplit
 
 from caravan.config.keys import KEYS_VARIABLE
 from caravan.deploy.sdk import calls
-from caravan.deploy.sdk.calls import ClusterError, Json
+from caravan.deploy.sdk.calls import Json
 from caravan.deploy.sockets import keep_alive
+from caravan.errors import ClusterError
 
 _CONNECT_TIMEOUT_S = 10.0
 _GET_TIMEOUT_S = 15.0  # a POST has none: it may queue and generate for as long as it needs

@@ -2,7 +2,6 @@
 
 import dataclasses
 import re
-from pathlib import Path
 from typing import Any
 
 import ray
@@ -10,14 +9,16 @@ from ray import serve
 from ray.serve import Application
 
 from caravan.cluster.routing.scaling import ScaledPool
+from caravan.cluster.specs import Runtime
 from caravan.cluster.status import Role
-from caravan.config.errors import validate
-from caravan.config.file import load_config
-from caravan.config.schema import Config, ModelConfig, PoolConfig
+from caravan.config.entry import read_settings
+from caravan.config.pools import PoolConfig
+from caravan.config.schema import Config, ModelConfig
 from caravan.deploy.autoscaling import autoscaling_config, live_nodes
 from caravan.deploy.placement.machine import Machine, find_machine
 from caravan.deploy.placement.per_node import DEVICE_LABEL
 from caravan.deploy.placement.placement import ModelPlacement, PoolPlacement, place_on_cluster
+from caravan.deploy.ray_private.driver import HEAD_RESOURCE
 from caravan.deploy.serve.engine_replicas import DraftReplica, TargetReplica
 from caravan.deploy.serve.ingress import ListeningIngress, ProxiedIngress
 from caravan.deploy.serve.preflight import check_listening
@@ -35,7 +36,7 @@ _EVERY_DEPLOYMENT: dict[str, Any] = {
 _UNLIMITED_REQUESTS = 100_000  # the router's queue is the limit
 _TOKEN_BYTES = 1 << 20
 _TOKEN_AMOUNT = 0.001
-_ON_HEAD = {"num_cpus": 0, "resources": {"node:__internal_head__": _TOKEN_AMOUNT}}
+_ON_HEAD = {"num_cpus": 0, "resources": {HEAD_RESOURCE: _TOKEN_AMOUNT}}
 
 
 def build_app(args: dict[str, Any]) -> Application:
@@ -43,13 +44,17 @@ def build_app(args: dict[str, Any]) -> Application:
 
     `args` is a whole config, or `config=FILE`, or one model's settings such as `model=SOURCE`.
     """
-    config = read_arguments(args)
-    return assemble(config, place_on_cluster(config, cluster_machine()), listen=False)
+    return behind_proxy(read_arguments(args), Runtime())
 
 
-def cluster_machine() -> Machine:
+def behind_proxy(config: Config, runtime: Runtime) -> Application:
+    placements = place_on_cluster(config, cluster_machine(runtime))
+    return assemble(config, placements, runtime, listen=False)
+
+
+def cluster_machine(runtime: Runtime) -> Machine:
     """This machine's cores, with the GPUs of the whole cluster once Ray is connected."""
-    machine = find_machine()
+    machine = find_machine(runtime.gpus)
     if not ray.is_initialized():
         return machine
     usable = [node for node in live_nodes() if machine.gpu_build or DEVICE_LABEL in node.labels]
@@ -57,21 +62,15 @@ def cluster_machine() -> Machine:
 
 
 def read_arguments(args: dict[str, Any]) -> Config:
-    if "config" in args:
-        if others := sorted(args.keys() - {"config"}):
-            raise UserError(f"config names a file, so {others[0]} belongs in that file")
-        config = load_config(Path(args["config"]))
-    elif "model" in args:
-        draft = {"draft": {"model": args["draft"]}} if isinstance(args.get("draft"), str) else {}
-        config = validate({"models": [args | draft]})
-    else:
-        config = validate(args)
+    config = read_settings(args)
     if address := sorted(config.model_fields_set & {"host", "port"}):
         raise UserError(f"{address[0]} is Serve's to set here: give it in Serve's http_options")
     return config
 
 
-def assemble(config: Config, placements: list[ModelPlacement], *, listen: bool) -> Application:
+def assemble(
+    config: Config, placements: list[ModelPlacement], runtime: Runtime, *, listen: bool
+) -> Application:
     """With `listen`, the ingress takes the config's host and port itself, on the caller's node."""
     parts, scaled = [], []
     names: set[str] = set()
@@ -88,9 +87,11 @@ def assemble(config: Config, placements: list[ModelPlacement], *, listen: bool) 
     for model in placements:
         name = model.config.name
         for pool in model.targets:
-            parts.append(deployment_of("target", name, pool).bind(pool, config.offline))
+            parts.append(deployment_of("target", name, pool).bind(pool, config.offline, runtime))
         if draft := model.draft:
-            parts.append(deployment_of("draft", name, draft).bind(name, draft, config.offline))
+            parts.append(
+                deployment_of("draft", name, draft).bind(name, draft, config.offline, runtime)
+            )
 
     ingress: Any
     if listen:
@@ -109,7 +110,7 @@ def assemble(config: Config, placements: list[ModelPlacement], *, listen: bool) 
     deployment = _deployment(
         ingress, "ingress", max_ongoing_requests=_UNLIMITED_REQUESTS, **options
     )
-    application: Application = deployment.bind(config, parts)
+    application: Application = deployment.bind(config, runtime, parts)
     return application
 
 
@@ -120,7 +121,7 @@ def _deployment(replica: Any, name: str, **options: Any) -> Any:
 def _pool_options(pool: PoolPlacement[PoolConfig]) -> dict[str, Any]:
     scaling = autoscaling_config(pool)
     count = {"autoscaling_config": scaling} if scaling else {"num_replicas": pool.replicas}
-    labels = (pool.following or pool.config).label_selector
+    labels = (pool.per_node or pool.config).label_selector
     if pool.one_per_machine:  # which Serve cannot promise of placement groups
         # The token amount keeps it off a head that offers no CPU.
         actor = {"num_cpus": _TOKEN_AMOUNT, "label_selector": labels}

@@ -10,9 +10,10 @@ from ray import serve
 
 from caravan.actors.draft.actor import DraftActor
 from caravan.actors.target.actor import TargetActor
-from caravan.cluster.specs import EngineSpec, TargetSpec
+from caravan.cluster.specs import EngineSpec, Runtime, TargetSpec
 from caravan.cluster.status import Role
-from caravan.config.schema import ModelConfig, PoolConfig
+from caravan.config.pools import PoolConfig
+from caravan.config.schema import ModelConfig
 from caravan.deploy.placement.machine import Machine, find_machine
 from caravan.deploy.placement.placement import ENGINE_ENVIRONMENT, PoolPlacement
 from caravan.deploy.serve.preflight import fetch, on_this_node
@@ -22,12 +23,15 @@ from caravan.llama.host import physical_cpus
 
 
 class TargetReplica(ActorOwner):
-    async def __init__(self, pool: PoolPlacement[ModelConfig], offline: bool) -> None:  # type: ignore[misc]
+    async def __init__(  # type: ignore[misc]
+        self, pool: PoolPlacement[ModelConfig], offline: bool, runtime: Runtime
+    ) -> None:
         async def start() -> None:
             config = await asyncio.to_thread(on_this_node, pool.config, offline)
             assert config.task != "auto"
             spec = TargetSpec(
                 **_engine_fields("target", config.name, pool),
+                runtime=runtime,
                 path=config.model,
                 ctx_size=config.ctx_size,
                 task=config.task,
@@ -37,17 +41,21 @@ class TargetReplica(ActorOwner):
                 inter_token_ms=config.inter_token_ms,
                 ram_cache_mb=config.ram_cache_mb,
             )
-            await self.own(TargetActor, spec, spec.id, **await _engine_options(pool))
+            await self.own(TargetActor, spec, spec.id, **await _engine_options(pool, runtime))
 
         await _attempt(start, "target", pool.config.name, pool)
 
 
 class DraftReplica(ActorOwner):
-    async def __init__(self, model: str, pool: PoolPlacement[PoolConfig], offline: bool) -> None:  # type: ignore[misc]
+    async def __init__(  # type: ignore[misc]
+        self, model: str, pool: PoolPlacement[PoolConfig], offline: bool, runtime: Runtime
+    ) -> None:
         async def start() -> None:
             path = await asyncio.to_thread(fetch, pool.config, offline)
-            spec = EngineSpec(**_engine_fields("draft", model, pool), path=str(path))
-            await self.own(DraftActor, spec, spec.id, **await _engine_options(pool))
+            spec = EngineSpec(
+                **_engine_fields("draft", model, pool), path=str(path), runtime=runtime
+            )
+            await self.own(DraftActor, spec, spec.id, **await _engine_options(pool, runtime))
 
         await _attempt(start, "draft", model, pool)
 
@@ -89,9 +97,9 @@ def _this_machine() -> Machine:
     return Machine(min(cores, int(offered.get("CPU", 0)) or cores), int(offered.get("GPU", 0)))
 
 
-async def _engine_options(pool: PoolPlacement[PoolConfig]) -> dict[str, Any]:
+async def _engine_options(pool: PoolPlacement[PoolConfig], runtime: Runtime) -> dict[str, Any]:
     if pool.gpus:
-        (await asyncio.to_thread(find_machine)).require_gpu()
+        (await asyncio.to_thread(find_machine, runtime.gpus)).require_gpu()
     options: dict[str, Any] = {"num_cpus": pool.cpus, "num_gpus": pool.gpus}
     if pool.one_per_machine:  # it has no placement group to keep its actor beside it
         options["scheduling_strategy"] = this_node()

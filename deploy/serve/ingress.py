@@ -11,18 +11,20 @@ import uvicorn
 from fastapi import FastAPI
 from ray.serve.handle import DeploymentHandle
 
+from caravan.cluster.specs import Runtime
 from caravan.config.keys import keys_in_environment
 from caravan.config.schema import Config
 from caravan.deploy.sdk.handle import HandleMethods
-from caravan.deploy.serve.preflight import fetch, listen, with_templates
+from caravan.deploy.serve.preflight import fetch, with_templates
 from caravan.deploy.serve.replicas import DRAIN_TIMEOUT_S, reporting_failure, router_name
+from caravan.deploy.sockets import listen
 
-_KEEP_ALIVE_S = 90  # longer than clients keep an idle connection, so that they close it first
+_IDLE_CONNECTION_S = 90  # longer than clients keep an idle connection, so that they close it first
 
 logger = logging.getLogger(__name__)
 
 
-async def _create_api(config: Config, *, behind_serve: bool = False) -> FastAPI:
+async def _create_api(config: Config, runtime: Runtime, *, behind_serve: bool = False) -> FastAPI:
     # Not at the top: whoever only builds the application has no use for these.
     from caravan.actors.gateway import RayGateway
     from caravan.server.app import create_app
@@ -34,15 +36,24 @@ async def _create_api(config: Config, *, behind_serve: bool = False) -> FastAPI:
 
     models = await asyncio.to_thread(load)
     gateway = RayGateway(router_name())
-    app = create_app(models, gateway, config.access, config, behind_serve=behind_serve)
+    app = create_app(
+        models,
+        gateway,
+        config.access,
+        config,
+        behind_serve=behind_serve,
+        keep_alive_s=runtime.keep_alive_s,
+    )
     gc.freeze()  # a full collection stops every stream while it walks all that has been loaded
     return app
 
 
 class ProxiedIngress(HandleMethods):
-    def __init__(self, config: Config, parts: list["DeploymentHandle[Any]"]) -> None:
+    def __init__(
+        self, config: Config, runtime: Runtime, parts: list["DeploymentHandle[Any]"]
+    ) -> None:
         """`parts` is never called: an application consists of what its ingress is bound to."""
-        self._config = config
+        self._config, self._runtime = config, runtime
 
     async def __serve_build_asgi_app__(self) -> FastAPI:
         with reporting_failure("the API"):
@@ -50,7 +61,8 @@ class ProxiedIngress(HandleMethods):
             self._config.access.add_keys(keys_in_environment())
             if not self._config.access.key_digests:
                 logger.warning("There is no API key: whoever can reach Serve's port can use it.")
-            self._api = app = await _create_api(self._config, behind_serve=True)
+            app = await _create_api(self._config, self._runtime, behind_serve=True)
+            self._service = app.state.service
             return app
 
 
@@ -70,17 +82,17 @@ class ListeningIngress:
     _server: _Server | None = None
 
     async def __init__(  # type: ignore[misc]
-        self, config: Config, parts: list["DeploymentHandle[Any]"]
+        self, config: Config, runtime: Runtime, parts: list["DeploymentHandle[Any]"]
     ) -> None:
         with reporting_failure("the API"):
             settings = uvicorn.Config(
-                await _create_api(config),
+                await _create_api(config, runtime),
                 access_log=False,
                 log_config=None,
                 proxy_headers=False,
                 server_header=False,
                 ws="none",
-                timeout_keep_alive=_KEEP_ALIVE_S,
+                timeout_keep_alive=_IDLE_CONNECTION_S,
                 timeout_graceful_shutdown=DRAIN_TIMEOUT_S,
             )
             listener = listen(config.host, config.port)

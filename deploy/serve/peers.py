@@ -5,7 +5,6 @@ them. Ray's key-value store lists who has what.
 """
 
 import contextlib
-import json
 import logging
 import random
 from collections import deque
@@ -16,9 +15,9 @@ from typing import Any
 
 import ray
 from ray.exceptions import RayError, RayTaskError
-from ray.experimental import internal_kv
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
+from caravan.deploy.ray_private.driver import HEAD_RESOURCE, kv_get, kv_put
 from caravan.errors import UserError
 from caravan.store.copies import Contents, Copy, File, sha256_of
 
@@ -26,7 +25,6 @@ _CHUNK_BYTES = 16 << 20
 _CHUNKS_IN_FLIGHT = 3
 _START_TIMEOUT_S = 60
 _CHUNK_TIMEOUT_S = 120
-_HEAD = "node:__internal_head__"
 
 # Finds a file on the node that calls it, downloading nothing. Raises UserError if it is not there.
 Locate = Callable[[], Path]
@@ -55,7 +53,7 @@ class _Holder:
 
 def claim(source: str) -> None:
     """From now on `source` means this node's file, whatever another node has at that path."""
-    _put(["origin", source, None], _this_node())
+    kv_put(["origin", source, None], _this_node())
 
 
 class Peers:
@@ -69,7 +67,7 @@ class Peers:
 
     def find(self) -> Path | None:
         """The file on this node, copied here if need be."""
-        origin = _get(["origin", *self._key])
+        origin = kv_get(["origin", *self._key])
         if origin in (None, _this_node()) and (path := self._own()):
             return path
         nodes = {node["NodeID"]: node for node in ray.nodes() if node["Alive"]}  # type: ignore[no-untyped-call]
@@ -85,7 +83,7 @@ class Peers:
         self._note([])
 
     def _note(self, copy: list[Any]) -> None:
-        _put(["holder", *self._key, _this_node()], copy)
+        kv_put(["holder", *self._key, _this_node()], copy)
 
     def _own(self) -> Path | None:
         try:
@@ -97,9 +95,11 @@ class Peers:
 
     def _candidates(self, origin: str | None, nodes: dict[str, Any]) -> list[tuple[str, Locate]]:
         """The first to answer says what the file is, so originals come before their copies."""
-        head = next((id for id, node in nodes.items() if _HEAD in node["Resources"]), None)
+        head = next((id for id, node in nodes.items() if HEAD_RESOURCE in node["Resources"]), None)
         first = origin if origin in nodes else head
-        notes = {id: _get(["holder", *self._key, id]) for id in random.sample([*nodes], len(nodes))}
+        notes = {
+            id: kv_get(["holder", *self._key, id]) for id in random.sample([*nodes], len(nodes))
+        }
         originals = dict.fromkeys([first, *(id for id, note in notes.items() if note == [])])
         return [
             *((id, self._locate) for id in originals if id and id != _this_node()),
@@ -154,18 +154,10 @@ def _digest(path: Path) -> str:
     """Reading a large model takes a minute, so a node does it once for each version of it."""
     status = path.stat()
     key = ["digest", _this_node(), str(path), status.st_size, status.st_mtime_ns]
-    if (digest := _get(key)) is None:
-        _put(key, digest := sha256_of(path))
+    if (digest := kv_get(key)) is None:
+        kv_put(key, digest := sha256_of(path))
     return str(digest)
 
 
 def _this_node() -> str:
     return str(ray.get_runtime_context().get_node_id())
-
-
-def _get(key: list[Any]) -> Any:
-    return json.loads(internal_kv._internal_kv_get(json.dumps(key), namespace="caravan") or "null")
-
-
-def _put(key: list[Any], value: object) -> None:
-    internal_kv._internal_kv_put(json.dumps(key), json.dumps(value), namespace="caravan")

@@ -1,17 +1,15 @@
 """Finds what would stop a cluster from starting, before anything slow has been started."""
 
-import contextlib
-import errno
 import importlib
 import os
-import socket
 import sys
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
 from caravan.config.errors import dotted
-from caravan.config.schema import AliasConfig, Config, ModelConfig, PoolConfig
+from caravan.config.pools import PoolConfig
+from caravan.config.schema import AliasConfig, Config, ModelConfig
 from caravan.errors import UserError
 from caravan.store.inspect import check_draft, inspect_model
 from caravan.store.resolve import resolve_model
@@ -20,35 +18,6 @@ from caravan.store.resolve import resolve_model
 def check_listening(config: Config) -> None:
     if config.ingresses > 1:
         raise UserError("ingresses above 1 need Serve's proxy: deploy caravan:build_app")
-
-
-def listen(host: str, port: int) -> socket.socket:
-    try:
-        found = socket.getaddrinfo(host.strip("[]"), port, type=socket.SOCK_STREAM)
-        # `localhost` may list ::1 first, where clients of 127.0.0.1 would find nothing.
-        family, _, _, _, address = min(found, key=lambda entry: entry[0] != socket.AF_INET)
-        return socket.create_server(address, family=family, backlog=2048)
-    except (socket.gaierror, UnicodeError):
-        raise UserError(f"cannot listen on {host}: no such host") from None
-    except OSError as error:
-        if error.errno == errno.EADDRINUSE:
-            raise UserError(f"port {port} is in use; choose another with --port") from None
-        reason = os.strerror(error.errno) if error.errno else error
-        raise UserError(f"cannot listen on {host} port {port}: {reason}") from None
-
-
-def reserve(host: str, port: int) -> socket.socket:
-    """Checks the port, and keeps Linux from handing it to one of Ray's servers while it is idle.
-
-    The socket is bound and does not listen, which still lets `listen` have the port.
-    """
-    with listen(host, port) as probe:
-        holder, address = socket.socket(probe.family), probe.getsockname()
-    if sys.platform == "linux":
-        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        with contextlib.suppress(OSError):  # taken just now, which `listen` will report
-            holder.bind(address)
-    return holder
 
 
 def fetch(pool: PoolConfig, offline: bool) -> Path:

@@ -19,16 +19,16 @@ from ray import serve
 from ray.exceptions import RayError, RayTaskError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from caravan.actors.directory import NAMESPACE, UNREACHABLE, find
+from caravan.actors.handle import NAMESPACE, UNREACHABLE, Handle, Method, OwnedActor, P, R, find
 from caravan.actors.router.actor import RouterActor
+from caravan.actors.router.client import ROUTER_NAME
 from caravan.cluster.routing.scaling import ScaledPool
 from caravan.cluster.specs import EngineSpec, RouterSpec
 from caravan.cluster.status import Role
 from caravan.config.schema import RouterConfig
-from caravan.deploy.serve.replica_log import log_to_replica
+from caravan.deploy.logs import log_to_replica
 from caravan.errors import UserError
 
-ROUTER_NAME = "router-{}"  # one for each Serve application
 DRAIN_TIMEOUT_S = 300
 CHECK_TIMEOUT_S = 15
 _ROUTER_TIMEOUT_S = 2
@@ -68,56 +68,53 @@ async def backing_off(role: Role, model: str) -> AsyncIterator[None]:
         with reporting_failure(f"a {role} of {model}"):
             yield
     except UserError as error:
-        backoff_s = await _tell_router("failed_to_start", role, model, str(error))
+        backoff_s = await _tell_router(RouterActor.failed_to_start, role, model, str(error))
         await asyncio.sleep(backoff_s or _BACKOFF_WITHOUT_ROUTER_S)
         raise
 
 
-async def _tell_router(method: str, *arguments: object) -> Any:
+async def _tell_router(method: Method[P, R], *args: P.args, **kwargs: P.kwargs) -> R | None:
     """Returns its answer, or None when it is away."""
     with contextlib.suppress(*UNREACHABLE):
         async with asyncio.timeout(_ROUTER_TIMEOUT_S):
-            return await getattr(await find(router_name()), method).remote(*arguments)
+            return await (await find(router_name())).call(method, *args, **kwargs)
     return None
 
 
-class _Watchable:
-    async def outlive(self) -> None:
-        """Never returns, so the call ends exactly when the actor does."""
-        await asyncio.Event().wait()
-
-
 class ActorOwner:
-    _actor: Any = None  # None while it loads
+    _actor: Handle | None = None  # None while it loads
     _watcher: asyncio.Task[None] | None = None
 
-    async def own(self, actor_class: type, spec: object, name: str, **options: Any) -> None:
-        watchable: Any = ray.remote(type(actor_class.__name__, (actor_class, _Watchable), {}))
+    async def own(
+        self, actor_class: type[OwnedActor], spec: object, name: str, **options: Any
+    ) -> None:
+        remote: Any = ray.remote(actor_class)
         self._options = partial(
-            watchable.options, namespace=NAMESPACE, max_concurrency=10_000, **options
+            remote.options, namespace=NAMESPACE, max_concurrency=10_000, **options
         )
         await self._start(spec, name)
         self._watcher = asyncio.create_task(self._watch(spec, name))
 
     async def _start(self, spec: object, name: str) -> None:
         self._name = name
-        actor: Any = self._options(name=name).remote(spec)
+        actor = Handle(self._options(name=name).remote(spec))
         try:
-            await actor.ready.remote()
+            await actor.call(OwnedActor.ready)
         except BaseException:
-            ray.kill(actor)
+            ray.kill(actor.actor)
             raise
         self._actor = actor
 
     async def _watch(self, spec: object, name: str) -> None:
         """Serve would take seconds to see a death and to place another replica."""
         for restarts in itertools.count(1):
+            assert self._actor is not None
             with contextlib.suppress(RayError):
-                await self._actor.outlive.remote()
+                await self._actor.call(OwnedActor.outlive)
             logger.warning("%s died; replacing it", self._name)
             self._actor = None
             try:
-                await _tell_router("lost", self._name)
+                await _tell_router(RouterActor.lost, self._name)
                 await _free(self._name)
                 if isinstance(spec, EngineSpec):
                     spec = dataclasses.replace(spec, id=f"{name}.{restarts}")
@@ -131,7 +128,7 @@ class ActorOwner:
         if self._actor is None:
             return
         try:
-            await asyncio.wait_for(self._actor.check.remote(), CHECK_TIMEOUT_S)
+            await asyncio.wait_for(self._actor.call(OwnedActor.check), CHECK_TIMEOUT_S)
         except TimeoutError:
             await self._exit(f"gave no answer for {CHECK_TIMEOUT_S} s")
         except RayTaskError as error:
@@ -143,9 +140,9 @@ class ActorOwner:
         """Serve would wait for three failed checks; a replica that is gone, it replaces at once."""
         logger.warning("%s %s; replacing it", self._name, reason)
         try:
-            await _tell_router("lost", self._name)
+            await _tell_router(RouterActor.lost, self._name)
             if self._actor is not None:
-                ray.kill(self._actor)
+                ray.kill(self._actor.actor)
         finally:
             os._exit(1)
 
@@ -155,9 +152,10 @@ class ActorOwner:
             self._watcher.cancel()
         if actor is not None:
             with contextlib.suppress(RayError, TimeoutError):
-                await asyncio.wait_for(actor.drain.remote(DRAIN_TIMEOUT_S), DRAIN_TIMEOUT_S + 1)
-            ray.kill(actor)
-            await _tell_router("lost", self._name, True)
+                async with asyncio.timeout(DRAIN_TIMEOUT_S + 1):
+                    await actor.call(OwnedActor.drain, DRAIN_TIMEOUT_S)
+            ray.kill(actor.actor)
+            await _tell_router(RouterActor.lost, self._name, planned=True)
 
 
 class RouterReplica(ActorOwner):

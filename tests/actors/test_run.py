@@ -2,7 +2,7 @@ import asyncio
 
 from msgspec import msgpack
 
-from caravan.actors.run import RayRun
+from caravan.actors.gateway import RayRun
 from caravan.cluster.messages import Progress, Sequence
 from caravan.cluster.routing.messages import Assignment
 from tests.support.scripted import Harness, Script, ScriptedBackend
@@ -16,6 +16,9 @@ class Cluster:
 
     async def assign(self, ask):
         return Assignment("target")
+
+    def cancel(self, keys):
+        raise AssertionError("nothing is given up here")
 
     def submit(self, listener, ask_id, sequences, donor):
         harness = Harness(ScriptedBackend(ctx_size=self.ctx_sizes.pop(0)))

@@ -7,12 +7,11 @@ import pytest
 from caravan.cli import flags
 from caravan.config.errors import setting_paths, validate
 from caravan.config.file import load_config
-from caravan.config.pools import ScalingConfig
+from caravan.config.pools import DraftConfig, ScalingConfig
 from caravan.config.schema import (
     AccessConfig,
     AliasConfig,
     Config,
-    DraftConfig,
     LogsConfig,
     ModelConfig,
     RouterConfig,

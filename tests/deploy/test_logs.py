@@ -1,7 +1,8 @@
 import logging
+import tempfile
+from pathlib import Path
 
 from caravan.deploy import logs as relay
-from caravan.deploy.launch.folder import private_folder
 from tests.support.server import wait_until
 
 
@@ -12,7 +13,8 @@ def test_a_burst_of_requests_arrives_whole_though_the_terminal_was_not_read(monk
     logger = logging.Logger(relay.REQUESTS_LOGGER)
     logger.addHandler(terminal)
     monkeypatch.setitem(logging.Logger.manager.loggerDict, logger.name, logger)
-    with private_folder() as folder:
+    with tempfile.TemporaryDirectory(dir="/tmp") as short:
+        folder = Path(short)
         receiver, sender = relay.LogReceiver(folder), relay._Sender(str(folder / "log"))
         with terminal.lock:
             for line in lines:

@@ -13,7 +13,7 @@ import pytest
 
 from caravan.store.cache import Shelf
 from tests.support.nodes import Network
-from tests.support.scripted_cluster import SPREAD, Cues, ScriptedCluster
+from tests.support.scripted_cluster import SPREAD, Cues, ScriptedCluster, scripted_runtime
 from tests.support.server import CARAVAN, say_hello, title, wait_until
 from tests.support.streams import Clients, all_go_on
 from tests.support.tiny_models import write_tiny_model
@@ -122,9 +122,7 @@ def deploy(config):
     from ray import serve
 
     from caravan.deploy.serve import application
-    from tests.support.scripted_actors import install
 
-    install()
     deployment = application._deployment
 
     def placed(replica, name, **options):
@@ -134,7 +132,9 @@ def deploy(config):
 
     application._deployment = placed
     serve.start(proxy_location="HeadOnly")
-    serve.run(application.build_app(json.loads(config)))
+    serve.run(
+        application.behind_proxy(application.read_arguments(json.loads(config)), scripted_runtime())
+    )
     print("Serving at port 8000")
     signal.pause()
 

@@ -10,7 +10,8 @@ from caravan.actors.target.actor import TargetActor
 from caravan.cluster.batch import Branch
 from caravan.cluster.engine.embedding import EmbeddingEngine
 from caravan.cluster.kv.prefixes import Prefix
-from caravan.cluster.messages import Sampling, Sequence
+from caravan.cluster.messages import Sequence
+from caravan.cluster.sampling.settings import Sampling
 from caravan.cluster.specs import EngineSpec, TargetSpec
 from caravan.cluster.speculation.draft_engine import DraftEngine
 from caravan.llama.backend import LlamaBackend
@@ -38,7 +39,7 @@ class Backend(LlamaBackend):
     def __init__(self, path, step_ms=10.0, drafts=False, task="generate", **sizes):
         sizes = {"kv_cells": 512, "parallel": 4} | sizes
         spec = EngineSpec(id="t", router="r", model="m", path=path, threads=1, **sizes)
-        super().__init__(spec, task, drafts)
+        super().__init__(spec, task, "draft" if drafts else "target")
         self.clock, self._step_ms = Clock(), step_ms
 
     def decode(self, entries):

@@ -14,7 +14,6 @@ from caravan.config.keys import keys_in_list
 from caravan.config.schema import AccessConfig
 from caravan.server.app import create_app
 from caravan.server.dialects.endpoints import ENDPOINTS
-from caravan.server.http import callers
 from tests.support.api import GENERATING, HI, listening
 
 CHAT, MESSAGES = "/v1/chat/completions", "/v1/messages"
@@ -140,7 +139,7 @@ def test_keys_that_share_a_cache_still_take_turns(models, gateway):
 
 def test_each_key_has_its_own_rate(models, gateway, monkeypatch):
     now_s = 0.0
-    monkeypatch.setattr(callers, "monotonic", lambda: now_s)
+    monkeypatch.setattr("caravan.server.http.access.monotonic", lambda: now_s)
     app = guarded(models, gateway, requests_per_minute=2)
     assert [call(app, ANN).status_code for _ in range(3)] == [200, 200, 429]
     assert call(app, BOB).status_code == call(app, ANN, "/v1/models", "GET").status_code == 200

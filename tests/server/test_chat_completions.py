@@ -4,7 +4,7 @@ import math
 import pytest
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
-from caravan.cluster.messages import Sampling
+from caravan.cluster.sampling.settings import Sampling
 from tests.support.api import HI, events_of
 
 COUNTING = "one, two, three, four, five"

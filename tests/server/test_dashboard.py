@@ -2,6 +2,7 @@
 
 import contextlib
 import re
+import time
 from dataclasses import replace
 
 import httpx
@@ -62,7 +63,7 @@ def busy_cluster(gateway, monkeypatch):
         ReplicaStatus("embedder-0", "target", HOSTILE, "node-b", 3, "cpu", threads=1),
     ]
     gateway.cluster = ClusterStatus([target, *others], {"small": 3})
-    books, began_s = gateway.books._books, gateway.books._now_s()
+    router_monitor, began_s = gateway.router_monitor, time.time()
     cells = {"kv_used_cells": 400, "kv_shared_cells": 150, "kv_cached_cells": 500}
     for second in range(31):
         rates = {"generated_tokens": 42, "decode_ms": 1000, "plain_decode_ms": 1500}
@@ -72,8 +73,8 @@ def busy_cluster(gateway, monkeypatch):
             target, kv_total_cells=1000, running=2, gamma=second / 10, **cells, **totals
         )
         for replica in gateway.cluster.replicas:
-            books.hear(replica)
-        books.tick(gateway.cluster, began_s + second)
+            router_monitor.observe(replica)
+        router_monitor.tick(gateway.cluster, began_s + second)
 
 
 @pytest.fixture
@@ -124,10 +125,10 @@ def test_it_answers_the_three_questions_and_follows_trouble(visit, url, gateway)
     expect(page.locator("#events li").first).to_contain_text("small-0 of small died")
     expect(page.locator("#replicas .failure")).to_contain_text(HOSTILE)
 
-    books, gateway.books = gateway.books, None
+    router_monitor, gateway.router_monitor = gateway.router_monitor, None
     poll_now(page)
     expect(page.get_by_role("alert")).to_contain_text("the router is not running")
-    gateway.books = books
+    gateway.router_monitor = router_monitor
     poll_now(page)
     expect(page.get_by_role("alert")).to_be_hidden()
     page.locator("#model").select_option(HOSTILE)

@@ -4,6 +4,7 @@ import asyncio
 import json
 import re
 import subprocess
+import time
 from dataclasses import replace
 from pathlib import Path
 
@@ -11,8 +12,8 @@ import httpx
 import pytest
 import yaml
 
-from caravan.actors.router.monitor import Monitor
 from caravan.cluster.gateway import OverloadedError, Placement, UnavailableError
+from caravan.cluster.monitoring.monitor import Monitor
 from caravan.cluster.status import ClusterStatus, PoolStatus, ReplicaStatus, StartFailure
 from caravan.config.schema import Config
 from caravan.server.app import create_app
@@ -118,12 +119,12 @@ def test_no_client_can_add_a_label_value(http, scrape):
 
 
 def test_gauges_and_token_counts_come_from_the_replicas(gateway, scrape):
-    gateway.books.hear(target())
+    gateway.router_monitor.observe(target())
     cells = {"kv_used_cells": 40, "kv_shared_cells": 15, "kv_cached_cells": 50}
     drafts = {"accepted_prediction_tokens": 6, "rejected_prediction_tokens": 3, "decode_ms": 1500}
     busy = target(kv_total_cells=100, running=2, waiting=1, **cells, **drafts)
     gateway.cluster = ClusterStatus([busy], {"small": 4}, queue_wait_ms={"small": 2500})
-    gateway.books.hear(busy)
+    gateway.router_monitor.observe(busy)
     value = scrape()
     states = [value("kv_cache_cells", state=s) for s in ("running", "shared", "cached", "free")]
     assert (states, value("kv_cache_usage_perc")) == ([25, 15, 50, 10], 0.4)
@@ -144,18 +145,18 @@ def test_any_ingress_has_all_requests_even_of_one_that_has_gone(models, http, ga
 
 
 def test_without_a_router_there_are_no_counters_and_the_next_gets_them(http, gateway, scrape):
-    gateway.books = None
+    gateway.router_monitor = None
     for _ in range(2):
         chat(http)
         assert [(s.name, s.value) for s in scrape().samples] == [("caravan_router_up", 0)]
-    gateway.books = Monitor(gateway._status)
+    gateway.router_monitor = Monitor(time.time())
     scrape()
     assert scrape()("request_success_total") == 2
 
 
 def test_a_lost_answer_counts_nothing_twice(http, gateway, scrape, monkeypatch):
-    async def lose_answer(payload):
-        gateway.books.answer(payload)
+    async def lose_answer(call):
+        gateway.router_monitor.answer(call, gateway._status(), time.time())
         raise UnavailableError("the router does not answer")
 
     chat(http)

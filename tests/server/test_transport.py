@@ -24,7 +24,7 @@ ENDINGS = ("[DONE]", "message_stop", "response.completed", '"stop":true', '"fini
 
 @pytest.fixture
 def quick_heartbeats(monkeypatch):
-    monkeypatch.setattr(transport, "HEARTBEAT_S", 0.01)
+    monkeypatch.setattr(transport, "KEEP_ALIVE_S", 0.01)
 
 
 def read_heartbeats(lines, path):

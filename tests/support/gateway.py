@@ -6,9 +6,9 @@ import zlib
 
 import numpy as np
 
-from caravan.actors.router.monitor import Monitor
 from caravan.cluster.gateway import Placement, UnavailableError
 from caravan.cluster.messages import Logprob, Origin, Progress
+from caravan.cluster.monitoring.monitor import Monitor
 from caravan.cluster.status import ClusterStatus, ReplicaStatus
 
 
@@ -34,7 +34,7 @@ class ScriptedGateway:
         self.hold_after = None  # steps; -1 holds the request in the queue. `release` ends a hold
         self.runs = []
         self.cluster = None  # a ClusterStatus, in place of one idle target for each model
-        self.books = Monitor(self._status)  # None while there is no router
+        self.router_monitor = Monitor(time.time())  # None while there is no router
 
     def release(self):
         self.hold_after = None
@@ -56,10 +56,10 @@ class ScriptedGateway:
     async def status(self):
         return self._status()
 
-    async def monitor(self, payload):
-        if self.books is None:
+    async def monitor(self, call):
+        if self.router_monitor is None:
             raise UnavailableError("the router is not running")
-        return self.books.answer(payload)
+        return self.router_monitor.answer(call, self._status(), time.time())
 
     def _status(self):
         if self.cluster:
@@ -75,7 +75,6 @@ class ScriptedRun:
     def __init__(self, gateway, model, sequences):
         self.model = model
         self.sequences = sequences
-        self.replica = ""
         self.placements = []
         self.stopped = []
         self.closed = False
@@ -87,9 +86,9 @@ class ScriptedRun:
         await self._hold(-1)
         if self._gateway.refusal:
             raise self._gateway.refusal
-        if not self.replica:
-            self.replica = f"{self.model.name}-0"
-            self.placements.append(Placement(replica=self.replica, at_s=time.monotonic()))
+        if not self.placements:
+            replica = f"{self.model.name}-0"
+            self.placements.append(Placement(replica=replica, at_s=time.monotonic()))
 
     async def next(self):
         await self.placed()

@@ -1,48 +1,46 @@
 """Puts a scripted actor through a replica's life on a private Ray, and prints what befell it.
 
-Run as a script, since Ray must be set up before it is imported. It starts workers as macOS does.
+Run as a script, since Ray must be set up before it is imported.
 """
 
 import asyncio
+import contextlib
 import json
 import os
 import sys
 from pathlib import Path
 
-from caravan.deploy.launch import settings
-from caravan.deploy.ray_private.nursery import Nursery
+from caravan.deploy.launch.ray_node import RayNode
 from tests.support.server import wait_until
 
 
-class ScriptedActor:
-    def __init__(self, folder):
-        self.folder = folder
-
-    def note(self, event):
-        with open(self.folder / "events", "a") as events:
-            print(event, file=events)
-
-    async def ready(self):
-        self.note("ready")
-
-    async def check(self):
-        if (self.folder / "stall").exists():
-            (self.folder / "stall").unlink()
-            self.note("stalled")
-            raise RuntimeError("the step has stalled")
-
-    async def drain(self, timeout_s):
-        await asyncio.sleep(0.5)
-        self.note("drained")
-
-
-def main(folder):
-    settings.apply()
-    nursery = Nursery(folder, fork=False)
+def main(folder, cleanup):
+    RayNode(cleanup).start(cpus=2, gpus=0)
     from ray import serve
 
-    from caravan.deploy.ray_private.node import PrivateRay
+    from caravan.actors.handle import OwnedActor
     from caravan.deploy.serve.replicas import ActorOwner
+
+    class ScriptedActor(OwnedActor):
+        def __init__(self, folder):
+            self.folder = folder
+
+        def note(self, event):
+            with open(self.folder / "events", "a") as events:
+                print(event, file=events)
+
+        async def ready(self):
+            self.note("ready")
+
+        async def check(self):
+            if (self.folder / "stall").exists():
+                (self.folder / "stall").unlink()
+                self.note("stalled")
+                raise RuntimeError("the step has stalled")
+
+        async def drain(self, timeout_s):
+            await asyncio.sleep(0.5)
+            self.note("drained")
 
     @serve.deployment(health_check_period_s=0.2, graceful_shutdown_wait_loop_s=0.1)
     class Replica(ActorOwner):
@@ -55,19 +53,14 @@ def main(folder):
     def healthy():
         return serve.status().applications["default"].status == "RUNNING"
 
-    ray = PrivateRay(folder, nursery.worker_command)
-    try:
-        ray.start(cpus=2, gpus=0)
-        serve.start(proxy_location="Disabled")
-        serve.run(Replica.bind(), route_prefix=None)
-        (folder / "stall").touch()
-        wait_until(lambda: events().count("ready") == 2 and healthy())
-        serve.delete("default")
-        print(json.dumps(events()))
-    finally:
-        ray.stop()
-        nursery.stop()
+    serve.start(proxy_location="Disabled")
+    serve.run(Replica.bind(), route_prefix=None)
+    (folder / "stall").touch()
+    wait_until(lambda: events().count("ready") == 2 and healthy())
+    serve.delete("default")
+    print(json.dumps(events()))
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]))
+    with contextlib.ExitStack() as stack:
+        main(Path(sys.argv[1]), stack)

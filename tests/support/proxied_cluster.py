@@ -5,13 +5,13 @@ Run as a script, this is a private Ray with two logical GPUs that obeys its clus
 
 import contextlib
 import json
+import signal
 import sys
 import tempfile
 import time
 from pathlib import Path
 
-from caravan.deploy.launch import settings
-from caravan.deploy.ray_private.nursery import Nursery
+from caravan.deploy.launch.ray_node import RayNode
 from tests.support.scripted_cluster import Cues, ScriptedCluster
 from tests.support.server import Server, free_port
 from tests.support.streams import Clients
@@ -25,7 +25,7 @@ def proxied_cluster():
 
     `cluster.order("demand", None)` writes what Ray's autoscaler is asked for to the cue "demand".
     """
-    with tempfile.TemporaryDirectory(dir="/tmp") as folder:  # short, for Ray's sockets
+    with tempfile.TemporaryDirectory() as folder:
         cues, port = Cues(folder), free_port()
         server = Server([sys.executable, "-m", __name__, folder, port], port)
         try:
@@ -43,7 +43,7 @@ def _obey(name, config, folder):
     from ray.serve.schema import ServeDeploySchema
 
     if name == "deploy":
-        application = {"import_path": "tests.support.scripted_actors:build_app", "args": config}
+        application = {"import_path": "tests.support.cued_backend:build_app", "args": config}
         _get_global_client().deploy_apps(ServeDeploySchema(applications=[application]))
     else:
         demands = get_cluster_status(ray.get_runtime_context().gcs_address).resource_demands
@@ -52,14 +52,10 @@ def _obey(name, config, folder):
         (folder / "demand").write_text(json.dumps(bundles))
 
 
-def _main(folder, port):
-    settings.apply()
-    nursery = Nursery(folder)
+def _main(folder, port, cleanup):
+    RayNode(cleanup).start(cpus=8, gpus=2, labels=NODE_LABELS)
     from ray import serve
 
-    from caravan.deploy.ray_private.node import PrivateRay
-
-    PrivateRay(folder, nursery.worker_command).start(cpus=8, gpus=2, labels=NODE_LABELS)
     serve.start(http_options={"host": "127.0.0.1", "port": port})
     while True:
         time.sleep(0.1)
@@ -69,4 +65,6 @@ def _main(folder, port):
 
 
 if __name__ == "__main__":
-    _main(Path(sys.argv[1]), int(sys.argv[2]))
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    with contextlib.suppress(KeyboardInterrupt), contextlib.ExitStack() as stack:
+        _main(Path(sys.argv[1]), int(sys.argv[2]), stack)

@@ -9,8 +9,7 @@ import numpy as np
 from caravan.cluster.backend import Limits
 from caravan.cluster.costs import shape_of
 from caravan.cluster.engine.engine import Engine
-from caravan.cluster.sampling.penalties import adjust
-from caravan.cluster.sampling.sampler import sample
+from caravan.cluster.sampling.sampler import adjust, sample
 from caravan.cluster.speculation.client import DrafterError
 
 END = 0

@@ -8,11 +8,16 @@ import contextlib
 import json
 import sys
 import tempfile
+import threading
+import time
 import urllib.request
+from functools import partial
 from pathlib import Path
 
 import psutil
 
+from caravan.cli import parse_arguments, run_command
+from caravan.cluster.specs import Runtime
 from caravan.deploy.processes import is_running
 from tests.support.server import Server, free_port, title, wait_until
 from tests.support.streams import Clients
@@ -25,6 +30,11 @@ HEARTBEAT_S = 1.0  # a stream's: both shorter than in service
 SPREAD = {"policy": "round-robin"}  # router settings under which every target has streams to lose
 
 _DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))  # light enough to poll with
+
+
+def scripted_runtime(gpus=None):
+    backend = "tests.support.cued_backend:CuedBackend"
+    return Runtime(backend=backend, gpus=gpus, stall_s=STALL_S, keep_alive_s=HEARTBEAT_S)
 
 
 class Cues:
@@ -124,8 +134,7 @@ def scripted_cluster(logical_gpus=0, **settings):
     with tempfile.TemporaryDirectory() as folder:
         cues, port = Cues(folder), free_port()
         cues.write("config.yaml", cues.config(**settings) | {"port": port})
-        cues.write("gpus", logical_gpus)
-        command = [sys.executable, "-m", __name__, "serve", "--config", f"{folder}/config.yaml"]
+        command = [sys.executable, "-m", __name__, folder, port, logical_gpus]
         server = Server(command, port)
         try:
             server.wait_ready()
@@ -138,7 +147,7 @@ def scripted_cluster(logical_gpus=0, **settings):
             server.stop()
 
 
-def _obey(name, value, port):
+def _obey(name, value, port, runtime):
     import ray
     from ray import serve
     from ray.serve._private.common import DeploymentID
@@ -154,37 +163,24 @@ def _obey(name, value, port):
         ray.get(controller.update_deployment_replicas.remote(pool, value))
     else:
         config = Config.model_validate(value | {"port": port})
-        app = assemble(config, place(config, find_machine()), listen=True)
+        app = assemble(config, place(config, find_machine(runtime.gpus)), runtime, listen=True)
         target = serve.RunTarget(app, "caravan", None, external_scaler_enabled=True)
         serve.run_many([target], wait_for_applications_running=False)
 
 
-def _main():
-    from caravan.cli import main
-    from caravan.deploy.launch.local import LocalCluster
-    from caravan.deploy.placement import machine
-    from caravan.deploy.ray_private.nursery import Nursery
+def _main(folder, port, runtime):
+    def obey_orders():
+        while True:
+            time.sleep(0.1)
+            if (order := folder / "order").exists():
+                _obey(*json.loads(order.read_text()), port, runtime)
+                order.unlink()
 
-    start_nursery, check = Nursery.__init__, LocalCluster.check
-    order = Path(sys.argv[-1]).with_name("order")
-    if (gpus := order.with_name("gpus")).exists():
-        machine._COUNT_GPUS = f"print({gpus.read_text()})"
-
-    def start_nursery_and_install(*arguments, **options):
-        start_nursery(*arguments, **options)
-        from tests.support.scripted_actors import install  # only now may Ray be imported
-
-        install()
-
-    def check_and_obey(cluster):
-        check(cluster)
-        if order.exists():
-            _obey(*json.loads(order.read_text()), cluster.config.port)
-            order.unlink()
-
-    Nursery.__init__, LocalCluster.check = start_nursery_and_install, check_and_obey
-    return main()
+    threading.Thread(target=obey_orders, daemon=True).start()
+    arguments = parse_arguments(["serve", "--config", str(folder / "config.yaml")])
+    arguments.run = partial(arguments.run, runtime=runtime)
+    return run_command(arguments)
 
 
 if __name__ == "__main__":
-    sys.exit(_main())
+    sys.exit(_main(Path(sys.argv[1]), int(sys.argv[2]), scripted_runtime(int(sys.argv[3]))))

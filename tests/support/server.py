@@ -1,6 +1,7 @@
 """Runs `caravan serve`, or another command that serves, as a user would: in its own process."""
 
 import contextlib
+import ipaddress
 import itertools
 import json
 import signal
@@ -14,7 +15,7 @@ from pathlib import Path
 import httpx
 import psutil
 
-from caravan.deploy.launch.ports import BLOCK_PORTS, Endpoint
+from caravan.deploy.ports import BLOCK_PORTS, NodeAddress
 from caravan.deploy.processes import is_running, kill_tree
 from caravan.errors import UserError
 
@@ -28,9 +29,9 @@ def free_port():
 
 
 def free_block():
-    """An `Endpoint` on loopback for a node, below the ports that the kernel hands out."""
+    """An `NodeAddress` on loopback for a node, below the ports that the kernel hands out."""
     while True:
-        endpoint = Endpoint("127.0.0.1", next(_BLOCKS))
+        endpoint = NodeAddress("127.0.0.1", next(_BLOCKS))
         with contextlib.suppress(UserError):
             endpoint.check_free()
             return endpoint
@@ -43,6 +44,11 @@ def wait_until(condition, timeout_s=120):
         assert time.monotonic() < deadline, f"still false after {timeout_s} s: {condition}"
         time.sleep(0.05)
     return value
+
+
+def is_loopback(address):
+    ip = ipaddress.ip_address(address.ip)
+    return (getattr(ip, "ipv4_mapped", None) or ip).is_loopback
 
 
 def title(process):

@@ -43,7 +43,7 @@ def policy_of(deployment):
 
 
 def test_a_saved_serve_config_still_describes_the_application(monkeypatch):
-    monkeypatch.setattr(application, "find_machine", lambda: Machine(cpus=2, gpus=0))
+    monkeypatch.setattr(application, "find_machine", lambda _: Machine(cpus=2, gpus=0))
     models = [
         {"model": "/a.gguf", "draft": {"model": "/b.gguf"}},
         {"model": "/c.gguf", "threads": 1, "replicas": {"min": 0, "max": 2}},

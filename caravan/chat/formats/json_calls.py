@@ -1,10 +1,12 @@
-"""Reads the calls whose arguments are JSON: Hermes, Llama 3 and Mistral."""
+"""The parser and grammar of calls that are JSON objects, which several formats build on."""
 
 import json
 import re
 
-from caravan.chat.output.layout import NAME, CallSyntax
-from caravan.chat.output.parser import Reply
+from caravan.chat.formats.common import Tools
+from caravan.chat.grammar.lark import Lark, either, quote
+from caravan.chat.output.layout import NAME
+from caravan.chat.output.parser import ReplyBuilder
 from caravan.chat.output.reader import Reader, Reading, Sink, discard
 
 _SEPARATORS = re.compile(r"[\s,;]*")
@@ -20,51 +22,20 @@ def read_arguments(reader: Reader, sink: Sink) -> Reading[None]:
         sink((yield from _read_string(reader)) or "{}")
 
 
-def _read_hermes(reader: Reader, reply: Reply, opener: str) -> Reading[bool]:
-    """`<tool_call>{"name": "f", "arguments": {...}}</tool_call>`"""
-    if not (yield from _read_call_object(reader, reply)):
-        return False
-    yield from reader.blanks()
-    yield from reader.take("}")  # one too many is a common slip
-    yield from reader.blanks()
-    yield from reader.take("</tool_call>")
-    return True
-
-
-def _read_llama3(reader: Reader, reply: Reply, opener: str) -> Reading[bool]:
-    """`{"name": "f", "parameters": {...}}`. Only the name tells it from an answer in JSON."""
-    return (yield from _read_call_objects(reader, reply, known_only=True))
-
-
-def _read_mistral(reader: Reader, reply: Reply, opener: str) -> Reading[bool]:
-    """`[TOOL_CALLS][{"name": "f", "arguments": {...}}]`, or `[TOOL_CALLS]f[ARGS]{...}`"""
-    yield from reader.blanks()
-    if (yield from reader.take("[")):
-        called = yield from _read_call_objects(reader, reply, known_only=False)
-        yield from reader.take("]")
-        return called
-    name = yield from reader.span(NAME)
-    if (yield from reader.take("[CALL_ID]")):
-        yield from reader.span(NAME)
-    if not name or not ((yield from reader.take("[ARGS]")) or (yield from reader.peek()) == "{"):
-        return False
-    reply.call(name)
-    yield from read_arguments(reader, reply.arguments)
-    return True
-
-
-def _read_call_objects(reader: Reader, reply: Reply, known_only: bool) -> Reading[bool]:
-    if not (yield from _read_call_object(reader, reply, known_only)):
+def read_call_objects(reader: Reader, reply: ReplyBuilder, known_only: bool) -> Reading[bool]:
+    if not (yield from read_call_object(reader, reply, known_only)):
         return False
     while True:
         yield from reader.span(_SEPARATORS)
         reader.recorded()
-        if not (yield from _read_call_object(reader, reply, known_only)):
+        if not (yield from read_call_object(reader, reply, known_only)):
             reply.content(reader.recorded())
             return True
 
 
-def _read_call_object(reader: Reader, reply: Reply, known_only: bool = False) -> Reading[bool]:
+def read_call_object(
+    reader: Reader, reply: ReplyBuilder, known_only: bool = False
+) -> Reading[bool]:
     yield from reader.blanks()
     if not (yield from reader.take("{")):
         return False
@@ -109,6 +80,10 @@ def _read_string(reader: Reader) -> Reading[str]:
     return value.encode(errors="replace").decode()
 
 
-HERMES = CallSyntax(("<tool_call>",), _read_hermes)
-LLAMA3 = CallSyntax(("<|python_tag|>",), _read_llama3, bare=True)
-MISTRAL = CallSyntax(("[TOOL_CALLS]",), _read_mistral)
+def call_object(lark: Lark, tools: Tools, arguments_key: str) -> str:
+    """Up to the closing brace. The literals are JSON's own, so a JSON answer can compete."""
+    key = " ".join(map(quote, [", ", f'"{arguments_key}"', ": "]))
+    calls = [
+        f"{quote(json.dumps(n, ensure_ascii=False))} {key} {lark.json(s)}" for n, s in tools.items()
+    ]
+    return " ".join([*map(quote, ["{", '"name"', ": "]), either(calls)])

@@ -1,4 +1,4 @@
-"""Reads Qwen's XML calls, whose values take their types from the tool's schema.
+"""Qwen's XML calls, whose values take their types from the tool's schema.
 
 <tool_call>
 <function=f>
@@ -9,16 +9,23 @@ value
 </tool_call>
 """
 
-from caravan.chat.grammar.values import Schema, alternatives, as_json, quoted
+import json
+from typing import Any
+
+from caravan.chat.formats.common import ToolFormat, Tools, object_variants, series
+from caravan.chat.grammar.lark import Lark, either, quote
+from caravan.chat.grammar.schemas import part_of
+from caravan.chat.grammar.values import Schema, alternatives, as_json, properties, quoted
 from caravan.chat.output.layout import NAME, CallSyntax
-from caravan.chat.output.parser import Reply
+from caravan.chat.output.parser import ReplyBuilder
 from caravan.chat.output.reader import Reader, Reading
 
 _FUNCTION = "<function="
+_ANY_KEY = r"/<parameter=[^<>\n]+>\n/"
 _VALUE_ENDS = ("\n</parameter>", "</parameter>")
 
 
-def _read_call(reader: Reader, reply: Reply, opener: str) -> Reading[bool]:
+def _read_call(reader: Reader, reply: ReplyBuilder, opener: str) -> Reading[bool]:
     if opener != _FUNCTION:
         yield from reader.blanks()
         if not (yield from reader.take(_FUNCTION)):
@@ -51,7 +58,7 @@ def _read_call(reader: Reader, reply: Reply, opener: str) -> Reading[bool]:
     return True
 
 
-def _read_value(reader: Reader, reply: Reply, types: set[str | None]) -> Reading[bool]:
+def _read_value(reader: Reader, reply: ReplyBuilder, types: set[str | None]) -> Reading[bool]:
     yield from reader.take("\n")
     if types == {"string"}:
         reply.arguments('"')
@@ -74,5 +81,44 @@ def _types_of(key: str, variants: list[Schema], root: Schema) -> set[str | None]
     return {None}
 
 
-# Qwen3-Coder often leaves out the outer tag.
-QWEN_XML = CallSyntax(("<tool_call>", _FUNCTION), _read_call)
+def _grammar(lark: Lark, tools: Tools, parallel: bool) -> str:
+    calls = []
+    for name, root in tools.items():
+        for variant in object_variants(root):
+            parts = [quote(f"{name}>\n")]
+            for key, (schema, required) in properties(variant).items():
+                parameter = _parameter(lark, quote(f"<parameter={key}>\n"), schema, root)
+                parts.append(parameter if required else f"({parameter})?")
+            if not properties(variant) and variant.get("additionalProperties") is not False:
+                others = variant.get("additionalProperties", {})
+                parts.append(f"({_parameter(lark, _ANY_KEY, others, root)})*")
+            calls.append(" ".join(parts))
+    call = f"{either(calls)} " + lark.markup("</function>\n</tool_call>")
+    return series(lark, call, "\n<tool_call>\n<function=", parallel)
+
+
+def _parameter(lark: Lark, opening: str, schema: Any, root: Schema) -> str:
+    value = either([_value(lark, one, root) for one in alternatives(schema, root)])
+    return " ".join([opening, lark.rule(value), quote("\n")])
+
+
+def _value(lark: Lark, schema: Schema, root: Schema) -> str:
+    """A value and its closing tag."""
+    end = "\n</parameter>"
+    if "const" in schema:
+        value = schema["const"]
+        return quote((value if isinstance(value, str) else json.dumps(value)) + end)
+    if schema.get("type", "string") == "string":
+        return lark.text_through("</parameter>", schema, lead="\n")
+    return f"{lark.json(part_of(root, schema))} {quote(end)}"
+
+
+QWEN_XML = ToolFormat(
+    "qwen-xml",
+    r"<tool_call>\s*<function=probe_tool>\s*<parameter=probe_key>",
+    CallSyntax(("<tool_call>", _FUNCTION), _read_call),  # Qwen3-Coder often leaves out the first
+    _grammar,
+    trigger=_FUNCTION,
+    lead="<tool_call>\n",
+    markers="</tool_call>",
+)

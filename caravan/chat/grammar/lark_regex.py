@@ -108,16 +108,16 @@ class _Grammar:
         if not middle:
             raise ValueError(f"the rule {name!r} never ends")
         return "".join(
-            _either(self._series(option, name.isupper()) for option in options) + repeat
+            _either(self.series(option, name.isupper()) for option in options) + repeat
             for options, repeat in ((before, "*"), (middle, ""), (after, "*"))
             if options
         )
 
     def _options(self, body: list[str], is_terminal: bool) -> str:
         self._spend(20 * len(body))  # deep brackets are read again at each level
-        return _either(self._series(option, is_terminal) for option in _split(body))
+        return _either(self.series(option, is_terminal) for option in _split(body))
 
-    def _series(self, tokens: list[str], is_terminal: bool) -> str:
+    def series(self, tokens: list[str], is_terminal: bool) -> str:
         parts: list[str] = []
         gap = "" if is_terminal else self._gap
         at = 0

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal
 
-from caravan.chat.output.parser import Reply
+from caravan.chat.output.parser import ReplyBuilder
 from caravan.chat.output.reader import Reader, Reading
 
 NAME = re.compile(r"[\w.:/-]*")  # of a tool
@@ -27,7 +27,7 @@ class CallSyntax:
     """`read` gets the opener just read. It returns False, having reported nothing, on no call."""
 
     openers: tuple[str, ...]
-    read: Callable[[Reader, Reply, str], Reading[bool]]
+    read: Callable[[Reader, ReplyBuilder, str], Reading[bool]]
     bare: bool = False  # a JSON object at the very start may be a call, without any opener
 
 
@@ -41,7 +41,7 @@ class Layout:
     constrained: bool  # the answer follows the user's grammar, so nothing in it is a tag
 
 
-def read_reply(layout: Layout, reader: Reader, reply: Reply) -> Reading[None]:
+def read_reply(layout: Layout, reader: Reader, reply: ReplyBuilder) -> Reading[None]:
     yield from _read_thinking(layout, reader, reply)
     calls = layout.calls
     if calls is not None:
@@ -52,7 +52,7 @@ def read_reply(layout: Layout, reader: Reader, reply: Reply) -> Reading[None]:
     yield from reader.until((), reply.content)
 
 
-def _read_thinking(layout: Layout, reader: Reader, reply: Reply) -> Reading[None]:
+def _read_thinking(layout: Layout, reader: Reader, reply: ReplyBuilder) -> Reading[None]:
     tags = layout.tags
     if tags is None or layout.start == "answering":
         return
@@ -67,7 +67,7 @@ def _read_thinking(layout: Layout, reader: Reader, reply: Reply) -> Reading[None
     yield from reader.take(tags.gap) if layout.constrained else reader.blanks()
 
 
-def _read_leading_call(calls: CallSyntax, reader: Reader, reply: Reply) -> Reading[bool]:
+def _read_leading_call(calls: CallSyntax, reader: Reader, reply: ReplyBuilder) -> Reading[bool]:
     reply.content((yield from reader.blanks()))
     opener = yield from reader.take(*calls.openers)
     if opener or (calls.bare and (yield from reader.peek()) == "{"):
@@ -75,7 +75,9 @@ def _read_leading_call(calls: CallSyntax, reader: Reader, reply: Reply) -> Readi
     return False
 
 
-def _read_call(calls: CallSyntax, opener: str, reader: Reader, reply: Reply) -> Reading[bool]:
+def _read_call(
+    calls: CallSyntax, opener: str, reader: Reader, reply: ReplyBuilder
+) -> Reading[bool]:
     reader.recorded()
     called = yield from calls.read(reader, reply, opener)
     if not called:

@@ -35,7 +35,7 @@ class CallArguments:
 Delta = Content | Reasoning | CallStart | CallArguments
 
 
-class Reply:
+class ReplyBuilder:
     """Collects what a format's reader finds.
 
     Blanks that only set thinking or calls apart are dropped; all other text is kept exactly.
@@ -86,7 +86,7 @@ class Reply:
         return deltas if len(deltas) < 2 else merged(deltas)
 
 
-Read = Callable[[Reader, Reply], Reading[None]]
+Read = Callable[[Reader, ReplyBuilder], Reading[None]]
 
 
 class ReplyParser:
@@ -94,7 +94,7 @@ class ReplyParser:
 
     def __init__(self, read: Read, tools: Mapping[str, Any], parallel: bool = True) -> None:
         self._reader = Reader()
-        self._reply = Reply(tools, parallel)
+        self._reply = ReplyBuilder(tools, parallel)
         self._reading = read(self._reader, self._reply)
 
     def feed(self, text: str) -> list[Delta]:

@@ -1,6 +1,7 @@
-"""Token bytes to text, as they arrive."""
+"""Token bytes to text as they arrive, up to the first stop string."""
 
 import codecs
+from collections.abc import Iterable
 
 
 class Utf8Decoder:
@@ -18,3 +19,44 @@ class Utf8Decoder:
     def finish(self) -> str:
         data, self.pending = self.pending, b""
         return data.decode(errors="replace")
+
+
+class StopFilter:
+    """Lets text through up to the first stop string, holding back what may begin one."""
+
+    def __init__(self, stops: Iterable[str]) -> None:
+        self._stops = [stop for stop in stops if stop]
+        self._initials = {stop[0] for stop in self._stops}
+        self._held = ""
+        self.matched: str | None = None
+
+    def feed(self, text: str) -> str:
+        """Return the text that is now known to come before any stop string."""
+        if self.matched is not None:
+            return ""
+        text = self._held + text
+        if self._initials.isdisjoint(text):
+            return text
+        found = [
+            (start, len(stop), stop) for stop in self._stops if (start := text.find(stop)) >= 0
+        ]
+        if found:
+            cut, _, self.matched = min(found)
+            self._held = ""
+        else:
+            cut = min(_start_of_unfinished(stop, text) for stop in self._stops)
+            self._held = text[cut:]
+        return text[:cut]
+
+    def finish(self) -> str:
+        """Return what was held back for a stop string that never came."""
+        held, self._held = self._held, ""
+        return held
+
+
+def _start_of_unfinished(stop: str, text: str) -> int:
+    """Where the longest ending of `text` that begins `stop` starts, or else `len(text)`."""
+    start = text.find(stop[0], max(0, len(text) - len(stop) + 1))
+    while start >= 0 and not stop.startswith(text[start:]):
+        start = text.find(stop[0], start + 1)
+    return start if start >= 0 else len(text)

@@ -3,7 +3,9 @@
 from dataclasses import dataclass
 from typing import Any
 
-from caravan.chat.formats import registry as formats
+from caravan.chat.formats.common import ToolFormat
+from caravan.chat.formats.hermes import GENERIC, UNRECOGNISED
+from caravan.chat.formats.registry import native_format, think_tags
 from caravan.chat.output.layout import ThinkTags
 from caravan.chat.prompt.template import Template
 from caravan.chat.request import ChatError, Message
@@ -26,9 +28,9 @@ _TOOLS = [
 
 
 @dataclass(frozen=True)
-class Dialect:
+class Capabilities:
     template: Template
-    format: formats.Format
+    format: ToolFormat
     tags: ThinkTags | None
     first_system: bool  # it shows a system message that opens the conversation
     system_after_result: bool  # it still does when a tool's result comes last
@@ -39,7 +41,7 @@ class Dialect:
     efforts: dict[str, str]  # for each reasoning effort that it refuses, the nearest that it takes
 
 
-def probe(template: Template) -> Dialect:
+def probe(template: Template) -> Capabilities:
     system, later = _says("system", "probe_system"), _says("system", "probe_later")
     user, again = _says("user", "probe_user"), _says("user", "probe_again")
     answer = _says("assistant", "probe_answer")
@@ -48,10 +50,10 @@ def probe(template: Template) -> Dialect:
     middle = _render(template, [*opening, answer, later, again])
     positions = [middle.find(m["content"]) for m in (*opening, answer, later, again)]
     several = _render(template, [user, *_calls(2)], tools=_TOOLS)
-    return Dialect(
+    return Capabilities(
         template,
         _format(template, user),
-        formats.think_tags(template.source),
+        think_tags(template.source),
         first_system,
         system_after_result="probe_system"
         in _render(template, [system, user, *_calls(1)], tools=_TOOLS),
@@ -78,13 +80,13 @@ def _efforts(template: Template, user: Message) -> dict[str, str]:
     }
 
 
-def _format(template: Template, user: Message) -> formats.Format:
+def _format(template: Template, user: Message) -> ToolFormat:
     text = _render(template, [user, *_calls(1)], tools=_TOOLS)
     shows_tools = "probe_description" in _render(template, [user], tools=_TOOLS)
-    native = formats.native_format(text)
+    native = native_format(text)
     if native and shows_tools and "probe_result" in text:
         return native
-    return formats.UNRECOGNISED if shows_tools or "probe_value" in text else formats.GENERIC
+    return UNRECOGNISED if shows_tools or "probe_value" in text else GENERIC
 
 
 def _says(role: str, content: str) -> Message:

@@ -10,12 +10,12 @@ from collections.abc import Sequence
 from itertools import takewhile
 from typing import Any
 
-from caravan.chat.prompt.capabilities import Dialect
+from caravan.chat.prompt.capabilities import Capabilities
 from caravan.chat.prompt.tools import as_plain_text
 from caravan.chat.request import Message, Tool
 
 
-def normalised(messages: Sequence[Message], dialect: Dialect) -> list[Message]:
+def normalised(messages: Sequence[Message], capabilities: Capabilities) -> list[Message]:
     """Copies in the shape that templates read: no None, and arguments as objects."""
     result = []
     names: dict[str, str] = {}
@@ -24,48 +24,52 @@ def normalised(messages: Sequence[Message], dialect: Dialect) -> list[Message]:
         if given.get("name"):
             message["name"] = given["name"]
         if given["role"] == "assistant":
-            if calls := [_call(call, dialect) for call in given.get("tool_calls") or ()]:
+            if calls := [_call(call, capabilities) for call in given.get("tool_calls") or ()]:
                 message["tool_calls"] = calls
                 names.update((call["id"], call["function"]["name"]) for call in calls)
-            _add_reasoning(message, given.get("reasoning_content") or "", dialect)
+            _add_reasoning(message, given.get("reasoning_content") or "", capabilities)
         elif given["role"] == "tool":
-            call_id = message["tool_call_id"] = _call_id(given.get("tool_call_id"), dialect)
+            call_id = message["tool_call_id"] = _call_id(given.get("tool_call_id"), capabilities)
             message["name"] = names.get(call_id) or message.get("name", "")
         result.append(message)
     return result
 
 
-def fitted(messages: list[Message], tools: Sequence[Tool], dialect: Dialect) -> list[Message]:
-    if not dialect.format.is_native:
+def fitted(
+    messages: list[Message], tools: Sequence[Tool], capabilities: Capabilities
+) -> list[Message]:
+    if not capabilities.format.is_native:
         messages = as_plain_text(messages, tools)
-    elif not dialect.several_calls:
+    elif not capabilities.several_calls:
         messages = _one_call_each(messages)
-    result = _in_turn(messages, dialect, keep_first=dialect.first_system)
+    result = _in_turn(messages, capabilities, keep_first=capabilities.first_system)
     if (
-        dialect.format.is_native
-        and not dialect.system_after_result
+        capabilities.format.is_native
+        and not capabilities.system_after_result
         and result[-1]["role"] != "user"
     ):
         # Such a template writes the system message into a final user message, or nowhere.
-        return _in_turn(messages, dialect, keep_first=False)
+        return _in_turn(messages, capabilities, keep_first=False)
     return result
 
 
-def _in_turn(messages: list[Message], dialect: Dialect, keep_first: bool) -> list[Message]:
-    if not dialect.later_system:
+def _in_turn(
+    messages: list[Message], capabilities: Capabilities, keep_first: bool
+) -> list[Message]:
+    if not capabilities.later_system:
         messages = _fold_system(messages, keep_first)
-    return _alternating(messages) if dialect.alternates else messages
+    return _alternating(messages) if capabilities.alternates else messages
 
 
-def _add_reasoning(message: Message, reasoning: str, dialect: Dialect) -> None:
-    if "tool_calls" in message and dialect.format.calls_exclude_content:
+def _add_reasoning(message: Message, reasoning: str, capabilities: Capabilities) -> None:
+    if "tool_calls" in message and capabilities.format.calls_exclude_content:
         reasoning = "\n\n".join(filter(None, [reasoning, message["content"]]))
         message["content"] = ""
-    if reasoning or dialect.needs_reasoning:
+    if reasoning or capabilities.needs_reasoning:
         message["reasoning_content"] = message["thinking"] = reasoning  # gpt-oss reads the second
 
 
-def _call(call: dict[str, Any], dialect: Dialect) -> dict[str, Any]:
+def _call(call: dict[str, Any], capabilities: Capabilities) -> dict[str, Any]:
     arguments = text = call["function"].get("arguments") or {}
     if isinstance(text, str):
         try:
@@ -77,12 +81,12 @@ def _call(call: dict[str, Any], dialect: Dialect) -> dict[str, Any]:
         # The model may have written it. A refusal would end the conversation for good.
         arguments = {"invalid_arguments": text}
     function = {"name": call["function"]["name"], "arguments": arguments}
-    return {"id": _call_id(call.get("id"), dialect), "type": "function", "function": function}
+    return {"id": _call_id(call.get("id"), capabilities), "type": "function", "function": function}
 
 
-def _call_id(given: str | None, dialect: Dialect) -> str:
+def _call_id(given: str | None, capabilities: Capabilities) -> str:
     given = given or ""
-    if not dialect.format.short_ids or (len(given) == 9 and given.isalnum()):
+    if not capabilities.format.short_ids or (len(given) == 9 and given.isalnum()):
         return given
     return hashlib.sha256(given.encode(errors="replace")).hexdigest()[:9]
 

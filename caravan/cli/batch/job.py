@@ -11,9 +11,8 @@ from pathlib import Path
 from caravan.cli.batch.requests import Request, Requests
 from caravan.cli.batch.results import Results, errors_path
 from caravan.cli.batch.runner import Answer, Runner
-from caravan.deploy.sdk.calls import ClusterError
 from caravan.deploy.sdk.connection import Connection
-from caravan.errors import UserError
+from caravan.errors import ClusterError, UserError
 from caravan.store.progress import progress_bar
 from caravan.terminal import one_line
 

@@ -11,8 +11,7 @@ from typing import Any
 
 from caravan.cli.bench.plan import Objective, Settings
 from caravan.cli.bench.workloads import WORKLOADS, build_workload
-from caravan.cli.options import add_command, counting_number, non_negative, number, url
-from caravan.cli.titles import hide_values
+from caravan.cli.options import add_command, counting_number, hide_values, non_negative, number, url
 from caravan.errors import UserError
 
 _EXAMPLES = """

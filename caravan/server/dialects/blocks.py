@@ -6,7 +6,8 @@ from typing import Literal
 
 from caravan.chat.output.parser import CallArguments, CallStart, Delta, Reasoning
 from caravan.server.generation.choice import Update
-from caravan.server.generation.generation import Generation, Reply, new_id
+from caravan.server.generation.generation import Generation
+from caravan.server.generation.writers import Formatter, new_id
 
 
 @dataclass
@@ -41,7 +42,7 @@ def _begun_by(delta: Delta, blocks: list[Block]) -> Block | None:
     return None if blocks and blocks[-1].kind == kind else Block(len(blocks), kind)
 
 
-class BlockReply(Reply):
+class BlockFormatter(Formatter):
     """A stream of one choice in which each block is opened, added to and closed."""
 
     def __init__(self, generation: Generation) -> None:

@@ -6,7 +6,6 @@ from typing import Any, ClassVar, TypeVar
 
 import msgspec
 import numpy as np
-from starlette.requests import Request
 
 from caravan.server import limits
 from caravan.server.errors import ApiError, unsupported
@@ -15,14 +14,14 @@ _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{},'))
 _DEPTH_CHANGE = np.zeros(256, np.int8)
 _DEPTH_CHANGE[list(b"[{")] = 1
 _DEPTH_CHANGE[list(b"]}")] = -1
-_COMPRESSIONS = ("br", "deflate", "gzip", "zstd")
 _KEY = re.compile(rb'"(\w{1,64})"\s*:')
 
 
 class Body(msgspec.Struct, kw_only=True):
     """Unknown fields are ignored, and `null` is the same as leaving a field out."""
 
-    # Other servers' fields that would change the answer, each with its harmless values.
+    # Other servers' fields that would change the answer, each with its harmless values. One that a
+    # body declares is no longer refused.
     refused: ClassVar[dict[str, tuple[Any, ...]]] = {}
     # Other routes' names for one of this route's fields.
     synonyms: ClassVar[dict[str, str]] = {}
@@ -33,21 +32,9 @@ class Body(msgspec.Struct, kw_only=True):
 B = TypeVar("B", bound=Body)
 
 
-async def read_bytes(request: Request) -> bytes:
-    if request.headers.get("content-encoding", "").lower() in _COMPRESSIONS:
-        raise ApiError("A compressed body is not supported", "Content-Encoding", status=415)
-    declared = request.headers.get("content-length", "")
-    size = int(declared) if declared.isdecimal() and len(declared) < 20 else 0
-    chunks: list[bytes] = []
-    if size <= limits.BODY_BYTES:
-        size = 0
-        async for chunk in request.stream():
-            chunks.append(chunk)
-            if (size := size + len(chunk)) > limits.BODY_BYTES:
-                break
-    if size > limits.BODY_BYTES:
+def check_size(size_bytes: int) -> None:
+    if size_bytes > limits.BODY_BYTES:
         raise ApiError(f"The body is over the limit of {limits.BODY_BYTES} bytes", status=413)
-    return b"".join(chunks)
 
 
 def parse(data: bytes, kind: type[B]) -> B:
@@ -56,7 +43,7 @@ def parse(data: bytes, kind: type[B]) -> B:
         raise ApiError("The body must be a JSON object")
     fields = {name: value for name, value in document.items() if value is not None}
     for name in kind.refused.keys() & fields.keys():
-        if fields[name] not in kind.refused[name]:
+        if fields[name] not in kind.refused[name] and name not in kind.__struct_fields__:
             raise unsupported(name)
     for synonym, name in kind.synonyms.items():
         if synonym in fields and synonym not in kind.__struct_fields__:

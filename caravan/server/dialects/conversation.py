@@ -11,7 +11,6 @@ from caravan.chat.formats.registry import without_thinking
 from caravan.chat.model import ChatError, ChatRequest, PreparedChat
 from caravan.server import limits
 from caravan.server.errors import ApiError, Json, TooLongError, unsupported
-from caravan.server.generation.job import GenerationBody, Job
 from caravan.server.generation.lengths import refuse_huge
 from caravan.server.generation.prompts import check_countable
 from caravan.server.models import ServedModel
@@ -111,27 +110,6 @@ def thinking_budget(thinking: Thinking | None, max_tokens: int | None) -> int | 
     if budget is not None and max_tokens is not None and 0 <= max_tokens <= budget + 1:
         return None
     return budget
-
-
-def plan_chat(
-    body: GenerationBody,
-    model: ServedModel,
-    context_tokens: int,
-    request: ChatRequest,
-    field: str,
-    **options: Any,
-) -> Job:
-    """`options` are further fields of the job."""
-    chat = prepare(model, request, context_tokens, field)
-    return Job(
-        model=model,
-        body=body,
-        prompts=[chat.prompt],
-        prompt_field=field,
-        grammar=chat.grammar,
-        chat=chat,
-        **options,
-    )
 
 
 def prepare(

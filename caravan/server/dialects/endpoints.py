@@ -1,112 +1,140 @@
 """Every route that takes a body. The application and its OpenAPI spec are both made from this."""
 
-from typing import Any
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any, Generic
 
+from caravan.cluster.specs import Task
 from caravan.server.dialects.anthropic import request as messages
-from caravan.server.dialects.anthropic.reply import MessagesReply
-from caravan.server.dialects.llama_server import completion as llama_server
-from caravan.server.dialects.llama_server import tokenize as tokens
+from caravan.server.dialects.anthropic.reply import MessagesFormatter
+from caravan.server.dialects.body import B
+from caravan.server.dialects.llama_server import completion, tokenize
 from caravan.server.dialects.openai import chat_completions, completions, vectors
 from caravan.server.dialects.openai.responses import request as responses
-from caravan.server.dialects.openai.responses.reply import ResponsesReply
-from caravan.server.service import Endpoint, generating
+from caravan.server.dialects.openai.responses.reply import ResponsesFormatter
+from caravan.server.errors import Json
+from caravan.server.generation.generation import Generation
+from caravan.server.generation.job import Job
+from caravan.server.generation.writers import Formatter
+from caravan.server.models import ServedModel
+
+
+@dataclass(frozen=True)
+class Endpoint(Generic[B]):
+    path: str
+    summary: str
+    example: Json
+    body: type[B]
+
+
+@dataclass(frozen=True)
+class JobEndpoint(Endpoint[B]):
+    """Needs a target. `plan` takes the model's context length, and may block."""
+
+    plan: Callable[[B, ServedModel, int], Job]
+    formatter: Callable[[Generation, B], Formatter]
+    task: Task = "generate"
+
+
+@dataclass(frozen=True)
+class LocalEndpoint(Endpoint[B]):
+    """The ingress answers it alone."""
+
+    answer: Callable[[B, ServedModel], Json]
+    task: Task | None = None  # None takes any model
+
 
 _QUESTION = "What is a caravan?"
-_CHAT = {"messages": [{"role": "user", "content": _QUESTION}], "max_tokens": 64}
-
-ENDPOINTS: list[Endpoint[Any]] = [
-    generating(
+_MESSAGES = {"messages": [{"role": "user", "content": _QUESTION}]}
+_COMPLETION = JobEndpoint(
+    "/completion",
+    "llama-server's text completion",
+    {"prompt": "A caravan is", "n_predict": 64},
+    completion.LlamaCompletionBody,
+    completion.plan_completion,
+    completion.LlamaFormatter,
+)
+ENDPOINTS: list[JobEndpoint[Any] | LocalEndpoint[Any]] = [
+    JobEndpoint(
         "/v1/chat/completions",
         "OpenAI chat completions",
+        {**_MESSAGES, "max_tokens": 64},
         chat_completions.ChatBody,
         chat_completions.plan,
-        chat_completions.ChatReply,
-        _CHAT,
+        chat_completions.ChatFormatter,
     ),
-    generating(
+    JobEndpoint(
         "/v1/completions",
         "OpenAI text completions",
+        {"prompt": "A caravan is", "max_tokens": 64},
         completions.CompletionBody,
         completions.plan,
-        completions.CompletionReply,
-        {"prompt": "A caravan is", "max_tokens": 64},
+        completions.CompletionFormatter,
     ),
-    generating(
+    JobEndpoint(
         "/v1/responses",
         "OpenAI responses, without stored state",
+        {"input": _QUESTION, "max_output_tokens": 64},
         responses.ResponsesBody,
         responses.plan,
-        ResponsesReply,
-        {"input": _QUESTION, "max_output_tokens": 64},
+        ResponsesFormatter,
     ),
-    generating(
+    JobEndpoint(
         "/v1/messages",
         "Anthropic messages",
+        {**_MESSAGES, "max_tokens": 64},
         messages.MessagesBody,
         messages.plan,
-        MessagesReply,
-        _CHAT,
+        MessagesFormatter,
     ),
-    Endpoint(
+    LocalEndpoint(
         "/v1/messages/count_tokens",
         "Count the tokens of an Anthropic prompt",
+        _MESSAGES,
         messages.CountTokensBody,
         messages.count_tokens,
         "generate",
-        {"messages": _CHAT["messages"]},
-        needs_replica=False,
     ),
-    *(
-        generating(
-            path,
-            "llama-server's text completion",
-            llama_server.LlamaCompletionBody,
-            llama_server.plan_completion,
-            llama_server.LlamaReply,
-            {"prompt": "A caravan is", "n_predict": 64},
-        )
-        for path in ("/completion", "/completions")
-    ),
-    generating(
+    _COMPLETION,
+    replace(_COMPLETION, path="/completions"),
+    JobEndpoint(
         "/infill",
         "llama-server's fill-in-the-middle",
-        llama_server.InfillBody,
-        llama_server.plan_infill,
-        llama_server.LlamaReply,
         {"input_prefix": "def add(a, b):\n", "input_suffix": "\n", "n_predict": 64},
+        completion.InfillBody,
+        completion.plan_infill,
+        completion.LlamaFormatter,
     ),
-    Endpoint(
+    JobEndpoint(
         "/v1/embeddings",
         "OpenAI embeddings",
-        vectors.EmbeddingsBody,
-        vectors.embed,
-        "embed",
         {"input": _QUESTION},
+        vectors.EmbeddingsBody,
+        vectors.plan_embeddings,
+        vectors.VectorsFormatter,
+        "embed",
     ),
-    Endpoint(
+    JobEndpoint(
         "/v1/rerank",
         "Order documents by their relevance to a query",
-        vectors.RerankBody,
-        vectors.rerank,
-        "rerank",
         {"query": _QUESTION, "documents": ["A kind of fish", "A group of travellers"]},
+        vectors.RerankBody,
+        vectors.plan_rerank,
+        vectors.VectorsFormatter,
+        "rerank",
     ),
-    Endpoint(
+    LocalEndpoint(
         "/tokenize",
         "Text to token ids",
-        tokens.TokenizeBody,
-        tokens.tokenize,
-        None,
         {"content": _QUESTION},
-        needs_replica=False,
+        tokenize.TokenizeBody,
+        tokenize.tokenize,
     ),
-    Endpoint(
+    LocalEndpoint(
         "/detokenize",
         "Token ids to text",
-        tokens.DetokenizeBody,
-        tokens.detokenize,
-        None,
         {"tokens": [100, 200]},
-        needs_replica=False,
+        tokenize.DetokenizeBody,
+        tokenize.detokenize,
     ),
 ]

@@ -6,8 +6,8 @@ import msgspec
 from msgspec import Struct
 
 from caravan.chat.request import Constraint
+from caravan.server.dialects.fields import GenerationBody
 from caravan.server.errors import ApiError, Json
-from caravan.server.generation.job import GenerationBody
 
 
 class NamedSchema(Struct):

@@ -6,8 +6,7 @@ from typing import Literal
 from msgspec import Struct
 
 from caravan.chat.output.parser import CallStart, Content, Delta, Reasoning, merged
-from caravan.chat.output.stops import StopFilter
-from caravan.chat.output.text import Utf8Decoder
+from caravan.chat.output.text import StopFilter, Utf8Decoder
 from caravan.cluster.messages import Logprob, Origin, Progress, Sequence
 from caravan.server.generation.job import Job
 
@@ -25,7 +24,7 @@ class Scored(Struct):
 
 
 class Update(Struct):
-    """What one batch of events added to a choice."""
+    """What one event added to a choice."""
 
     choice: "Choice"
     deltas: list[Delta]
@@ -43,19 +42,20 @@ class Choice:
         self.tokens: list[int] = []
         self.origins: list[Origin] = []  # of `tokens`, and of any that a target ran on with
         self.prompt_logprobs: list[Logprob] = []
+        self.embedding = b""
         self.cached_tokens = 0
         self.reasoning_tokens = 0
         self.accepted_tokens = 0
         self.rejected_tokens = 0
         self._piece = job.model.piece
         self._end_tokens = frozenset() if sequence.ignore_eos else job.model.vocabulary.end_tokens
-        self._stop_tokens = job.stop_tokens
+        self._stop_tokens = job.settings.stop_tokens
         self._visible = job.chat.visible_tokens if job.chat else frozenset()
-        self._show_special = not job.body.skip_special_tokens
+        self._show_special = not job.settings.skip_special_tokens
         self._parser = job.chat.new_parser() if job.chat else None
         self._cutoff = job.new_cutoff() if job.new_cutoff else None
         self._decoder = Utf8Decoder()
-        self._stops = StopFilter(job.stops)
+        self._stops = StopFilter(job.settings.stops)
         self._decoded_chars = 0
         self._released_chars = 0
         # Logprobs spell their tokens, so they are held back for as long as the text is.
@@ -66,6 +66,7 @@ class Choice:
             self.cached_tokens = progress.cached_tokens
         if progress.prompt_logprobs:
             self.prompt_logprobs = progress.prompt_logprobs
+        self.embedding = progress.embedding
         self.rejected_tokens += progress.rejected_tokens
         self.origins += progress.origins
         known_tokens = len(self.tokens)

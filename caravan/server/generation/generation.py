@@ -1,59 +1,62 @@
-"""A job while it runs, and what an API must provide to write it out."""
+"""A job while it runs: its sequences go to the cluster, and updates of its choices come back."""
 
-import secrets
 import time
-from abc import ABC, abstractmethod
-from collections.abc import Iterable
+from collections.abc import AsyncGenerator
+from contextlib import closing
 
-import msgspec
-
-from caravan.cluster.messages import Progress, Sequence
+from caravan.cluster.gateway import Gateway
 from caravan.server.errors import ApiError, Json
 from caravan.server.generation.choice import Choice, Update
-from caravan.server.generation.job import Job
+from caravan.server.generation.job import Job, Tenant
 from caravan.server.monitoring.record import RequestRecord
-
-encode = msgspec.json.Encoder().encode
-
-
-def new_id(prefix: str) -> str:
-    return prefix + secrets.token_hex(12)
-
-
-def event(payload: object) -> bytes:
-    return b"data: %b\n\n" % encode(payload)
-
-
-def named_event(name: str, /, **fields: object) -> bytes:
-    return b"event: %b\ndata: %b\n\n" % (name.encode(), encode({"type": name, **fields}))
-
-
-def raise_if_failed(progress: Progress) -> None:
-    if progress.finish == "error":
-        raise ApiError(progress.error or "Generation failed", status=500, code="server_error")
 
 
 class Generation:
-    def __init__(self, job: Job, context_tokens: int) -> None:
+    def __init__(
+        self, job: Job, context_tokens: int, tenant: Tenant, gateway: Gateway, record: RequestRecord
+    ) -> None:
         self.job = job
-        self.record = RequestRecord()  # the response puts its request's here
+        self.record = record
         self.created = int(time.time())
-        self.started_at = time.monotonic()
-        self.first_event_at = 0.0
-        self.sequences: list[Sequence] = job.sequences(context_tokens)
-        self.choices = [Choice(i, sequence, job) for i, sequence in enumerate(self.sequences)]
-        self.running = {choice.sequence.id: choice for choice in self.choices}
+        self.context_is_guessed = False  # `context_tokens` is not yet any replica's word
+        self._gateway = gateway
+        self._sequences = job.sequences(context_tokens, tenant)
+        self.choices = [Choice(i, sequence, job) for i, sequence in enumerate(self._sequences)]
 
-    def advance(self, progress: Progress) -> Update | None:
-        choice = self.running.get(progress.id)
-        if choice is None:  # already on its way when a stop string ended the choice
-            return None
-        raise_if_failed(progress)
-        self.first_event_at = self.first_event_at or time.monotonic()
-        update = choice.advance(progress)
-        if choice.finish:
-            del self.running[progress.id]
-        return update
+    async def updates(self) -> AsyncGenerator[Update | None]:
+        """Runs the job. Closing this ends it.
+
+        None says that a wait comes next, so a stream should send what it has. The first comes
+        when a target has taken the request.
+        """
+        job, record = self.job, self.record
+        running = {choice.sequence.id: choice for choice in self.choices}
+        record.submitted_s, record.generates = time.monotonic(), job.model.task == "generate"
+        try:
+            with closing(self._gateway.start(job.model.name, self._sequences)) as run:
+                record.placements = run.placements
+                if self.context_is_guessed:
+                    context_tokens = await self._gateway.context_tokens(job.model.name)
+                    job.room_after(max(job.prompts, key=len), context_tokens)
+                await run.placed()
+                while running:
+                    yield None
+                    if not (events := await run.next()):
+                        raise _failure("The reply ended before it was finished")
+                    record.arrived(events)
+                    for event in events:
+                        if event.id not in running:  # on its way when a stop string ended it
+                            continue
+                        if event.finish == "error":
+                            raise _failure(event.error or "Generation failed")
+                        update = running[event.id].advance(event)
+                        if update.choice.finish:
+                            del running[event.id]
+                            if not event.finish:
+                                run.stop(event.id)
+                        yield update
+        finally:
+            self._fill_record()
 
     @property
     def prompt_tokens(self) -> int:
@@ -70,14 +73,16 @@ class Generation:
     def completion_tokens(self) -> int:
         return sum(len(choice.tokens) for choice in self.choices)
 
-    def fill_record(self) -> None:
+    def _fill_record(self) -> None:
         record, choices = self.record, self.choices
         record.prompt_tokens, record.cached_tokens = self.prompt_tokens, self.cached_tokens
         record.generated_tokens = self.completion_tokens
         record.accepted_tokens = sum(choice.accepted_tokens for choice in choices)
         record.rejected_tokens = sum(choice.rejected_tokens for choice in choices)
-        if not self.running:
-            record.finish = "length" if any(c.finish == "length" for c in choices) else "stop"
+        finishes = {choice.finish for choice in choices}
+        record.finish = (
+            "abort" if None in finishes else "length" if "length" in finishes else "stop"
+        )
 
     def usage(self) -> Json:
         return {
@@ -93,36 +98,5 @@ class Generation:
         }
 
 
-class Reply(ABC):
-    """Writes a generation in one API's words: as a stream of events, or else `whole`."""
-
-    def __init__(self, generation: Generation) -> None:
-        self.generation = generation
-
-    def opening(self) -> bytes:
-        """Sent with the first update or heartbeat."""
-        return b""
-
-    @abstractmethod
-    def events(self, update: Update) -> bytes: ...
-
-    def closing(self) -> bytes:
-        return b""
-
-    def heartbeat(self) -> bytes:
-        return b": keep-alive\n\n"
-
-    def failure(self, error: ApiError) -> bytes:
-        return event(error.for_openai())
-
-    @abstractmethod
-    def whole(self, updates: list[Update]) -> object:
-        """The unstreamed body, from one update for each choice that holds all of it."""
-
-
-def merge(choices: list[Choice], updates: Iterable[Update]) -> list[Update]:
-    merged = [Update(choice, [], [], choice.tokens) for choice in choices]
-    for update in updates:
-        merged[update.choice.index].deltas += update.deltas
-        merged[update.choice.index].scored += update.scored
-    return merged
+def _failure(message: str) -> ApiError:
+    return ApiError(message, status=500, code="server_error")

@@ -1,16 +1,18 @@
 """Lets a request in, or answers 401 or 429 before its body is read."""
 
+import math
 from hmac import compare_digest
+from time import monotonic
 
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from caravan.config.keys import digest
 from caravan.config.schema import AccessConfig
 from caravan.server.errors import ApiError
-from caravan.server.http.callers import Caller
+from caravan.server.generation.job import Tenant
 from caravan.server.http.responses import error_response
 
-CALLER = "caravan.caller"  # its place in the scope
+TENANT = "caravan.tenant"  # its place in the scope
 OPEN_PATH = "/health"
 
 
@@ -18,6 +20,44 @@ def route_path(scope: Scope) -> str:
     """Without the prefix that Serve may have put the application under."""
     path: str = scope["path"]
     return path.removeprefix(scope.get("root_path", "").rstrip("/")) or "/"
+
+
+class Caller:
+    """Whoever holds one key, and their allowance."""
+
+    def __init__(self, name: str, access: AccessConfig) -> None:
+        self.tenant = Tenant(name, "" if access.share_cache else name)
+        self._most_open = access.concurrent_requests or math.inf
+        self._per_minute = access.requests_per_minute
+        self._open = 0
+        self._credit = 60.0 * (self._per_minute or 0)  # a request costs 60
+        self._refilled_s = monotonic()
+
+    def begin(self) -> None:
+        """Count a request, or raise a 429, which costs nothing."""
+        if self._open >= self._most_open:
+            raise _over_limit(f"{self._most_open} requests at once", 1)
+        if per_minute := self._per_minute:
+            now_s = monotonic()
+            earned = (now_s - self._refilled_s) * per_minute
+            self._credit, self._refilled_s = min(60 * per_minute, self._credit + earned), now_s
+            if self._credit < 60:
+                wait_s = math.ceil((60 - self._credit) / per_minute)
+                raise _over_limit(f"{per_minute} requests a minute", wait_s)
+            self._credit -= 60
+        self._open += 1
+
+    def end(self) -> None:
+        self._open -= 1
+
+
+def _over_limit(limit: str, wait_s: int) -> ApiError:
+    return ApiError(
+        f"You are over your limit of {limit}. Try again in {wait_s}s.",
+        status=429,
+        code="rate_limit_exceeded",
+        headers={"retry-after": str(wait_s)},
+    )
 
 
 class AccessMiddleware:
@@ -37,8 +77,8 @@ class AccessMiddleware:
             return await self._app(scope, receive, send)
         counted = scope["method"] == "POST"
         try:
-            # A call by Serve handle comes from inside Ray, with its caller in place of a key.
-            caller = scope[CALLER] = scope.get(CALLER) or self._anyone or self._identify(scope)
+            caller = self._anyone or self._identify(scope)
+            scope[TENANT] = caller.tenant
             if counted:
                 caller.begin()
         except ApiError as error:

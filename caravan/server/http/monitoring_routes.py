@@ -8,7 +8,7 @@ from starlette.responses import Response
 from caravan.cluster.gateway import UnavailableError
 from caravan.cluster.monitoring.messages import Snapshot
 from caravan.config.schema import Config, RouterConfig
-from caravan.server.generation.generation import encode
+from caravan.server.generation.writers import encode
 from caravan.server.models import Catalog
 from caravan.server.monitoring.health import ModelHealth, health_of
 from caravan.server.monitoring.metrics import CONTENT_TYPE, Exposition

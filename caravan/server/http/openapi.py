@@ -1,13 +1,14 @@
 """The OpenAPI spec of the routes whose bodies FastAPI never sees."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import msgspec
 
+from caravan.server.dialects.endpoints import Endpoint, JobEndpoint
+from caravan.server.dialects.fields import GenerationBody
 from caravan.server.errors import Json
-from caravan.server.generation.job import GenerationBody
 from caravan.server.http.access import OPEN_PATH
-from caravan.server.service import Endpoint
 
 _ERRORS = {
     "400": "The request is wrong. The message names the field.",
@@ -19,7 +20,7 @@ _ERRORS = {
 }
 
 
-def with_endpoints(spec: Json, endpoints: list[Endpoint[Any]]) -> Json:
+def with_endpoints(spec: Json, endpoints: Sequence[Endpoint[Any]]) -> Json:
     schemas, components = msgspec.json.schema_components(
         [endpoint.body for endpoint in endpoints], ref_template="#/components/schemas/{name}"
     )
@@ -46,7 +47,7 @@ def with_keys(spec: Json) -> Json:
 
 def _operation(endpoint: Endpoint[Any], schema: Json) -> Json:
     answer: Json = {"application/json": {}}
-    if issubclass(endpoint.body, GenerationBody) and endpoint.needs_replica:
+    if issubclass(endpoint.body, GenerationBody) and isinstance(endpoint, JobEndpoint):
         answer["text/event-stream"] = {}
     errors = {
         status: {"description": text, "content": {"application/json": {}}}

@@ -10,20 +10,20 @@ from caravan.config.schema import Config
 State = Literal["healthy", "asleep", "degraded", "down"]
 
 
-class Staffing(Struct):
+class ReplicaCounts(Struct):
     ready: int
     wanted: int
 
 
 class ModelHealth(Struct):
     state: State
-    pools: dict[Role, Staffing]
+    pools: dict[Role, ReplicaCounts]
 
 
 def health_of(model: str, status: ClusterStatus, config: Config | None) -> ModelHealth:
     roles: tuple[Role, ...] = ("target", "draft")
     ready = [r.role for r in status.replicas if r.model == model and r.state == "ready"]
-    pools = {r: Staffing(ready.count(r), _wanted(model, r, status, config)) for r in roles}
+    pools = {r: ReplicaCounts(ready.count(r), _wanted(model, r, status, config)) for r in roles}
     state: State = "healthy"
     if not pools["target"].ready:
         state = "down" if pools["target"].wanted else "asleep"

@@ -1,5 +1,6 @@
 """What is known of one request. It holds no prompt, reply or key."""
 
+import secrets
 from dataclasses import dataclass, field
 from itertools import pairwise
 from time import monotonic
@@ -7,8 +8,11 @@ from typing import NamedTuple
 
 from caravan.cluster.gateway import Placement
 from caravan.cluster.messages import Progress
+from caravan.server.errors import ApiError, as_api_error
 
-RECORD = "caravan.record"  # its place in the scope
+
+def new_request_id() -> str:
+    return "req_" + secrets.token_hex(12)
 
 
 class Phases(NamedTuple):
@@ -23,8 +27,9 @@ class Phases(NamedTuple):
 class RequestRecord:
     """Moments are on the monotonic clock, and zero until they have come."""
 
-    id: str = ""
+    id: str = field(default_factory=new_request_id)
     path: str = ""
+    trace_headers: dict[str, str] = field(default_factory=dict)
     status: int = 0
     error: str = ""  # a code, never a message
     error_status: int = 0  # differs from `status` when a stream has already begun
@@ -44,6 +49,14 @@ class RequestRecord:
     waited_s: float = 0.0  # for a model's first replica, before it could be submitted
     _arrivals_s: list[float] = field(default_factory=list)
     _target_queue_s: float = 0.0
+
+    def fail(self, error: Exception) -> ApiError:
+        """Notes the error, and returns what the client may be told of it."""
+        known = as_api_error(error)
+        self.error, self.error_status = known.code or "invalid_request", known.status
+        # A refusal, or a prompt that proved too long, is no failure of the run.
+        self.finish = "error" if self.submitted_s and known.status == 500 else ""
+        return known
 
     def arrived(self, events: list[Progress]) -> None:
         """Called for every step, so the arithmetic is left for later."""

@@ -4,20 +4,29 @@ import asyncio
 import contextlib
 import uuid
 from collections import Counter
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from time import monotonic
 
-from msgspec import msgpack
-
-from caravan.cluster.gateway import Monitored, UnavailableError
+from caravan.cluster.gateway import Gateway, UnavailableError
 from caravan.cluster.monitoring.history import PERIOD_S
-from caravan.cluster.monitoring.messages import Activity, Call, Event, EventKind, Snapshot, Wanted
+from caravan.cluster.monitoring.messages import (
+    Activity,
+    Event,
+    EventKind,
+    MonitorCall,
+    Snapshot,
+    Wanted,
+)
 from caravan.cluster.monitoring.tally import Tally, add_counts
 from caravan.server.monitoring.record import RequestRecord
 
 REFUSALS = {429: "overloaded", 503: "unavailable"}
 _EVENT_OF: dict[str, EventKind] = {"lost": "failover", "moved": "moved"}
 
-_decode = msgpack.Decoder(Snapshot).decode
+Observer = Callable[[RequestRecord], None]  # logs or traces a request that has ended
+_CLIENT_LEFT = 499
+_PATH_CHARACTERS = 200
 
 
 @dataclass
@@ -27,7 +36,8 @@ class _Counted:
 
 
 class Recorder:
-    def __init__(self, cluster: Monitored, routes: set[str]) -> None:
+    def __init__(self, cluster: Gateway, routes: set[str], observers: list[Observer]) -> None:
+        self._observers = observers
         self._cluster = cluster
         self._routes = routes
         self._id = uuid.uuid4().hex
@@ -38,13 +48,28 @@ class Recorder:
         self._unanswered: Activity | None = None
         self._sending: asyncio.Task[None] | None = None
 
-    def begin(self, record: RequestRecord) -> None:
+    @contextlib.contextmanager
+    def recording(self, record: RequestRecord) -> Iterator[None]:
         self._open[record] = _Counted()
         if self._sending is None or self._sending.done():
             self._sending = asyncio.create_task(self._send_while_busy())
+        try:
+            yield
+        except Exception:
+            record.status = record.status or 500
+            raise
+        finally:
+            self.end(record)
+            for observe in self._observers:
+                observe(record)
 
     def end(self, record: RequestRecord) -> None:
+        """Counts the request, once. Call it early to have that done before the last write."""
+        if record.ended_s:
+            return
+        record.ended_s, record.status = monotonic(), record.status or _CLIENT_LEFT
         self._collect(record, self._open.pop(record))
+        record.path = record.path[:_PATH_CHARACTERS]
         route = record.path if record.path in self._routes else "other"
         add_counts(self._activity.responses, {f"{route} {record.status}": 1})
         if not record.model:
@@ -65,7 +90,9 @@ class Recorder:
 
     async def snapshot(self, wanted: Wanted) -> Snapshot:
         """The whole cluster's, with this ingress's requests up to now. May be unavailable."""
-        return _decode(await self._call(wanted))
+        snapshot = await self._call(wanted)
+        assert snapshot is not None
+        return snapshot
 
     async def flush(self) -> None:
         self._collect_open()
@@ -81,7 +108,7 @@ class Recorder:
     def _has_news(self) -> bool:
         return bool(self._unanswered or self._activity.models or self._activity.responses)
 
-    async def _call(self, wanted: Wanted) -> bytes:
+    async def _call(self, wanted: Wanted) -> Snapshot | None:
         """An activity is sent until it is answered, and its number keeps it from counting twice."""
         self._collect_open()
         if self._unanswered is None and self._has_news():
@@ -89,8 +116,8 @@ class Recorder:
             self._moves.clear()
             self._unanswered, self._activity = self._activity, Activity()
             self._number += 1
-        call = Call(self._id, self._number, self._unanswered or Activity(), wanted)
-        answer = await self._cluster.monitor(msgpack.encode(call))
+        call = MonitorCall(self._id, self._number, self._unanswered or Activity(), wanted)
+        answer = await self._cluster.monitor(call)
         if call.number == self._number:
             self._unanswered = None
         return answer

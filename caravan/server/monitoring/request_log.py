@@ -5,8 +5,6 @@ import logging
 import re
 from datetime import UTC, datetime
 
-from starlette.types import Scope
-
 from caravan.server.monitoring.record import RequestRecord
 
 _BARE = re.compile(r"[\w./:@+-]+", re.ASCII)
@@ -41,7 +39,7 @@ def fields_of(record: RequestRecord) -> dict[str, str | float]:
     return fields
 
 
-def log_text(record: RequestRecord, scope: Scope) -> None:
+def log_text(record: RequestRecord) -> None:
     """In logfmt. A value that could pass for another field or line is quoted."""
     if logger.isEnabledFor(logging.INFO):
         pairs = (
@@ -51,7 +49,7 @@ def log_text(record: RequestRecord, scope: Scope) -> None:
         logger.info("%s", " ".join(pairs))
 
 
-def log_json(record: RequestRecord, scope: Scope) -> None:
+def log_json(record: RequestRecord) -> None:
     if logger.isEnabledFor(logging.INFO):
         head = {"time": _now(), "level": "INFO", "logger": logger.name, "message": "request"}
         logger.info("%s", json.dumps(head | fields_of(record)))

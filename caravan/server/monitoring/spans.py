@@ -7,8 +7,6 @@ from typing import Any
 
 from opentelemetry.trace import SpanKind, StatusCode, set_span_in_context
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
-from starlette.datastructures import Headers
-from starlette.types import Scope
 
 from caravan.errors import UserError
 from caravan.server.monitoring.record import RequestRecord
@@ -51,7 +49,7 @@ class Spans:
         self._tracer = self._provider.get_tracer("caravan")
         self._routes = routes
 
-    def add(self, record: RequestRecord, scope: Scope) -> None:
+    def add(self, record: RequestRecord) -> None:
         epoch_ns = time.time_ns() - time.monotonic_ns()
 
         def ns(moment_s: float) -> int:
@@ -61,7 +59,7 @@ class Spans:
         attributes = {_ATTRIBUTES.get(name, f"caravan.{name}"): fields[name] for name in fields}
         request = self._tracer.start_span(
             f"POST {record.path}" if record.path in self._routes else "POST",
-            TraceContextTextMapPropagator().extract(Headers(scope=scope)),
+            TraceContextTextMapPropagator().extract(record.trace_headers),
             SpanKind.SERVER,
             attributes | {"http.request.method": "POST"},
             start_time=ns(record.started_s),

@@ -4,10 +4,12 @@ from functools import partial
 import pytest
 
 from caravan.chat.formats.gemma import GEMMA
-from caravan.chat.formats.harmony import read_harmony
-from caravan.chat.formats.json_calls import HERMES, LLAMA3, MISTRAL
+from caravan.chat.formats.harmony import HARMONY
+from caravan.chat.formats.hermes import HERMES
+from caravan.chat.formats.llama3 import LLAMA3
+from caravan.chat.formats.mistral import MISTRAL
 from caravan.chat.formats.qwen_xml import QWEN_XML
-from caravan.chat.output.layout import Layout, ThinkTags, read_reply
+from caravan.chat.output.layout import Layout, ThinkTags
 from caravan.chat.output.parser import (
     CallArguments,
     CallStart,
@@ -28,12 +30,11 @@ TOOLS = {
         }
     }
 }
-HARMONY = None
 
 
-def parser(syntax, start="may_think", tools=TOOLS):
-    layout = Layout(start, THINK, syntax if tools else None, constrained=False)
-    return ReplyParser(partial(read_reply if syntax else read_harmony, layout), tools)
+def parser(form, start="may_think", tools=TOOLS):
+    layout = Layout(start, THINK, form.syntax if tools else None, constrained=False)
+    return ReplyParser(partial(form.read, layout), tools)
 
 
 def run(reading, chunks):
@@ -49,8 +50,8 @@ def xml(**values):
     return f"<tool_call>\n<function=f>\n{parameters}</function>\n</tool_call>"
 
 
-def as_content(syntax, text):
-    return syntax, text, [Content(text)]
+def as_content(form, text):
+    return form, text, [Content(text)]
 
 
 CASES = [
@@ -117,10 +118,10 @@ CASES = [
 ]
 
 
-@pytest.mark.parametrize(("syntax", "text", "deltas"), CASES)
-def test_a_reply_parses_whole_and_by_character(syntax, text, deltas):
-    assert run(parser(syntax), [text]) == deltas
-    assert run(parser(syntax), text) == deltas
+@pytest.mark.parametrize(("form", "text", "deltas"), CASES)
+def test_a_reply_parses_whole_and_by_character(form, text, deltas):
+    assert run(parser(form), [text]) == deltas
+    assert run(parser(form), text) == deltas
 
 
 def test_any_text_parses_the_same_however_it_is_cut():
@@ -131,17 +132,17 @@ def test_any_text_parses_the_same_however_it_is_cut():
         return [text[a:b] for a, b in zip([0, *places], [*places, None], strict=True)]
 
     for _ in range(2000):
-        syntax, text, _ = chance.choice(CASES)
+        form, text, _ = chance.choice(CASES)
         pieces = cuts(text, 3)
         pieces[chance.randrange(4)] = chance.choice(cuts(chance.choice(CASES)[1], 3))
         text = "".join(pieces) * chance.randint(1, 2)
         start = chance.choice(["may_think", "may_think", "thinking", "thought", "answering"])
-        whole = run(parser(syntax, start), [text])
-        assert run(parser(syntax, start), cuts(text, chance.randint(1, 40))) == whole, text
+        whole = run(parser(form, start), [text])
+        assert run(parser(form, start), cuts(text, chance.randint(1, 40))) == whole, text
 
 
 @pytest.mark.parametrize(
-    ("syntax", "opening"),
+    ("form", "opening"),
     [
         (HERMES, '<tool_call>{"name": "f", "arguments": {"s": "'),
         (LLAMA3, '{"name": "f", "parameters": {"s": "'),
@@ -151,8 +152,8 @@ def test_any_text_parses_the_same_however_it_is_cut():
         (HARMONY, '<|channel|>commentary to=functions.f<|message|>{"s": "'),
     ],
 )
-def test_arguments_stream_as_they_arrive(syntax, opening):
-    reading = parser(syntax)
+def test_arguments_stream_as_they_arrive(form, opening):
+    reading = parser(form)
     assert reading.feed(opening)[0] == CallStart(0, "f")
     assert reading.feed("abc") == [CallArguments(0, "abc")]
 
@@ -170,7 +171,7 @@ def test_thinking_that_the_prompt_opened_is_reasoning():
 
 
 @pytest.mark.parametrize(
-    ("syntax", "opening", "unit"),
+    ("form", "opening", "unit"),
     [
         (HERMES, "", " "),
         (HERMES, "<think>", "</thin"),
@@ -181,9 +182,9 @@ def test_thinking_that_the_prompt_opened_is_reasoning():
         (HARMONY, "", "<|channel|>"),
     ],
 )
-def test_no_text_waits_to_be_scanned_again(syntax, opening, unit):
+def test_no_text_waits_to_be_scanned_again(form, opening, unit):
     """The reader's buffer is all that a later chunk rescans, so its bound makes parsing linear."""
-    reading = parser(syntax)
+    reading = parser(form)
     reading.feed(opening)
     for _ in range(2000):
         reading.feed(unit)

@@ -4,8 +4,8 @@ from msgspec.structs import replace
 
 from caravan import BatchKind
 from caravan.cluster.costs import warm_up
-from caravan.cluster.messages import Sampling, Sequence
-from caravan.cluster.sequence import PRIORITY_STEP_MS
+from caravan.cluster.messages import PRIORITY_STEP_MS, Sequence
+from caravan.cluster.sampling.settings import Sampling
 from tests.support.scripted import END, Harness, Script, ScriptedBackend
 
 
@@ -38,7 +38,12 @@ def test_four_times_more_than_the_cache_holds_all_completes(ram_bytes):
     assert harness.run(*requests) == [harness.backend.script.continuation(r) for r in requests]
     assert harness.engine.scheduler.preemptions > 0
     assert bool(harness.backend.restores) == bool(ram_bytes)
-    assert len(harness.events["r0"]) <= 110
+    # Being preempted costs time alone: no token is sent twice, and no event is empty.
+    for events in harness.events.values():
+        assert all(event.tokens for event in events)
+        assert sum(len(event.tokens) for event in events) == 110
+    # The newest waits while the oldest runs to its end.
+    assert harness.times_ms["r15"][-1] > 2 * harness.times_ms["r0"][-1]
     assert max(np.diff(harness.times_ms["r0"])) < 400  # the oldest is never preempted
 
 

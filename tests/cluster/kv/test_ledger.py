@@ -6,7 +6,8 @@ from hypothesis import HealthCheck, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
-from caravan.cluster.messages import Sampling, Sequence
+from caravan.cluster.messages import Sequence
+from caravan.cluster.sampling.settings import Sampling
 from caravan.cluster.status import ReplicaStatus
 from tests.support.drafting import draft_engine, link_engine
 from tests.support.scripted import Harness, ScriptedBackend

@@ -3,7 +3,8 @@
 import pytest
 
 from caravan.cluster.kv.prefixes import Prefix
-from caravan.cluster.messages import Sampling, Sequence
+from caravan.cluster.messages import Sequence
+from caravan.cluster.sampling.settings import Sampling
 from tests.support.scripted import Harness, ScriptedBackend
 
 SYSTEM = [1 + n * n % 61 for n in range(203)]

@@ -1,8 +1,8 @@
 import pytest
 from msgspec.structs import replace
 
-from caravan.cluster.monitoring.messages import Activity, Call, Event
-from caravan.cluster.monitoring.monitor import Books
+from caravan.cluster.monitoring.messages import Activity, Event, MonitorCall
+from caravan.cluster.monitoring.monitor import Monitor
 from caravan.cluster.monitoring.tally import Histogram, Tally
 from caravan.cluster.status import ClusterStatus, ReplicaStatus
 
@@ -14,13 +14,13 @@ class Cluster:
 
     def __init__(self):
         self.now_s = 0.0
-        self.books = Books(self.now_s)
+        self.monitor = Monitor(self.now_s)
         self.replicas = {}
 
     def report(self, name, role="target", **fields):
         known = self.replicas.get(name) or ReplicaStatus(name, role, "m", "node", 1, "cpu")
         self.replicas[name] = replace(known, **fields)
-        self.books.hear(self.replicas[name])
+        self.monitor.observe(self.replicas[name])
 
     def status(self):
         return ClusterStatus(list(self.replicas.values()), {"m": 3})
@@ -28,10 +28,10 @@ class Cluster:
     def wait(self, seconds):
         for _ in range(seconds):
             self.now_s += 1
-            self.books.tick(self.status(), self.now_s)
+            self.monitor.tick(self.status(), self.now_s)
 
     def snapshot(self):
-        return self.books.snapshot(self.status(), self.now_s, with_history=True)
+        return self.monitor.snapshot(self.status(), self.now_s, with_history=True)
 
     def total(self, name):
         return self.snapshot().models["m"].counts.get(name, 0)
@@ -75,13 +75,13 @@ def test_a_replica_that_was_only_silent_or_reports_late_counts_once(cluster):
 def test_an_activity_that_comes_again_counts_once(cluster):
     activity = Activity({"m": Tally({"finished:stop": 1})})
     for ingress, number in ("x", 1), ("x", 1), ("y", 1), ("x", 2), ("x", 1), ("x", 2):
-        cluster.books.take(Call(ingress, number, activity), 0)
+        cluster.monitor.take(MonitorCall(ingress, number, activity), 0)
     assert cluster.total("finished:stop") == 3
 
 
 def test_histograms_of_another_version_are_left_out(cluster):
     strange = Tally({"finished:stop": 1}, {FIRST_TOKEN: Histogram([1]), "new": Histogram([1])})
-    cluster.books.take(Call("x", 1, Activity({"m": strange})), 0)
+    cluster.monitor.take(MonitorCall("x", 1, Activity({"m": strange})), 0)
     assert cluster.snapshot().models["m"] == Tally({"finished:stop": 1})
 
 
@@ -91,7 +91,7 @@ def test_events_tell_a_planned_stop_from_a_loss(cluster):
     cluster.wait(1)
     cluster.report("a", state="draining")
     cluster.wait(2)
-    cluster.books.expect_stop("b")
+    cluster.monitor.expect_stop("b")
     cluster.replicas.clear()
     cluster.wait(2)
     assert cluster.events() == [
@@ -106,11 +106,11 @@ def test_events_tell_a_planned_stop_from_a_loss(cluster):
 
 def test_a_burst_of_failovers_is_one_event_and_old_events_give_way(cluster):
     for now_s, replica in (1, "a"), (2, "b"), (3, "a"), (60, "a"):
-        cluster.books.note(Event("failover", "m", replica, count=2), now_s)
+        cluster.monitor.note(Event("failover", "m", replica, count=2), now_s)
     events = cluster.snapshot().events[1:]
     assert [(event.replica, event.count) for event in events] == [("b", 2), ("a", 4), ("a", 2)]
     for number in range(500):
-        cluster.books.note(Event("failed", "m", detail=f"{number} " * 1000), 61)
+        cluster.monitor.note(Event("failed", "m", detail=f"{number} " * 1000), 61)
     events = cluster.snapshot().events
     assert (len(events), events[-1].detail[:4], len(events[-1].detail)) == (100, "499 ", 300)
 

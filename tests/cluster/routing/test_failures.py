@@ -7,7 +7,7 @@ from tests.cluster.routing.test_router import ask, place, report, router_of
 def test_suspects_wait_for_one_target_and_leave_the_others_to_the_queue():
     router = router_of(report("busy", running=5), report("nearly empty", running=1))
     suspects = [ask(alone=True, resumed=True) for _ in range(2)]
-    assert [router.ask(suspect, 0) for suspect in suspects] == [[], []]
+    assert [router.route(suspect, 0) for suspect in suspects] == [[], []]
     assert place(router, ask()).target == "busy"
     router.report(report("nearly empty"), 0)
     [(ask_id, assignment)] = router.dispatch("m", 0)
@@ -17,7 +17,7 @@ def test_suspects_wait_for_one_target_and_leave_the_others_to_the_queue():
 def test_nothing_joins_a_suspect_on_its_way_or_on_its_target():
     router, suspect = router_of(report("a")), ask(alone=True)
     place(router, suspect)
-    assert router.ask(ask(), 0) == []
+    assert router.route(ask(), 0) == []
     running = report("a", running=1)
     running.received, running.isolating = [suspect.id], True
     router.report(running, 0)

@@ -4,7 +4,7 @@ import pytest
 from msgspec.structs import replace
 
 from caravan.cluster.messages import Sequence
-from caravan.cluster.routing.messages import Ask
+from caravan.cluster.routing.messages import RouteRequest
 from caravan.cluster.routing.queue import FairQueue
 from caravan.cluster.routing.router import QueueFullError, Router
 
@@ -13,7 +13,7 @@ _ids = itertools.count()
 
 def ask(tenant, priority=0, **fields):
     sequence = Sequence("s", [1], 8, priority=priority, tenant=tenant)
-    return replace(Ask.of(str(next(_ids)), "m", [sequence]), **fields)
+    return replace(RouteRequest.of(str(next(_ids)), "m", [sequence]), **fields)
 
 
 def serve(queue, *asks, places=1000):
@@ -59,9 +59,9 @@ def test_a_queue_that_one_tenant_has_filled_takes_anothers_share():
     router = Router(max_queued=4)
     for tenant, places in ("a", 4), ("b", 2):
         for _ in range(places):
-            router.ask(ask(tenant), 0)
+            router.route(ask(tenant), 0)
         with pytest.raises(QueueFullError):
-            router.ask(ask(tenant), 0)
+            router.route(ask(tenant), 0)
     assert router.status().queued == {"m": 6}
 
 

@@ -4,7 +4,7 @@ import pytest
 from msgspec.structs import replace
 
 from caravan.cluster.messages import Sequence
-from caravan.cluster.routing.messages import Ask, Report
+from caravan.cluster.routing.messages import Report, RouteRequest
 from caravan.cluster.routing.router import SILENCE_MS, QueueFullError, Router
 from caravan.cluster.status import ReplicaStatus
 
@@ -13,7 +13,7 @@ _ids = itertools.count()
 
 def ask(first=1, length=640, max_tokens=100, salt="", **fields):
     sequence = Sequence("s", [first] * length, max_tokens, cache_salt=salt)
-    return replace(Ask.of(str(next(_ids)), "m", [sequence]), **fields)
+    return replace(RouteRequest.of(str(next(_ids)), "m", [sequence]), **fields)
 
 
 def report(name, blocks=(), token_ms=5.0, fingerprint="f", role="target", node="n", **status):
@@ -37,7 +37,7 @@ def router_of(*reports, **settings):
 
 
 def place(router, question):
-    ((ask_id, assignment),) = router.ask(question, 0)
+    ((ask_id, assignment),) = router.route(question, 0)
     assert ask_id == question.id
     return assignment
 
@@ -95,11 +95,11 @@ def test_the_other_policies_ignore_prefixes():
 def test_asks_wait_in_a_bounded_queue_and_bind_late_by_priority():
     router = router_of(report("a", running=16), report("b", running=16), max_queued=2)
     usual, urgent = ask(), ask(priority=-1)
-    assert router.ask(usual, 0) == router.ask(urgent, 1) == []
+    assert router.route(usual, 0) == router.route(urgent, 1) == []
     with pytest.raises(QueueFullError):
-        router.ask(ask(), 2)
-    resumed = ask(begun=True, resumed=True)
-    assert router.ask(resumed, 3) == []
+        router.route(ask(), 2)
+    resumed = ask(admitted=True, resumed=True)
+    assert router.route(resumed, 3) == []
     router.report(report("b", running=14), 4)
     bound = [(ask_id, assignment.target) for ask_id, assignment in router.dispatch("m", 4)]
     assert bound == [(resumed.id, "b"), (urgent.id, "b")]
@@ -108,7 +108,7 @@ def test_asks_wait_in_a_bounded_queue_and_bind_late_by_priority():
 
 def test_a_long_request_waits_for_a_long_context_without_holding_up_short_ones():
     router = router_of(report("short", ctx_size=1024), report("long", running=16))
-    assert router.ask(ask(length=2000), 0) == []
+    assert router.route(ask(length=2000), 0) == []
     assert place(router, ask()).target == "short"
 
 
@@ -116,7 +116,7 @@ def test_a_reservation_ends_with_the_report_that_counts_it_or_with_time():
     router = router_of(report("a", parallel=1))
     first, second, third = ask(1), ask(2), ask(3)
     place(router, first)
-    assert router.ask(second, 0) == router.ask(third, 0) == []
+    assert router.route(second, 0) == router.route(third, 0) == []
     router.report(replace(report("a", parallel=1), received=[first.id]), 0)
     assert [ask_id for ask_id, _ in router.dispatch("m", 0)] == [second.id]
     router.report(report("a", parallel=1), 60_000)
@@ -144,7 +144,7 @@ def test_silent_and_draining_targets_get_nothing():
     router = router_of(report("silent", ask().hashes))
     router.report(report("draining", state="draining"), SILENCE_MS)
     router.expire(SILENCE_MS)
-    assert router.ask(ask(), SILENCE_MS) == []
+    assert router.route(ask(), SILENCE_MS) == []
     assert [replica.id for replica in router.status().replicas] == ["draining"]
     assert router.pools["m"].known_blocks == 0
 
@@ -175,7 +175,7 @@ def test_a_large_ask_keeps_one_target_and_leaves_the_others_open():
     router = router_of(
         report("a", kv_used_cells=90, **sizes), report("b", kv_used_cells=900, **sizes)
     )
-    assert router.ask(ask(sequences=40), 0) == []
+    assert router.route(ask(sequences=40), 0) == []
     assert targets(router, [ask(n, length=20) for n in range(3)]) == list("bbb")
 
 

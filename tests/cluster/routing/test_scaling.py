@@ -27,7 +27,7 @@ class Clock:
         for _ in range(seconds):
             self.now_ms += 1000
             for status in replicas:
-                self.scaler.hear(Report(status, step_ms=step_ms), self.now_ms)
+                self.scaler.observe(Report(status, step_ms=step_ms), self.now_ms)
             self.scaler.decide(list(replicas), backlog, self.now_ms)
         return [pool.wanted for pool in self.scaler.status()]
 

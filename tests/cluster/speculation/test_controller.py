@@ -5,9 +5,10 @@ import pytest
 
 from caravan import DraftModel, SimpleDraftModel
 from caravan.cluster.costs import warm_up
-from caravan.cluster.messages import Sampling, Sequence
+from caravan.cluster.messages import Sequence
+from caravan.cluster.sampling.settings import Sampling
 from caravan.cluster.speculation.lookup import Lookup
-from caravan.cluster.speculation.messages import DraftItem, DraftRequest, Opening
+from caravan.cluster.speculation.messages import DraftItem, DraftRequest, SequenceStart
 from tests.support.drafting import draft_engine, link_engine, link_plugin
 from tests.support.scripted import Harness, Script, ScriptedBackend
 
@@ -209,9 +210,9 @@ def test_a_drafter_that_dies_and_restarts_empty_is_told_everything_again():
     assert harness.engine.totals.accepted_prediction_tokens > accepted + 200
 
 
-def asking(target_name, tokens, floors, salt=""):
-    item = DraftItem("s", 0, tokens, Opening(Sampling(temperature=0), salt, len(tokens)))
-    return DraftRequest(target_name, [item], [], floors, [0.5] * 10, 1000)
+def asking(target_name, tokens, min_acceptance_by_depth, salt=""):
+    item = DraftItem("s", 0, tokens, SequenceStart(Sampling(temperature=0), salt, len(tokens)))
+    return DraftRequest(target_name, [item], [], min_acceptance_by_depth, [0.5] * 10, 1000)
 
 
 def test_one_drafter_batches_targets_and_shares_their_prefixes():

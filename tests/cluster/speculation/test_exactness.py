@@ -5,7 +5,8 @@ import pytest
 from msgspec.structs import replace
 
 from caravan import DraftModel, SimpleDraftModel
-from caravan.cluster.messages import Origin, Sampling, Sequence
+from caravan.cluster.messages import Origin, Sequence
+from caravan.cluster.sampling.settings import Sampling
 from tests.support.drafting import draft_engine, link_engine, link_plugin
 from tests.support.scripted import END, Harness, Script, ScriptedBackend
 from tests.support.statistics import assert_follows, distribution

@@ -3,7 +3,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
-from caravan.cluster.messages import Sampling, Sequence
+from caravan.cluster.messages import Sequence
+from caravan.cluster.sampling.settings import Sampling
 from caravan.cluster.speculation.lookup import Lookup, OutputStore, as_text, search
 from tests.support.scripted import Harness, Script, ScriptedBackend
 

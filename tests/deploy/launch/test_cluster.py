@@ -1,6 +1,5 @@
 """One running `caravan serve`: what it shows, what it opens, and how it mends itself."""
 
-import ipaddress
 import json
 import os
 import shlex
@@ -12,7 +11,7 @@ import psutil
 import pytest
 
 from caravan.deploy.processes import is_running
-from tests.support.server import say_hello, serve, streaming, title, wait_until
+from tests.support.server import is_loopback, say_hello, serve, streaming, title, wait_until
 
 SMALL = ("--threads", 1, "--kv-cells", 4096)
 
@@ -25,11 +24,6 @@ def server(small_model):
 
 def titled(server, ending):
     return [p for p in server.processes() if title(p).endswith(ending)]
-
-
-def is_loopback(address):
-    ip = ipaddress.ip_address(address.ip)
-    return (getattr(ip, "ipv4_mapped", None) or ip).is_loopback
 
 
 def answers(server):

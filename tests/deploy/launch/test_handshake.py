@@ -11,8 +11,8 @@ import pytest
 
 from caravan.cli import parse_arguments
 from caravan.deploy.launch.handshake import Reception, UnreachableError, Visit
-from caravan.deploy.launch.ports import Endpoint
 from caravan.deploy.launch.versions import find_versions, require_linux
+from caravan.deploy.ports import NodeAddress
 from caravan.errors import UserError
 from tests.support.server import free_block, free_port
 
@@ -139,7 +139,7 @@ def test_another_server_is_not_joined_and_never_sees_the_token(says, message):
     [(" localhost ", ("127.0.0.1", 7400)), (":9000", ("", 9000)), ("", ("", 7400))],
 )
 def test_addresses(text, expected):
-    assert Endpoint.parse(text, "it") == expected
+    assert NodeAddress.parse(text, "it") == expected
 
 
 @pytest.mark.parametrize(

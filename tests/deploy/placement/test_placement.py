@@ -89,7 +89,7 @@ def on_cluster(nodes, *models, gpu_build=True):
     """Each pool's replicas and GPUs, for an application that a head without a GPU has built."""
     config = Config(models=[{"model": f"{n}.gguf", **model} for n, model in enumerate(models)])
     found = pools(place_on_cluster(config, Machine(2, 0, gpu_build)))
-    return [(p.following.replicas(nodes) if p.following else p.replicas, p.gpus) for p in found]
+    return [(p.per_node.replicas(nodes) if p.per_node else p.replicas, p.gpus) for p in found]
 
 
 HEAD = Node(0, 0, {})
@@ -124,8 +124,8 @@ def test_a_model_that_no_gpu_is_left_for_runs_on_the_cpu_of_a_cluster_too(first)
     config = Config(models=[{"model": "a.gguf", **first}, {"model": "b.gguf"}])
     _, second = place_on_cluster(config, Machine(8, 1, gpu_build=True))
     [pool] = second.targets
-    assert (pool.gpus, pool.following.label_selector) == (0, {})
-    assert pool.following.replicas([joined(8, 1)]) == 1
+    assert (pool.gpus, pool.per_node.label_selector) == (0, {})
+    assert pool.per_node.replicas([joined(8, 1)]) == 1
 
 
 def test_ray_gets_a_list_of_labels_without_spaces():

@@ -18,7 +18,7 @@ def handle(models, scripted):
     access = AccessConfig()
     access.add_keys(frozenset([digest(b"a key, which a handle does not need")]))
     handle = HandleMethods()
-    handle._api = create_app(models, scripted, access)
+    handle._service = create_app(models, scripted, access).state.service
     return handle
 
 

@@ -28,7 +28,7 @@ def test_three_forms_of_arguments(tmp_path):
     [
         ({}, "models: is required"),
         ({"model": "a", "replica": "2"}, "did you mean replicas"),
-        ({"config": "c.yaml", "threads": "2"}, "threads belongs in that file"),
+        ({"config": "c.yaml", "threads": "2"}, "threads belongs in it"),
         ({"port": 1, "models": [{"model": "a"}]}, "port is Serve's to set"),
     ],
 )

@@ -4,7 +4,8 @@ import sys
 import pytest
 
 from caravan.config.schema import ModelConfig
-from caravan.deploy.serve.preflight import listen, on_this_node, reserve
+from caravan.deploy.serve.preflight import on_this_node
+from caravan.deploy.sockets import listen, reserve
 from caravan.errors import UserError
 
 

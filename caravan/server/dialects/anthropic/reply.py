@@ -2,10 +2,11 @@
 
 import msgspec
 
-from caravan.server.dialects.blocks import Block, BlockReply, blocks_of
+from caravan.server.dialects.blocks import Block, BlockFormatter, blocks_of
 from caravan.server.errors import ApiError, Json
 from caravan.server.generation.choice import Update
-from caravan.server.generation.generation import Generation, named_event, new_id
+from caravan.server.generation.generation import Generation
+from caravan.server.generation.writers import named_event, new_id
 
 _DELTAS = {
     "text": ("text_delta", "text"),
@@ -14,8 +15,8 @@ _DELTAS = {
 }
 
 
-class MessagesReply(BlockReply):
-    def __init__(self, generation: Generation) -> None:
+class MessagesFormatter(BlockFormatter):
+    def __init__(self, generation: Generation, body: object) -> None:
         super().__init__(generation)
         self._id = new_id("msg_")
 

@@ -4,17 +4,15 @@ from dataclasses import replace
 from typing import Annotated, Any, ClassVar, Literal
 
 from msgspec import Meta, Struct
-from starlette.responses import Response
 
 from caravan.chat.request import ChatRequest, Named, ToolChoice
 from caravan.server.dialects import conversation
 from caravan.server.dialects.conversation import Effort, Name, Part, Thinking
+from caravan.server.dialects.fields import GenerationBody, Stops
 from caravan.server.dialects.structured_output import ONLY_ELSEWHERE, Format
 from caravan.server.errors import ApiError, Json, unsupported
-from caravan.server.generation.job import GenerationBody, Job, Stops
-from caravan.server.http.responses import json_response
+from caravan.server.generation.job import Job
 from caravan.server.models import ServedModel
-from caravan.server.service import Target
 
 # Anthropic's own servers would run these, so no client waits for their calls.
 _HOSTED_TOOLS = ("web_search", "web_fetch", "code_execution", "tool_search", "advisor", "mcp_")
@@ -90,13 +88,14 @@ class MessagesBody(CountTokensBody, kw_only=True):
 def plan(body: MessagesBody, model: ServedModel, context_tokens: int) -> Job:
     budget = conversation.thinking_budget(body.thinking, body.max_tokens)
     request = replace(_chat_request(body), thinking_budget_tokens=budget)
-    ends = {"max_tokens": body.max_tokens, "stops": body.stop_sequences or []}
-    return conversation.plan_chat(body, model, context_tokens, request, "messages", **ends)
+    chat = conversation.prepare(model, request, context_tokens, "messages")
+    settings = body.settings(model, body.stop_sequences)
+    return Job(model, settings, [chat.prompt], "messages", body.max_tokens, chat=chat)
 
 
-def count_tokens(body: CountTokensBody, target: Target) -> Response:
-    chat = conversation.prepare(target.model, _chat_request(body), None, "messages")
-    return json_response({"input_tokens": len(chat.prompt)})
+def count_tokens(body: CountTokensBody, model: ServedModel) -> Json:
+    chat = conversation.prepare(model, _chat_request(body), None, "messages")
+    return {"input_tokens": len(chat.prompt)}
 
 
 def _chat_request(body: CountTokensBody) -> ChatRequest:

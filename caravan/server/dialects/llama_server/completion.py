@@ -8,16 +8,18 @@ from typing import Annotated, Any, ClassVar
 from msgspec import Meta
 
 from caravan.server import limits
+from caravan.server.dialects.fields import Amount, Choices, TopLogprobs
 from caravan.server.dialects.logprobs import chat_logprobs
 from caravan.server.dialects.openai.completions import raw_grammar, text_of
 from caravan.server.dialects.structured_output import ConstrainedBody
 from caravan.server.errors import ApiError, Json
 from caravan.server.generation.choice import Choice, Update
 from caravan.server.generation.fill_in import ExtraFile, fill_in_prompt
-from caravan.server.generation.generation import Generation, Reply, event
-from caravan.server.generation.job import Amount, Choices, Job, TopLogprobs
+from caravan.server.generation.generation import Generation
+from caravan.server.generation.job import Job
 from caravan.server.generation.lengths import refuse_huge
 from caravan.server.generation.prompts import Prompts, encode_prompts, split_prompts
+from caravan.server.generation.writers import Formatter, event
 from caravan.server.models import ServedModel
 
 
@@ -97,7 +99,7 @@ def _job(body: LlamaBody, model: ServedModel, prompts: list[list[int]], field: s
     by_lines = body.n_indent > 0 or body.t_max_predict_ms > 0
     return Job(
         model=model,
-        body=body,
+        settings=body.settings(model),
         prompts=prompts,
         prompt_field=field,
         max_tokens=body.max_tokens if body.n_predict is None else body.n_predict,
@@ -136,11 +138,10 @@ class LineCutoff:
         return None
 
 
-class LlamaReply(Reply):
-    def __init__(self, generation: Generation) -> None:
+class LlamaFormatter(Formatter):
+    def __init__(self, generation: Generation, body: LlamaBody) -> None:
         super().__init__(generation)
-        assert isinstance(generation.job.body, LlamaBody)
-        self._body = generation.job.body
+        self._body = body
 
     def events(self, update: Update) -> bytes:
         data = event(self._result(update, update.tokens)) if update.tokens or update.deltas else b""
@@ -186,12 +187,12 @@ class LlamaReply(Reply):
 
     def _timings(self, choice: Choice) -> Json:
         """As the ingress saw them, so the prompt's time includes any wait in a queue."""
-        generation = self.generation
+        record = self.generation.record
         timings: Json = {"cache_n": choice.cached_tokens}
         read_tokens = len(choice.sequence.prompt) - choice.cached_tokens
         for name, tokens, seconds in (
-            ("prompt", read_tokens, generation.first_event_at - generation.started_at),
-            ("predicted", len(choice.tokens), time.monotonic() - generation.first_event_at),
+            ("prompt", read_tokens, record.first_s - record.submitted_s),
+            ("predicted", len(choice.tokens), time.monotonic() - record.first_s),
         ):
             timings |= {
                 f"{name}_n": tokens,

@@ -10,13 +10,15 @@ from caravan.chat.output.parser import CallStart, Content, Delta, Reasoning
 from caravan.server.dialects import conversation
 from caravan.server.dialects.blocks import blocks_of
 from caravan.server.dialects.conversation import Effort, Name, Part, Thinking
+from caravan.server.dialects.fields import Amount, TopLogprobs
 from caravan.server.dialects.logprobs import chat_logprobs
-from caravan.server.dialects.openai.common import OpenAIBody, OpenAIReply
+from caravan.server.dialects.openai.common import OpenAIBody, OpenAIFormatter
 from caravan.server.dialects.openai.explain import Explainer
 from caravan.server.errors import ApiError, Json
 from caravan.server.generation.choice import Choice, Update
-from caravan.server.generation.generation import Generation, new_id
-from caravan.server.generation.job import Amount, Job, TopLogprobs
+from caravan.server.generation.generation import Generation
+from caravan.server.generation.job import Job
+from caravan.server.generation.writers import new_id
 from caravan.server.models import ServedModel
 
 
@@ -56,7 +58,7 @@ class Message(Struct):
 
 class ChatBody(OpenAIBody, kw_only=True):
     refused: ClassVar[dict[str, tuple[Any, ...]]] = {
-        **{name: values for name, values in OpenAIBody.refused.items() if name != "explain"},
+        **OpenAIBody.refused,
         "add_special_tokens": (False,),
         "audio": (),
         "chat_template": (),
@@ -102,17 +104,9 @@ def plan(body: ChatBody, model: ServedModel, context_tokens: int) -> Job:
         constraint=body.constraint(),
         thinking_budget_tokens=conversation.thinking_budget(body.thinking, limit),
     )
-    logprobs = body.top_logprobs or (0 if body.logprobs else None)
-    job = conversation.plan_chat(
-        body,
-        model,
-        context_tokens,
-        request,
-        "messages",
-        max_tokens=limit,
-        n=body.n,
-        logprobs=logprobs,
-    )
+    chat = conversation.prepare(model, request, context_tokens, "messages")
+    job = Job(model, body.settings(model), [chat.prompt], "messages", limit, body.n, chat=chat)
+    job.logprobs = body.top_logprobs or (0 if body.logprobs else None)
     job.prediction = body.predicted_tokens(model, context_tokens)
     return job
 
@@ -149,15 +143,13 @@ def _message(message: Message, field: str) -> Json:
     return result | {name: value for name, value in optional.items() if value}
 
 
-class ChatReply(OpenAIReply):
+class ChatFormatter(OpenAIFormatter):
     id_prefix = "chatcmpl-"
     whole_object = "chat.completion"
     chunk_object = "chat.completion.chunk"
 
-    def __init__(self, generation: Generation) -> None:
-        super().__init__(generation)
-        body = generation.job.body
-        assert isinstance(body, ChatBody)
+    def __init__(self, generation: Generation, body: ChatBody) -> None:
+        super().__init__(generation, body)
         self._explainer = Explainer(generation) if body.explain else None
 
     def extras(self) -> Json:

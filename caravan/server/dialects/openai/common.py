@@ -5,10 +5,11 @@ from typing import ClassVar, Literal
 from msgspec import Struct
 
 from caravan.server.dialects.conversation import Part, flatten
+from caravan.server.dialects.fields import Amount, Choices
 from caravan.server.dialects.structured_output import ConstrainedBody
 from caravan.server.errors import Json
-from caravan.server.generation.generation import Generation, Reply, encode, event, new_id
-from caravan.server.generation.job import Amount, Choices
+from caravan.server.generation.generation import Generation
+from caravan.server.generation.writers import Formatter, encode, event, new_id
 from caravan.server.models import ServedModel
 
 _PREDICTION_CHARS_PER_TOKEN = 8
@@ -38,15 +39,13 @@ class OpenAIBody(ConstrainedBody, kw_only=True):
         return model.vocabulary.tokenize(text)[:context_tokens]
 
 
-class OpenAIReply(Reply):
+class OpenAIFormatter(Formatter):
     id_prefix: ClassVar[str]
     whole_object: ClassVar[str]
     chunk_object: ClassVar[str]
 
-    def __init__(self, generation: Generation) -> None:
+    def __init__(self, generation: Generation, body: OpenAIBody) -> None:
         super().__init__(generation)
-        body = generation.job.body
-        assert isinstance(body, OpenAIBody)
         self._include_usage = bool(body.stream_options and body.stream_options.include_usage)
         self._head = {
             "id": new_id(self.id_prefix),

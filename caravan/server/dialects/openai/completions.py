@@ -4,14 +4,15 @@ from typing import Any, ClassVar
 
 from caravan.chat.model import ChatError
 from caravan.chat.output.parser import Content
+from caravan.server.dialects.fields import TopLogprobs
 from caravan.server.dialects.logprobs import completion_logprobs, prompt_logprobs
-from caravan.server.dialects.openai.common import OpenAIBody, OpenAIReply
+from caravan.server.dialects.openai.common import OpenAIBody, OpenAIFormatter
 from caravan.server.dialects.structured_output import ConstrainedBody
 from caravan.server.errors import ApiError, Json
 from caravan.server.generation.choice import Choice, Update
 from caravan.server.generation.fill_in import fill_in_prompt
 from caravan.server.generation.generation import Generation
-from caravan.server.generation.job import Job, TopLogprobs
+from caravan.server.generation.job import Job
 from caravan.server.generation.lengths import longest_first, refuse_huge
 from caravan.server.generation.prompts import Prompts, encode_prompt, encode_prompts, split_prompts
 from caravan.server.models import ServedModel
@@ -38,7 +39,7 @@ def plan(body: CompletionBody, model: ServedModel, context_tokens: int) -> Job:
         prompts = encode_prompts(model.vocabulary, given, context_tokens, "prompt")
     return Job(
         model=model,
-        body=body,
+        settings=body.settings(model),
         prompts=prompts,
         prompt_field="prompt",
         max_tokens=_DEFAULT_MAX_TOKENS if body.max_tokens is None else body.max_tokens,
@@ -84,17 +85,15 @@ def _around_suffix(
     return longest_first(prefixes, encode)
 
 
-class CompletionReply(OpenAIReply):
+class CompletionFormatter(OpenAIFormatter):
     id_prefix = "cmpl-"
     whole_object = chunk_object = "text_completion"
 
-    def __init__(self, generation: Generation) -> None:
-        super().__init__(generation)
-        job = generation.job
-        assert isinstance(job.body, CompletionBody)
+    def __init__(self, generation: Generation, body: CompletionBody) -> None:
+        super().__init__(generation, body)
         self._echoes = [
-            prompt if isinstance(prompt, str) else job.model.text_of(prompt)
-            for prompt in (split_prompts(job.body.prompt, "prompt") if job.body.echo else [])
+            prompt if isinstance(prompt, str) else generation.job.model.text_of(prompt)
+            for prompt in (split_prompts(body.prompt, "prompt") if body.echo else [])
         ]
         self._not_echoed = {choice.index for choice in generation.choices if self._echoes}
 

@@ -1,23 +1,22 @@
 """/v1/embeddings and /v1/rerank"""
 
 import base64
-from collections.abc import Callable
 from typing import Annotated, Any, ClassVar, Literal
 
 import numpy as np
 from msgspec import Meta, Struct
-from starlette.responses import Response
 
-from caravan.cluster.messages import Sequence
 from caravan.server import limits
 from caravan.server.dialects.body import Body
+from caravan.server.dialects.fields import Priority
 from caravan.server.errors import ApiError, Json, TooLongError
-from caravan.server.generation.generation import new_id
-from caravan.server.generation.job import Priority
+from caravan.server.generation.choice import Update
+from caravan.server.generation.generation import Generation
+from caravan.server.generation.job import Job, Settings
 from caravan.server.generation.lengths import longest_first, refuse_huge
 from caravan.server.generation.prompts import Prompts, encode_prompts, split_prompts
-from caravan.server.http.transport import VectorsResponse
-from caravan.server.service import Target
+from caravan.server.generation.writers import Formatter
+from caravan.server.models import ServedModel
 
 Positive = Annotated[int, Meta(ge=1)]
 
@@ -38,6 +37,14 @@ class EmbeddingsBody(VectorsBody, kw_only=True):
     encoding_format: Literal["float", "base64"] = "float"
     dimensions: Positive | None = None
 
+    def results(self, vectors: list[bytes]) -> Json:
+        data = [_embedding(vector, self) for vector in vectors]
+        return {
+            "data": [
+                {"object": "embedding", "index": i, "embedding": e} for i, e in enumerate(data)
+            ]
+        }
+
 
 class Document(Struct):
     text: str
@@ -49,29 +56,30 @@ class RerankBody(VectorsBody, kw_only=True):
     top_n: Positive | None = None
     return_documents: bool = False
 
+    def texts(self) -> list[str]:
+        return [item if isinstance(item, str) else item.text for item in self.documents]
 
-def embed(body: EmbeddingsBody, target: Target) -> Response:
-    vocabulary = target.model.vocabulary
+    def results(self, vectors: list[bytes]) -> Json:
+        scores = [float(np.frombuffer(vector, np.float32)[0]) for vector in vectors]
+        results = [
+            {"index": i, "relevance_score": scores[i]}
+            | ({"document": {"text": text}} if self.return_documents else {})
+            for i, text in enumerate(self.texts())
+        ]
+        best = sorted(range(len(scores)), key=lambda i: -scores[i])[: self.top_n]
+        return {"results": [results[i] for i in best]}
+
+
+def plan_embeddings(body: EmbeddingsBody, model: ServedModel, context_tokens: int) -> Job:
     texts = split_prompts(body.input, "input")
-    prompts = encode_prompts(vocabulary, texts, target.context_tokens, "input", parse_special=False)
+    prompts = encode_prompts(model.vocabulary, texts, context_tokens, "input", parse_special=False)
     if not all(prompts):
         raise ApiError("no item may be empty", "input")
-
-    def write(vectors: list[bytes]) -> Json:
-        return {
-            "data": [
-                {"object": "embedding", "index": i, "embedding": _embedding(vector, body)}
-                for i, vector in enumerate(vectors)
-            ]
-        }
-
-    return _respond(body, target, prompts, write)
+    return Job(model, Settings(priority=body.priority), prompts, "input", max_tokens=0)
 
 
-def rerank(body: RerankBody, target: Target) -> Response:
-    model, context_tokens = target.model, target.context_tokens
+def plan_rerank(body: RerankBody, model: ServedModel, context_tokens: int) -> Job:
     assert model.pairs is not None
-    texts = [item if isinstance(item, str) else item.text for item in body.documents]
     refuse_huge(model.vocabulary, body.query, context_tokens, "query")
     if (query_tokens := len(model.vocabulary.tokenize(body.query))) > context_tokens:
         raise TooLongError(query_tokens, context_tokens, "query")
@@ -83,36 +91,20 @@ def rerank(body: RerankBody, target: Target) -> Response:
             raise TooLongError(len(prompt), context_tokens, f"documents[{i}]")
         return prompt
 
-    prompts = longest_first(texts, encode)
-
-    def write(vectors: list[bytes]) -> Json:
-        scores = [float(np.frombuffer(vector, np.float32)[0]) for vector in vectors]
-        best = sorted(range(len(scores)), key=lambda i: -scores[i])[: body.top_n]
-        return {
-            "results": [
-                {"index": i, "relevance_score": scores[i]}
-                | ({"document": {"text": texts[i]}} if body.return_documents else {})
-                for i in best
-            ]
-        }
-
-    return _respond(body, target, prompts, write)
+    prompts = longest_first(body.texts(), encode)
+    return Job(model, Settings(priority=body.priority), prompts, "documents", max_tokens=0)
 
 
-def _respond(
-    body: VectorsBody,
-    target: Target,
-    prompts: list[list[int]],
-    write: Callable[[list[bytes]], Json],
-) -> Response:
-    prefix, name, tokens = new_id(""), target.model.name, sum(map(len, prompts))
-    sequences = [
-        Sequence(f"{prefix}-{i}", prompt, priority=body.priority)
-        for i, prompt in enumerate(prompts)
-    ]
-    usage = {"prompt_tokens": tokens, "total_tokens": tokens}
-    head = {"object": "list", "model": name, "usage": usage}
-    return VectorsResponse(target.gateway, name, sequences, lambda vectors: head | write(vectors))
+class VectorsFormatter(Formatter):
+    def __init__(self, generation: Generation, body: EmbeddingsBody | RerankBody) -> None:
+        super().__init__(generation)
+        self._body = body
+
+    def whole(self, updates: list[Update]) -> Json:
+        tokens, name = self.generation.prompt_tokens, self.generation.job.model.name
+        usage = {"prompt_tokens": tokens, "total_tokens": tokens}
+        vectors = [update.choice.embedding for update in updates]
+        return {"object": "list", "model": name, "usage": usage} | self._body.results(vectors)
 
 
 def _embedding(data: bytes, body: EmbeddingsBody) -> object:

@@ -2,21 +2,20 @@
 
 from itertools import count
 
-from caravan.server.dialects.blocks import Block, BlockReply, blocks_of
+from caravan.server.dialects.blocks import Block, BlockFormatter, blocks_of
 from caravan.server.dialects.openai.responses.request import ResponsesBody, pack_reasoning
 from caravan.server.dialects.openai.responses.tools import custom_input
 from caravan.server.errors import ApiError, Json
 from caravan.server.generation.choice import Update
-from caravan.server.generation.generation import Generation, named_event, new_id
+from caravan.server.generation.generation import Generation
+from caravan.server.generation.writers import named_event, new_id
 
 _ID_PREFIXES = {"text": "msg_", "reasoning": "rs_", "call": "fc_"}
 
 
-class ResponsesReply(BlockReply):
-    def __init__(self, generation: Generation) -> None:
+class ResponsesFormatter(BlockFormatter):
+    def __init__(self, generation: Generation, body: ResponsesBody) -> None:
         super().__init__(generation)
-        body = generation.job.body
-        assert isinstance(body, ResponsesBody)
         self._body = body
         self._offered = body.offered()
         self._id = new_id("resp_")

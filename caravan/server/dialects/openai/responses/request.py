@@ -9,6 +9,7 @@ from caravan.chat.request import RAW_INPUT, ChatRequest, Named, ToolChoice
 from caravan.server import limits
 from caravan.server.dialects import conversation
 from caravan.server.dialects.conversation import Effort, Part, add_assistant, flatten
+from caravan.server.dialects.fields import Amount, GenerationBody
 from caravan.server.dialects.openai.responses.tools import (
     Offered,
     ResponsesTool,
@@ -17,7 +18,7 @@ from caravan.server.dialects.openai.responses.tools import (
 )
 from caravan.server.dialects.structured_output import ONLY_ELSEWHERE, Format
 from caravan.server.errors import ApiError, Json, TooLongError, unsupported
-from caravan.server.generation.job import Amount, GenerationBody, Job
+from caravan.server.generation.job import Job
 from caravan.server.models import ServedModel
 
 _PACKED = "caravan:"
@@ -121,10 +122,10 @@ def plan(body: ResponsesBody, model: ServedModel, context_tokens: int) -> Job:
         },
     )
     try:
-        job = conversation.plan_chat(
-            body, model, context_tokens, request, "input", max_tokens=body.max_output_tokens
-        )
-        job.room_after(job.prompts[0], context_tokens)
+        chat = conversation.prepare(model, request, context_tokens, "input")
+        limit = body.max_output_tokens
+        job = Job(model, body.settings(model), [chat.prompt], "input", limit, chat=chat)
+        job.room_after(chat.prompt, context_tokens)
     except TooLongError as error:
         if body.truncation == "disabled":
             raise

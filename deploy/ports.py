@@ -16,7 +16,7 @@ BLOCK_PORTS = 400  # Ray takes one for each process, and each replica is two
 _FEWEST_SPARE_PORTS = 20
 
 
-class Endpoint(NamedTuple):
+class NodeAddress(NamedTuple):
     """`port` is the first of the block, where the head greets those that join."""
 
     host: str

@@ -1,0 +1,63 @@
+"""A sequence's next token: sampled from a row of logits, or forced by its grammar."""
+
+import math
+from itertools import takewhile
+
+from caravan.cluster.arrays import Logits
+from caravan.cluster.messages import Origin
+from caravan.cluster.sampling.logprobs import logprob
+from caravan.cluster.sampling.sampler import adjust, sample
+from caravan.cluster.sequence import SequenceState
+
+
+def take_forced(sequence: SequenceState, end_tokens: frozenset[int]) -> None:
+    """Append what the grammar forces before anything has been sampled."""
+    if sequence.grammar is not None and sequence.grammar.done:
+        sequence.finish = "stop"
+    elif sequence.room > 0:
+        append_forced(sequence, forced_tokens(sequence), end_tokens)
+
+
+def choose_token(sequence: SequenceState, logits: Logits) -> int:
+    """Bias and penalties, then the grammar's mask, then the sample. It changes `logits`."""
+    alternatives = sequence.request.logprobs
+    shaped = logits if alternatives is None else logits.copy()
+    adjust(shaped, sequence.sampling, sequence.tokens, sequence.prompt_tokens)
+    if sequence.grammar is not None:
+        sequence.grammar.mask(shaped)
+    token = sample(shaped, sequence.sampling, len(sequence.tokens))
+    if alternatives is not None:
+        sequence.logprobs.append(logprob(logits, token, alternatives))
+    return token
+
+
+def forced_tokens(sequence: SequenceState) -> list[int]:
+    request = sequence.request
+    needs_every_row = request.logprobs is not None or request.prompt_logprobs
+    if sequence.grammar is None or sequence.finish or needs_every_row:
+        return []
+    bias = sequence.sampling.logit_bias
+    return list(takewhile(lambda token: bias.get(token) != -math.inf, sequence.grammar.forced()))
+
+
+def append_forced(sequence: SequenceState, forced: list[int], end_tokens: frozenset[int]) -> None:
+    while forced and not sequence.finish:
+        append_token(sequence, forced.pop(0), Origin.GRAMMAR, end_tokens)
+        forced = forced or forced_tokens(sequence)
+
+
+def append_token(
+    sequence: SequenceState, token: int, origin: Origin, end_tokens: frozenset[int]
+) -> None:
+    sequence.tokens.append(token)
+    sequence.origins.append(origin)
+    if token in end_tokens:
+        sequence.finish = "stop"
+        return
+    if sequence.grammar is not None:
+        sequence.grammar.advance(token)
+        if sequence.grammar.done:
+            sequence.finish = "stop"
+            return
+    if sequence.room <= 0:
+        sequence.finish = "length"

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from benchmarks.peers import Budget
 from caravan import Context, LlamaBatch, Model
 from caravan.chat.model import ChatModel, ChatRequest
-from caravan.cli.bench.client import Reply
-from caravan.cli.bench.plan import Conversation, Workload
+from caravan.cli.bench.client import TimedReply
+from caravan.cli.bench.workloads import Conversation, Workload
 
 
 def first_prompt(chat: ChatModel, conversation: Conversation) -> list[int]:
@@ -22,7 +22,7 @@ class BareLoop:
     def commands(self, budget: Budget) -> list[list[str]]:
         return []
 
-    def play(self, workload: Workload, budget: Budget) -> list[Reply]:
+    def play(self, workload: Workload, budget: Budget) -> list[TimedReply]:
         conversations, clients = workload.conversations, workload.clients
         sizes = {"n_ctx": budget.kv_cells, "n_seq_max": clients, "kv_unified": True}
         with (
@@ -36,14 +36,14 @@ class BareLoop:
 
 def _play_together(
     model: Model, context: Context, conversations: Sequence[Conversation]
-) -> list[Reply]:
+) -> list[TimedReply]:
     chat = ChatModel(model.vocabulary, model.chat_template())
     prompts = [first_prompt(chat, conversation) for conversation in conversations]
     context.clear()
     batch = LlamaBatch(context.n_batch)
     for seq_id, prompt in enumerate(prompts):
         batch.add_sequence(prompt, seq_id)
-    replies = [Reply(time.perf_counter(), prompt_tokens=len(p)) for p in prompts]
+    replies = [TimedReply(time.perf_counter(), prompt_tokens=len(p)) for p in prompts]
     running = list(range(len(prompts)))
     while running:
         tokens = context.decode_batch(batch).argmax(axis=1).tolist()

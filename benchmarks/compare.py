@@ -20,12 +20,11 @@ from benchmarks.peers import Budget, PythonServer, serving
 from benchmarks.ratios import compare_runs
 from benchmarks.rows import DRAFT, ROWS, Contender, Row
 from benchmarks.useless_draft import useless_draft
-from caravan.cli.bench.client import Reply
+from caravan.cli.bench.client import TimedReply
 from caravan.cli.bench.load import run_workload, warm_up
-from caravan.cli.bench.plan import Objective, Settings
 from caravan.cli.bench.report import FIGURES, format_figure, plot
 from caravan.cli.bench.summary import Summary, summarize
-from caravan.cli.bench.workloads import build_workload
+from caravan.cli.bench.workloads import Objective, RunSettings, build_workload
 from caravan.errors import UserError
 from caravan.llama.host import physical_cpus
 from caravan.store.resolve import resolve_model
@@ -81,10 +80,10 @@ class Comparison:
 
     def _play(
         self, row_name: str, contenders: dict[str, Contender], budget: Budget, seed: int
-    ) -> Iterator[tuple[str, list[Reply]]]:
+    ) -> Iterator[tuple[str, list[TimedReply]]]:
         row = ROWS[row_name]
         workload = build_workload(row.workload, scale=row.scale * self.options.scale, seed=seed)
-        settings = Settings(temperature=self.options.temperature, seed=seed)
+        settings = RunSettings(temperature=self.options.temperature, seed=seed)
         sessions = {
             name: Session(
                 serving(contender, budget, _LOGS / f"{row_name}.{name}.log"),

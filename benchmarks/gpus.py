@@ -12,10 +12,9 @@ from benchmarks.llama_source import TOOLS
 from benchmarks.peers import Budget, Caravan, serving
 from benchmarks.rows import DRAFT, TARGET
 from caravan.cli.bench.load import run_workload, warm_up
-from caravan.cli.bench.plan import Objective, Settings
 from caravan.cli.bench.report import align
 from caravan.cli.bench.summary import Summary, summarize
-from caravan.cli.bench.workloads import build_workload
+from caravan.cli.bench.workloads import Objective, RunSettings, build_workload
 from caravan.deploy.placement.machine import find_machine
 from caravan.errors import UserError
 from caravan.llama.host import physical_cpus
@@ -50,7 +49,7 @@ async def _measure(url: str, replicas: int, scale: float) -> tuple[float, float]
     """Tokens a second of one stream, and of sixteen streams for each replica."""
 
     async def run(workload: str, seed: int) -> Summary:
-        settings = Settings(temperature=0.0, seed=seed)
+        settings = RunSettings(temperature=0.0, seed=seed)
         result = await run_workload(
             [url], build_workload(workload, scale=scale, seed=seed), settings
         )
@@ -59,7 +58,7 @@ async def _measure(url: str, replicas: int, scale: float) -> tuple[float, float]
             raise UserError(f"{summary.failures} requests failed; see {_LOG}")
         return summary
 
-    await warm_up([url], Settings(), clients=replicas)
+    await warm_up([url], RunSettings(), clients=replicas)
     alone = await run("chat", 0)
     crowds = await asyncio.gather(*(run("streams", seed) for seed in range(replicas)))
     tokens = sum(crowd.completion_tokens for crowd in crowds)

@@ -16,8 +16,7 @@ from msgspec import msgpack
 
 from benchmarks import curves
 from caravan import BatchEntry, LlamaBatch
-from caravan.cluster.arrays import Logits
-from caravan.cluster.backend import Limits
+from caravan.cluster.backend import Limits, Logits
 from caravan.cluster.costs import shape_of, warm_up
 from caravan.cluster.engine.engine import Engine
 from caravan.cluster.failover.outbox import Outbox

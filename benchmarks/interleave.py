@@ -15,19 +15,19 @@ from typing import NamedTuple
 
 import psutil
 
-from caravan.cli.bench.client import Reply
+from caravan.cli.bench.client import TimedReply
 from caravan.cli.bench.load import run_workload, warm_up
-from caravan.cli.bench.plan import Settings, Workload
+from caravan.cli.bench.workloads import RunSettings, Workload
 from caravan.errors import UserError
 
 _WAKING_S = 1.0  # for the timers that fell due while a server was suspended
 
-Player = Callable[[Workload], list[Reply]]
+Player = Callable[[Workload], list[TimedReply]]
 
 
 class Session(NamedTuple):
     server: AbstractContextManager[list[str]]  # starts it, and gives its URLs
-    settings: Settings
+    settings: RunSettings
 
 
 def play_interleaved(
@@ -35,12 +35,12 @@ def play_interleaved(
     workload: Workload,
     failed: Callable[[str, UserError], None],
     serverless: Mapping[str, Player] | None = None,
-) -> dict[str, list[Reply]]:
+) -> dict[str, list[TimedReply]]:
     """The replies of each server that starts, on a clock that stands still between its turns.
 
     The `serverless` players take their turns in this process.
     """
-    replies: dict[str, list[Reply]] = defaultdict(list)
+    replies: dict[str, list[TimedReply]] = defaultdict(list)
     with ExitStack() as stack:
         players = dict(serverless or {})
         for name, (server, settings) in sessions.items():
@@ -64,7 +64,7 @@ def play_interleaved(
     return replies
 
 
-def _append_without_gap(earlier: list[Reply], later: list[Reply]) -> None:
+def _append_without_gap(earlier: list[TimedReply], later: list[TimedReply]) -> None:
     gap_s = later[0].sent_s - earlier[-1].ended_s if earlier else 0.0
     earlier += [
         replace(
@@ -78,8 +78,8 @@ def _append_without_gap(earlier: list[Reply], later: list[Reply]) -> None:
 
 
 def _play_awake(
-    processes: set[psutil.Process], urls: list[str], settings: Settings, workload: Workload
-) -> list[Reply]:
+    processes: set[psutil.Process], urls: list[str], settings: RunSettings, workload: Workload
+) -> list[TimedReply]:
     _resume(processes)
     time.sleep(_WAKING_S)
     replies = asyncio.run(run_workload(urls, workload, settings))

@@ -16,9 +16,8 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from caravan.cli.bench.load import run_workload, warm_up
-from caravan.cli.bench.plan import Objective, Settings, Workload
 from caravan.cli.bench.summary import summarize
-from caravan.cli.bench.workloads import build_workload
+from caravan.cli.bench.workloads import Objective, RunSettings, Workload, build_workload
 from caravan.config.keys import TOKEN_VARIABLE
 from caravan.deploy.ports import NodeAddress
 from caravan.store.resolve import resolve_model
@@ -52,7 +51,7 @@ def node(core: int, address: NodeAddress, port: int, *arguments: object) -> Iter
 
 def tokens_per_s(server: Server, replicas: int, tokens: int, seed: int) -> float:
     wait_until(lambda: server.healthy() and len(server.replicas("target")) == replicas)
-    clients, settings = _STREAMS * replicas, Settings(seed=seed)
+    clients, settings = _STREAMS * replicas, RunSettings(seed=seed)
     asyncio.run(warm_up([server.url], settings, clients))
     asked = build_workload("streams", scale=_ROUNDS * clients / 16, seed=seed).conversations
     equal = tuple(dataclasses.replace(c, max_tokens=tokens, ignore_eos=True) for c in asked)

@@ -22,7 +22,7 @@ import psutil
 
 from benchmarks.rows import DRAFT
 from caravan.cli.bench.load import run_workload
-from caravan.cli.bench.plan import Conversation, Settings, Workload
+from caravan.cli.bench.workloads import Conversation, RunSettings, Workload
 from caravan.store.resolve import resolve_model
 from tests.support.browser import chromium
 from tests.support.server import Server, serve
@@ -58,7 +58,7 @@ async def play(url: str, way: str, streams: int, tokens: int) -> float:
     )
     async with aiohttp.ClientSession() as session, asyncio.TaskGroup() as tasks:
         polls = [tasks.create_task(poll(session, url + p, s)) for p, s in _PERIODS_S[way].items()]
-        replies = await run_workload([url], Workload(stories, streams), Settings())
+        replies = await run_workload([url], Workload(stories, streams), RunSettings())
         for task in polls:
             task.cancel()
     if errors := [reply.error for reply in replies if reply.error]:

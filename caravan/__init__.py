@@ -8,7 +8,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from caravan.cluster.batch import BatchEntry, BatchKind
+    from caravan.cluster.backend import BatchEntry, BatchKind
     from caravan.cluster.speculation.plugin import DraftModel, SimpleDraftModel
     from caravan.deploy.sdk.cluster import Cluster
     from caravan.deploy.serve.application import build_app
@@ -37,8 +37,8 @@ __all__ = [
 
 _MODULES = {
     "BatchAddError": "llama.errors",
-    "BatchEntry": "cluster.batch",
-    "BatchKind": "cluster.batch",
+    "BatchEntry": "cluster.backend",
+    "BatchKind": "cluster.backend",
     "Cluster": "deploy.sdk.cluster",
     "ClusterError": "errors",
     "Context": "llama.context",

@@ -10,9 +10,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
-from caravan.cluster.arrays import Floats
-from caravan.cluster.backend import Backend
-from caravan.cluster.batch import BatchEntry, BatchKind
+from caravan.cluster.backend import Backend, BatchEntry, BatchKind, Floats
 
 DEFAULT_INTER_TOKEN_MS = 100.0  # what a step aims to stay within
 

@@ -15,8 +15,7 @@ from caravan.chat.grammar.trial import TOO_COMPLEX, GrammarTrials
 from caravan.chat.output.layout import Layout, Start
 from caravan.chat.output.parser import ReplyParser
 from caravan.chat.prompt.capabilities import Capabilities, probe
-from caravan.chat.prompt.conversation import fitted, normalised
-from caravan.chat.prompt.render import RESERVED_VARIABLES, render_prompt
+from caravan.chat.prompt.conversation import RESERVED_VARIABLES, fitted, normalised, render_prompt
 from caravan.chat.prompt.template import CHATML, Template
 from caravan.chat.prompt.tools import offered_tools
 from caravan.chat.reply_grammar import ReplyShape, can_think, reply_grammar

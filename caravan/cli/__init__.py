@@ -1,4 +1,4 @@
-"""The `caravan` command. Each subcommand is a module with `add_parser` and `run`.
+"""The `caravan` command. Each subcommand is a module with its help, `add_arguments` and `run`.
 
 They import what is heavy inside `run`, so that help and mistakes are answered at once.
 """
@@ -50,7 +50,16 @@ def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
     parser.add_argument("--version", action="version", version=version("llama-caravan"))
     commands = parser.add_subparsers(title="commands", dest="command", metavar="COMMAND")
     for command in _COMMANDS:
-        command.add_parser(commands).set_defaults(run=command.run)
+        own = commands.add_parser(
+            command.__name__.rpartition(".")[2],
+            help=command.SUMMARY,
+            description=command.DESCRIPTION,
+            epilog=f"examples:{command.EXAMPLES}",
+            formatter_class=argparse.RawDescriptionHelpFormatter,
+            allow_abbrev=False,
+        )
+        own.set_defaults(run=command.run)
+        command.add_arguments(own)
     argv = sys.argv[1:] if argv is None else argv
     if argv and not argv[0].startswith("-") and argv[0] not in commands.choices:
         names = _OTHER_NAMES | {name: name for name in commands.choices}

@@ -5,17 +5,17 @@ import contextlib
 import os
 import sys
 import time
-from typing import TYPE_CHECKING, Any
 
 from caravan.cli import options
+from caravan.config.text_files import encoding_of
+from caravan.deploy.sdk.calls import Json
+from caravan.deploy.sdk.connection import Connection
 from caravan.errors import UserError
 from caravan.terminal import count, one_line, print_json, printable
 
-if TYPE_CHECKING:
-    from caravan.deploy.sdk.calls import Json
-    from caravan.deploy.sdk.connection import Connection
-
-_EXAMPLES = """
+SUMMARY = "talk to a running server"
+DESCRIPTION = "Talk to a running server. With PROMPT or piped input, print one reply and exit."
+EXAMPLES = """
   caravan chat
   caravan chat "Why is the sky blue?" --temperature 0
   git diff | caravan chat "Write a commit message for this" --url http://gpu-box:8000
@@ -27,14 +27,7 @@ _FENCE = '"""'
 _MAX_INPUT_BYTES = 16 << 20
 
 
-def add_parser(commands: Any) -> argparse.ArgumentParser:
-    parser = options.add_command(
-        commands,
-        "chat",
-        "talk to a running server",
-        "Talk to a running server. With PROMPT or piped input, print one reply and exit.",
-        _EXAMPLES,
-    )
+def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("prompt", nargs="*", metavar="PROMPT", help="piped input is added after it")
     add("--model", "-m", metavar="NAME", help="default: the first that generates text")
@@ -48,7 +41,6 @@ def add_parser(commands: Any) -> argparse.ArgumentParser:
     )
     add("--json", action="store_true", help="print the API's whole reply to PROMPT")
     options.add_server_flags(parser)
-    return parser
 
 
 def run(arguments: argparse.Namespace) -> None:
@@ -73,7 +65,7 @@ def run(arguments: argparse.Namespace) -> None:
         _print_reply(server, body, [], with_speed=False)
 
 
-def _choose_model(server: "Connection", wanted: str | None) -> str:
+def _choose_model(server: Connection, wanted: str | None) -> str:
     if wanted:
         return wanted
     for card in server.get("/v1/models").get("data") or ():
@@ -83,7 +75,6 @@ def _choose_model(server: "Connection", wanted: str | None) -> str:
 
 
 def _piped_input() -> str:
-    from caravan.config.text_files import encoding_of
 
     if sys.stdin.isatty():
         return ""
@@ -96,7 +87,7 @@ def _piped_input() -> str:
         raise UserError(f"the input is not UTF-8 text, at byte {error.start}") from None
 
 
-def _converse(server: "Connection", body: "Json", opening: list["Json"]) -> None:
+def _converse(server: Connection, body: Json, opening: list[Json]) -> None:
     with contextlib.suppress(ImportError):
         import readline  # noqa: F401  # gives input() its editing keys and history
 
@@ -132,7 +123,7 @@ def _read_turn() -> str | None:
         return None if isinstance(ending, EOFError) else ""
 
 
-def _print_reply(server: "Connection", body: "Json", said: list[str], *, with_speed: bool) -> None:
+def _print_reply(server: Connection, body: Json, said: list[str], *, with_speed: bool) -> None:
     """Adds to `said` as it prints. Thoughts go to standard error, and so stay out of a pipe."""
     streamed = body | {"stream": True, "stream_options": {"include_usage": True}}
     started_s, first_s = time.monotonic(), None
@@ -165,7 +156,7 @@ def _print_reply(server: "Connection", body: "Json", said: list[str], *, with_sp
         _note(_speed(usage, first_s - started_s, time.monotonic() - first_s))
 
 
-def _speed(usage: "Json", first_token_s: float, decode_s: float) -> str:
+def _speed(usage: Json, first_token_s: float, decode_s: float) -> str:
     tokens = int(usage["completion_tokens"])
     cached = int((usage.get("prompt_tokens_details") or {}).get("cached_tokens") or 0)
     rate = f" at {(tokens - 1) / decode_s:.0f} a second" if tokens > 1 and decode_s else ""

@@ -29,7 +29,8 @@ from caravan.terminal import count, size
 
 _PROBE = """
 import dataclasses, json
-from caravan.llama.devices import list_devices, system_info
+from caravan.llama.devices import list_devices
+from caravan.llama.devices import system_info
 from caravan.llama.kernels import choose_kernels
 devices, kernels = list(map(dataclasses.asdict, list_devices())), choose_kernels("auto")
 print(json.dumps([system_info(), devices, kernels.name, kernels.reason]))

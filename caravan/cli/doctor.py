@@ -1,29 +1,21 @@
 """`caravan doctor`: whether this machine is set up to serve well."""
 
 import argparse
-from typing import Any
 
-from caravan.cli import options
 from caravan.errors import UserError
 from caravan.terminal import count, one_line, print_json
 
-_EXAMPLES = """
+SUMMARY = "check this machine's build, devices and memory"
+DESCRIPTION = """Check this machine's build, devices and memory, and give the fix for each problem.
+Exits with 1 if serving would fail."""
+EXAMPLES = """
   caravan doctor
   caravan doctor --json | jq '.[] | select(.fix)'
 """
 
 
-def add_parser(commands: Any) -> argparse.ArgumentParser:
-    parser = options.add_command(
-        commands,
-        "doctor",
-        "check this machine's build, devices and memory",
-        "Check this machine's build, devices and memory, and give the fix for each problem.\n"
-        "Exits with 1 if serving would fail.",
-        _EXAMPLES,
-    )
+def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print the findings")
-    return parser
 
 
 def run(arguments: argparse.Namespace) -> None:

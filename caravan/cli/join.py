@@ -2,10 +2,10 @@
 
 import argparse
 import re
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from caravan.cli.logs import use_format
-from caravan.cli.options import add_command, hide_values
+from caravan.cli.options import hide_values
 from caravan.config.keys import TOKEN_VARIABLE, given_token
 from caravan.deploy.launch.lifetime import run_until_stopped
 from caravan.errors import UserError
@@ -13,7 +13,9 @@ from caravan.errors import UserError
 if TYPE_CHECKING:
     from caravan.deploy.launch.member import Member
 
-_EXAMPLES = """
+SUMMARY = "lend this machine to a cluster"
+DESCRIPTION = "Run replicas for another machine's cluster, until Ctrl-C."
+EXAMPLES = """
   caravan join 10.0.0.5:7400 --token TOKEN
   caravan join 10.0.0.5 --token TOKEN --label room=attic
 
@@ -23,9 +25,7 @@ _WORD = r"[A-Za-z0-9](?:[\w.-]{0,61}[A-Za-z0-9])?"  # as Ray and Kubernetes have
 _LABEL = re.compile(rf"((?:[a-z0-9](?:[a-z0-9.-]*[a-z0-9])?/)?{_WORD})=({_WORD})", re.ASCII)
 
 
-def add_parser(commands: Any) -> argparse.ArgumentParser:
-    description = "Run replicas for another machine's cluster, until Ctrl-C."
-    parser = add_command(commands, "join", "lend this machine to a cluster", description, _EXAMPLES)
+def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("head", metavar="HOST:PORT", help="the machine that runs `caravan serve`")
     parser.add_argument("--token", help=f"the cluster's token; also read from {TOKEN_VARIABLE}")
     parser.add_argument(
@@ -44,7 +44,6 @@ def add_parser(commands: Any) -> argparse.ArgumentParser:
     parser.add_argument(
         "--log-format", type=str.lower, choices=("text", "json"), help="default: text"
     )
-    return parser
 
 
 def run(arguments: argparse.Namespace) -> None:

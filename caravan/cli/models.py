@@ -2,33 +2,27 @@
 
 import argparse
 from dataclasses import asdict
-from typing import Any
 
-from caravan.cli import options
 from caravan.errors import UserError
 from caravan.store.cache import CachedModel, cache_dir, list_cached, list_unfinished, remove_cached
 from caravan.terminal import count, one_line, print_json, size, table
 
-_EXAMPLES = """
+SUMMARY = "list or remove cached models"
+DESCRIPTION = (
+    "List or remove the models in this machine's cache. Files of your own are never removed."
+)
+EXAMPLES = """
   caravan models
   caravan models remove HuggingFaceTB/SmolLM2-360M-Instruct:Q4_0
   caravan models remove HuggingFaceTB/SmolLM2-360M-Instruct    # every quantisation
 """
 
 
-def add_parser(commands: Any) -> argparse.ArgumentParser:
-    parser = options.add_command(
-        commands,
-        "models",
-        "list or remove cached models",
-        "List or remove the models in this machine's cache. Files of your own are never removed.",
-        _EXAMPLES,
-    )
+def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("action", nargs="?", choices=["list", "remove"], default="list", help="default: list")
     add("names", nargs="*", default=[], metavar="NAME", help="to remove: SOURCE[:QUANT]")
     add("--json", action="store_true", help="print the models that were listed or removed")
-    return parser
 
 
 def run(arguments: argparse.Namespace) -> None:

@@ -7,29 +7,12 @@ import math
 import os
 from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
 from urllib.parse import urlsplit
 
 from caravan.config.keys import KEYS_VARIABLE, keys_in_list
-
-if TYPE_CHECKING:
-    from caravan.deploy.sdk.connection import Connection
+from caravan.deploy.sdk.connection import Connection
 
 _DEFAULT_URL = "http://127.0.0.1:8000"
-
-
-def add_command(
-    commands: Any, name: str, summary: str, description: str, examples: str
-) -> argparse.ArgumentParser:
-    parser: argparse.ArgumentParser = commands.add_parser(
-        name,
-        help=summary,
-        description=description,
-        epilog=f"examples:{examples}",
-        formatter_class=argparse.RawDescriptionHelpFormatter,
-        allow_abbrev=False,
-    )
-    return parser
 
 
 def add_server_flags(parser: argparse.ArgumentParser) -> None:
@@ -38,8 +21,7 @@ def add_server_flags(parser: argparse.ArgumentParser) -> None:
     server.add_argument("--api-key", metavar="KEY", help=f"default: the first in {KEYS_VARIABLE}")
 
 
-def connect(arguments: argparse.Namespace) -> "Connection":
-    from caravan.deploy.sdk.connection import Connection
+def connect(arguments: argparse.Namespace) -> Connection:
 
     if arguments.api_key is None:
         return Connection(arguments.url, _first_key(os.environ.get(KEYS_VARIABLE), KEYS_VARIABLE))

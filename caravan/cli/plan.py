@@ -2,7 +2,7 @@
 
 import argparse
 from dataclasses import asdict
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from caravan.cli import flags, options
 from caravan.errors import UserError
@@ -11,7 +11,10 @@ from caravan.terminal import count, one_line, print_json, size, table
 if TYPE_CHECKING:
     from caravan.deploy.placement.planning import PoolPlan
 
-_EXAMPLES = """
+SUMMARY = "show a config's placement and memory"
+DESCRIPTION = """Show what `caravan serve` would start on this machine, and say what does not fit.
+It fetches the models as `serve` does, but loads none."""
+EXAMPLES = """
   caravan plan model.gguf --draft small.gguf
   caravan plan --config caravan.yaml --json
   caravan plan --config caravan.yaml --vram 24,24    # as if this machine had two 24 GiB GPUs
@@ -20,22 +23,13 @@ _COLUMNS = "MODEL,ROLE,REPLICAS,GPUS,THREADS,CONTEXT,KV CELLS,WEIGHTS,KV,ON GPU,
 _MOST_GPUS = 256
 
 
-def add_parser(commands: Any) -> argparse.ArgumentParser:
-    parser = options.add_command(
-        commands,
-        "plan",
-        "show a config's placement and memory",
-        "Show what `caravan serve` would start on this machine, and say what does not fit.\n"
-        "It fetches the models as `serve` does, but loads none.",
-        _EXAMPLES,
-    )
+def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = "caravan plan (MODEL | --config FILE) [options]"
     parser.add_argument("--json", action="store_true", help="print the plan as JSON")
     parser.add_argument(
         "--vram", type=_cards_bytes, metavar="GIB,...", help="plan for GPUs of these sizes instead"
     )
     flags.add_config_arguments(parser)
-    return parser
 
 
 def run(arguments: argparse.Namespace) -> None:

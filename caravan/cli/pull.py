@@ -1,31 +1,23 @@
 """`caravan pull`: fills the model cache ahead of serving."""
 
 import argparse
-from typing import Any
 
-from caravan.cli import options
 from caravan.terminal import one_line, print_json
 
-_EXAMPLES = """
+SUMMARY = "download or convert models into the cache"
+DESCRIPTION = "Download or convert models into the cache, and print the path of each GGUF."
+EXAMPLES = """
   caravan pull HuggingFaceTB/SmolLM2-360M-Instruct:Q4_0
   caravan pull ./my-checkpoint:Q4_K_M
   caravan pull org/big-GGUF:Q4_K_M org/small-GGUF:Q8_0 --json
 """
 
 
-def add_parser(commands: Any) -> argparse.ArgumentParser:
-    parser = options.add_command(
-        commands,
-        "pull",
-        "download or convert models into the cache",
-        "Download or convert models into the cache, and print the path of each GGUF.",
-        _EXAMPLES,
-    )
+def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("sources", nargs="+", metavar="MODEL", help="an org/repo[:QUANT], or a folder[:QUANT]")
     add("--revision", metavar="NAME", help="the repository's branch, tag or commit")
     add("--json", action="store_true", help="print each model's path and size")
-    return parser
 
 
 def run(arguments: argparse.Namespace) -> None:

@@ -7,11 +7,10 @@ import logging
 import secrets
 import shlex
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from caravan.cli.flags import add_config_arguments, read_config
 from caravan.cli.logs import use_format
-from caravan.cli.options import add_command
 from caravan.config.keys import KEYS_VARIABLE, TOKEN_VARIABLE, given_token
 from caravan.deploy.launch.lifetime import run_until_stopped
 from caravan.errors import UserError
@@ -21,7 +20,9 @@ if TYPE_CHECKING:
     from caravan.deploy.launch.local import Invitation
     from caravan.deploy.launch.serving import Serving
 
-_EXAMPLES = """
+SUMMARY = "serve models from this machine"
+DESCRIPTION = "Serve models from this machine, until Ctrl-C."
+EXAMPLES = """
   caravan serve model.gguf
   caravan serve HuggingFaceTB/SmolLM2-360M-Instruct --draft HuggingFaceTB/SmolLM2-135M-Instruct
   caravan serve --config caravan.yaml --port 8080
@@ -34,11 +35,7 @@ llama-server's common flags work too; docs/migrating.md lists them.
 logger = logging.getLogger(__name__)
 
 
-def add_parser(commands: Any) -> argparse.ArgumentParser:
-    description = "Serve models from this machine, until Ctrl-C."
-    parser = add_command(
-        commands, "serve", "serve models from this machine", description, _EXAMPLES
-    )
+def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = "caravan serve (MODEL | --config FILE) [options]"
     add_config_arguments(parser)
     machines = parser.add_argument_group("several machines")
@@ -53,7 +50,6 @@ def add_parser(commands: Any) -> argparse.ArgumentParser:
     machines.add_argument(
         "--address", metavar="HOST:PORT|auto", help="use the Ray cluster that this machine is in"
     )
-    return parser
 
 
 def run(arguments: argparse.Namespace, runtime: "Runtime | None" = None) -> None:

@@ -7,18 +7,22 @@ import re
 import sys
 import time
 from collections import Counter
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from caravan.cli import options
-from caravan.errors import UserError
+from caravan.deploy.sdk.calls import Json
+from caravan.deploy.sdk.connection import Connection
+from caravan.errors import ClusterError, UserError
 from caravan.terminal import count, one_line, print_json, table
 
 if TYPE_CHECKING:
     from caravan.cluster.status import ClusterStatus, ReplicaStatus
-    from caravan.deploy.sdk.calls import Json
-    from caravan.deploy.sdk.connection import Connection
 
-_EXAMPLES = """
+SUMMARY = "show a running server's replicas and queues"
+DESCRIPTION = (
+    "Show a running server's replicas and queues. Exits with 1 unless every model can serve."
+)
+EXAMPLES = """
   caravan status
   caravan status --watch --url http://gpu-box:8000
   caravan status --json | jq '.replicas[].node'
@@ -30,14 +34,7 @@ _HEADINGS = (
 _HOME_AND_CLEAR = "\x1b[H\x1b[J"
 
 
-def add_parser(commands: Any) -> argparse.ArgumentParser:
-    parser = options.add_command(
-        commands,
-        "status",
-        "show a running server's replicas and queues",
-        "Show a running server's replicas and queues. Exits with 1 unless every model can serve.",
-        _EXAMPLES,
-    )
+def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--watch",
         "-w",
@@ -49,7 +46,6 @@ def add_parser(commands: Any) -> argparse.ArgumentParser:
     )
     parser.add_argument("--json", action="store_true", help="print /cluster; watching, one a line")
     options.add_server_flags(parser)
-    return parser
 
 
 def run(arguments: argparse.Namespace) -> None:
@@ -67,8 +63,7 @@ def run(arguments: argparse.Namespace) -> None:
         raise UserError(problem)
 
 
-def _watch(server: "Connection", period_s: float, *, as_json: bool) -> None:
-    from caravan.errors import ClusterError
+def _watch(server: Connection, period_s: float, *, as_json: bool) -> None:
 
     totals: dict[str, int] = {}
     read_s = 0.0
@@ -92,12 +87,11 @@ def _watch(server: "Connection", period_s: float, *, as_json: bool) -> None:
         time.sleep(period_s)
 
 
-def _read(server: "Connection") -> tuple["Json", "ClusterStatus", str]:
+def _read(server: Connection) -> tuple[Json, "ClusterStatus", str]:
     """The last is why /health fails, or empty."""
     import msgspec
 
     from caravan.cluster.status import ClusterStatus
-    from caravan.errors import ClusterError
 
     try:
         document = server.get("/cluster")
@@ -113,9 +107,8 @@ def _read(server: "Connection") -> tuple["Json", "ClusterStatus", str]:
     return document, status, ""
 
 
-def _shortfalls(server: "Connection", status: "ClusterStatus") -> list[str]:
+def _shortfalls(server: Connection, status: "ClusterStatus") -> list[str]:
     """/cluster lists the replicas that there are. The dashboard knows how many there should be."""
-    from caravan.errors import ClusterError
 
     try:
         models = server.get("/dashboard/data")["models"]
@@ -131,7 +124,7 @@ def _shortfalls(server: "Connection", status: "ClusterStatus") -> list[str]:
 
 
 def _report(
-    server: "Connection", status: "ClusterStatus", problem: str, rates: dict[str, float] | None
+    server: Connection, status: "ClusterStatus", problem: str, rates: dict[str, float] | None
 ) -> str:
     shortfalls = _shortfalls(server, status)
     replicas = sorted(status.replicas, key=lambda r: (r.model, r.role != "target", r.node, r.id))

@@ -34,7 +34,7 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
 }
 
 
-class UnavailableError(Exception):
+class NoKernelsError(Exception):
     """Why this process must use llama.cpp's own kernels."""
 
 
@@ -48,11 +48,11 @@ class Kernels:
         # Those that this CPU can run, the best first.
         self.instruction_sets: dict[str, int] = {name: at for name, at in found.items() if at}
         if not self.instruction_sets:
-            raise UnavailableError(UNSUPPORTED_CPU)
+            raise NoKernelsError(UNSUPPORTED_CPU)
         _check_build(ggml)
         in_backend = ggml.cpu_function("ggml_backend_set_n_threads")
         if not library.caravan_install(libllama._handle, in_backend, ggml.cpu_device):
-            raise UnavailableError("this build of llama.cpp does not export what they plug into")
+            raise NoKernelsError("this build of llama.cpp does not export what they plug into")
         self.packed_buffer_type: int = library.caravan_packed_buffer_type()
         # llama.cpp reads its list of buffer types once, so ours is missing if it came too late.
         offered = ggml.extra_buffer_types()
@@ -95,17 +95,17 @@ class Dispatcher:
 
 def _open_library() -> ctypes.CDLL:
     if not build.is_supported_platform():
-        raise UnavailableError(UNSUPPORTED_PLATFORM)
+        raise NoKernelsError(UNSUPPORTED_PLATFORM)
     spec = find_spec(build.LIBRARY)
     if spec is None:
-        raise UnavailableError("Caravan was installed without its kernels")
+        raise NoKernelsError("Caravan was installed without its kernels")
     try:
         library = ctypes.CDLL(spec.origin)
     except OSError as error:
-        raise UnavailableError(f"Caravan's kernels do not load: {error}") from None
+        raise NoKernelsError(f"Caravan's kernels do not load: {error}") from None
     library.caravan_source_digest.restype = c_char_p
     if library.caravan_source_digest().decode() != build.source_digest():
-        raise UnavailableError("the kernels' source has changed since they were built")
+        raise NoKernelsError("the kernels' source has changed since they were built")
     for name, (result, *arguments) in _SIGNATURES.items():
         function = getattr(library, name)
         function.restype, function.argtypes = result, arguments
@@ -120,6 +120,6 @@ def _check_build(ggml: Ggml) -> None:
         and ggml.tensor_overhead() == _TENSOR_OVERHEAD_BYTES
         and all(ggml.op_name(number).decode() == name for number, name in _OPS.items())
     ):
-        raise UnavailableError(f"ggml {version} ({commit}) is not the build that Caravan knows")
+        raise NoKernelsError(f"ggml {version} ({commit}) is not the build that Caravan knows")
     if not ggml.cpu_device:
-        raise UnavailableError("llama.cpp has loaded no CPU backend")
+        raise NoKernelsError("llama.cpp has loaded no CPU backend")

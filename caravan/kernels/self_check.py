@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from caravan.kernels.ggml import WEIGHT_TYPES, Graph
-from caravan.kernels.loader import Dispatcher, Kernels, UnavailableError
+from caravan.kernels.loader import Dispatcher, Kernels, NoKernelsError
 
 # Of the result's norm. The two sides round their inputs to eight bits in different ways.
 _TOLERANCE = 0.03
@@ -19,7 +19,7 @@ _Case = Callable[[Graph, int | None], int]
 
 
 def check(kernels: Kernels, instruction_set: str) -> None:
-    """Raises UnavailableError, which names the first kernel that is wrong."""
+    """Raises NoKernelsError, which names the first kernel that is wrong."""
     cases = {f"the {name} product": _product(kernels, name) for name in WEIGHT_TYPES}
     cases |= {f"attention on {name}": _attention(kernels, name) for name in ("F16", "Q8_0")}
     dispatcher = Dispatcher(kernels, instruction_set)
@@ -32,7 +32,7 @@ def check(kernels: Kernels, instruction_set: str) -> None:
                 results.append(graph.read(result))
         theirs, ours = results
         if not np.linalg.norm(ours - theirs) <= _TOLERANCE * np.linalg.norm(theirs):
-            raise UnavailableError(f"{name} failed its self-check with {instruction_set}")
+            raise NoKernelsError(f"{name} failed its self-check with {instruction_set}")
 
 
 def _normal(*shape: int) -> NDArray[np.float32]:

@@ -4,9 +4,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from caravan.cluster.arrays import Bytes, Logits
-from caravan.cluster.backend import Grammar, Limits
-from caravan.cluster.batch import BatchEntry
+from caravan.cluster.backend import BatchEntry, Bytes, Grammar, Limits, Logits
 from caravan.cluster.specs import EngineSpec, Task
 from caravan.cluster.status import Role
 from caravan.llama.batch import LlamaBatch

@@ -11,7 +11,7 @@ from typing import Any
 from llama_cpp import llama_cpp
 
 from caravan.kernels import self_check
-from caravan.kernels.loader import Kernels, UnavailableError
+from caravan.kernels.loader import Kernels, NoKernelsError
 
 # Untyped on purpose: the bindings' annotations describe ctypes values that they never return.
 lib: Any = llama_cpp
@@ -90,6 +90,6 @@ def _install_kernels() -> Kernels | str:
     try:
         kernels = Kernels(lib._lib)
         self_check.check(kernels, next(iter(kernels.instruction_sets)))
-    except UnavailableError as error:
+    except NoKernelsError as error:
         return str(error)
     return kernels

@@ -10,13 +10,12 @@ from pathlib import Path
 from typing import Any, Literal
 
 from caravan.llama.errors import LoadError
-from caravan.llama.header import Header, read_header
 from caravan.llama.kernels import KernelsInUse, choose_kernels
 from caravan.llama.library import explain, forget_errors, initialise, lib
 from caravan.llama.native import Native, Owner
 from caravan.llama.options import CacheType, ModelOptions
 from caravan.llama.params import model_params
-from caravan.llama.shape import Shape
+from caravan.llama.shape import Header, Shape, read_header
 from caravan.llama.vocabulary import Vocabulary
 
 MemoryKind = Literal["attention", "window", "recurrent", "none"]

@@ -27,7 +27,7 @@ KernelChoice = Literal["auto", "caravan", "stock"]
 LoadMode = Literal["auto", "none", "mmap", "mlock", "mmap_mlock", "direct_io"]
 
 
-Tokens = Annotated[int, Meta(ge=1, le=MAX_TOKENS)]
+TokenCount = Annotated[int, Meta(ge=1, le=MAX_TOKENS)]
 Threads = Annotated[int, Meta(ge=1, le=MAX_THREADS)]
 NotNegative = Annotated[float, Meta(ge=0, le=_MAX_FLOAT32)]
 YarnFactor = Annotated[float, Meta(ge=-1, le=_MAX_FLOAT32)]
@@ -81,13 +81,13 @@ class ModelOptions(_Options):
 
 @dataclass(frozen=True, kw_only=True)
 class ContextOptions(_Options):
-    n_ctx: Tokens = 2048
-    n_batch: Tokens = _DERIVED  # n_ctx
-    n_ubatch: Tokens = 512
+    n_ctx: TokenCount = 2048
+    n_batch: TokenCount = _DERIVED  # n_ctx
+    n_ubatch: TokenCount = 512
     n_threads: Threads = _DERIVED  # the usable CPUs
     n_threads_batch: Threads = _DERIVED  # n_threads
     n_seq_max: Annotated[int, Meta(ge=1, le=MAX_SEQUENCES)] = 1
-    n_outputs_max: Tokens = _DERIVED  # n_batch
+    n_outputs_max: TokenCount = _DERIVED  # n_batch
     embeddings: bool = False
     pooling_type: PoolingType = "unspecified"
     type_k: CacheType = "f16"

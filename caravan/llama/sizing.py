@@ -14,10 +14,10 @@ from caravan.llama.footprint import (
     Room,
     card_shares,
 )
-from caravan.llama.header import read_header
 from caravan.llama.host import available_memory_bytes
 from caravan.llama.model import Model
 from caravan.llama.options import MAX_SEQUENCES
+from caravan.llama.shape import read_header
 
 _BRANCHES = 2
 _IDS_PER_SEAT = 4  # a finished sequence keeps its id for as long as it stays cached

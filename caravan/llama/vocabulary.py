@@ -2,6 +2,7 @@
 
 import ctypes
 import hashlib
+import re
 import unicodedata
 from collections.abc import Iterable, Mapping
 from functools import cached_property
@@ -9,7 +10,6 @@ from numbers import Integral
 
 from caravan.llama.errors import LlamaError, TokenError
 from caravan.llama.library import lib
-from caravan.llama.long_words import cut_long_words
 from caravan.llama.native import Native, Owner
 from caravan.llama.special_tokens import SpecialTokens
 
@@ -155,3 +155,22 @@ def _utf8(text: str) -> bytes:
         return text.encode()
     except UnicodeEncodeError:  # JSON can carry half of a surrogate pair
         return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace").encode()
+
+
+_WINDOW_CHARS = 4096
+# Every pre-tokeniser ends a word between a letter or digit and a space or common punctuation.
+_WORD_END = re.compile(r"[^\W_][\s!-&(-/:-@\[-`{-~\u3001\u3002\uff01-\uff0f\uff5c]")
+
+
+def cut_long_words(text: str) -> list[str]:
+    """Parts that join to the text, cut only where no word ends for thousands of characters.
+
+    Many of llama.cpp's BPE tokenisers split text with std::regex, which recurses for each character
+    of a match, so one long enough word overflows the stack.
+    """
+    cuts = [
+        start + _WINDOW_CHARS // 2
+        for start in range(0, len(text) - _WINDOW_CHARS + 1, _WINDOW_CHARS)
+        if not _WORD_END.search(text, start, start + _WINDOW_CHARS)
+    ]
+    return [text[a:b] for a, b in zip([0, *cuts], [*cuts, len(text)], strict=True)]

@@ -19,15 +19,14 @@ from caravan.server.dashboard.shell import shell_routes
 from caravan.server.dialects.endpoints import ENDPOINTS
 from caravan.server.errors import ApiError, Json
 from caravan.server.http.access import AccessMiddleware
-from caravan.server.http.monitoring_routes import monitoring_routes
 from caravan.server.http.openapi import with_endpoints, with_keys
 from caravan.server.http.recording import RecordingMiddleware
 from caravan.server.http.responses import error_response
-from caravan.server.http.status_routes import status_routes
+from caravan.server.http.status_routes import monitoring_routes, status_routes
 from caravan.server.http.transport import answer_post
 from caravan.server.models import Catalog, ServedModel
+from caravan.server.monitoring.record import log_json, log_text
 from caravan.server.monitoring.recorder import Observer, Recorder
-from caravan.server.monitoring.request_log import log_json, log_text
 from caravan.server.monitoring.spans import Spans, wanted_exporters
 from caravan.server.service import Service
 

@@ -6,7 +6,7 @@ from functools import partial
 
 from caravan.chat.tokenizer import PromptTokenizer
 from caravan.llama.vocabulary import Vocabulary
-from caravan.store.pairs import second_segment
+from caravan.store.inspect import SECOND_SEGMENT_KEY
 
 _PLACE = re.compile(r"\{(query|document)\}")
 
@@ -14,7 +14,7 @@ _PLACE = re.compile(r"\{(query|document)\}")
 class PairEncoder:
     def __init__(self, vocabulary: Vocabulary, metadata: Mapping[str, str]) -> None:
         self._vocabulary = vocabulary
-        self._metadata = metadata
+        self._document_offset = int(metadata.get(SECOND_SEGMENT_KEY, 0))
         self._template = metadata.get("tokenizer.chat_template.rerank", "")
         self._tokenizer = PromptTokenizer(vocabulary, self._template) if self._template else None
         frame = vocabulary.tokenize("", add_special=True)
@@ -31,7 +31,9 @@ class PairEncoder:
             return partial(self._filled, self._tokenizer, query)
         tokenize = self._vocabulary.tokenize
         start = [*self._before, *tokenize(query), *self._between]
-        return lambda text: start + second_segment(tokenize(text) + self._after, self._metadata)
+        return lambda text: (
+            start + [t + self._document_offset for t in tokenize(text) + self._after]
+        )
 
     def _filled(self, tokenizer: PromptTokenizer, query: str, document: str) -> list[int]:
         texts = tokenizer.protect({"query": query, "document": document}, "documents")

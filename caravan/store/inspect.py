@@ -10,6 +10,11 @@ from caravan.errors import UserError
 from caravan.llama.errors import LoadError
 from caravan.llama.gguf_file import GgufFile, Tensor, read_gguf, shard_paths
 
+# BERT adds one of two segment embeddings to each token, to tell a query from a document, and
+# llama.cpp always adds the first. A converted reranker therefore holds its token embeddings twice.
+# The second copy, moved by the difference between the segments, begins at this id.
+SECOND_SEGMENT_KEY = "caravan.second_segment_offset"
+
 _BLOCKS = {int(kind): sizes for kind, sizes in GGML_QUANT_SIZES.items()}
 
 

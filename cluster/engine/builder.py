@@ -5,9 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from caravan.cluster.arrays import Floats, Ints
-from caravan.cluster.backend import Limits
-from caravan.cluster.batch import BatchEntry, BatchKind
+from caravan.cluster.backend import BatchEntry, BatchKind, Floats, Ints, Limits
 from caravan.cluster.costs import DEFAULT_INTER_TOKEN_MS, BatchShape, CostCurve, shape_of
 from caravan.cluster.sequence import SequenceState
 from caravan.cluster.speculation.proposals import NO_DRAFT, Draft

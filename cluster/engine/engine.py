@@ -5,9 +5,7 @@ from typing import Literal, cast
 
 from msgspec.structs import asdict, replace
 
-from caravan.cluster.arrays import Logits
-from caravan.cluster.backend import Backend, Grammar
-from caravan.cluster.batch import BatchKind
+from caravan.cluster.backend import Backend, BatchKind, Grammar, Logits
 from caravan.cluster.costs import CostCurve, shape_of
 from caravan.cluster.engine.builder import BatchBuilder, BatchItem, checkpoint_at
 from caravan.cluster.engine.next_token import take_forced
@@ -19,7 +17,7 @@ from caravan.cluster.kv.prefixes import Prefix
 from caravan.cluster.kv.ram_tier import SavedState
 from caravan.cluster.messages import Origin, Progress, Sequence
 from caravan.cluster.routing.messages import Report
-from caravan.cluster.sampling.logprobs import logprob
+from caravan.cluster.sampling.row import logprob
 from caravan.cluster.sequence import SequenceState
 from caravan.cluster.speculation.client import DraftClient
 from caravan.cluster.speculation.proposals import NO_DRAFT, Draft

@@ -3,9 +3,9 @@
 import math
 from itertools import takewhile
 
-from caravan.cluster.arrays import Logits
+from caravan.cluster.backend import Logits
 from caravan.cluster.messages import Origin
-from caravan.cluster.sampling.logprobs import logprob
+from caravan.cluster.sampling.row import logprob
 from caravan.cluster.sampling.sampler import adjust, sample
 from caravan.cluster.sequence import SequenceState
 

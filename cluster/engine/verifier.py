@@ -6,8 +6,7 @@ the output is the same whatever the drafter does.
 
 from typing import NamedTuple
 
-from caravan.cluster.arrays import Logits
-from caravan.cluster.batch import Branch
+from caravan.cluster.backend import Branch, Logits
 from caravan.cluster.engine.next_token import (
     append_forced,
     append_token,

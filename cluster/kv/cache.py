@@ -3,8 +3,7 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
-from caravan.cluster.backend import Backend
-from caravan.cluster.batch import BatchEntry
+from caravan.cluster.backend import Backend, BatchEntry
 from caravan.cluster.costs import CostCurve
 from caravan.cluster.kv.ledger import Ledger
 from caravan.cluster.kv.prefixes import BlockIndex, P, Prefix, PrefixTree, reusable

@@ -1,6 +1,6 @@
 """Saved KV state in host memory, least recently used out first."""
 
-from caravan.cluster.arrays import Bytes
+from caravan.cluster.backend import Bytes
 from caravan.cluster.kv.prefixes import BlockIndex, Prefix, PrefixTree
 
 # What a state's tokens and tree nodes weigh, so that tiny states are bounded too.

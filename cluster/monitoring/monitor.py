@@ -7,10 +7,60 @@ router starts them all from zero together, which Prometheus knows as a reset.
 from collections import defaultdict, deque
 from typing import TypeVar
 
-from caravan.cluster.monitoring.history import PERIOD_S, History
-from caravan.cluster.monitoring.messages import Event, EventKind, MonitorCall, Snapshot
+from caravan.cluster.monitoring.messages import Event, EventKind, MonitorCall, Point, Snapshot
 from caravan.cluster.monitoring.tally import Tally, add_counts
 from caravan.cluster.status import ClusterStatus, ReplicaStatus
+
+PERIOD_S = 2.0
+_POINTS = 150
+# Replicas and ingresses send at their own pace, so a single period would show that beat.
+_WINDOW_PERIODS = 3
+
+
+class History:
+    """A model's last minutes, so that a dashboard opens with its charts drawn."""
+
+    def __init__(self, model: str) -> None:
+        self._model = model
+        self._periods: deque[tuple[float, Tally]] = deque(maxlen=_WINDOW_PERIODS)
+        self.points: deque[Point] = deque(maxlen=_POINTS)
+
+    def add(self, period: Tally, from_s: float, now_s: float, status: ClusterStatus) -> None:
+        self._periods.append((from_s, period))
+        window = Tally()
+        for _, tally in self._periods:
+            window.add(tally)
+
+        def total(name: str) -> float:
+            return window.counts.get(name, 0)
+
+        def ms(name: str, share: float) -> float | None:
+            seconds = window.quantile(name, share)
+            return None if seconds is None else round(1000 * seconds, 1)
+
+        targets = [r for r in status.replicas if (r.model, r.role) == (self._model, "target")]
+        accepted = total("accepted_prediction_tokens")
+        point = Point(
+            time_s=round(now_s, 1),
+            tokens_per_s=round(total("generated_tokens") / (now_s - self._periods[0][0]), 1),
+            first_token_ms=ms("time_to_first_token_seconds", 0.5),
+            inter_token_ms=ms("inter_token_latency_seconds", 0.5),
+            first_token_p95_ms=ms("time_to_first_token_seconds", 0.95),
+            inter_token_p95_ms=ms("inter_token_latency_seconds", 0.95),
+            cache_hit_rate=_ratio(total("cached_tokens"), total("prompt_tokens")),
+            acceptance=_ratio(accepted, accepted + total("rejected_prediction_tokens")),
+            gamma=_ratio(
+                sum(t.gamma * t.running for t in targets), sum(t.running for t in targets)
+            ),
+            speedup=_ratio(total("plain_decode_ms"), total("decode_ms")),
+            waiting=status.queued.get(self._model, 0) + sum(t.waiting for t in targets),
+        )
+        self.points.append(point)
+
+
+def _ratio(part: float, whole: float) -> float | None:
+    return round(part / whole, 3) if whole else None
+
 
 V = TypeVar("V")
 

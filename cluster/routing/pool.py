@@ -9,7 +9,7 @@ from zlib import crc32
 import numpy as np
 from numpy.typing import NDArray
 
-from caravan.cluster.arrays import Floats
+from caravan.cluster.backend import Floats
 from caravan.cluster.kv.prefixes import BLOCK_TOKENS
 from caravan.cluster.routing.messages import Assignment, Policy, Report, RouteRequest
 

@@ -11,7 +11,7 @@ from functools import lru_cache
 import numpy as np
 from numpy.typing import NDArray
 
-from caravan.cluster.arrays import Floats, Ints
+from caravan.cluster.backend import Floats, Ints
 
 _Words = NDArray[np.uint64]
 

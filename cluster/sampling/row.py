@@ -1,8 +1,11 @@
 """A row of logits that is read once, for the maximum of each block, and then only where needed."""
 
+import math
+
 import numpy as np
 
-from caravan.cluster.arrays import Floats, Ints, Logits
+from caravan.cluster.backend import Floats, Ints, Logits
+from caravan.cluster.messages import Logprob
 from caravan.cluster.sampling.noise import BLOCK_BITS, NOISE_BLOCK_TOKENS, blocks_of
 
 
@@ -38,3 +41,25 @@ class Row:
         rank = min(max(count, 1), len(bounds))
         tokens = self.at_least(np.partition(bounds, -rank)[-rank])
         return tokens[(-self.logits[tokens]).argsort(kind="stable")[:count]]
+
+
+_IMPOSSIBLE = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lacks
+_NEGLIGIBLE_NATS = 10.0
+
+
+def logprob(logits: Logits, token: int, alternatives: int) -> Logprob:
+    """Under the model's own distribution."""
+    row = Row(logits)
+    total = row.top + math.log(np.exp(logits - row.top).sum(dtype=np.float64))
+
+    def of(candidate: int) -> float:
+        return max(_IMPOSSIBLE, float(logits[candidate]) - total)
+
+    return Logprob(of(token), [(t, of(t)) for t in row.largest(alternatives).tolist()])
+
+
+def confidence(logits: Logits, token: int) -> float:
+    """The token's probability, leaving out the far tail: enough for a drafter, and cheap."""
+    top = logits.max()
+    near = logits[logits >= top - _NEGLIGIBLE_NATS]
+    return float(np.exp(logits[token] - top) / np.exp(near - top).sum())

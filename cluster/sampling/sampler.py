@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from caravan.cluster.arrays import Ints, Logits
+from caravan.cluster.backend import Ints, Logits
 from caravan.cluster.sampling.noise import Noise
 from caravan.cluster.sampling.row import Row
 from caravan.cluster.sampling.settings import Sampling

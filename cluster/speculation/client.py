@@ -101,31 +101,13 @@ class DraftClient:
             start_info = SequenceStart(sequence.sampling, sequence.salt, sequence.prompt_tokens)
         return DraftItem(key, start, sequence.tokens[start:] + assumed, start_info)
 
-    def send(
-        self,
-        items: list[DraftItem],
-        min_acceptance_by_depth: list[float],
-        chances: list[float],
-        prefill_tokens: int,
-        runners_up: bool,
-        expected_ms: float | None,
-    ) -> None:
+    def send(self, request: DraftRequest, expected_ms: float | None = None) -> None:
         """Without `expected_ms`, nobody will wait for the reply."""
-        finished, self._finished = self._finished, []
+        request.target, request.finished, self._finished = self._target, self._finished, []
         self._sent_ms = self._due_ms = self._clock_ms()
         if expected_ms is not None:
             self._due_ms += _DEADLINE_FACTOR * expected_ms + _DEADLINE_SLACK_MS
-        self._call = self.link.send(
-            DraftRequest(
-                self._target,
-                items,
-                finished,
-                min_acceptance_by_depth,
-                chances,
-                prefill_tokens,
-                runners_up,
-            )
-        )
+        self._call = self.link.send(request)
 
     def collect(self, at_once: bool = False) -> list[SequenceDraft]:
         """Wait for the reply until its deadline, and after that only look.
@@ -174,4 +156,4 @@ class DraftClient:
     def flush(self) -> None:
         """Tell the drafter what has finished, when no draft request will."""
         if self._finished and self.free:
-            self.send([], [], [], 0, False, None)
+            self.send(DraftRequest("", [], [], [], [], 0))

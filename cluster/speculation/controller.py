@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from caravan.cluster.arrays import Floats, Ints
+from caravan.cluster.backend import Floats, Ints
 from caravan.cluster.costs import BatchShape, CostCurve
 
 _OPTIMISM = 0.3  # standard deviations, so that untried batch sizes get tried

@@ -4,13 +4,11 @@ from collections.abc import Callable
 
 import numpy as np
 
-from caravan.cluster.arrays import Logits
-from caravan.cluster.backend import Backend
-from caravan.cluster.batch import BatchEntry, BatchKind
+from caravan.cluster.backend import Backend, BatchEntry, BatchKind, Logits
 from caravan.cluster.costs import CostCurve, shape_of
 from caravan.cluster.kv.cache import KvCache, Slot
 from caravan.cluster.kv.prefixes import Prefix, common_length
-from caravan.cluster.sampling.logprobs import confidence
+from caravan.cluster.sampling.row import confidence
 from caravan.cluster.sampling.sampler import adjust, sample
 from caravan.cluster.speculation.acceptance import probability_bin
 from caravan.cluster.speculation.messages import (

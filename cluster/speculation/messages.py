@@ -26,7 +26,7 @@ class DraftItem(Struct, array_like=True):
 
 
 class DraftRequest(Struct, array_like=True):
-    target: str
+    target: str  # `DraftClient.send` fills in this and `finished`
     items: list[DraftItem]
     finished: list[str]
     # One for each token to draft: go on to it only if the mean chance of all before it is above.

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from caravan.cluster.batch import Branch
+from caravan.cluster.backend import Branch
 from caravan.cluster.messages import Origin
 from caravan.cluster.sequence import SequenceState
 from caravan.cluster.speculation.acceptance import Acceptance, Proposal, Rate, probability_bin

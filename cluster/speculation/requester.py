@@ -4,11 +4,11 @@ from collections.abc import Callable
 
 import numpy as np
 
-from caravan.cluster.arrays import Floats
+from caravan.cluster.backend import Floats
 from caravan.cluster.costs import CostCurve
 from caravan.cluster.speculation.client import DraftClient
 from caravan.cluster.speculation.controller import DraftCosts, DraftPlan, GammaController, StepLoad
-from caravan.cluster.speculation.messages import MAX_INLINE_CATCH_UP_TOKENS
+from caravan.cluster.speculation.messages import MAX_INLINE_CATCH_UP_TOKENS, DraftRequest
 from caravan.cluster.speculation.proposals import Draft, Proposals
 
 MAX_AUTO_GAMMA = 31  # the most that the controller chooses by itself
@@ -81,14 +81,14 @@ class DraftRequester:
             read_tokens = min(read_tokens, client.tokens_read_in(_READING_SHARE * spare_ms))
         reading_ms = read_tokens * costs.token_ms
         if not client.link.shares_device and backlog_tokens > _CATCH_UP_TOKENS:
-            self._send(client, [(g, []) for g in asked], [0.0], _BACKGROUND_TOKENS, None)
+            self._send(client, [(one, []) for one in asked], [0.0], _BACKGROUND_TOKENS, None)
             return None
         # However slow it has been, a drafter is late once it is far slower than the target.
         most_ms = 2 * (self._costs.step_ms() + len(asked) * self._costs.prefill_token_ms())
         token_ms = max(costs.each_token_ms(len(asked)), 1e-3)
         thresholds = plan.min_acceptance_by_depth[: self._gamma or 1 + int(most_ms / token_ms)]
         expected_ms = reading_ms + min(costs.round_trip_ms + len(thresholds) * token_ms, most_ms)
-        self._send(client, [(g, []) for g in asked], thresholds, read_tokens, expected_ms)
+        self._send(client, [(one, []) for one in asked], thresholds, read_tokens, expected_ms)
         return backlog_tokens / len(asked)
 
     def request_ahead(
@@ -131,7 +131,6 @@ class DraftRequester:
             proposals.asked_at, proposals.assumed = len(proposals.sequence.tokens), assumed
         items = [client.item(proposals.sequence, assumed) for proposals, assumed in asked]
         chances = [rate.chance for rate in asked[0][0].acceptance.drafted]
-        runners_up = self._wants_runners_up()
-        client.send(
-            items, min_acceptance_by_depth, chances, prefill_tokens, runners_up, expected_ms
-        )
+        request = DraftRequest("", items, [], min_acceptance_by_depth, chances, prefill_tokens)
+        request.runners_up = self._wants_runners_up()
+        client.send(request, expected_ms)

@@ -4,9 +4,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from caravan.cluster.arrays import Floats
-from caravan.cluster.backend import Limits
-from caravan.cluster.batch import Branch
+from caravan.cluster.backend import Branch, Floats, Limits
 from caravan.cluster.costs import DEFAULT_INTER_TOKEN_MS, CostCurve
 from caravan.cluster.sampling.sampler import is_greedy
 from caravan.cluster.sequence import SequenceState

@@ -6,9 +6,9 @@ from contextlib import contextmanager
 import psutil
 
 from benchmarks import interleave
-from caravan.cli.bench.client import Reply
-from caravan.cli.bench.plan import Conversation, Objective, Settings, Workload
+from caravan.cli.bench.client import TimedReply
 from caravan.cli.bench.summary import summarize
+from caravan.cli.bench.workloads import Conversation, Objective, RunSettings, Workload
 from caravan.errors import UserError
 
 
@@ -28,7 +28,7 @@ def test_only_the_measured_server_runs_and_its_clock_skips_the_others(monkeypatc
         turns.append([n for n, p in processes.items() if p.status() != psutil.STATUS_STOPPED])
         assert turns[-1] == urls
         sent_s = 100.0 * len(turns)
-        return [Reply(sent_s, sent_s + 2, [sent_s + 1, sent_s + 2], completion_tokens=2)]
+        return [TimedReply(sent_s, sent_s + 2, [sent_s + 1, sent_s + 2], completion_tokens=2)]
 
     async def warm_up(urls, settings):
         pass
@@ -36,7 +36,7 @@ def test_only_the_measured_server_runs_and_its_clock_skips_the_others(monkeypatc
     monkeypatch.setattr(interleave, "run_workload", run_workload)
     monkeypatch.setattr(interleave, "warm_up", warm_up)
     monkeypatch.setattr(interleave, "_WAKING_S", 0.3)
-    sessions = {name: interleave.Session(server(name), Settings()) for name in "axb"}
+    sessions = {name: interleave.Session(server(name), RunSettings()) for name in "axb"}
     workload = Workload((Conversation("", ("",), 2),) * 2, 1)
     loop = {"loop": lambda one: asyncio.run(run_workload([], one, None))}
     replies = interleave.play_interleaved(sessions, workload, failures.__setitem__, loop)

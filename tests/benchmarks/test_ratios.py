@@ -1,13 +1,13 @@
 from dataclasses import replace
 
 from benchmarks.ratios import best_peer, compare_runs
-from caravan.cli.bench.client import Reply
-from caravan.cli.bench.plan import Objective
+from caravan.cli.bench.client import TimedReply
 from caravan.cli.bench.summary import summarize
+from caravan.cli.bench.workloads import Objective
 
 
 def repeats(*values, failures=0):
-    run = replace(summarize([Reply(0, 1)], Objective()), failures=failures)
+    run = replace(summarize([TimedReply(0, 1)], Objective()), failures=failures)
     return {
         repeat: replace(run, tokens_per_s=value, inter_token_p99_ms=value)
         for repeat, value in enumerate(values)

@@ -7,7 +7,7 @@ import pytest
 
 from caravan import BatchEntry, BatchKind, Context
 from caravan.actors.target.actor import TargetActor
-from caravan.cluster.batch import Branch
+from caravan.cluster.backend import Branch
 from caravan.cluster.engine.embedding import EmbeddingEngine
 from caravan.cluster.kv.prefixes import Prefix
 from caravan.cluster.messages import Sequence

@@ -5,8 +5,8 @@ import pytest
 
 from caravan.llama.devices import list_devices, supports_gpu, system_info
 from caravan.llama.errors import LoadError, TokenError
-from caravan.llama.long_words import cut_long_words
 from caravan.llama.model import Model
+from caravan.llama.vocabulary import cut_long_words
 from tests.support.tiny_models import CHAT_TEMPLATE, KINDS
 
 

@@ -17,7 +17,7 @@ from caravan.cluster.status import ClusterStatus, ReplicaStatus, StartFailure
 from caravan.config.keys import keys_in_list
 from caravan.config.schema import AccessConfig
 from caravan.server.app import create_app
-from caravan.server.http import monitoring_routes as routes
+from caravan.server.http import status_routes as routes
 from tests.support.api import listening
 from tests.support.browser import chromium
 from tests.support.programs import find_program

@@ -13,7 +13,7 @@ from caravan.config.schema import ModelConfig, SamplingDefaults
 from caravan.errors import UserError
 from caravan.server.models import ServedModel, sampling_defaults
 from caravan.server.pairs import PairEncoder
-from caravan.store.pairs import SECOND_SEGMENT_KEY
+from caravan.store.inspect import SECOND_SEGMENT_KEY
 from tests.support.api import HI
 from tests.support.gateway import vector_of
 from tests.support.templates import real_template, real_vocabulary

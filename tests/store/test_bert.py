@@ -8,7 +8,7 @@ import pytest
 
 from caravan.llama.context import Context
 from caravan.llama.model import Model
-from caravan.store.pairs import second_segment
+from caravan.store.inspect import second_segment
 
 REFERENCE = json.loads(Path(__file__).with_name("minilm_reference.json").read_bytes())
 OPTIONS = {"embeddings": True, "n_ctx": 512, "n_seq_max": 4, "n_threads": 1}

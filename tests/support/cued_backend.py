@@ -12,7 +12,7 @@ import threading
 import time
 from pathlib import Path
 
-from caravan.cluster.batch import BatchKind
+from caravan.cluster.backend import BatchKind
 from caravan.cluster.engine.engine import Engine
 from caravan.deploy.placement.machine import Machine
 from caravan.deploy.serve.application import behind_proxy, read_arguments

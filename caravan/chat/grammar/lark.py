@@ -6,7 +6,7 @@ import time
 from llguidance import regex_to_lark
 
 from caravan.chat.grammar.schemas import json_grammar
-from caravan.chat.grammar.trial import CPU_LIMIT_S, TOO_COMPLEX
+from caravan.chat.grammar.trial import TOO_COMPLEX, TRIAL_CPU_LIMIT_S
 from caravan.chat.grammar.values import Schema
 from caravan.chat.tokenizer import PromptTokenizer
 
@@ -21,7 +21,7 @@ class Lark:
         self._rules: list[str] = []
         self._names: dict[str, str] = {}
         self._count = 0
-        self._deadline_s = time.thread_time() + CPU_LIMIT_S
+        self._deadline_s = time.thread_time() + TRIAL_CPU_LIMIT_S
 
     def finish(self, start: str) -> str:
         return "\n".join([f"start: {start}", *self._rules])

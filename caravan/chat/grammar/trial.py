@@ -17,8 +17,8 @@ from pathlib import Path
 
 from caravan.llama.grammar import MAX_FORCED_BYTES, describe_error
 
-CPU_LIMIT_S = 0.5
-TOO_COMPLEX = f"it is too complex to compile in {CPU_LIMIT_S} s"
+TRIAL_CPU_LIMIT_S = 0.5
+TOO_COMPLEX = f"it is too complex to compile in {TRIAL_CPU_LIMIT_S} s"
 _MAX_WORKERS = 4
 _REMEMBERED_GRAMMARS = 64
 
@@ -94,7 +94,7 @@ class GrammarTrials:
             raise ValueError(fault)
 
     def _try(self, grammar: str) -> str:
-        trial = json.dumps([self._setup, grammar, CPU_LIMIT_S, MAX_FORCED_BYTES])
+        trial = json.dumps([self._setup, grammar, TRIAL_CPU_LIMIT_S, MAX_FORCED_BYTES])
         with _POOL.worker() as worker:
             assert worker.stdin is not None
             assert worker.stdout is not None

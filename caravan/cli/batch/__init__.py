@@ -3,30 +3,28 @@
 import argparse
 import sys
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from caravan.cli import options
 from caravan.errors import UserError
 from caravan.terminal import count, one_line, print_json
 
 if TYPE_CHECKING:
-    from caravan.cli.batch.job import Job
+    from caravan.cli.batch.batch_run import BatchRun
 
-_DESCRIPTION = """Run a file of requests in OpenAI's batch format against a running server.
+SUMMARY = "run a file of requests"
+DESCRIPTION = """Run a file of requests in OpenAI's batch format against a running server.
 After an interruption, the same command does what is left. A line of INPUT is like:
 
   {"custom_id": "1", "method": "POST", "url": "/v1/completions", "body": {"prompt": "Hi"}}"""
-_EXAMPLES = """
+EXAMPLES = """
   caravan batch requests.jsonl results.jsonl
   zcat requests.jsonl.gz | caravan batch - results.jsonl --url http://gpu-box:8000
 """
 _MAX_CONCURRENCY = 10_000
 
 
-def add_parser(commands: Any) -> argparse.ArgumentParser:
-    parser = options.add_command(
-        commands, "batch", "run a file of requests", _DESCRIPTION, _EXAMPLES
-    )
+def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("input", metavar="INPUT", help="a JSONL file, or - for standard input")
     add("output", metavar="OUTPUT", type=Path, help="a JSONL file, to which results are added")
@@ -40,37 +38,36 @@ def add_parser(commands: Any) -> argparse.ArgumentParser:
     )
     add("--json", action="store_true", help="print the totals, and every bad line")
     options.add_server_flags(parser)
-    return parser
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from caravan.cli.batch.job import Job
+    from caravan.cli.batch.batch_run import BatchRun
     from caravan.cli.batch.results import errors_path
 
     if arguments.output.name in ("", "-", ".."):
         raise UserError("OUTPUT should name a file: a run resumes from it")
-    job = Job(options.connect(arguments), arguments.input, arguments.output)
+    batch = BatchRun(options.connect(arguments), arguments.input, arguments.output)
     try:
-        job.run(arguments.concurrency)
+        batch.run(arguments.concurrency)
     finally:
-        if job.started or job.bad_lines:
-            _summarize(job, arguments)
-    faults = [f"{count(len(job.bad_lines), 'bad line')} skipped"] if job.bad_lines else []
-    if job.totals.failed:
+        if batch.started or batch.bad_lines:
+            _summarize(batch, arguments)
+    faults = [f"{count(len(batch.bad_lines), 'bad line')} skipped"] if batch.bad_lines else []
+    if batch.totals.failed:
         listed = errors_path(arguments.output)
-        faults.append(f"{count(job.totals.failed, 'request')} failed, as {listed} lists")
+        faults.append(f"{count(batch.totals.failed, 'request')} failed, as {listed} lists")
     if faults:
         raise UserError(f"{'; '.join(faults)}. The same command tries only those again")
 
 
-def _summarize(job: "Job", arguments: argparse.Namespace) -> None:
+def _summarize(batch: "BatchRun", arguments: argparse.Namespace) -> None:
     from dataclasses import asdict
 
-    totals = job.totals
+    totals = batch.totals
     if arguments.json:
-        bad_lines = [{"line": line, "message": message} for line, message in job.bad_lines]
+        bad_lines = [{"line": line, "message": message} for line, message in batch.bad_lines]
         print_json(asdict(totals) | {"bad_lines": bad_lines})
-    elif job.started:
+    elif batch.started:
         earlier = f", {totals.resumed:,} from an earlier run" if totals.resumed else ""
         done = totals.resumed + totals.succeeded
         summary = (

@@ -7,14 +7,14 @@ import os
 import random
 from dataclasses import asdict, replace
 from pathlib import Path
-from typing import Any
 
-from caravan.cli.bench.plan import Objective, Settings
-from caravan.cli.bench.workloads import WORKLOADS, build_workload
-from caravan.cli.options import add_command, counting_number, hide_values, non_negative, number, url
+from caravan.cli.bench.workloads import WORKLOADS, Objective, RunSettings, build_workload
+from caravan.cli.options import counting_number, hide_values, non_negative, number, url
 from caravan.errors import UserError
 
-_EXAMPLES = """
+SUMMARY = "measure OpenAI-compatible servers"
+DESCRIPTION = "Measure OpenAI-compatible servers, one after another, on the same prompts."
+EXAMPLES = """
   caravan bench http://127.0.0.1:8000
   caravan bench http://127.0.0.1:8000 http://127.0.0.1:8080 -w shared -w turns --plot both.svg
   caravan bench http://127.0.0.1:8000 -w streams --scale 20 --rate 5
@@ -25,12 +25,8 @@ _MAX_SCALE = 1000
 logger = logging.getLogger(__name__)
 
 
-def add_parser(commands: Any) -> argparse.ArgumentParser:
+def add_arguments(parser: argparse.ArgumentParser) -> None:
     listing = "".join(f"  {name:10}{make.__doc__}\n" for name, make in WORKLOADS.items())
-    description = "Measure OpenAI-compatible servers, one after another, on the same prompts."
-    parser = add_command(
-        commands, "bench", "measure OpenAI-compatible servers", description, _EXAMPLES
-    )
     parser.usage = "caravan bench URL... [options]"
     parser.epilog = f"workloads:\n{listing}\n{parser.epilog}"
     positive = number(float, lambda value: value > 0, "a number above 0")
@@ -72,7 +68,7 @@ def add_parser(commands: Any) -> argparse.ArgumentParser:
     load.add_argument(
         "--temperature",
         type=non_negative,
-        default=Settings.temperature,
+        default=RunSettings.temperature,
         metavar="T",
         help="default: 0",
     )
@@ -84,11 +80,10 @@ def add_parser(commands: Any) -> argparse.ArgumentParser:
     for flag, default, description in (
         ("--first-token-ms", Objective.first_token_ms, "to count towards goodput"),
         ("--inter-token-ms", Objective.inter_token_ms, "on average, to count towards goodput"),
-        ("--timeout-s", Settings.timeout_s, "in all, before it counts as failed"),
+        ("--timeout-s", RunSettings.timeout_s, "in all, before it counts as failed"),
     ):
         description += f" (default: {default:g})"
         limits.add_argument(flag, type=positive, default=default, metavar="N", help=description)
-    return parser
 
 
 def run(arguments: argparse.Namespace) -> None:
@@ -102,7 +97,7 @@ def run(arguments: argparse.Namespace) -> None:
         hide_values("--api-key")
     _check(arguments)
     seed = random.getrandbits(31) if arguments.seed is None else arguments.seed
-    settings = Settings(
+    settings = RunSettings(
         arguments.model, arguments.temperature, seed, arguments.api_key, arguments.timeout_s
     )
     objective = Objective(arguments.first_token_ms, arguments.inter_token_ms)

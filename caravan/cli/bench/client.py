@@ -56,7 +56,7 @@ _decode_chunk = msgspec.json.Decoder(_Chunk).decode
 
 
 @dataclass
-class Reply:
+class TimedReply:
     """What came back for one request. Times are on the `time.perf_counter` clock."""
 
     sent_s: float
@@ -82,9 +82,9 @@ async def stream_chat(
     body: dict[str, Any],
     on_text: Callable[[str], None],
     chunks_are_tokens: bool = False,
-) -> Reply:
+) -> TimedReply:
     """Whatever the server or the network does wrong ends up in the reply's `error`."""
-    reply = Reply(sent_s=time.perf_counter())
+    reply = TimedReply(sent_s=time.perf_counter())
     try:
         async with session.post(url, json=body) as response:
             if response.status != 200:
@@ -102,7 +102,7 @@ async def stream_chat(
 
 
 async def _read_events(
-    response: aiohttp.ClientResponse, reply: Reply, on_text: Callable[[str], None]
+    response: aiohttp.ClientResponse, reply: TimedReply, on_text: Callable[[str], None]
 ) -> tuple[_Usage | None, _Timings | None]:
     finished = False
     usage = timings = None
@@ -129,7 +129,7 @@ async def _read_events(
     return usage, timings
 
 
-def _count(reply: Reply, usage: _Usage, timings: _Timings | None) -> None:
+def _count(reply: TimedReply, usage: _Usage, timings: _Timings | None) -> None:
     reply.prompt_tokens, reply.completion_tokens = usage.prompt_tokens, usage.completion_tokens
     if usage.prompt_tokens_details:
         reply.cached_tokens = usage.prompt_tokens_details.cached_tokens

@@ -10,8 +10,8 @@ from typing import Any
 
 import aiohttp
 
-from caravan.cli.bench.client import Reply, stream_chat
-from caravan.cli.bench.plan import Conversation, Settings, Workload
+from caravan.cli.bench.client import TimedReply, stream_chat
+from caravan.cli.bench.workloads import Conversation, RunSettings, Workload
 from caravan.errors import UserError
 
 # Servers differ in their defaults, so nothing is left to them.
@@ -26,14 +26,16 @@ _SAMPLING = {
 _WARM_UP = Conversation("Warm-up.", ("Name some colours.",), max_tokens=16)
 
 
-async def run_workload(urls: Sequence[str], workload: Workload, settings: Settings) -> list[Reply]:
+async def run_workload(
+    urls: Sequence[str], workload: Workload, settings: RunSettings
+) -> list[TimedReply]:
     """Requests go to `urls` in turn, as a round-robin balancer would send them."""
     async with _open_session(settings) as session:
         endpoints = await _find_endpoints(session, urls, settings)
         return await _Run(session, endpoints, settings).play(workload)
 
 
-async def warm_up(urls: Sequence[str], settings: Settings, clients: int = 1) -> None:
+async def warm_up(urls: Sequence[str], settings: RunSettings, clients: int = 1) -> None:
     """Sends small requests unlike any workload's. Raises UserError if a server fails one."""
     for url in urls:
         for reply in await run_workload([url], Workload((_WARM_UP,) * clients, clients), settings):
@@ -49,7 +51,7 @@ def arrival_times_s(arrivals_per_s: float, seed: int) -> Iterator[float]:
         time_s += random.expovariate(arrivals_per_s)
 
 
-def _open_session(settings: Settings) -> aiohttp.ClientSession:
+def _open_session(settings: RunSettings) -> aiohttp.ClientSession:
     return aiohttp.ClientSession(
         # No pool: a limit would queue requests here, and reusing a connection races with servers
         # that close theirs after a stream.
@@ -60,7 +62,7 @@ def _open_session(settings: Settings) -> aiohttp.ClientSession:
 
 
 async def _find_endpoints(
-    session: aiohttp.ClientSession, urls: Sequence[str], settings: Settings
+    session: aiohttp.ClientSession, urls: Sequence[str], settings: RunSettings
 ) -> list[tuple[str, str]]:
     """Each server's chat route, and the model to ask it for."""
     endpoints = []
@@ -85,16 +87,19 @@ async def _first_model(session: aiohttp.ClientSession, url: str) -> str:
 
 class _Run:
     def __init__(
-        self, session: aiohttp.ClientSession, endpoints: list[tuple[str, str]], settings: Settings
+        self,
+        session: aiohttp.ClientSession,
+        endpoints: list[tuple[str, str]],
+        settings: RunSettings,
     ) -> None:
         self._session = session
         self._endpoints = cycle(endpoints)
         self._settings = settings
-        self._replies: list[Reply] = []
+        self._replies: list[TimedReply] = []
         self._characters = 0
         self._waiting: deque[tuple[int, asyncio.Event]] = deque()
 
-    async def play(self, workload: Workload) -> list[Reply]:
+    async def play(self, workload: Workload) -> list[TimedReply]:
         async with asyncio.TaskGroup() as tasks:
             for interruption in sorted(workload.interruptions, key=lambda i: i.after_characters):
                 due = asyncio.Event()

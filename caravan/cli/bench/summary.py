@@ -7,8 +7,8 @@ from itertools import pairwise
 
 import numpy as np
 
-from caravan.cli.bench.client import Reply
-from caravan.cli.bench.plan import Objective
+from caravan.cli.bench.client import TimedReply
+from caravan.cli.bench.workloads import Objective
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,7 @@ class Summary:
     errors: dict[str, int]
 
 
-def summarize(replies: Sequence[Reply], objective: Objective) -> Summary:
+def summarize(replies: Sequence[TimedReply], objective: Objective) -> Summary:
     duration_s = max(r.ended_s for r in replies) - min(r.sent_s for r in replies)
     served = [r for r in replies if r.error is None]
     spoken = [r for r in served if r.arrivals_s]
@@ -75,14 +75,14 @@ def summarize(replies: Sequence[Reply], objective: Objective) -> Summary:
     )
 
 
-def _gaps_s(reply: Reply) -> list[float]:
+def _gaps_s(reply: TimedReply) -> list[float]:
     # Tokens that share a chunk arrive with no gap. Counting them keeps the percentiles the same
     # whether a server sends a burst as one chunk or as several.
     together = [0.0] * (reply.completion_tokens - len(reply.arrivals_s))
     return [later - earlier for earlier, later in pairwise(reply.arrivals_s)] + together
 
 
-def _meets(reply: Reply, objective: Objective) -> bool:
+def _meets(reply: TimedReply, objective: Objective) -> bool:
     first_s = reply.arrivals_s[0] if reply.arrivals_s else reply.ended_s
     later_tokens = reply.completion_tokens - 1
     inter_token_s = (reply.ended_s - first_s) / later_tokens if later_tokens > 0 else 0.0

@@ -1,13 +1,68 @@
-"""The named workloads. At scale 1, each takes a small model on two cores some twenty seconds."""
+"""What a run sends and expects.
+
+At scale 1, each named workload takes a small model on two cores some twenty seconds.
+"""
 
 import tomllib
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from importlib.resources import files
 from itertools import cycle, islice
 from random import Random
 from typing import Any, TypeVar
 
-from caravan.cli.bench.plan import Conversation, Interruption, Workload
+
+@dataclass(frozen=True)
+class Conversation:
+    """One request for each question, each carrying the questions and replies before it."""
+
+    system: str
+    questions: tuple[str, ...]
+    max_tokens: int
+    ignore_eos: bool = False
+    schema: dict[str, Any] | None = None
+
+
+@dataclass(frozen=True)
+class Interruption:
+    """A conversation that arrives once the run has streamed so much text.
+
+    Progress, unlike a time, lands it amid the streams on a machine of any speed.
+    """
+
+    after_characters: int
+    conversation: Conversation
+
+
+@dataclass(frozen=True)
+class Workload:
+    """`clients` take the conversations in a closed loop, unless `arrivals_per_s` opens it."""
+
+    conversations: tuple[Conversation, ...]
+    clients: int
+    interruptions: tuple[Interruption, ...] = ()
+    arrivals_per_s: float | None = None
+
+
+@dataclass(frozen=True)
+class RunSettings:
+    """What all requests of a run have in common."""
+
+    model: str | None = None  # by default, the first that the server lists
+    temperature: float = 0.0
+    seed: int = 0
+    api_key: str | None = None
+    timeout_s: float = 600.0
+    chunks_are_tokens: bool = False  # for a server that streams no usage
+
+
+@dataclass(frozen=True)
+class Objective:
+    """A request counts towards goodput when it is within both."""
+
+    first_token_ms: float = 5000.0
+    inter_token_ms: float = 250.0  # the request's mean
+
 
 T = TypeVar("T")
 

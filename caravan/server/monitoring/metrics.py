@@ -1,7 +1,9 @@
 """/metrics. Where a name is vLLM's after the prefix, so is its meaning."""
 
 from collections.abc import Iterator, Mapping
+from functools import partial
 from itertools import accumulate
+from typing import Any
 
 from prometheus_client import Metric, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
@@ -169,15 +171,11 @@ def _totals(tallies: dict[str, Tally]) -> Iterator[Metric]:
         yield family
 
 
-def _gauge(name: str, meaning: str, labels: list[str], rows: Rows) -> Metric:
-    family = GaugeMetricFamily(_PREFIX + name, meaning, labels=labels)
+def _family(kind: Any, name: str, meaning: str, labels: list[str], rows: Rows) -> Any:
+    family = kind(_PREFIX + name, meaning, labels=labels)
     for values, amount in rows.items():
         family.add_metric(values, amount)
     return family
 
 
-def _counter(name: str, meaning: str, labels: list[str], rows: Rows) -> Metric:
-    family = CounterMetricFamily(_PREFIX + name, meaning, labels=labels)
-    for values, amount in rows.items():
-        family.add_metric(values, amount)
-    return family
+_gauge, _counter = partial(_family, GaugeMetricFamily), partial(_family, CounterMetricFamily)

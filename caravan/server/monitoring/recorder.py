@@ -9,7 +9,6 @@ from dataclasses import dataclass
 from time import monotonic
 
 from caravan.cluster.gateway import Gateway, UnavailableError
-from caravan.cluster.monitoring.history import PERIOD_S
 from caravan.cluster.monitoring.messages import (
     Activity,
     Event,
@@ -18,6 +17,7 @@ from caravan.cluster.monitoring.messages import (
     Snapshot,
     Wanted,
 )
+from caravan.cluster.monitoring.monitor import PERIOD_S
 from caravan.cluster.monitoring.tally import Tally, add_counts
 from caravan.server.monitoring.record import RequestRecord
 

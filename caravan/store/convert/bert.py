@@ -9,10 +9,10 @@ from gguf import GGUFWriter, PoolingType
 from numpy.typing import NDArray
 
 from caravan.store.convert.checkpoint import UnsupportedError, to_float32
-from caravan.store.convert.plan import Tensor, Weights
-from caravan.store.convert.pooling import read_pooling
+from caravan.store.convert.plan import PlannedTensor, Weights
+from caravan.store.convert.side_files import read_pooling
 from caravan.store.convert.vocabulary import read_vocabulary
-from caravan.store.pairs import SECOND_SEGMENT_KEY
+from caravan.store.inspect import SECOND_SEGMENT_KEY
 
 
 class Bert:
@@ -52,7 +52,7 @@ class Bert:
             writer.add_uint32(SECOND_SEGMENT_KEY, config["vocab_size"])
         self._vocabulary.describe(writer)
 
-    def tensors(self, weights: Weights) -> list[Tensor]:
+    def tensors(self, weights: Weights) -> list[PlannedTensor]:
         tensors = self._embeddings(weights)
         for theirs, ours, shape in self._modules():
             tensors.append(weights.copy(f"{theirs}.weight", f"{ours}.weight", *shape))
@@ -60,7 +60,7 @@ class Bert:
         weights.check_all_taken(ignored=("position_ids", "pooler.", "cls."))
         return tensors
 
-    def _embeddings(self, weights: Weights) -> list[Tensor]:
+    def _embeddings(self, weights: Weights) -> list[PlannedTensor]:
         config, width = self._config, self._width
         words = weights.take("embeddings.word_embeddings.weight", config["vocab_size"], width)
         segments = weights.take("embeddings.token_type_embeddings.weight", self._segments, width)
@@ -75,10 +75,10 @@ class Bert:
 
         rows = both_segments if self._has_second_segment else words.blocks
         return [
-            Tensor("token_embd.weight", (self._vocabulary.size, width), words.dtype, rows),
+            PlannedTensor("token_embd.weight", (self._vocabulary.size, width), words.dtype, rows),
             # llama.cpp adds these two without converting them.
-            Tensor("token_types.weight", segments.shape, "F32", segments.blocks, True),
-            Tensor("position_embd.weight", positions.shape, "F32", positions.blocks, True),
+            PlannedTensor("token_types.weight", segments.shape, "F32", segments.blocks, True),
+            PlannedTensor("position_embd.weight", positions.shape, "F32", positions.blocks, True),
         ]
 
     def _modules(self) -> Iterator[tuple[str, str, tuple[int, ...]]]:

@@ -27,7 +27,7 @@ from caravan.store.convert.checkpoint import (
     to_float32,
 )
 from caravan.store.convert.decoder import Decoder
-from caravan.store.convert.plan import Family, Tensor, Weights
+from caravan.store.convert.plan import Family, PlannedTensor, Weights
 from caravan.store.gguf_names import canonical_quant
 from caravan.store.inspect import inspect_model
 from caravan.store.progress import byte_bar
@@ -82,7 +82,7 @@ class Converter:
         return result
 
     def _write_floats(
-        self, path: Path, tensors: list[Tensor], dtype: str | None, spare_bytes: int
+        self, path: Path, tensors: list[PlannedTensor], dtype: str | None, spare_bytes: int
     ) -> None:
         """Write the matrices as `dtype`, or with None as they are stored."""
         writer = GGUFWriter(path, self._family.architecture)

@@ -9,10 +9,9 @@ import numpy as np
 from gguf import GGUFWriter, RopeScalingType
 from numpy.typing import NDArray
 
-from caravan.store.convert.chat_defaults import add_chat_templates, add_sampling_defaults
 from caravan.store.convert.checkpoint import UnsupportedError
-from caravan.store.convert.plan import Tensor, Weights
-from caravan.store.convert.pooling import read_pooling
+from caravan.store.convert.plan import PlannedTensor, Weights
+from caravan.store.convert.side_files import add_chat_templates, add_sampling_defaults, read_pooling
 from caravan.store.convert.vocabulary import read_vocabulary
 
 
@@ -88,7 +87,7 @@ class Decoder:
             tokens = min(tokens, self._config.get("sliding_window") or tokens)
         return tokens
 
-    def tensors(self, weights: Weights) -> list[Tensor]:
+    def tensors(self, weights: Weights) -> list[PlannedTensor]:
         table = (self._config["vocab_size"], self._width)
         tensors = [
             weights.copy("embed_tokens.weight", "token_embd.weight", *table),
@@ -100,13 +99,15 @@ class Decoder:
             tensors.append(weights.copy("lm_head.weight", "output.weight", *table))
         if self._rope_type == "llama3":
             factors = self._llama3_rope_factors()
-            tensors.append(Tensor("rope_freqs.weight", factors.shape, "F32", lambda: [factors]))
+            tensors.append(
+                PlannedTensor("rope_freqs.weight", factors.shape, "F32", lambda: [factors])
+            )
         for layer in range(self._config["num_hidden_layers"]):
             tensors += self._layer(weights, layer)
         weights.check_all_taken(ignored=("lm_head.weight", "rotary_emb.inv_freq"))
         return tensors
 
-    def _layer(self, weights: Weights, layer: int) -> Iterator[Tensor]:
+    def _layer(self, weights: Weights, layer: int) -> Iterator[PlannedTensor]:
         width, hidden = self._width, self._config["intermediate_size"]
         queries, keys = self._heads * self._head_width, self._kv_heads * self._head_width
         parts: list[tuple[str, str, tuple[int, ...]]] = [
@@ -135,7 +136,7 @@ class Decoder:
 
     def _interleaved(
         self, weights: Weights, name: str, gguf_name: str, shape: tuple[int, ...]
-    ) -> Tensor:
+    ) -> PlannedTensor:
         """Transformers rotates a head's two halves together; llama.cpp's Llama, adjacent pairs."""
         stored = weights.take(name, *shape)
 
@@ -144,7 +145,7 @@ class Decoder:
                 halves = block.reshape(-1, 2, self._head_width // 2, *shape[1:])
                 yield halves.swapaxes(1, 2).reshape(block.shape)
 
-        return Tensor(gguf_name, shape, stored.dtype, blocks)
+        return PlannedTensor(gguf_name, shape, stored.dtype, blocks)
 
     def _llama3_rope_factors(self) -> NDArray[np.float32]:
         """What each frequency is divided by: 1 for the fast ones, `factor` for the slow ones."""

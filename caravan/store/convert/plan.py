@@ -11,7 +11,7 @@ from caravan.store.convert.checkpoint import DTYPES, ConversionError, StoredTens
 
 
 @dataclass(frozen=True)
-class Tensor:
+class PlannedTensor:
     """A tensor of the GGUF file. Its data is read only while it is written."""
 
     name: str
@@ -28,7 +28,7 @@ class Family(Protocol):
     def describe(self, writer: GGUFWriter) -> None:
         """Add the hyperparameters and the vocabulary."""
 
-    def tensors(self, weights: "Weights") -> list[Tensor]: ...
+    def tensors(self, weights: "Weights") -> list[PlannedTensor]: ...
 
 
 class Weights:
@@ -50,9 +50,9 @@ class Weights:
             raise ConversionError(f"{name} has shape {stored.shape}; config.json implies {shape}")
         return stored
 
-    def copy(self, name: str, gguf_name: str, *shape: int) -> Tensor:
+    def copy(self, name: str, gguf_name: str, *shape: int) -> PlannedTensor:
         stored = self.take(name, *shape)
-        return Tensor(gguf_name, shape, stored.dtype, stored.blocks)
+        return PlannedTensor(gguf_name, shape, stored.dtype, stored.blocks)
 
     def check_all_taken(self, ignored: tuple[str, ...]) -> None:
         """A tensor left over belongs to a computation that the GGUF would silently lack."""

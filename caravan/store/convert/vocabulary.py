@@ -27,7 +27,7 @@ _ROLES = {
 
 
 @dataclass
-class Vocabulary:
+class TokenTable:
     model: str
     pretokenizer: str = "default"
     tokens: dict[int, tuple[str, TokenType]] = field(default_factory=dict)
@@ -54,7 +54,7 @@ class Vocabulary:
             writer.add_bool(f"tokenizer.ggml.{flag}", value)
 
 
-def read_vocabulary(folder: Path, config: dict[str, Any]) -> Vocabulary:
+def read_vocabulary(folder: Path, config: dict[str, Any]) -> TokenTable:
     tokenizer = read_json(folder / "tokenizer.json")
     settings = read_json(folder / "special_tokens_map.json")
     settings |= {
@@ -86,7 +86,7 @@ def read_vocabulary(folder: Path, config: dict[str, Any]) -> Vocabulary:
     return vocabulary
 
 
-def _from_tokenizer_json(tokenizer: dict[str, Any]) -> Vocabulary:
+def _from_tokenizer_json(tokenizer: dict[str, Any]) -> TokenTable:
     model = tokenizer["model"]
     # Early tokenizer.json files do not name their model's type.
     kind = model.get("type") or ("BPE" if "merges" in model else "WordPiece")
@@ -97,7 +97,7 @@ def _from_tokenizer_json(tokenizer: dict[str, Any]) -> Vocabulary:
     merges = [pair.split(" ") if isinstance(pair, str) else pair for pair in model["merges"]]
     if model.get("byte_fallback"):
         return _scored_pieces(tokenizer, merges)
-    return Vocabulary(
+    return TokenTable(
         "gpt2",
         pretokenizer_name(tokenizer),
         tokens={i: (text, TokenType.NORMAL) for text, i in model["vocab"].items()},
@@ -106,10 +106,10 @@ def _from_tokenizer_json(tokenizer: dict[str, Any]) -> Vocabulary:
     )
 
 
-def _scored_pieces(tokenizer: dict[str, Any], merges: list[list[str]]) -> Vocabulary:
+def _scored_pieces(tokenizer: dict[str, Any], merges: list[list[str]]) -> TokenTable:
     """SentencePiece as tokenizer.json holds it. llama.cpp merges the highest score first."""
     ids = tokenizer["model"]["vocab"]
-    vocabulary = Vocabulary("llama")
+    vocabulary = TokenTable("llama")
     for text, token in ids.items():
         is_byte = _BYTE.fullmatch(text)
         vocabulary.tokens[token] = (text, TokenType.BYTE if is_byte else TokenType.NORMAL)
@@ -127,11 +127,11 @@ def _scored_pieces(tokenizer: dict[str, Any], merges: list[list[str]]) -> Vocabu
     return vocabulary
 
 
-def _word_pieces(tokenizer: dict[str, Any]) -> Vocabulary:
+def _word_pieces(tokenizer: dict[str, Any]) -> TokenTable:
     """WordPiece marks the pieces inside a word; llama.cpp marks those that start one."""
     model = tokenizer["model"]
     inside = model.get("continuing_subword_prefix", "##")
-    vocabulary = Vocabulary("bert")
+    vocabulary = TokenTable("bert")
     for text, token in model["vocab"].items():
         continues = text.startswith(inside) and text != inside
         piece = text.removeprefix(inside) if continues else _SPACE + text
@@ -152,14 +152,14 @@ def _normalizers(tokenizer: dict[str, Any], known: set[str]) -> dict[str, dict[s
     return steps
 
 
-def _from_sentencepiece(path: Path, settings: dict[str, Any]) -> Vocabulary:
+def _from_sentencepiece(path: Path, settings: dict[str, Any]) -> TokenTable:
     from sentencepiece import SentencePieceProcessor
 
     try:
         pieces = SentencePieceProcessor(model_file=str(path))
     except (OSError, RuntimeError):
         raise ConversionError("tokenizer.model is not a SentencePiece model") from None
-    vocabulary = Vocabulary("llama")
+    vocabulary = TokenTable("llama")
     kinds = (
         (pieces.IsUnknown, TokenType.UNKNOWN),
         (pieces.IsControl, TokenType.CONTROL),
@@ -181,7 +181,7 @@ def _from_sentencepiece(path: Path, settings: dict[str, Any]) -> Vocabulary:
 
 
 def _assign_roles(
-    vocabulary: Vocabulary, settings: dict[str, Any], configs: list[dict[str, Any]]
+    vocabulary: TokenTable, settings: dict[str, Any], configs: list[dict[str, Any]]
 ) -> None:
     ids = {text: token for token, (text, _) in vocabulary.tokens.items()}
     for role, theirs in _ROLES.items():
@@ -196,7 +196,7 @@ def _assign_roles(
         vocabulary.roles |= zip(names, tokens, strict=False)
 
 
-def _read_framing(vocabulary: Vocabulary, tokenizer: dict[str, Any]) -> None:
+def _read_framing(vocabulary: TokenTable, tokenizer: dict[str, Any]) -> None:
     """Find the tokens that the tokenizer puts before and after a text."""
     if not tokenizer:
         return

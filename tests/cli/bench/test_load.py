@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 
 from caravan.cli.bench.load import arrival_times_s, run_workload
-from caravan.cli.bench.plan import Conversation, Interruption, Objective, Settings, Workload
 from caravan.cli.bench.summary import summarize
+from caravan.cli.bench.workloads import Conversation, Interruption, Objective, RunSettings, Workload
 
 HELLO = Conversation("Be brief.", ("Say hello.",), max_tokens=8)
 THREE_TURNS = Conversation("a b", ("c d e", "f", "g"), max_tokens=8)
@@ -17,7 +17,7 @@ USAGE = b'data: {"usage": {"prompt_tokens": 4, "completion_tokens": 1}}\n\n'
 
 def play(server, *conversations, clients=1, timeout_s=30, **options):
     workload = Workload(conversations, clients, **options)
-    return asyncio.run(run_workload([server.url], workload, Settings(timeout_s=timeout_s)))
+    return asyncio.run(run_workload([server.url], workload, RunSettings(timeout_s=timeout_s)))
 
 
 def test_tokens_are_counted_from_usage_and_only_text_is_timed(server):
@@ -58,7 +58,7 @@ def test_a_turn_carries_the_history_and_knows_what_was_reusable(server):
 
 def test_requests_go_round_the_urls(start_server):
     first, second = start_server(), start_server()
-    asyncio.run(run_workload([first.url, second.url], Workload((THREE_TURNS,), 1), Settings()))
+    asyncio.run(run_workload([first.url, second.url], Workload((THREE_TURNS,), 1), RunSettings()))
     assert [len(body["messages"]) for body in first.bodies] == [2, 6]
     assert [len(body["messages"]) for body in second.bodies] == [4]
 
@@ -122,7 +122,7 @@ def test_a_refusal_and_a_silence_are_failures(start_server):
     refusing, silent = start_server(), start_server()
     refusing.status, silent.gather = 503, 2
     assert play(refusing, HELLO)[0].error == "HTTP 503: no room"
-    settings = Settings(model="fake", timeout_s=0.05)
+    settings = RunSettings(model="fake", timeout_s=0.05)
     (reply,) = asyncio.run(run_workload([silent.url], Workload((HELLO,), 1), settings))
     assert reply.error == "timed out"
 

@@ -2,15 +2,15 @@ from xml.etree import ElementTree
 
 import pytest
 
-from caravan.cli.bench.client import Reply
-from caravan.cli.bench.plan import Objective
+from caravan.cli.bench.client import TimedReply
 from caravan.cli.bench.report import plot, table
 from caravan.cli.bench.summary import summarize
+from caravan.cli.bench.workloads import Objective
 
 
 def reply(sent_s, *arrivals_s, tokens=None, **fields):
     tokens = tokens or len(arrivals_s)
-    return Reply(sent_s, arrivals_s[-1], list(arrivals_s), completion_tokens=tokens, **fields)
+    return TimedReply(sent_s, arrivals_s[-1], list(arrivals_s), completion_tokens=tokens, **fields)
 
 
 def test_one_stream_leaves_prefill_out_of_its_decode_rate():
@@ -60,7 +60,7 @@ def test_a_server_that_does_not_report_its_cache_is_not_scored_zero():
 
 
 def test_a_run_of_failures_can_be_reported():
-    summaries = {"<a&b>": summarize([Reply(0, 1, error="HTTP 500")], Objective())}
+    summaries = {"<a&b>": summarize([TimedReply(0, 1, error="HTTP 500")], Objective())}
     assert "<a&b>: 1 failed: 'HTTP 500'" in table(summaries)
     assert "<a&b>" in ElementTree.fromstring(plot({"chat": summaries})).itertext()
 

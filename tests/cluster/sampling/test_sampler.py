@@ -4,9 +4,8 @@ import numpy as np
 import pytest
 from msgspec.structs import replace
 
-from caravan.cluster.sampling.logprobs import logprob
 from caravan.cluster.sampling.noise import Noise
-from caravan.cluster.sampling.row import Row
+from caravan.cluster.sampling.row import Row, logprob
 from caravan.cluster.sampling.sampler import adjust, sample
 from caravan.cluster.sampling.settings import Sampling
 from tests.support.statistics import assert_follows, distribution

@@ -14,11 +14,16 @@ from caravan.server.dialects.openai.completions import raw_grammar, text_of
 from caravan.server.dialects.structured_output import ConstrainedBody
 from caravan.server.errors import ApiError, Json
 from caravan.server.generation.choice import Choice, Update
-from caravan.server.generation.fill_in import ExtraFile, fill_in_prompt
 from caravan.server.generation.generation import Generation
 from caravan.server.generation.job import Job
 from caravan.server.generation.lengths import refuse_huge
-from caravan.server.generation.prompts import Prompts, encode_prompts, split_prompts
+from caravan.server.generation.prompts import (
+    ExtraFile,
+    Prompts,
+    encode_prompts,
+    fill_in_prompt,
+    split_prompts,
+)
 from caravan.server.generation.writers import Formatter, event
 from caravan.server.models import ServedModel
 

@@ -29,7 +29,7 @@ class Function(Struct):
     strict: bool | None = None
 
 
-class Tool(Struct):
+class ChatTool(Struct):
     function: Function
     type: Literal["function"] | None = None
 
@@ -44,7 +44,7 @@ class ToolCall(Struct):
     id: str | None = None
 
 
-class Message(Struct):
+class ChatMessage(Struct):
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: str | list[Part] | None = None
     name: str | None = None
@@ -72,12 +72,12 @@ class ChatBody(OpenAIBody, kw_only=True):
         "web_search_options": (),
     }
 
-    messages: Annotated[list[Message], conversation.SomeMessages]
+    messages: Annotated[list[ChatMessage], conversation.SomeMessages]
     max_completion_tokens: Amount | None = None
     logprobs: bool = False
     top_logprobs: TopLogprobs | None = None
-    tools: Annotated[list[Tool], conversation.SomeTools] = msgspec.field(default_factory=list)
-    tool_choice: Literal["auto", "none", "required"] | Tool = "auto"
+    tools: Annotated[list[ChatTool], conversation.SomeTools] = msgspec.field(default_factory=list)
+    tool_choice: Literal["auto", "none", "required"] | ChatTool = "auto"
     parallel_tool_calls: bool = True
     reasoning_effort: Effort | None = None
     thinking: Thinking | None = None
@@ -125,7 +125,7 @@ def _continues(body: ChatBody) -> bool:
     return continues
 
 
-def _message(message: Message, field: str) -> Json:
+def _message(message: ChatMessage, field: str) -> Json:
     if message.content is None and message.role not in ("assistant", "tool"):
         raise ApiError("this field is required", f"{field}.content")
     text = conversation.flatten(message.content, f"{field}.content")

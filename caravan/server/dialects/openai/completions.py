@@ -10,11 +10,15 @@ from caravan.server.dialects.openai.common import OpenAIBody, OpenAIFormatter
 from caravan.server.dialects.structured_output import ConstrainedBody
 from caravan.server.errors import ApiError, Json
 from caravan.server.generation.choice import Choice, Update
-from caravan.server.generation.fill_in import fill_in_prompt
 from caravan.server.generation.generation import Generation
 from caravan.server.generation.job import Job
 from caravan.server.generation.lengths import longest_first, refuse_huge
-from caravan.server.generation.prompts import Prompts, encode_prompt, encode_prompts, split_prompts
+from caravan.server.generation.prompts import (
+    Prompts,
+    encode_prompts,
+    fill_in_prompt,
+    split_prompts,
+)
 from caravan.server.models import ServedModel
 
 _DEFAULT_MAX_TOKENS = 16  # OpenAI's
@@ -78,7 +82,7 @@ def _around_suffix(
             refuse_huge(vocabulary, prefix, context_tokens, "prompt")
             prefix = vocabulary.tokenize(prefix)
         prompt = fill_in_prompt(vocabulary, prefix, suffix, "suffix")
-        return encode_prompt(vocabulary, prompt, context_tokens, "prompt")
+        return encode_prompts(vocabulary, [prompt], context_tokens, "prompt")[0]
 
     # An empty prompt is a cursor at the top of a file.
     prefixes = [""] if body.prompt == "" else split_prompts(body.prompt, "prompt", body.n)

@@ -21,7 +21,7 @@ _NOTICE_PERIOD_S = 30.0
 
 
 @dataclass
-class Totals:
+class BatchTotals:
     requests: int = 0
     resumed: int = 0  # answered by an earlier run
     succeeded: int = 0
@@ -31,11 +31,11 @@ class Totals:
     elapsed_s: float = 0.0
 
 
-class Job:
+class BatchRun:
     """`totals` and `bad_lines` hold what was done, however `run` ends."""
 
     def __init__(self, server: Connection, file: str, output: Path) -> None:
-        self.totals = Totals()
+        self.totals = BatchTotals()
         self.bad_lines: list[tuple[int, str]] = []
         self.started = False
         self._server, self._file, self._output = server, file, output

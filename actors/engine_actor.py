@@ -29,11 +29,6 @@ _MAX_CHUNK_TOKENS = 512
 _NO_GPUS = {"CUDA_VISIBLE_DEVICES": "", "HIP_VISIBLE_DEVICES": "-1"}
 
 
-def _die() -> None:
-    """Everyone who depends on this actor learns of its death at once, and goes elsewhere."""
-    os._exit(1)
-
-
 class EngineActor(OwnedActor, Generic[S]):
     role: Role
 
@@ -41,7 +36,8 @@ class EngineActor(OwnedActor, Generic[S]):
         if not spec.gpus:
             os.environ.update(_NO_GPUS)
         self._spec = spec
-        self._worker = Worker(self._turn, _die, spec.runtime.stall_s)
+        # Everyone who depends on this actor learns of a death at once, and goes elsewhere.
+        self._worker = Worker(self._turn, partial(os._exit, 1), spec.runtime.stall_s)
         self._reported_ms = 0.0
 
     @abstractmethod

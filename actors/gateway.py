@@ -81,9 +81,8 @@ class RayRun:
                 if not tracker.awaits_answer:
                     self._router.withdraw(request)
                 elif isinstance(answer, Refusal):
-                    raise (OverloadedError if answer.queue_full else UnavailableError)(
-                        answer.reason
-                    )
+                    kind = OverloadedError if answer.queue_full else UnavailableError
+                    raise kind(answer.reason)
                 else:
                     channel = self._channel_to(answer.target)
                     sequences = tracker.place(answer, channel.cancel, time.monotonic())

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 
 from benchmarks.peers import Budget
 from caravan import Context, LlamaBatch, Model
-from caravan.chat.model import ChatModel, ChatRequest
+from caravan.chat.model import ChatModel
+from caravan.chat.request import ChatRequest
 from caravan.cli.bench.client import TimedReply
 from caravan.cli.bench.workloads import Conversation, Workload
 

@@ -8,32 +8,19 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from caravan.cluster.backend import BatchEntry, BatchKind
-    from caravan.cluster.speculation.plugin import DraftModel, SimpleDraftModel
-    from caravan.deploy.sdk.cluster import Cluster
-    from caravan.deploy.serve.application import build_app
-    from caravan.errors import ClusterError
-    from caravan.llama.batch import LlamaBatch
-    from caravan.llama.context import Context
-    from caravan.llama.errors import BatchAddError, LlamaError
-    from caravan.llama.model import Model
-    from caravan.llama.sampler import Sampler
-
-__all__ = [
-    "BatchAddError",
-    "BatchEntry",
-    "BatchKind",
-    "Cluster",
-    "ClusterError",
-    "Context",
-    "DraftModel",
-    "LlamaBatch",
-    "LlamaError",
-    "Model",
-    "Sampler",
-    "SimpleDraftModel",
-    "build_app",
-]
+    from caravan.cluster.backend import BatchEntry as BatchEntry
+    from caravan.cluster.backend import BatchKind as BatchKind
+    from caravan.cluster.speculation.plugin import DraftModel as DraftModel
+    from caravan.cluster.speculation.plugin import SimpleDraftModel as SimpleDraftModel
+    from caravan.deploy.sdk.cluster import Cluster as Cluster
+    from caravan.deploy.serve.application import build_app as build_app
+    from caravan.errors import ClusterError as ClusterError
+    from caravan.llama.batch import LlamaBatch as LlamaBatch
+    from caravan.llama.context import Context as Context
+    from caravan.llama.errors import BatchAddError as BatchAddError
+    from caravan.llama.errors import LlamaError as LlamaError
+    from caravan.llama.model import Model as Model
+    from caravan.llama.sampler import Sampler as Sampler
 
 _MODULES = {
     "BatchAddError": "llama.errors",
@@ -50,6 +37,7 @@ _MODULES = {
     "SimpleDraftModel": "cluster.speculation.plugin",
     "build_app": "deploy.serve.application",
 }
+__all__ = list(_MODULES)
 
 
 def __getattr__(name: str) -> Any:

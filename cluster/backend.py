@@ -1,5 +1,6 @@
 """What the logic asks of a model: llama.cpp in service, a script in tests and simulations."""
 
+from collections.abc import Callable
 from enum import Enum
 from typing import NamedTuple, Protocol
 
@@ -11,6 +12,7 @@ Logits = NDArray[np.float32]
 Floats = NDArray[np.float64]
 Ints = NDArray[np.int64]
 Bytes = NDArray[np.uint8]
+Clock = Callable[[], float]  # milliseconds; real in service, and simulated in tests
 
 
 class BatchKind(Enum):

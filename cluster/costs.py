@@ -4,13 +4,13 @@ Step time is linear in a batch's features, and a Kalman filter tracks the coeffi
 uncertain about shapes that it has not seen lately, which makes the gamma controller try them.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from caravan.cluster.backend import Backend, BatchEntry, BatchKind, Floats
+from caravan.cluster.backend import Backend, BatchEntry, BatchKind, Clock, Floats
 
 DEFAULT_INTER_TOKEN_MS = 100.0  # what a step aims to stay within
 
@@ -41,16 +41,14 @@ def shape_of(entries: Sequence[BatchEntry]) -> BatchShape:
     tokens = outputs = cells = pairs = longest = 0
     for entry in entries:
         run = entry.n_tokens
-        if run > longest:
-            longest = run
+        longest = max(longest, run)
         tokens += run
         outputs += entry.n_outputs
         cells += entry.cached_len
         pairs += run * (entry.cached_len + run // 2)
     ragged = tokens != len(entries) * longest
-    return BatchShape(
-        tokens, outputs, cells, pairs, max(0, tokens * cells - pairs) if ragged else 0
-    )
+    masked = max(0, tokens * cells - pairs) if ragged else 0
+    return BatchShape(tokens, outputs, cells, pairs, masked)
 
 
 # Prior (mean, spread) of each coefficient, in units of a one-token step.
@@ -122,9 +120,8 @@ class CostCurve:
         residual_ms = elapsed_ms - expected_ms
 
         drift = SPEED_PROCESS_NOISE
-        if residual_ms < -3 * np.sqrt(
-            row @ self._covariance @ row + (MEASUREMENT_NOISE * expected_ms) ** 2
-        ):
+        variance = row @ self._covariance @ row + (MEASUREMENT_NOISE * expected_ms) ** 2
+        if residual_ms < -3 * np.sqrt(variance):
             # Noise only slows a step, so a much faster one means that the machine's speed changed.
             drift = -residual_ms / expected_ms
         # No term can take longer than the whole step. The priors are a CPU's, and a GPU's attention
@@ -133,9 +130,8 @@ class CostCurve:
         self._covariance += np.outer(self._mean, self._mean * drift**2)
         self._covariance += np.diag((COEFFICIENT_PROCESS_NOISE * self._spread) ** 2)
         # A slow step may be another process's doing, so the slower it is, the less it counts.
-        noise = (MEASUREMENT_NOISE * min(elapsed_ms, expected_ms)) ** 2 + (
-            0.5 * max(residual_ms, 0.0)
-        ) ** 2
+        noise = (MEASUREMENT_NOISE * min(elapsed_ms, expected_ms)) ** 2
+        noise += (0.5 * max(residual_ms, 0.0)) ** 2
         shared = self._covariance @ row
         gain = shared / (row @ shared + noise)
         self._mean += gain * residual_ms
@@ -169,7 +165,7 @@ class CostCurve:
         self._covariance = np.diag(self._spread**2)
 
 
-def warm_up(backend: Backend, costs: CostCurve, clock_ms: Callable[[], float]) -> None:
+def warm_up(backend: Backend, costs: CostCurve, clock_ms: Clock) -> None:
     """Page the weights in and take first measurements, on a cache that is still empty."""
     limits = backend.limits
     times_ms: dict[int, float] = {}

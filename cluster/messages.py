@@ -49,6 +49,9 @@ class Origin(IntEnum):
     GRAMMAR = 3
 
 
+GUESSED = frozenset({Origin.DRAFT, Origin.LOOKUP})
+
+
 class Logprob(Struct, array_like=True):
     """From the model's raw logits, before bias, penalties, grammar, temperature and filters."""
 

@@ -69,8 +69,9 @@ class RouterActor(OwnedActor):
     async def assign(self, payload: bytes, ingress: str) -> bytes:
         """Waits while no target has room. Returns an Assignment, a Refusal or ASK_AGAIN."""
         request = _decode_request(payload)
-        if request.output_tokens and request.prompt_tokens < self._demand.context_tokens(
-            request.model
+        if (
+            request.output_tokens
+            and request.prompt_tokens < self._demand[request.model].context_tokens
         ):
             # A target that it fills would end the reply, while a longer pool may only be asleep.
             request.prompt_tokens += 1
@@ -85,7 +86,7 @@ class RouterActor(OwnedActor):
             self._answer(self._router.route(request, now_ms))
         except QueueFullError as error:
             del self._waiting[request.id]
-            if now_ms < self._settled_ms:  # there may be room that it has yet to observe of
+            if now_ms < self._settled_ms:  # there may be room that it has yet to hear of
                 await asyncio.sleep((self._settled_ms - now_ms) / 1000)
                 return ASK_AGAIN
             return msgpack.encode(Refusal(str(error), queue_full=True))
@@ -128,7 +129,7 @@ class RouterActor(OwnedActor):
         """Returns the seconds that the replica should wait before another takes its place."""
         self._note("failed", model, cause)
         backoff_s = self._failures.add(role, model, cause, clock_ms())
-        waking = self._demand.on_demand(model) and not self._router.context_tokens(model)
+        waking = self._demand[model].on_demand and not self._router.context_tokens(model)
         if role == "target" and waking and self._failures.lasting_cause(role, model):
             self._release_wakers(model)
             for request in [w.request for w in self._waiting.values() if w.request.model == model]:
@@ -140,9 +141,9 @@ class RouterActor(OwnedActor):
         """0 while no target has reported. A model that is scaled to zero is woken first."""
 
         def known() -> int:
-            return max(self._router.context_tokens(model), self._demand.context_tokens(model))
+            return max(self._router.context_tokens(model), self._demand[model].context_tokens)
 
-        if known() or not self._demand.on_demand(model):
+        if known() or not self._demand[model].on_demand:
             return known()
         timeout_s = self._spec.queue_timeout_s
         self._wakers[model] += 1
@@ -184,7 +185,7 @@ class RouterActor(OwnedActor):
 
     def _wake(self, model: str) -> None:
         """Spares the first request the wait for the next round of decisions."""
-        if self._demand.asleep(model) and not self._router.context_tokens(model):
+        if self._demand[model].asleep and not self._router.context_tokens(model):
             self._scale(model)
 
     def _release_wakers(self, model: str) -> None:

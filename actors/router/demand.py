@@ -29,15 +29,9 @@ class Demand:
     def models(self) -> Iterable[str]:
         return self._scalers
 
-    def on_demand(self, model: str) -> bool:
-        """Whether it may have no target until a request comes."""
-        return model in self._scalers and self._scalers[model].on_demand
-
-    def asleep(self, model: str) -> bool:
-        return self.on_demand(model) and self._scalers[model].asleep
-
-    def context_tokens(self, model: str) -> int:
-        return self._scalers[model].context_tokens if model in self._scalers else 0
+    def __getitem__(self, model: str) -> Scaler:
+        """For a model of fixed size, one with no pool."""
+        return self._scalers.get(model) or Scaler([])
 
     def status(self) -> list[PoolStatus]:
         return [pool for scaler in self._scalers.values() for pool in scaler.status()]

@@ -25,8 +25,6 @@ from caravan.chat.tokenizer import PromptTokenizer, unmarked
 if TYPE_CHECKING:
     from caravan.llama.vocabulary import Vocabulary
 
-__all__ = ["ChatError", "ChatModel", "ChatRequest", "Constraint", "Named", "PreparedChat"]
-
 logger = logging.getLogger(__name__)
 
 

@@ -16,12 +16,8 @@ class ChatError(Exception):
     """The request cannot be served, because of `field`."""
 
     def __init__(self, message: str, field: str) -> None:
-        super().__init__(message, field)
-        self.message = message
+        super().__init__(message)
         self.field = field
-
-    def __str__(self) -> str:
-        return self.message
 
 
 @dataclass(frozen=True)

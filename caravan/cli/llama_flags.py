@@ -7,7 +7,6 @@ import argparse
 import json
 import re
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 from caravan.errors import UserError
@@ -178,17 +177,13 @@ class Refuse(argparse.Action):
 class _Note(argparse.Action):
     """Keeps the spelling that was used, so that an error can name it."""
 
-    def __init__(self, meaning: tuple[str, Any], **options: Any) -> None:
-        super().__init__(**options)
-        self._meaning = meaning
-
     def __call__(
         self, parser: argparse.ArgumentParser, arguments: Any, text: Any, flag: str | None = None
     ) -> None:
-        setting, value = self._meaning
+        setting, value = self.const
         if self.nargs != 0:
             try:
-                value = value("on" if text is None else text)
+                value = value(text if isinstance(text, str) else "on")
             except (ValueError, ZeroDivisionError, RecursionError):
                 parser.error(f"{flag}: should be {_WANTED[value]}, not {text!r}")
         arguments.llama_flags = {**arguments.llama_flags, setting: (flag, value)}
@@ -204,9 +199,9 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
         add(spellings, dest=setting)
     for spellings, meaning in VALUES.items():
         nargs = "?" if meaning[1] is _flash_attention else None  # it once took no value
-        add(spellings, action=partial(_Note, meaning), nargs=nargs)
+        add(spellings, action=_Note, const=meaning, nargs=nargs)
     for spellings, switch in SWITCHES.items():
-        add(spellings, action=partial(_Note, switch), nargs=0)
+        add(spellings, action=_Note, const=switch, nargs=0)
     add(ALWAYS, action="store_true")
     for spellings, advice in REFUSED.items():
         add(spellings, action=Refuse, nargs="?", const=advice)

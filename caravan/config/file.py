@@ -3,7 +3,7 @@
 import os
 import re
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
 import yaml
 
@@ -75,7 +75,9 @@ class _Reader:
                 self._lines[(*path, index)] = item.start_mark.line + 1
             return [self._value(item, (*path, index)) for index, item in enumerate(node.value)]
         if _LABELS in path[:-1] and _VERBATIM not in path:
-            return node.value if node.tag.startswith("tag:") else self._refuse_tag(node, path)
+            if not node.tag.startswith("tag:"):
+                raise UserError(f'{self.locate(path)}: YAML needs quotes around "{node.tag}"')
+            return node.value
         key = next((step for step in reversed(path) if isinstance(step, str)), None)
         if key in _TEXT_KEYS and _VERBATIM not in path and not node.tag.endswith(":null"):
             # As written: a name of 1.10 or a revision of 0123 is not a number.
@@ -90,9 +92,6 @@ class _Reader:
         if key == "flash_attn" and isinstance(value, bool):  # llama.cpp's own on and off
             return "enabled" if value else "disabled"
         return value
-
-    def _refuse_tag(self, node: yaml.Node, path: KeyPath) -> NoReturn:
-        raise UserError(f'{self.locate(path)}: YAML needs quotes around "{node.tag}"')
 
     def _mapping(self, node: yaml.MappingNode, path: KeyPath) -> dict[str, Any]:
         verbatim = _VERBATIM in path or _LABELS in path

@@ -6,7 +6,7 @@ from contextlib import ExitStack
 from ctypes import POINTER, c_bool, c_char_p, c_float, c_int, c_int64, c_size_t, c_void_p
 from functools import cached_property
 from itertools import count, takewhile
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -25,7 +25,7 @@ WEIGHT_TYPES = {
     "IQ4_XS": 23,
     "MXFP4": 39,
 }
-_TYPES = WEIGHT_TYPES | {"I32": 26}
+GGML_TYPES = WEIGHT_TYPES | {"Q4_1": 3, "Q5_1": 7, "I32": 26}
 _CPU_DEVICE, _WEIGHTS_USAGE = 0, 1
 _CONTEXT_BYTES = 1 << 20
 
@@ -104,23 +104,23 @@ class Ggml:
     def encode(self, values: NDArray[Any], type_name: str) -> NDArray[np.uint8]:
         """The bytes of each row, as a GGUF of that type has them."""
         floats, columns = np.ascontiguousarray(values, np.float32), values.shape[-1]
-        kind = _TYPES[type_name]
+        kind = GGML_TYPES[type_name]
         rows = np.empty((*values.shape[:-1], self.row_size(kind, columns)), np.uint8)
         source, count = floats.ctypes.data, floats.size // columns
         self.quantize_chunk(kind, source, rows.ctypes.data, 0, count, columns, None)
         return rows
 
 
-class Graph:
+class Graph(ExitStack):
     """Tensors, and ops on them. Shapes are in numpy's order, the reverse of ggml's."""
 
     def __init__(self, ggml: Ggml, threads: int) -> None:
+        super().__init__()
         self._ggml = ggml
-        self._owned = ExitStack()
         self._context = ggml.init(_InitParams(_CONTEXT_BYTES, None, True))
-        self._owned.callback(ggml.free, self._context)
+        self.callback(ggml.free, self._context)
         self._backend = ggml.backend_dev_init(ggml.cpu_device, None)
-        self._owned.callback(ggml.backend_free, self._backend)
+        self.callback(ggml.backend_free, self._backend)
         set_threads = ggml.cpu_function("ggml_backend_set_n_threads")
         ctypes.CFUNCTYPE(None, _P, c_int)(set_threads)(self._backend, threads)
         self._graph = ggml.new_graph(self._context)
@@ -135,7 +135,7 @@ class Graph:
         """`data` has the tensor's bytes. If they are encoded, `columns` is a row's true length."""
         data = np.ascontiguousarray(data)
         shape = (c_int64 * data.ndim)(columns or data.shape[-1], *data.shape[-2::-1])
-        tensor: int = self._ggml.new_tensor(self._context, _TYPES[type_name], data.ndim, shape)
+        tensor: int = self._ggml.new_tensor(self._context, GGML_TYPES[type_name], data.ndim, shape)
         if data.nbytes != self._ggml.nbytes(tensor):
             raise ValueError(f"{data.nbytes} bytes are not a tensor of that shape in {type_name}")
         self._ggml.backend_buffer_set_usage(self._allocate(tensor, buffer_type), _WEIGHTS_USAGE)
@@ -164,17 +164,11 @@ class Graph:
         self._ggml.backend_tensor_get(tensor, values.ctypes.data, 0, values.nbytes)
         return values
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self._owned.close()
-
     def _allocate(self, tensor: int, buffer_type: int | None = None) -> int:
         """Each tensor has a buffer of its own, so that a sanitiser sees any read past its end."""
         ggml = self._ggml
         buffer_type = buffer_type or ggml.backend_cpu_buffer_type()
         buffer: int = ggml.backend_buft_alloc_buffer(buffer_type, ggml.nbytes(tensor))
-        self._owned.callback(ggml.backend_buffer_free, buffer)
+        self.callback(ggml.backend_buffer_free, buffer)
         ggml.backend_tensor_alloc(buffer, tensor, ggml.backend_buffer_get_base(buffer))
         return buffer

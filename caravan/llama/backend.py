@@ -4,7 +4,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from caravan.cluster.backend import BatchEntry, Bytes, Grammar, Limits, Logits
+from caravan.cluster.backend import BatchEntry, Grammar, Limits, Logits
 from caravan.cluster.specs import EngineSpec, Task
 from caravan.cluster.status import Role
 from caravan.llama.batch import LlamaBatch
@@ -43,6 +43,8 @@ class LlamaBackend:
         )
         self._batch = LlamaBatch(context.n_batch, 1 + sizes.branches)
         self._branch_ids: list[int] = []
+        self.share, self.truncate = context.share, context.truncate
+        self.save, self.restore, self.embed = context.save, context.restore, context.embed
 
     def decode(self, entries: list[BatchEntry]) -> Logits:
         self._batch.clear()
@@ -74,21 +76,6 @@ class LlamaBackend:
             self.context.share(source, seq_id, self.context.position_range(source)[1] + 1)
         for branch_id in self._branch_ids:
             self.context.truncate(branch_id, 0)
-
-    def share(self, source: int, destination: int, n_tokens: int) -> None:
-        self.context.share(source, destination, n_tokens)
-
-    def truncate(self, seq_id: int, n_tokens: int) -> None:
-        self.context.truncate(seq_id, n_tokens)
-
-    def save(self, seq_id: int) -> Bytes:
-        return self.context.save(seq_id)
-
-    def restore(self, seq_id: int, state: Bytes) -> None:
-        self.context.restore(seq_id, state)
-
-    def embed(self, inputs: list[list[int]]) -> list[Logits]:
-        return self.context.embed(inputs)
 
     def compile_grammar(self, source: str) -> Grammar:
         return self._grammars.compile(source)

@@ -30,7 +30,7 @@ def _release(free: Callable[[int], None], pointer: int, parent: Native | None) -
 
 class Closeable:
     def close(self) -> None:
-        raise NotImplementedError
+        """Frees the native memory, if it has any."""
 
     def __enter__(self) -> Self:
         return self

@@ -67,9 +67,7 @@ class ModelOptions(_Options):
     split_mode: SplitMode = "layer"
     main_gpu: Annotated[int, Meta(ge=0, le=255)] = 0
     tensor_split: tuple[NotNegative, ...] | None = None  # each GPU's share of the weights
-    n_cpu_moe: Annotated[int, Meta(ge=0, le=4096)] = (
-        0  # the experts of this many layers stay on the CPU
-    )
+    n_cpu_moe: Annotated[int, Meta(ge=0, le=4096)] = 0  # layers whose experts stay on the CPU
     load_mode: LoadMode = "auto"
     kernels: KernelChoice = "auto"
 
@@ -127,18 +125,16 @@ class ContextOptions(_Options):
 def checked(name: str, value: object, kind: Any) -> Any:
     """The value as that type, or an OptionError. Floats may be text, as YAML's 1e6 is."""
     info = inspect.type_info(kind)
+    strict = isinstance(info, inspect.IntType | inspect.BoolType)
     try:
-        return convert(
-            _plain(value), kind, strict=isinstance(info, inspect.IntType | inspect.BoolType)
-        )
+        return convert(_plain(value), kind, strict=strict)
     except ValidationError:
         match info:
             case inspect.IntType() | inspect.FloatType():
                 whole = "whole " if isinstance(info, inspect.IntType) else ""
                 bounds = (("from", info.ge), ("up to", info.le))
-                wanted = f"a {whole}number" + "".join(
-                    f" {w} {n}" for w, n in bounds if n is not None
-                )
+                limits = "".join(f" {word} {n}" for word, n in bounds if n is not None)
+                wanted = f"a {whole}number{limits}"
             case inspect.LiteralType():
                 wanted = f"one of {', '.join(get_args(kind))}"
             case _:

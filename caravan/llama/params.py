@@ -4,11 +4,13 @@ import ctypes
 from dataclasses import asdict
 from typing import Any, get_args
 
+from caravan.kernels.ggml import GGML_TYPES
 from caravan.llama.errors import OptionError
 from caravan.llama.library import ggml, lib
 from caravan.llama.options import (
     EXPERT_TENSORS,
     AttentionType,
+    CacheType,
     ContextOptions,
     LoadMode,
     ModelOptions,
@@ -23,24 +25,15 @@ def _numbered(literal: object, first: int) -> dict[str, int]:
     return {name: number for number, name in enumerate(get_args(literal), first)}
 
 
-_CACHE_TYPES = {
-    "f32": 0,
-    "f16": 1,
-    "q4_0": 2,
-    "q4_1": 3,
-    "q5_0": 6,
-    "q5_1": 7,
-    "q8_0": 8,
-    "bf16": 30,
-}
+CACHE_TYPES = {name: GGML_TYPES[name.upper()] for name in get_args(CacheType)}
 POOLING_TYPES = _numbered(PoolingType, -1)
 _ENUMS = {
     "pooling_type": POOLING_TYPES,
     "rope_scaling_type": _numbered(RopeScalingType, -1),
     "attention_type": _numbered(AttentionType, -1),
     "flash_attn": {"auto": -1, "disabled": 0, "enabled": 1},
-    "type_k": _CACHE_TYPES,
-    "type_v": _CACHE_TYPES,
+    "type_k": CACHE_TYPES,
+    "type_v": CACHE_TYPES,
 }
 
 

@@ -79,9 +79,6 @@ class Sampler(Closeable):
         adjust(row, settings, tokens, prompt_tokens)
         return sample(row, settings, len(tokens))
 
-    def close(self) -> None:
-        """A sampler holds no native memory; this lets it be handled like the other objects."""
-
     def __repr__(self) -> str:
         return repr(self.settings).replace("Sampling", "Sampler", 1)
 

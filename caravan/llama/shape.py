@@ -9,8 +9,10 @@ from pathlib import Path
 from caravan.llama.gguf_file import read_gguf, shard_paths
 from caravan.llama.library import ggml
 from caravan.llama.options import CacheType
+from caravan.llama.params import CACHE_TYPES
 
 _SAMPLE_BYTES = 256
+_bytes_of = ggml("ggml_row_size", c_size_t, c_int, c_int64)
 
 
 @dataclass
@@ -25,7 +27,6 @@ class Header:
 def read_header(path: Path) -> Header:
     """Of a model that llama.cpp has loaded, and whose tensor types it therefore knows."""
     header, digest = Header(), hashlib.sha256()
-    bytes_of = ggml("ggml_row_size", c_size_t, c_int, c_int64)
     for shard in shard_paths(path):
         gguf = read_gguf(shard)
         header.arrays |= {
@@ -36,23 +37,13 @@ def read_header(path: Path) -> Header:
         }
         with shard.open("rb", buffering=0) as file:
             for name, tensor in gguf.tensors.items():
-                size = header.tensor_bytes[name] = bytes_of(tensor.kind, tensor.values)
+                size = header.tensor_bytes[name] = _bytes_of(tensor.kind, tensor.values)
                 file.seek(tensor.offset + size // 2)
                 digest.update(name.encode() + file.read(min(_SAMPLE_BYTES, size - size // 2)))
     header.digest = digest.hexdigest()
     return header
 
 
-_BYTES_PER_32_VALUES: dict[CacheType, int] = {
-    "f32": 128,
-    "f16": 64,
-    "bf16": 64,
-    "q8_0": 34,
-    "q5_1": 24,
-    "q5_0": 22,
-    "q4_1": 20,
-    "q4_0": 18,
-}
 _STATE_VALUE_BYTES = 4
 _RECURRENT_TENSORS = ("ssm_", "shortconv", "time_mix")
 _ATTENTION_TENSORS = ("attn_k.", "attn_kv", "attn_output.")
@@ -90,8 +81,10 @@ class Shape:
             for layer in self._layers()
             if layer not in recurrent
         )
-        per_head = key * _BYTES_PER_32_VALUES[type_k] + value * _BYTES_PER_32_VALUES[type_v]
-        return heads * per_head // 32
+        per_head = key * _bytes_of(CACHE_TYPES[type_k], 32) + value * _bytes_of(
+            CACHE_TYPES[type_v], 32
+        )
+        return int(heads * per_head // 32)
 
     def state_bytes_per_sequence(self) -> int:
         width = self.number("embedding_length")

@@ -126,10 +126,8 @@ def _cells_that_fit(
     """The tightest device decides, since each holds a fixed part of every cell."""
     footprint = footprint_of(spec, model) if room.cards else Footprint(model.size_bytes)
     on_gpus = footprint.gpu_cache_share
-    host_bytes = (
-        room.host_bytes * spec.memory_share - footprint.host_weight_bytes
-    ) * _HOST_KV_SHARE
-    budgets = [(host_bytes, 1 - on_gpus)]
+    host_bytes = room.host_bytes * spec.memory_share - footprint.host_weight_bytes
+    budgets = [(host_bytes * _HOST_KV_SHARE, 1 - on_gpus)]
     for card, share in zip(room.cards, card_shares(spec.model_options, room.cards), strict=True):
         free: float = card.free_bytes
         if spec.gpus < 1:  # a fraction of a card is a promise that only we keep

@@ -21,9 +21,8 @@ from caravan.server.errors import ApiError, Json
 from caravan.server.http.access import AccessMiddleware
 from caravan.server.http.openapi import with_endpoints, with_keys
 from caravan.server.http.recording import RecordingMiddleware
-from caravan.server.http.responses import error_response
 from caravan.server.http.status_routes import monitoring_routes, status_routes
-from caravan.server.http.transport import answer_post
+from caravan.server.http.transport import answer_post, error_response
 from caravan.server.models import Catalog, ServedModel
 from caravan.server.monitoring.record import log_json, log_text
 from caravan.server.monitoring.recorder import Observer, Recorder

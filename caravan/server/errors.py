@@ -5,6 +5,7 @@ import re
 import traceback
 from typing import Any
 
+from caravan.chat.request import ChatError
 from caravan.cluster.gateway import OverloadedError, RefusedError
 
 Json = dict[str, Any]
@@ -86,6 +87,8 @@ def unsupported(field: str, what: str = "this field") -> ApiError:
 def as_api_error(error: Exception) -> ApiError:
     if isinstance(error, ApiError):
         return error
+    if isinstance(error, ChatError):
+        return ApiError(str(error), error.field)
     if isinstance(error, RefusedError):
         overloaded = isinstance(error, OverloadedError)
         return ApiError(

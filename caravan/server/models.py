@@ -45,7 +45,7 @@ class ServedModel:
     @classmethod
     def load(cls, config: ModelConfig, path: Path) -> Self:
         model = Model(path, vocab_only=True)
-        task = inspect_model(path).task if config.task == "auto" else config.task
+        task = inspect_model(path) if config.task == "auto" else config.task
         served = cls(
             name=config.name,
             task=task,

@@ -1,6 +1,5 @@
 """What a GGUF model is, read without llama.cpp, so that a bad one is refused before start-up."""
 
-from dataclasses import dataclass
 from pathlib import Path
 
 from gguf.constants import GGML_QUANT_SIZES, PoolingType
@@ -18,16 +17,8 @@ SECOND_SEGMENT_KEY = "caravan.second_segment_offset"
 _BLOCKS = {int(kind): sizes for kind, sizes in GGML_QUANT_SIZES.items()}
 
 
-@dataclass(frozen=True)
-class ModelInfo:
-    architecture: str
-    context_tokens: int  # As trained; 0 if the file does not say.
-    size_bytes: int  # Of all shards.
-    task: Task
-
-
-def inspect_model(path: Path) -> ModelInfo:
-    """Describe a model. Raises UserError if any of its files is missing, cut short or not GGUF."""
+def inspect_model(path: Path) -> Task:
+    """What a model is for. Raises UserError if a file of it is missing, cut short or not GGUF."""
     headers = _read_shards(path)
     metadata = headers[0].metadata
     architecture = metadata.get("general.architecture")
@@ -40,17 +31,10 @@ def inspect_model(path: Path) -> ModelInfo:
         raise UserError(f"{path} is a GGUF file but holds no model weights")
 
     pooling = metadata.get(f"{architecture}.pooling_type", PoolingType.NONE)
-    task: Task = "generate"
     if pooling == PoolingType.RANK or tensor_names & {"cls.weight", "cls.output.weight"}:
-        task = "rerank"
-    elif pooling != PoolingType.NONE or metadata.get(f"{architecture}.attention.causal") is False:
-        task = "embed"
-    return ModelInfo(
-        architecture=architecture,
-        context_tokens=metadata.get(f"{architecture}.context_length", 0),
-        size_bytes=sum(header.size_bytes for header in headers),
-        task=task,
-    )
+        return "rerank"
+    is_encoder = metadata.get(f"{architecture}.attention.causal") is False
+    return "embed" if pooling != PoolingType.NONE or is_encoder else "generate"
 
 
 def check_draft(target: Path, draft: Path) -> None:

@@ -1,6 +1,7 @@
 """Progress bars on standard error."""
 
 import sys
+from functools import partial
 from typing import Any
 
 from tqdm import tqdm
@@ -11,21 +12,11 @@ from caravan.terminal import one_line
 def progress_bar(
     action: str, total: int, done: int = 0, *, hidden: bool = False, **options: Any
 ) -> "tqdm[Any]":
-    on_terminal = sys.stderr.isatty()
+    interval_s = 0.1 if sys.stderr.isatty() else 10  # a log keeps every redraw
+    shown = one_line(action)  # a file's name comes from the hub
     return tqdm(
-        desc=action,
-        total=total,
-        initial=done,
-        disable=hidden,
-        # A log keeps every redraw.
-        mininterval=0.1 if on_terminal else 10,
-        **options,
+        desc=shown, total=total, initial=done, disable=hidden, mininterval=interval_s, **options
     )
 
 
-def byte_bar(
-    action: str, total_bytes: int, done_bytes: int = 0, *, hidden: bool = False
-) -> "tqdm[Any]":
-    # A file's name comes from the hub.
-    action = one_line(action)
-    return progress_bar(action, total_bytes, done_bytes, hidden=hidden, unit="B", unit_scale=True)
+byte_bar = partial(progress_bar, unit="B", unit_scale=True)

@@ -1,11 +1,9 @@
 """A target of an embedding or reranking model: whole inputs, batched across requests."""
 
-from collections.abc import Callable
-
 from msgspec.structs import asdict, replace
 
-from caravan.cluster.backend import Backend
-from caravan.cluster.engine.protocol import TargetEngine, refusal
+from caravan.cluster.backend import Backend, Clock
+from caravan.cluster.engine.protocol import Emit, TargetEngine, refusal
 from caravan.cluster.messages import PRIORITY_STEP_MS, Progress, Sequence
 from caravan.cluster.routing.messages import Report
 from caravan.cluster.status import ReplicaStatus, Totals
@@ -15,12 +13,7 @@ _BATCH_TOKENS = 512
 
 
 class EmbeddingEngine(TargetEngine):
-    def __init__(
-        self,
-        encoder: Backend,
-        emit: Callable[[list[Progress]], None],
-        clock_ms: Callable[[], float],
-    ) -> None:
+    def __init__(self, encoder: Backend, emit: Emit, clock_ms: Clock) -> None:
         self.limits = encoder.limits
         self._encoder = encoder
         self._emit = emit

@@ -1,21 +1,20 @@
 """A target's step: schedule, draft, plan, decode, verify, commit."""
 
-from collections.abc import Callable
-from typing import Literal, cast
+from typing import Literal
 
 from msgspec.structs import asdict, replace
 
-from caravan.cluster.backend import Backend, BatchKind, Grammar, Logits
-from caravan.cluster.costs import CostCurve, shape_of
+from caravan.cluster.backend import Backend, BatchKind, Clock, Grammar, Logits
+from caravan.cluster.costs import CostCurve
 from caravan.cluster.engine.builder import BatchBuilder, BatchItem, checkpoint_at
 from caravan.cluster.engine.next_token import take_forced
-from caravan.cluster.engine.protocol import TargetEngine, refusal
+from caravan.cluster.engine.protocol import Emit, TargetEngine, refusal
 from caravan.cluster.engine.scheduler import Scheduler
 from caravan.cluster.engine.verifier import NOTHING_KEPT, Verdict, verify
 from caravan.cluster.kv.cache import KvCache
 from caravan.cluster.kv.prefixes import Prefix
 from caravan.cluster.kv.ram_tier import SavedState
-from caravan.cluster.messages import Origin, Progress, Sequence
+from caravan.cluster.messages import GUESSED, Progress, Sequence
 from caravan.cluster.routing.messages import Report
 from caravan.cluster.sampling.row import logprob
 from caravan.cluster.sequence import SequenceState
@@ -24,24 +23,21 @@ from caravan.cluster.speculation.proposals import NO_DRAFT, Draft
 from caravan.cluster.speculation.speculator import Speculator
 from caravan.cluster.status import ReplicaStatus, Totals
 
-_GUESSED = frozenset({Origin.DRAFT, Origin.LOOKUP})
-
 
 class Engine(TargetEngine):
-    """Everything that a target does, apart from threads and calls. `emit` must not block."""
+    """Everything that a target does, apart from threads and calls."""
 
     def __init__(
         self,
         backend: Backend,
-        emit: Callable[[list[Progress]], None],
-        clock_ms: Callable[[], float],
+        emit: Emit,
+        clock_ms: Clock,
         *,
         speculation: Literal["auto", "off"] | int = "auto",
         inter_token_ms: float | None = None,
         ram_bytes: int = 0,
     ) -> None:
         self.limits = limits = backend.limits
-        self._backend = backend
         self._emit = emit
         self._clock_ms = clock_ms
         self.costs = CostCurve()
@@ -125,7 +121,8 @@ class Engine(TargetEngine):
         started_ms, made = self._clock_ms(), self.totals.generated_tokens
         drafts = self._propose(stepping, prompts_wait=bool(prefilling))
         for batch in self._builder.plan(stepping, drafts, prefilling):
-            self._commit(batch, self._execute(batch))
+            self._commit(batch, self.cache.decode([item.entry for item in batch]))
+            self.totals.steps += 1
         if self.speculator and stepping and not prefilling:
             elapsed_ms = self._clock_ms() - started_ms
             self.totals.decode_ms += elapsed_ms
@@ -145,16 +142,6 @@ class Engine(TargetEngine):
         gamma = sum(len(draft.tokens) for draft in drafts) / len(drafts)
         self.totals.gamma += 0.1 * (gamma - self.totals.gamma)
         return drafts
-
-    def _execute(self, batch: list[BatchItem]) -> Logits:
-        entries = [item.entry for item in batch]
-        shape = shape_of(entries)
-        self.cache.make_room(cast(int, shape.tokens))
-        started_ms = self._clock_ms()
-        logits = self._backend.decode(entries)
-        self.costs.observe(shape, self._clock_ms() - started_ms)
-        self.totals.steps += 1
-        return logits
 
     def _commit(self, batch: list[BatchItem], logits: Logits) -> None:
         advanced, row = [], 0
@@ -194,7 +181,7 @@ class Engine(TargetEngine):
                 totals.cached_tokens += event.cached_tokens
             totals.generated_tokens += len(event.tokens)
             for origin in event.origins:
-                totals.accepted_prediction_tokens += origin in _GUESSED
+                totals.accepted_prediction_tokens += origin in GUESSED
             totals.rejected_prediction_tokens += event.rejected_tokens
             if event.finish:
                 self.cancel(event.id)

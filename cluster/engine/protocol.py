@@ -1,14 +1,17 @@
 """What a target actor needs of its engine, whether that generates or embeds."""
 
+from collections.abc import Callable
 from typing import Any, Protocol
 
 from caravan.cluster.backend import Grammar, Limits
 from caravan.cluster.kv.prefixes import Prefix
 from caravan.cluster.kv.ram_tier import SavedState
-from caravan.cluster.messages import Sequence
+from caravan.cluster.messages import Progress, Sequence
 from caravan.cluster.routing.messages import Report
 from caravan.cluster.speculation.client import DraftClient
 from caravan.cluster.status import ReplicaStatus
+
+Emit = Callable[[list[Progress]], None]  # must not block
 
 
 class TargetEngine(Protocol):

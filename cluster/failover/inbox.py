@@ -49,11 +49,10 @@ class Inbox:
         """Events of a cancelled sequence, or of an attempt that was given up, are dropped."""
         for event in events:
             key = event.id, event.attempt
+            find = self._listeners.pop if event.finish else self._listeners.get
             if event.finish == "moved":
                 self._lose([key], crashed=False)
-            elif listener := (self._listeners.pop if event.finish else self._listeners.get)(
-                key, None
-            ):
+            elif listener := find(key, None):
                 listener.receive(event)
 
     def close(self, crashed: bool) -> None:

@@ -1,10 +1,9 @@
 """The KV cache: which prefixes it holds, how they are reused, and what gives way."""
 
-from collections.abc import Callable
 from typing import NamedTuple
 
-from caravan.cluster.backend import Backend, BatchEntry
-from caravan.cluster.costs import CostCurve
+from caravan.cluster.backend import Backend, BatchEntry, Clock, Logits
+from caravan.cluster.costs import CostCurve, shape_of
 from caravan.cluster.kv.ledger import Ledger
 from caravan.cluster.kv.prefixes import BlockIndex, P, Prefix, PrefixTree, reusable
 from caravan.cluster.kv.ram_tier import RamTier, SavedState
@@ -29,9 +28,7 @@ class Match(NamedTuple):
 class KvCache:
     """A slot is pinned from `acquire` to `release`; then it idles until its room is needed."""
 
-    def __init__(
-        self, backend: Backend, costs: CostCurve, ram_bytes: int, clock_ms: Callable[[], float]
-    ) -> None:
+    def __init__(self, backend: Backend, costs: CostCurve, ram_bytes: int, clock_ms: Clock) -> None:
         self._backend = backend
         self._limits = backend.limits
         self._costs = costs
@@ -111,6 +108,14 @@ class KvCache:
         """Evict idle slots until `cells`, at most `available_cells`, are free."""
         while self.ledger.free_cells < cells:
             self._evict(next(iter(self._idle)))
+
+    def decode(self, entries: list[BatchEntry]) -> Logits:
+        """Make room for the batch, run it, and learn from its time."""
+        self.make_room(sum(entry.n_tokens for entry in entries))
+        started_ms = self._clock_ms()
+        logits = self._backend.decode(entries)
+        self._costs.observe(shape_of(entries), self._clock_ms() - started_ms)
+        return logits
 
     def record(self, slot: Slot, entry: BatchEntry, n_kept: int, branch: int | None = None) -> None:
         """After a decode: keep the first tokens and maybe a branch, and roll the others back."""

@@ -94,11 +94,12 @@ class Scaler:
 
     @property
     def on_demand(self) -> bool:
+        """Whether it may have no target until a request comes."""
         return any(not pool.spec.min for pool in self._targets)
 
     @property
     def asleep(self) -> bool:
-        return not any(pool.wanted for pool in self._targets)
+        return self.on_demand and not any(pool.wanted for pool in self._targets)
 
     @property
     def context_tokens(self) -> int:

@@ -2,7 +2,9 @@
 
 import math
 from bisect import bisect
-from collections.abc import Iterable
+from dataclasses import dataclass, field
+from itertools import accumulate
+from operator import mul
 
 from caravan.cluster.messages import Origin
 from caravan.cluster.speculation.lookup import LONGEST_MATCH_TOKENS, LookupMatch
@@ -43,10 +45,6 @@ class Rate:
         self.chance = (self._hits + _PRIOR_TRIES * self.prior) / (self._tries + _PRIOR_TRIES)
 
 
-def _by_probability(priors: Iterable[float]) -> list[Rate]:
-    return [Rate(prior) for prior in priors]
-
-
 def _by_length(*priors: float) -> list[Rate]:
     rates = [Rate(prior) for prior in priors]
     return [rates[bisect(_MATCH_EDGES, length)] for length in range(LONGEST_MATCH_TOKENS + 1)]
@@ -57,8 +55,8 @@ class Acceptance:
 
     def __init__(self) -> None:
         middles = [(index + 0.5) / PROBABILITY_BINS for index in range(PROBABILITY_BINS)]
-        self.drafted = _by_probability(0.1 + 0.88 * middle for middle in middles)
-        self.runner_up = _by_probability(min(middle + 0.03, 0.35) for middle in middles)
+        self.drafted = [Rate(0.1 + 0.88 * middle) for middle in middles]
+        self.runner_up = [Rate(min(middle + 0.03, 0.35)) for middle in middles]
         # Of any drafted token, before its probability is known. A few early misses prove nothing.
         self.model = Rate(0.7, credit_tries=8)
         self._fresh = _by_length(0.15, 0.35, 0.5, 0.6, 0.75, 0.85, 0.92, 0.96)
@@ -71,39 +69,27 @@ class Acceptance:
         return rates + [by_length[-1]] * (n_tokens - len(rates))
 
 
+@dataclass(slots=True)
 class Proposal:
     """A drafter's guesses from position `start` on. It learns from every one that the sequence
     reaches, verified or not, so an unused drafter is judged for free."""
 
-    def __init__(
-        self,
-        origin: Origin,
-        start: int,
-        tokens: list[int],
-        rates: list[Rate],
-        runners_up: list[tuple[int, Rate]] | None = None,
-        totals: tuple[Rate, ...] = (),
-    ) -> None:
-        self.origin = origin
-        self.start = start
-        self.tokens = tokens
-        self.rates = rates
-        self.runners_up = runners_up or []
-        self._totals = totals
+    origin: Origin
+    start: int
+    tokens: list[int]
+    rates: list[Rate]
+    runners_up: list[tuple[int, Rate]] = field(default_factory=list)
+    totals: tuple[Rate, ...] = ()  # these count every guess, whatever its own rate
 
     def chances(self, n_tokens: int) -> list[float]:
         """For each of the first tokens, the chance that it and all before it are accepted."""
-        chance, chances = 1.0, []
-        for rate in self.rates[:n_tokens]:
-            chance *= rate.chance
-            chances.append(chance)
-        return chances
+        return list(accumulate((rate.chance for rate in self.rates[:n_tokens]), mul))
 
     def catch_up(self, tokens: list[int]) -> None:
         """Drop what the sequence has passed, and everything once it has gone another way."""
         for actual in tokens[self.start : self.start + len(self.tokens)]:
             hit = self.tokens.pop(0) == actual
-            for rate in (self.rates.pop(0), *self._totals):
+            for rate in (self.rates.pop(0), *self.totals):
                 rate.record(hit)
             if self.runners_up:
                 token, rate = self.runners_up.pop(0)

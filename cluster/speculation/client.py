@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Protocol
 
+from caravan.cluster.backend import Clock
 from caravan.cluster.sequence import SequenceState
 from caravan.cluster.speculation.controller import DraftCosts
 from caravan.cluster.speculation.messages import (
@@ -43,7 +44,7 @@ class DrafterLink(Protocol):
 class DraftClient:
     """At most one call is out at a time."""
 
-    def __init__(self, target: str, link: DrafterLink, clock_ms: Callable[[], float]) -> None:
+    def __init__(self, target: str, link: DrafterLink, clock_ms: Clock) -> None:
         self.link = link
         self._target = target
         self._clock_ms = clock_ms
@@ -76,11 +77,8 @@ class DraftClient:
 
     def tokens_read_in(self, time_ms: float) -> int:
         """How much of a backlog to ask for. Until the drafter has said how quick it is, little."""
-        if not self._replies:
-            return 2 * MAX_INLINE_CATCH_UP_TOKENS
-        return max(
-            2 * MAX_INLINE_CATCH_UP_TOKENS, int(time_ms / max(self._measured.token_ms, 1e-3))
-        )
+        affordable = int(time_ms / max(self._measured.token_ms, 1e-3)) if self._replies else 0
+        return max(2 * MAX_INLINE_CATCH_UP_TOKENS, affordable)
 
     def takes(self, sequence: SequenceState) -> bool:
         refused_ms = self._refused_ms.get(sequence.request.id)

@@ -1,11 +1,11 @@
 """The drafter's side: a llama.cpp draft model. All its state can be rebuilt from requests."""
 
-from collections.abc import Callable
+import math
 
 import numpy as np
 
-from caravan.cluster.backend import Backend, BatchEntry, BatchKind, Logits
-from caravan.cluster.costs import CostCurve, shape_of
+from caravan.cluster.backend import Backend, BatchEntry, BatchKind, Clock, Logits
+from caravan.cluster.costs import CostCurve
 from caravan.cluster.kv.cache import KvCache, Slot
 from caravan.cluster.kv.prefixes import Prefix, common_length
 from caravan.cluster.sampling.row import confidence
@@ -46,20 +46,18 @@ class _DraftCall:
     def goes_on(self, depth: int) -> bool:
         if depth >= len(self.request.min_acceptance_by_depth) or not self.active:
             return False
-        total = 0.0
-        for _, drafted in self.active:
-            chance = 1.0
-            for _, probability in drafted.guesses:
-                chance *= self.request.chances[probability_bin(probability)]
-            total += chance
+        chances = self.request.chances
+        total = sum(
+            math.prod(chances[probability_bin(p)] for _, p in drafted.guesses)
+            for _, drafted in self.active
+        )
         return total >= self.request.min_acceptance_by_depth[depth] * len(self.active)
 
 
 class DraftEngine:
     """Drafts for the sequences of several targets in shared decodes and a shared cache."""
 
-    def __init__(self, backend: Backend, clock_ms: Callable[[], float]) -> None:
-        self._backend = backend
+    def __init__(self, backend: Backend, clock_ms: Clock) -> None:
         self._limits = backend.limits
         self._clock_ms = clock_ms
         self.costs = CostCurve()
@@ -131,10 +129,8 @@ class DraftEngine:
 
         decoded = 0
         if self._reserve(sequence, len(call.request.min_acceptance_by_depth), busy):
-            inline_tokens = max(
-                1,
-                min(MAX_INLINE_CATCH_UP_TOKENS, self._limits.batch_tokens // self._limits.parallel),
-            )
+            fair_share = max(1, self._limits.batch_tokens // self._limits.parallel)
+            inline_tokens = min(MAX_INLINE_CATCH_UP_TOKENS, fair_share)
             while sequence.pending > inline_tokens and decoded < budget:
                 size = min(sequence.pending - 1, budget - decoded, self._limits.batch_tokens)
                 self._decode([(sequence, size)], BatchKind.PREFILL_CHUNK)
@@ -212,10 +208,7 @@ class DraftEngine:
             rows = int(kind is BatchKind.DECODE_STEP)
             slots.append(sequence.slot)
             entries.append(BatchEntry(sequence.slot.seq_id, kind, tokens, cached, rows))
-        self.cache.make_room(sum(size for _, size in batch))
-        started_ms = self._clock_ms()
-        logits = self._backend.decode(entries)
-        self.costs.observe(shape_of(entries), self._clock_ms() - started_ms)
+        logits = self.cache.decode(entries)
         self.steps += 1
         for slot, entry in zip(slots, entries, strict=True):
             self.cache.record(slot, entry, entry.n_tokens)

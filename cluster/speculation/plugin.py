@@ -1,15 +1,16 @@
 """Drafters of your own: the interface, and what answers a target from one."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from itertools import cycle, islice
 from operator import index
 
+from caravan.cluster.backend import Clock
 from caravan.cluster.speculation.messages import DraftReply, DraftRequest, SequenceDraft
 
 
 class DraftModel(ABC):
-    """Proposals how a sequence goes on. A wrong guess costs time and never changes the output."""
+    """Guesses how a sequence goes on. A wrong guess costs time and never changes the output."""
 
     @abstractmethod
     def draft_tokens(self, prefix: Sequence[int], gamma: int) -> list[tuple[int, float]]:
@@ -37,7 +38,7 @@ class SimpleDraftModel(DraftModel):
 class PluginDrafter:
     """Answers one target's draft requests from a user's DraftModel, trusting nothing it returns."""
 
-    def __init__(self, model: DraftModel, clock_ms: Callable[[], float]) -> None:
+    def __init__(self, model: DraftModel, clock_ms: Clock) -> None:
         self._model = model
         self._clock_ms = clock_ms
         self._tokens: dict[str, list[int]] = {}

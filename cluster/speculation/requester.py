@@ -1,6 +1,7 @@
 """What a target asks of its draft model: for which sequences, how far, and with what reading."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -20,18 +21,12 @@ _USUAL_REPLY_TOKENS = 128
 _READING_ODDS = 0.4
 
 
+@dataclass
 class DraftRequester:
-    def __init__(
-        self,
-        costs: CostCurve,
-        controller: GammaController,
-        gamma: int | None,
-        wants_runners_up: Callable[[], bool],
-    ) -> None:
-        self._costs = costs
-        self._controller = controller
-        self._gamma = gamma
-        self._wants_runners_up = wants_runners_up
+    _costs: CostCurve
+    _controller: GammaController
+    _gamma: int | None
+    _wants_runners_up: Callable[[], bool]
 
     def request(
         self,

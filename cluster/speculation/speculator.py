@@ -1,10 +1,8 @@
 """Gathers each step's guesses: lookups always, the draft model where it should pay."""
 
-from collections.abc import Callable
-
 import numpy as np
 
-from caravan.cluster.backend import Branch, Floats, Limits
+from caravan.cluster.backend import Branch, Clock, Floats, Limits
 from caravan.cluster.costs import DEFAULT_INTER_TOKEN_MS, CostCurve
 from caravan.cluster.sampling.sampler import is_greedy
 from caravan.cluster.sequence import SequenceState
@@ -31,7 +29,7 @@ class Speculator:
         costs: CostCurve,
         gamma: int | None,
         inter_token_ms: float | None,
-        clock_ms: Callable[[], float],
+        clock_ms: Clock,
     ) -> None:
         """A `gamma` fixes what the controller would otherwise choose."""
         self.client: DraftClient | None = None

@@ -37,7 +37,7 @@ class ExistingCluster(Serving):
         import ray
         from ray import serve
 
-        from caravan.deploy.ray_private.driver import connect, serve_is_running
+        from caravan.deploy.ray_private.driver import connect, remove, serve_is_running
         from caravan.deploy.serve.application import cluster_machine
         from caravan.deploy.serve.replicas import cause_of
 
@@ -58,7 +58,10 @@ class ExistingCluster(Serving):
         # Only one can listen there, so no two share a name.
         host = ray.util.get_node_ip_address()  # type: ignore[no-untyped-call]
         self.application = f"caravan-{host}-{self.config.port}"
-        self._cleanup.callback(self._remove, stop_serve=not serve_is_running())
+        ours = not serve_is_running()
+        self._cleanup.callback(
+            lambda: remove(self.application, stop_serve=ours, wait=self._drained)
+        )
         serve.start(proxy_location="Disabled")  # of no effect on a Serve that runs
         self._deploy(placements, alone=False)
         self._check_due_s = time.monotonic() + _CHECK_PERIOD_S
@@ -77,15 +80,6 @@ class ExistingCluster(Serving):
     def drain(self) -> None:
         super().drain()
         self._drained = True
-
-    def _remove(self, *, stop_serve: bool) -> None:
-        from ray.exceptions import RayError
-        from ray.serve.exceptions import RayServeException
-
-        from caravan.deploy.ray_private.driver import remove
-
-        with contextlib.suppress(RayError, RayServeException, TimeoutError):
-            remove(self.application, stop_serve=stop_serve, wait=self._drained)
 
 
 def _reachable(address: str) -> str:

@@ -58,11 +58,10 @@ class Lifetime(ABC):
         self._cleanup = contextlib.ExitStack()
 
     def __enter__(self) -> Self:
-        try:
+        with contextlib.ExitStack() as undo:
+            undo.push(self._cleanup)
             self._start()
-        except BaseException:
-            self._cleanup.close()
-            raise
+            undo.pop_all()
         return self
 
     def __exit__(self, *_: object) -> None:

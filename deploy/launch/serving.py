@@ -1,6 +1,5 @@
 """The application, kept running by this process on whichever Ray it is connected to."""
 
-import contextlib
 import itertools
 import logging
 import time
@@ -61,13 +60,10 @@ class Serving(Lifetime):
 
     def drain(self) -> None:
         logger.info("Finishing the requests under way. Ctrl-C again stops at once.")
-        from ray.exceptions import RayError
-
         from caravan.deploy.ray_private.driver import drain_ingress
         from caravan.deploy.serve.replicas import DRAIN_TIMEOUT_S
 
-        with contextlib.suppress(RayError, TimeoutError):
-            drain_ingress(self.application, DRAIN_TIMEOUT_S + 5)
+        drain_ingress(self.application, DRAIN_TIMEOUT_S + 5)
 
     def _reserve_port(self) -> None:
         check_listening(self.config)

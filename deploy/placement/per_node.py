@@ -23,9 +23,8 @@ class PerNodeReplicas:
 
     @property
     def label_selector(self) -> dict[str, str]:
-        return (
-            {DEVICE_LABEL: "!gpu"} if self.has_cpu_fallback and not self.gpus else {}
-        ) | self.labels
+        avoids_gpus = self.has_cpu_fallback and not self.gpus
+        return ({DEVICE_LABEL: "!gpu"} if avoids_gpus else {}) | self.labels
 
     def replicas(self, cluster: list[Node]) -> int:
         """With nowhere to run, one replica is wanted all the same: Ray's autoscaler sees that."""

@@ -78,10 +78,6 @@ class ModelPlacement:
     targets: list[TargetPool]
     draft: PoolPlacement[PoolConfig] | None
 
-    @property
-    def target(self) -> TargetPool:
-        return self.targets[0]
-
 
 def place(config: Config, machine: Machine) -> list[ModelPlacement]:
     targets, drafts = _count(config, machine.gpus)

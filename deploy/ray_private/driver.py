@@ -13,10 +13,12 @@ import ray
 import ray._private.state
 from ray import serve
 from ray._common.constants import HEAD_NODE_RESOURCE_NAME
+from ray.exceptions import RayError
 from ray.experimental import internal_kv
 from ray.serve._private.common import REPLICA_ID_FULL_ID_STR_PREFIX
 from ray.serve._private.constants import SERVE_CONTROLLER_NAME, SERVE_NAMESPACE
 from ray.serve.context import _get_global_client
+from ray.serve.exceptions import RayServeException
 
 from caravan.deploy.logs import silence_ray
 from caravan.errors import UserError
@@ -63,12 +65,13 @@ def serve_is_running() -> bool:
 
 def remove(application: str, *, stop_serve: bool, wait: bool) -> None:
     """Unless it is waited for, the controller goes on with it after this process has ended."""
-    if not (stop_serve and serve.status().applications.keys() <= {application}):
-        serve.delete(application, _blocking=wait)
-    elif wait:
-        serve.shutdown()  # type: ignore[no-untyped-call]
-    else:
-        ray.get(_controller().graceful_shutdown.remote(False))
+    with contextlib.suppress(RayError, RayServeException, TimeoutError):
+        if not (stop_serve and serve.status().applications.keys() <= {application}):
+            serve.delete(application, _blocking=wait)
+        elif wait:
+            serve.shutdown()  # type: ignore[no-untyped-call]
+        else:
+            ray.get(_controller().graceful_shutdown.remote(False))
 
 
 def is_deployed(application: str) -> bool:
@@ -103,10 +106,11 @@ def drain_ingress(application: str, timeout_s: float) -> None:
         return ingress is None or bool(ingress.close())
 
     deadline_s = time.monotonic() + timeout_s
-    actors: list[Any] = ray.util.list_named_actors(all_namespaces=True)
-    for named in actors:
-        if named["name"].startswith(f"{REPLICA_ID_FULL_ID_STR_PREFIX}{application}#ingress#"):
-            with contextlib.suppress(ray.exceptions.RayError, ValueError):  # it has gone, or hangs
+    prefix = f"{REPLICA_ID_FULL_ID_STR_PREFIX}{application}#ingress#"
+    with contextlib.suppress(RayError, TimeoutError):  # Ray itself has gone
+        actors: list[Any] = ray.util.list_named_actors(all_namespaces=True)
+        for named in [actor for actor in actors if actor["name"].startswith(prefix)]:
+            with contextlib.suppress(RayError, ValueError):  # it has gone, or hangs
                 call: Any = ray.get_actor(**named).__ray_call__
                 while (left_s := deadline_s - time.monotonic()) > 0:
                     if ray.get(call.remote(close), timeout=left_s):

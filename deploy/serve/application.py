@@ -21,7 +21,6 @@ from caravan.deploy.placement.placement import ModelPlacement, PoolPlacement, pl
 from caravan.deploy.ray_private.driver import HEAD_RESOURCE
 from caravan.deploy.serve.engine_replicas import DraftReplica, TargetReplica
 from caravan.deploy.serve.ingress import ListeningIngress, ProxiedIngress
-from caravan.deploy.serve.preflight import check_listening
 from caravan.deploy.serve.replicas import CHECK_TIMEOUT_S, DRAIN_TIMEOUT_S, RouterReplica
 from caravan.errors import UserError
 
@@ -95,7 +94,6 @@ def assemble(
 
     ingress: Any
     if listen:
-        check_listening(config)
         here = {"ray.io/node-id": ray.get_runtime_context().get_node_id()}
         pinned: dict[str, Any] = {"num_cpus": 0, "label_selector": here}
         ingress, options = ListeningIngress, dict[str, Any](ray_actor_options=pinned)

@@ -1,7 +1,7 @@
 """Finds what would stop a cluster from starting, before anything slow has been started."""
 
-import importlib
 import os
+import pkgutil
 import sys
 from collections.abc import Callable
 from functools import partial
@@ -86,7 +86,7 @@ def _template_file(template: str) -> Path:
 def on_this_node(model: ModelConfig, offline: bool) -> ModelConfig:
     """Fetches and checks a model and its draft. The result has their paths, and a known task."""
     path = fetch(model, offline)
-    task = inspect_model(path).task if model.task == "auto" else model.task
+    task = inspect_model(path) if model.task == "auto" else model.task
     found = model.model_copy(deep=True, update={"model": str(path), "revision": None, "task": task})
     if unused := found.unused_setting():
         raise UserError(f"{model.name} does not generate text, so {dotted(unused)} is of no use")
@@ -107,10 +107,9 @@ def with_local_files(config: Config) -> Config:
 
 
 def _check_drafter(drafter: str) -> None:
-    module, _, name = drafter.partition(":")
     sys.path.insert(0, os.getcwd())  # as Ray does for the target
     try:
-        getattr(importlib.import_module(module), name)
+        pkgutil.resolve_name(drafter)
     except Exception as error:
         raise UserError(f"cannot load the drafter {drafter}: {error}") from None
     finally:

@@ -7,7 +7,8 @@ import psutil
 import pytest
 
 from benchmarks.llama_source import llama_cpp_source
-from caravan.chat.model import ChatError, ChatModel, ChatRequest, Constraint
+from caravan.chat.model import ChatModel
+from caravan.chat.request import ChatError, ChatRequest, Constraint
 from tests.chat.helpers import (
     ADDED_TAGS,
     CONTROL_TAGS,

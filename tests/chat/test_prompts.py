@@ -3,7 +3,8 @@ from datetime import datetime
 
 import pytest
 
-from caravan.chat.model import ChatError, ChatModel, ChatRequest
+from caravan.chat.model import ChatModel
+from caravan.chat.request import ChatError, ChatRequest
 from caravan.errors import UserError
 from tests.chat.helpers import ADDED_TAGS, calling, chat_model, parse, prompt_text, says, tool
 from tests.support.templates import real_vocabulary

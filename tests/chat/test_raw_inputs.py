@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from caravan.chat.model import ChatError, ChatRequest, Constraint, Named
+from caravan.chat.request import ChatError, ChatRequest, Constraint, Named
 from tests.chat.helpers import allows, babble, chat_model, parse, tool
 from tests.chat.test_tool_formats import (
     ASK,

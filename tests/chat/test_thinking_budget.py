@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from caravan.chat.model import ChatRequest, Constraint
+from caravan.chat.request import ChatRequest, Constraint
 from tests.chat.helpers import ADDED_TAGS, allows, chat_model, compiler_of, parse
 from tests.chat.test_tool_formats import ASK, GET, TOOLS, both_vocabularies, models_turn
 

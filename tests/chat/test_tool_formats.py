@@ -6,7 +6,8 @@ from itertools import takewhile
 import jsonschema
 import pytest
 
-from caravan.chat.model import ChatError, ChatModel, ChatRequest, Constraint, Named
+from caravan.chat.model import ChatModel
+from caravan.chat.request import ChatError, ChatRequest, Constraint, Named
 from tests.chat.helpers import (
     ADDED_TAGS,
     CONTROL_TAGS,

@@ -6,7 +6,8 @@ from pydoc_data.topics import topics
 
 import pytest
 
-from caravan.chat.model import ChatModel, ChatRequest
+from caravan.chat.model import ChatModel
+from caravan.chat.request import ChatRequest
 from caravan.server.dialects.conversation import prepare
 from caravan.server.errors import TooLongError
 from tests.support.api import HI

@@ -8,7 +8,7 @@ import pytest
 
 from caravan.llama.context import Context
 from caravan.llama.model import Model
-from caravan.store.inspect import second_segment
+from caravan.server.pairs import PairEncoder
 
 REFERENCE = json.loads(Path(__file__).with_name("minilm_reference.json").read_bytes())
 OPTIONS = {"embeddings": True, "n_ctx": 512, "n_seq_max": 4, "n_threads": 1}
@@ -26,15 +26,13 @@ def test_embeddings(embedding_model):
 def test_scores(rerank_model):
     cases = REFERENCE["scores"]
     with Model(rerank_model) as model, Context(model, **OPTIONS) as context:
-        prompts = []
-        for case in cases:
-            document = [*model.tokenize(case["document"]), model.vocabulary.sep]
-            query = model.tokenize(case["query"], add_special=True)
-            prompts.append(query + second_segment(document, model.metadata))
+        pairs = PairEncoder(model.vocabulary, model.metadata)
+        prompts = [pairs.encoder(case["query"])(case["document"]) for case in cases]
         scores = np.concatenate(context.embed(prompts))
     assert scores == pytest.approx([case["score"] for case in cases], abs=0.03)
 
 
 def test_other_models_have_no_second_segment(embedding_model):
     with Model(embedding_model, vocab_only=True) as model:
-        assert second_segment([5, 6], model.metadata) == [5, 6]
+        prompt = PairEncoder(model.vocabulary, model.metadata).encoder("a")("b c")
+        assert prompt[-3:] == [*model.tokenize("b c"), model.vocabulary.sep]

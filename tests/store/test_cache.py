@@ -8,8 +8,8 @@ import sys
 import pytest
 
 from caravan.errors import UserError
+from caravan.llama.gguf_file import read_gguf, shard_paths
 from caravan.store.cache import Shelf, cache_dir, list_cached, remove_cached
-from caravan.store.inspect import inspect_model
 from caravan.store.resolve import resolve_model
 from tests.store.checkpoints import edit_json, gguf_files
 
@@ -96,7 +96,7 @@ def test_changed_folder_is_converted_again(checkpoint):
     inode = resolve_model(str(checkpoint)).stat().st_ino
     assert resolve_model(f"{checkpoint}/:Q8_0").stat().st_ino == inode
     edit_json(checkpoint / "config.json", max_position_embeddings=1000)
-    assert inspect_model(resolve_model(str(checkpoint))).context_tokens == 1000
+    assert read_gguf(resolve_model(str(checkpoint))).metadata["llama.context_length"] == 1000
     assert len(list_cached()) == 1
 
 
@@ -157,7 +157,9 @@ def test_list_and_remove(hub, checkpoint, cache):
     hub.publish("org/m", gguf_files("m-Q4_0.gguf", shards=2) | gguf_files("m-Q8_0.gguf"))
     hub.publish("org/m2", gguf_files("m-Q4_0.gguf"))
     names = [f"{checkpoint}:F16", "org/m2:Q4_0", "org/m:Q4_0", "org/m:Q8_0"]
-    expected = [(n, p := resolve_model(n), inspect_model(p).size_bytes) for n in names]
+    expected = [
+        (n, p := resolve_model(n), sum(s.stat().st_size for s in shard_paths(p))) for n in names
+    ]
     assert [(m.name, m.path, m.size_bytes) for m in list_cached()] == expected
 
     assert [model.name for model in remove_cached("ORG/m:q8_0")] == ["org/m:Q8_0"]

@@ -106,7 +106,7 @@ def test_every_offered_quantisation_is_made_quietly(tmp_path, capfd):
 )
 def test_context_length(tmp_path, changes, context_tokens):
     write_decoder(tmp_path / "m", **changes)
-    assert inspect_model(resolve_model(f"{tmp_path}/m:F16")).context_tokens == context_tokens
+    assert Model(resolve_model(f"{tmp_path}/m:F16"), vocab_only=True).n_ctx_train == context_tokens
 
 
 def test_decoder_with_a_pooling_module_embeds(tmp_path):
@@ -118,7 +118,7 @@ def test_decoder_with_a_pooling_module_embeds(tmp_path):
     modes = {"pooling_mode_lasttoken": True, "pooling_mode_mean_tokens": False}
     write_json(folder / "1_Pooling/config.json", modes)
     path = resolve_model(f"{folder}:F32")
-    assert inspect_model(path).task == "embed"
+    assert inspect_model(path) == "embed"
     with Model(path, n_gpu_layers=0) as model, Context(model, embeddings=True, **EXACT) as context:
         expected = forward.hidden_states(config, weights, TOKENS)[-1]
         np.testing.assert_allclose(context.embed([TOKENS])[0], expected, atol=1e-3)

@@ -5,15 +5,14 @@ from contextlib import suppress
 import pytest
 
 from caravan.errors import UserError
-from caravan.store.inspect import ModelInfo, check_draft, inspect_model
+from caravan.store.inspect import check_draft, inspect_model
 from caravan.store.resolve import resolve_model
 from tests.store.checkpoints import write_gguf
 
 
 def test_real_models(small_model, medium_model, embedding_model, rerank_model):
-    size_bytes = small_model.stat().st_size
-    assert inspect_model(small_model) == ModelInfo("llama", 8192, size_bytes, "generate")
-    assert [inspect_model(m).task for m in (embedding_model, rerank_model)] == ["embed", "rerank"]
+    assert inspect_model(small_model) == "generate"
+    assert [inspect_model(m) for m in (embedding_model, rerank_model)] == ["embed", "rerank"]
     check_draft(medium_model, small_model)
     with pytest.raises(UserError, match="30,522 tokens against 49,152"):
         check_draft(small_model, embedding_model)
@@ -29,7 +28,7 @@ def test_real_models(small_model, medium_model, embedding_model, rerank_model):
     ],
 )
 def test_task(tmp_path, metadata, task):
-    assert inspect_model(*write_gguf(tmp_path, **metadata)).task == task
+    assert inspect_model(*write_gguf(tmp_path, **metadata)) == task
 
 
 def test_draft_with_other_tokens(tmp_path):
@@ -91,9 +90,9 @@ def test_projector(tmp_path):
 
 
 def test_split_model(tmp_path):
-    first, second, third = shards = write_gguf(tmp_path, shards=3)
+    first, second, third = write_gguf(tmp_path, shards=3)
     assert resolve_model(str(second)) == resolve_model(str(tmp_path)) == first
-    assert inspect_model(first).size_bytes == sum(shard.stat().st_size for shard in shards)
+    assert inspect_model(first) == "generate"
     os.truncate(third, 1000)
     with pytest.raises(UserError, match=f"{third.name} is truncated"):
         resolve_model(str(first))

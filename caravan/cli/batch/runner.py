@@ -7,7 +7,7 @@ import resource
 import time
 from collections import deque
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import aiohttp
@@ -45,20 +45,14 @@ class _Connector(aiohttp.TCPConnector):
         return connection
 
 
+@dataclass
 class Runner:
-    def __init__(
-        self,
-        server: Connection,
-        requests: Requests,
-        on_answer: Callable[[Request, Answer], None],
-        on_wait: Callable[[str], None],
-    ) -> None:
-        self._server = server
-        self._requests = requests
-        self._on_answer = on_answer
-        self._on_wait = on_wait
-        self._served_s = 0.0  # when a request last succeeded
-        self._heard_s = time.monotonic()  # when the server last answered anything
+    _server: Connection
+    _requests: Requests
+    _on_answer: Callable[[Request, Answer], None]
+    _on_wait: Callable[[str], None]
+    _served_s: float = 0.0  # when a request last succeeded
+    _heard_s: float = field(default_factory=time.monotonic)  # when the server last answered
 
     async def run(self, todo: list[Request], concurrency: int | None) -> None:
         """Without `concurrency`, follows the cluster's size as it grows."""

@@ -12,11 +12,8 @@ from msgspec import Struct
 _MAX_ERROR_CHARACTERS = 200
 
 
-class _PromptDetails(Struct):
+class _Details(Struct):
     cached_tokens: int | None = None
-
-
-class _CompletionDetails(Struct):
     accepted_prediction_tokens: int | None = None
     rejected_prediction_tokens: int | None = None
 
@@ -24,8 +21,8 @@ class _CompletionDetails(Struct):
 class _Usage(Struct):
     prompt_tokens: int
     completion_tokens: int
-    prompt_tokens_details: _PromptDetails | None = None
-    completion_tokens_details: _CompletionDetails | None = None
+    prompt_tokens_details: _Details | None = None
+    completion_tokens_details: _Details | None = None
 
 
 class _Timings(Struct):

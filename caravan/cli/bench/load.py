@@ -4,6 +4,7 @@ import asyncio
 import json
 from collections import deque
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
 from itertools import cycle
 from random import Random
 from typing import Any
@@ -31,8 +32,8 @@ async def run_workload(
 ) -> list[TimedReply]:
     """Requests go to `urls` in turn, as a round-robin balancer would send them."""
     async with _open_session(settings) as session:
-        endpoints = await _find_endpoints(session, urls, settings)
-        return await _Run(session, endpoints, settings).play(workload)
+        models = [settings.model or await _first_model(session, f"{u}/v1/models") for u in urls]
+        return await _Run(session, cycle(zip(urls, models, strict=True)), settings).play(workload)
 
 
 async def warm_up(urls: Sequence[str], settings: RunSettings, clients: int = 1) -> None:
@@ -61,18 +62,6 @@ def _open_session(settings: RunSettings) -> aiohttp.ClientSession:
     )
 
 
-async def _find_endpoints(
-    session: aiohttp.ClientSession, urls: Sequence[str], settings: RunSettings
-) -> list[tuple[str, str]]:
-    """Each server's chat route, and the model to ask it for."""
-    endpoints = []
-    for url in urls:
-        base = f"{url}/v1"
-        model = settings.model or await _first_model(session, f"{base}/models")
-        endpoints.append((f"{base}/chat/completions", model))
-    return endpoints
-
-
 async def _first_model(session: aiohttp.ClientSession, url: str) -> str:
     try:
         async with session.get(url) as response:
@@ -85,19 +74,14 @@ async def _first_model(session: aiohttp.ClientSession, url: str) -> str:
         raise UserError(f"{url} lists no model; name one with --model") from None
 
 
+@dataclass
 class _Run:
-    def __init__(
-        self,
-        session: aiohttp.ClientSession,
-        endpoints: list[tuple[str, str]],
-        settings: RunSettings,
-    ) -> None:
-        self._session = session
-        self._endpoints = cycle(endpoints)
-        self._settings = settings
-        self._replies: list[TimedReply] = []
-        self._characters = 0
-        self._waiting: deque[tuple[int, asyncio.Event]] = deque()
+    _session: aiohttp.ClientSession
+    _endpoints: Iterator[tuple[str, str]]  # a server, and the model to ask it for
+    _settings: RunSettings
+    _replies: list[TimedReply] = field(default_factory=list)
+    _characters: int = 0
+    _waiting: deque[tuple[int, asyncio.Event]] = field(default_factory=deque)
 
     async def play(self, workload: Workload) -> list[TimedReply]:
         async with asyncio.TaskGroup() as tasks:
@@ -142,7 +126,8 @@ class _Run:
         computed_tokens = 0
         for question in conversation.questions:
             messages.append({"role": "user", "content": question})
-            url, model = next(self._endpoints)
+            server, model = next(self._endpoints)
+            url = f"{server}/v1/chat/completions"
             body = {"model": model, "messages": messages, **self._options(conversation, question)}
             reply = await stream_chat(
                 self._session, url, body, self._note_text, self._settings.chunks_are_tokens

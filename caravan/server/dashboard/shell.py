@@ -1,9 +1,7 @@
 """The page's files. They hold no data, so they load without a key."""
 
-from collections.abc import Awaitable, Callable
 from importlib.resources import files
 
-from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
@@ -26,13 +24,6 @@ def shell_routes() -> list[Route]:
     for file in (files(__package__) / "static").iterdir():
         if media_type := _TYPES.get(file.name.rpartition(".")[2]):
             path = "/" if file.name == "index.html" else f"/dashboard/static/{file.name}"
-            endpoint = _serving(file.read_bytes(), media_type)
-            routes.append(Route(path, endpoint, include_in_schema=False))
+            response = Response(file.read_bytes(), 200, _HEADERS, media_type)
+            routes.append(Route(path, response, methods=["GET"], include_in_schema=False))
     return routes
-
-
-def _serving(content: bytes, media_type: str) -> Callable[[Request], Awaitable[Response]]:
-    async def serve(request: Request) -> Response:
-        return Response(content, headers=_HEADERS, media_type=media_type)
-
-    return serve

@@ -36,10 +36,9 @@ def blocks_of(deltas: list[Delta]) -> list[Block]:
 def _begun_by(delta: Delta, blocks: list[Block]) -> Block | None:
     if isinstance(delta, CallStart):
         return Block(len(blocks), "call", delta.name)
-    if isinstance(delta, CallArguments):
-        return None
     kind: Literal["reasoning", "text"] = "reasoning" if isinstance(delta, Reasoning) else "text"
-    return None if blocks and blocks[-1].kind == kind else Block(len(blocks), kind)
+    goes_on = isinstance(delta, CallArguments) or (blocks and blocks[-1].kind == kind)
+    return None if goes_on else Block(len(blocks), kind)
 
 
 class BlockFormatter(Formatter):

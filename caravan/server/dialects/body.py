@@ -68,7 +68,8 @@ def _decode(data: bytes) -> object:
     try:
         return msgspec.json.decode(data)
     except msgspec.ValidationError as error:
-        field = _key_before(data, re.search(rb"\d[eE]\+?\d{3}|(?<!\d)\d{309}", data))
+        huge = re.search(rb"\d[eE]\+?\d{3}|(?<!\d)\d{309}", data)
+        field = _last_key(data, huge.start()) if huge else None
         raise ApiError(str(error).partition(" - at")[0], field) from None
     except msgspec.DecodeError as error:
         offset = re.search(r"\(byte (\d+)\)", str(error))
@@ -76,10 +77,6 @@ def _decode(data: bytes) -> object:
         raise ApiError(f"The body is not valid JSON: {error}", field) from None
     except UnicodeDecodeError:
         raise ApiError("The body is not valid UTF-8") from None
-
-
-def _key_before(data: bytes, match: re.Match[bytes] | None) -> str | None:
-    return _last_key(data, match.start()) if match else None
 
 
 def _last_key(data: bytes, offset: int) -> str | None:

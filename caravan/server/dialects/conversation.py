@@ -8,7 +8,7 @@ import msgspec
 from msgspec import Meta, Struct
 
 from caravan.chat.formats.registry import without_thinking
-from caravan.chat.model import ChatError, ChatRequest, PreparedChat
+from caravan.chat.request import ChatError, ChatRequest, PreparedChat
 from caravan.server import limits
 from caravan.server.errors import ApiError, Json, TooLongError, unsupported
 from caravan.server.generation.lengths import refuse_huge
@@ -75,9 +75,8 @@ def tool_result(call_id: str | None, content: str | list[Part] | Json | None, fi
 
 
 def tool_call(call_id: str, name: str, arguments: str | Json) -> Json:
-    if not isinstance(arguments, str):
-        arguments = msgspec.json.encode(arguments).decode()
-    return {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
+    text = arguments if isinstance(arguments, str) else msgspec.json.encode(arguments).decode()
+    return {"id": call_id, "type": "function", "function": {"name": name, "arguments": text}}
 
 
 def function_tool(

@@ -8,6 +8,7 @@ from msgspec import Struct
 from caravan.chat.request import Constraint
 from caravan.server.dialects.fields import GenerationBody
 from caravan.server.errors import ApiError, Json
+from caravan.server.models import ServedModel
 
 
 class NamedSchema(Struct):
@@ -77,13 +78,17 @@ class ConstrainedBody(GenerationBody, kw_only=True):
             for kind, value, field in spellings
             if value is not None
         ]
-        if self.response_format and (
-            formatted := self.response_format.constraint("response_format")
-        ):
+        asked = self.response_format
+        if asked and (formatted := asked.constraint("response_format")):
             given.append(formatted)
         if len(given) > 1:
             raise ApiError(f"cannot be combined with {given[1].field}", given[0].field)
         return given[0] if given else None
+
+    def raw_grammar(self, model: ServedModel) -> str | None:
+        """For a prompt that no template has made."""
+        assert model.chat is not None
+        return model.chat.compile(constraint) if (constraint := self.constraint()) else None
 
 
 # For the routes that have one choice, and a spelling of their own for structured output.

@@ -7,10 +7,8 @@ from msgspec import Struct
 
 from caravan.chat.output.parser import CallStart, Content, Delta, Reasoning, merged
 from caravan.chat.output.text import StopFilter, Utf8Decoder
-from caravan.cluster.messages import Logprob, Origin, Progress, Sequence
+from caravan.cluster.messages import GUESSED, Logprob, Origin, Progress, Sequence
 from caravan.server.generation.job import Job
-
-_PREDICTED = (Origin.DRAFT, Origin.LOOKUP)
 
 
 class Scored(Struct):
@@ -30,6 +28,10 @@ class Update(Struct):
     deltas: list[Delta]
     scored: list[Scored]
     tokens: list[int]
+
+    @property
+    def text(self) -> str:
+        return "".join(delta.text for delta in self.deltas if isinstance(delta, Content))
 
 
 class Choice:
@@ -73,7 +75,7 @@ class Choice:
         deltas: list[Delta] = []
         for i, token in enumerate(progress.tokens):
             self.tokens.append(token)
-            self.accepted_tokens += progress.origins[i] in _PREDICTED
+            self.accepted_tokens += progress.origins[i] in GUESSED
             deltas += self._release(self._read(token, progress.logprobs[i : i + 1]))
             if self.finish:  # a target may have run past it
                 break

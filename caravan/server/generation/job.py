@@ -29,9 +29,7 @@ class Settings:
     sampling: Sampling = field(default_factory=Sampling)
     seed: int | None = None
     stops: list[str] = field(default_factory=list)
-    stop_tokens: dict[int, str | None] = field(
-        default_factory=dict
-    )  # with the stop that each spells
+    stop_tokens: dict[int, str | None] = field(default_factory=dict)  # to the stop that it spells
     ignore_eos: bool = False
     skip_special_tokens: bool = True
     priority: int = 0

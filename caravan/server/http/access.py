@@ -10,16 +10,9 @@ from caravan.config.keys import digest
 from caravan.config.schema import AccessConfig
 from caravan.server.errors import ApiError
 from caravan.server.generation.job import Tenant
-from caravan.server.http.responses import error_response
+from caravan.server.http.transport import TENANT, error_response, route_path
 
-TENANT = "caravan.tenant"  # its place in the scope
 OPEN_PATH = "/health"
-
-
-def route_path(scope: Scope) -> str:
-    """Without the prefix that Serve may have put the application under."""
-    path: str = scope["path"]
-    return path.removeprefix(scope.get("root_path", "").rstrip("/")) or "/"
 
 
 class Caller:

@@ -5,8 +5,7 @@ from collections.abc import Awaitable
 
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from caravan.server.http.access import route_path
-from caravan.server.http.responses import RECORD
+from caravan.server.http.transport import RECORD, route_path
 from caravan.server.monitoring.record import RequestRecord, new_request_id
 from caravan.server.monitoring.recorder import Recorder
 

@@ -4,6 +4,7 @@ import time
 from time import monotonic
 
 from fastapi import APIRouter
+from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 from starlette.responses import Response
 
 from caravan.cluster.gateway import Gateway, RefusedError, UnavailableError
@@ -12,10 +13,10 @@ from caravan.cluster.status import ClusterStatus, ReplicaStatus
 from caravan.config.schema import Config, RouterConfig
 from caravan.server.errors import Json
 from caravan.server.generation.writers import encode
-from caravan.server.http.responses import json_response
+from caravan.server.http.transport import json_response
 from caravan.server.models import Catalog, ServedModel
 from caravan.server.monitoring.health import ModelHealth, health_of
-from caravan.server.monitoring.metrics import CONTENT_TYPE, Exposition
+from caravan.server.monitoring.metrics import Exposition
 from caravan.server.monitoring.recorder import Recorder
 
 
@@ -106,7 +107,7 @@ def monitoring_routes(catalog: Catalog, recorder: Recorder, config: Config | Non
             exposition = Exposition(snapshot, health(snapshot))
         except UnavailableError:
             exposition = Exposition(None, {})
-        return Response(exposition.text(), headers=_UNCACHED, media_type=CONTENT_TYPE)
+        return Response(generate_latest(exposition), 200, _UNCACHED, CONTENT_TYPE_PLAIN_0_0_4)
 
     @router.get("/dashboard/data", include_in_schema=False)
     async def data() -> Response:

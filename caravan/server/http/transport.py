@@ -12,20 +12,43 @@ from starlette.types import Receive, Scope, Send
 
 from caravan.server.dialects.body import check_size
 from caravan.server.dialects.endpoints import JobEndpoint, LocalEndpoint
-from caravan.server.errors import ApiError
-from caravan.server.generation.writers import Formatter, StreamWriter, write_whole
-from caravan.server.http.access import TENANT
-from caravan.server.http.responses import RECORD, error_response
+from caravan.server.errors import ApiError, as_api_error
+from caravan.server.generation.writers import Formatter, StreamWriter, encode, write_whole
 from caravan.server.service import Service
 
 KEEP_ALIVE_S = 10.0  # also how long a stream's headers wait, so that a refusal can be a status
 
+# The places in an ASGI scope of a request's `Tenant`, and of a POST's `RequestRecord`.
+TENANT, RECORD = "caravan.tenant", "caravan.record"
 _COMPRESSIONS = ("br", "deflate", "gzip", "zstd")
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
     (b"x-accel-buffering", b"no"),
 ]
+
+
+def route_path(scope: Scope) -> str:
+    """Without the prefix that Serve may have put the application under."""
+    path: str = scope["path"]
+    return path.removeprefix(scope.get("root_path", "").rstrip("/")) or "/"
+
+
+def json_response(
+    content: object, status: int = 200, headers: dict[str, str] | None = None
+) -> Response:
+    return Response(encode(content), status, headers, "application/json")
+
+
+def error_response(error: Exception, scope: Scope) -> Response:
+    """In the shape of the API that was called."""
+    known = scope[RECORD].fail(error) if RECORD in scope else as_api_error(error)
+    # Both APIs have /v1/models, so there the client's own header decides.
+    is_anthropic = "/v1/messages" in scope["path"] or (
+        "/v1/models" in scope["path"] and b"anthropic-version" in dict(scope["headers"])
+    )
+    body = known.for_anthropic() if is_anthropic else known.for_openai()
+    return json_response(body, known.status, known.headers)
 
 
 async def answer_post(

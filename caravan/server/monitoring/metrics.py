@@ -5,15 +5,13 @@ from functools import partial
 from itertools import accumulate
 from typing import Any
 
-from prometheus_client import Metric, generate_latest
+from prometheus_client import Metric
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
 
 from caravan.cluster.monitoring.messages import Snapshot
 from caravan.cluster.monitoring.tally import BOUNDS, Tally
 from caravan.cluster.status import ClusterStatus, ReplicaStatus
 from caravan.server.monitoring.health import ModelHealth
-
-CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
 _PREFIX = "caravan_"
 _MODEL = "model_name"
@@ -80,9 +78,6 @@ class Exposition:
         self._snapshot = snapshot
         self._models = models
 
-    def text(self) -> bytes:
-        return generate_latest(self)
-
     def collect(self) -> Iterator[Metric]:
         snapshot = self._snapshot
         yield _gauge("router_up", "Whether the router answers.", [], {(): snapshot is not None})
@@ -117,11 +112,10 @@ class Exposition:
         running: Rows = {(m,): total(m, "running") for m in models}
         waiting: Rows = {(m,): total(m, "waiting") + status.queued.get(m, 0) for m in models}
         waited: Rows = {(m,): status.queue_wait_ms.get(m, 0) / 1000 for m in models}
-        yield _gauge(
-            "num_requests_running", "Sequences in the targets' batches.", [_MODEL], running
-        )
-        yield _gauge("num_requests_waiting", "Queued in the router or a target.", [_MODEL], waiting)
-        yield _gauge("queue_wait_seconds", "Of the oldest in the router's queue.", [_MODEL], waited)
+        labels = [_MODEL]
+        yield _gauge("num_requests_running", "Sequences in the targets' batches.", labels, running)
+        yield _gauge("num_requests_waiting", "Queued in the router or a target.", labels, waiting)
+        yield _gauge("queue_wait_seconds", "Of the oldest in the router's queue.", labels, waited)
 
 
 def _targets(targets: list[ReplicaStatus]) -> Iterator[Metric]:

@@ -51,6 +51,8 @@ class RequestRecord:
     first_s: float = 0.0
     ended_s: float = 0.0
     waited_s: float = 0.0  # for a model's first replica, before it could be submitted
+    counted_placements: int = 0  # these two are what the metrics have of it so far
+    counted_first_token: bool = False
     _arrivals_s: list[float] = field(default_factory=list)
     _target_queue_s: float = 0.0
 

@@ -5,7 +5,6 @@ import contextlib
 import uuid
 from collections import Counter
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from time import monotonic
 
 from caravan.cluster.gateway import Gateway, UnavailableError
@@ -29,19 +28,13 @@ _CLIENT_LEFT = 499
 _PATH_CHARACTERS = 200
 
 
-@dataclass
-class _Counted:
-    placements: int = 0
-    first_token: bool = False
-
-
 class Recorder:
     def __init__(self, cluster: Gateway, routes: set[str], observers: list[Observer]) -> None:
         self._observers = observers
         self._cluster = cluster
         self._routes = routes
         self._id = uuid.uuid4().hex
-        self._open: dict[RequestRecord, _Counted] = {}
+        self._open: set[RequestRecord] = set()
         self._activity = Activity()
         self._moves: Counter[tuple[EventKind, str, str]] = Counter()
         self._number = 0
@@ -50,7 +43,7 @@ class Recorder:
 
     @contextlib.contextmanager
     def recording(self, record: RequestRecord) -> Iterator[None]:
-        self._open[record] = _Counted()
+        self._open.add(record)
         if self._sending is None or self._sending.done():
             self._sending = asyncio.create_task(self._send_while_busy())
         try:
@@ -68,7 +61,8 @@ class Recorder:
         if record.ended_s:
             return
         record.ended_s, record.status = monotonic(), record.status or _CLIENT_LEFT
-        self._collect(record, self._open.pop(record))
+        self._open.remove(record)
+        self._collect(record)
         record.path = record.path[:_PATH_CHARACTERS]
         route = record.path if record.path in self._routes else "other"
         add_counts(self._activity.responses, {f"{route} {record.status}": 1})
@@ -126,20 +120,20 @@ class Recorder:
         return self._activity.models.setdefault(model, Tally())
 
     def _collect_open(self) -> None:
-        for record, counted in self._open.items():
-            self._collect(record, counted)
+        for record in self._open:
+            self._collect(record)
 
-    def _collect(self, record: RequestRecord, counted: _Counted) -> None:
+    def _collect(self, record: RequestRecord) -> None:
         """What should not wait for the end of a long stream."""
-        for placement in record.placements[counted.placements :]:
+        for placement in record.placements[record.counted_placements :]:
             if kind := _EVENT_OF.get(placement.cause):
                 self._tally(record.model).count(f"failover:{placement.cause}", placement.sequences)
                 self._moves[kind, record.model, placement.previous or ""] += placement.sequences
-        counted.placements = len(record.placements)
+        record.counted_placements = len(record.placements)
         if not (record.generates and record.first_s):
             return
-        if not counted.first_token:
-            counted.first_token = True
+        if not record.counted_first_token:
+            record.counted_first_token = True
             waited_s = record.first_s - record.started_s
             self._tally(record.model).observe("time_to_first_token_seconds", waited_s)
         if gaps_s := record.take_gaps_s():

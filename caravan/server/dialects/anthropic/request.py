@@ -151,14 +151,9 @@ def _assistant_part(block: ContentBlock, field: str) -> tuple[str, str | Json]:
 
 
 def _result(block: ContentBlock, field: str) -> Json:
-    content: str | list[Part] | Json | None
-    if isinstance(block.content, list):
-        content = [
-            Part("text", part.tool_name) if part.type == "tool_reference" else part
-            for part in block.content
-        ]
-    else:
-        content = block.content
+    content: Any = block.content
+    if isinstance(content, list):
+        content = [Part("text", p.tool_name) if p.type == "tool_reference" else p for p in content]
     result = conversation.tool_result(block.tool_use_id, content, field)
     return result | {"content": f"Error: {result['content']}"} if block.is_error else result
 

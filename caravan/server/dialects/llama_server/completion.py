@@ -10,7 +10,6 @@ from msgspec import Meta
 from caravan.server import limits
 from caravan.server.dialects.fields import Amount, Choices, TopLogprobs
 from caravan.server.dialects.logprobs import chat_logprobs
-from caravan.server.dialects.openai.completions import raw_grammar, text_of
 from caravan.server.dialects.structured_output import ConstrainedBody
 from caravan.server.errors import ApiError, Json
 from caravan.server.generation.choice import Choice, Update
@@ -110,7 +109,7 @@ def _job(body: LlamaBody, model: ServedModel, prompts: list[list[int]], field: s
         max_tokens=body.max_tokens if body.n_predict is None else body.n_predict,
         n=body.n_cmpl or body.n,
         logprobs=body.n_probs or None,
-        grammar=raw_grammar(body, model),
+        grammar=body.raw_grammar(model),
         new_cutoff=partial(LineCutoff, body.n_indent, body.t_max_predict_ms) if by_lines else None,
     )
 
@@ -161,7 +160,7 @@ class LlamaFormatter(Formatter):
     def _result(self, update: Update, tokens: list[int]) -> Json:
         result = {
             "index": update.choice.index,
-            "content": text_of(update),
+            "content": update.text,
             "tokens": tokens,
             "stop": False,
             "tokens_predicted": len(update.choice.tokens),

@@ -3,17 +3,17 @@
 from typing import Annotated, Any, ClassVar, Literal
 
 import msgspec
-from msgspec import Struct
+from msgspec import Struct, structs
 
-from caravan.chat.model import ChatRequest, Named
 from caravan.chat.output.parser import CallStart, Content, Delta, Reasoning
+from caravan.chat.output.text import Utf8Decoder
+from caravan.chat.request import ChatRequest, Named
 from caravan.server.dialects import conversation
 from caravan.server.dialects.blocks import blocks_of
 from caravan.server.dialects.conversation import Effort, Name, Part, Thinking
 from caravan.server.dialects.fields import Amount, TopLogprobs
 from caravan.server.dialects.logprobs import chat_logprobs
 from caravan.server.dialects.openai.common import OpenAIBody, OpenAIFormatter
-from caravan.server.dialects.openai.explain import Explainer
 from caravan.server.errors import ApiError, Json
 from caravan.server.generation.choice import Choice, Update
 from caravan.server.generation.generation import Generation
@@ -143,6 +143,34 @@ def _message(message: ChatMessage, field: str) -> Json:
     return result | {name: value for name, value in optional.items() if value}
 
 
+class _Explainer:
+    """What `"explain": true` adds."""
+
+    def __init__(self, generation: Generation) -> None:
+        self._generation = generation
+        self._decoders = [Utf8Decoder() for _ in generation.choices]
+
+    def origins(self, update: Update) -> list[Json]:
+        """The tokens as generated, before stop strings and parsing.
+
+        A character that spans tokens goes with the last of them.
+        """
+        choice, piece = update.choice, self._generation.job.model.piece
+        decoder = self._decoders[choice.index]
+        origins = choice.origins[len(choice.tokens) - len(update.tokens) :]
+        return [
+            {"text": decoder.feed(piece(token, special=True)), "origin": origin.name.lower()}
+            for token, origin in zip(update.tokens, origins, strict=False)
+        ]
+
+    def summary(self) -> Json:
+        record = self._generation.record
+        placements = [structs.asdict(placement) for placement in record.placements]
+        for placement in placements:
+            del placement["at_s"]
+        return {"placements": placements, **record.timings_ms()}
+
+
 class ChatFormatter(OpenAIFormatter):
     id_prefix = "chatcmpl-"
     whole_object = "chat.completion"
@@ -150,7 +178,7 @@ class ChatFormatter(OpenAIFormatter):
 
     def __init__(self, generation: Generation, body: ChatBody) -> None:
         super().__init__(generation, body)
-        self._explainer = Explainer(generation) if body.explain else None
+        self._explainer = _Explainer(generation) if body.explain else None
 
     def extras(self) -> Json:
         return {"explanation": self._explainer.summary()} if self._explainer else {}

@@ -2,12 +2,9 @@
 
 from typing import Any, ClassVar
 
-from caravan.chat.model import ChatError
-from caravan.chat.output.parser import Content
 from caravan.server.dialects.fields import TopLogprobs
 from caravan.server.dialects.logprobs import completion_logprobs, prompt_logprobs
 from caravan.server.dialects.openai.common import OpenAIBody, OpenAIFormatter
-from caravan.server.dialects.structured_output import ConstrainedBody
 from caravan.server.errors import ApiError, Json
 from caravan.server.generation.choice import Choice, Update
 from caravan.server.generation.generation import Generation
@@ -50,22 +47,9 @@ def plan(body: CompletionBody, model: ServedModel, context_tokens: int) -> Job:
         n=body.n,
         logprobs=body.logprobs,
         prompt_logprobs=body.echo and body.logprobs is not None,
-        grammar=raw_grammar(body, model),
+        grammar=body.raw_grammar(model),
         prediction=body.predicted_tokens(model, context_tokens),
     )
-
-
-def raw_grammar(body: ConstrainedBody, model: ServedModel) -> str | None:
-    assert model.chat is not None
-    constraint = body.constraint()
-    try:
-        return model.chat.compile(constraint) if constraint else None
-    except ChatError as error:
-        raise ApiError(str(error), error.field) from None
-
-
-def text_of(update: Update) -> str:
-    return "".join(delta.text for delta in update.deltas if isinstance(delta, Content))
 
 
 def _around_suffix(
@@ -110,7 +94,7 @@ class CompletionFormatter(OpenAIFormatter):
         return self.document([self._choice(update) for update in updates])
 
     def _choice(self, update: Update) -> Json:
-        choice, text, logprobs = update.choice, text_of(update), None
+        choice, text, logprobs = update.choice, update.text, None
         echo = self._echoes[choice.index // self.generation.job.n] if self._echoes else ""
         if self.generation.job.logprobs is not None:
             logprobs = completion_logprobs(self.generation.job.model, update.scored, len(echo))

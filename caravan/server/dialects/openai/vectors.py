@@ -38,12 +38,18 @@ class EmbeddingsBody(VectorsBody, kw_only=True):
     dimensions: Positive | None = None
 
     def results(self, vectors: list[bytes]) -> Json:
-        data = [_embedding(vector, self) for vector in vectors]
-        return {
-            "data": [
-                {"object": "embedding", "index": i, "embedding": e} for i, e in enumerate(data)
-            ]
-        }
+        numbered = enumerate(map(self._encoded, vectors))
+        return {"data": [{"object": "embedding", "index": i, "embedding": e} for i, e in numbered]}
+
+    def _encoded(self, data: bytes) -> object:
+        vector = np.frombuffer(data, np.float32)
+        if self.dimensions and self.dimensions > len(vector):
+            raise ApiError(f"this model has only {len(vector)}", "dimensions")
+        vector = vector[: self.dimensions]
+        vector = (vector / (np.linalg.norm(vector) or 1)).astype("<f4")
+        if self.encoding_format == "base64":
+            return base64.b64encode(vector.tobytes()).decode()
+        return vector.tolist()
 
 
 class Document(Struct):
@@ -105,14 +111,3 @@ class VectorsFormatter(Formatter):
         usage = {"prompt_tokens": tokens, "total_tokens": tokens}
         vectors = [update.choice.embedding for update in updates]
         return {"object": "list", "model": name, "usage": usage} | self._body.results(vectors)
-
-
-def _embedding(data: bytes, body: EmbeddingsBody) -> object:
-    vector = np.frombuffer(data, np.float32)
-    if body.dimensions and body.dimensions > len(vector):
-        raise ApiError(f"this model has only {len(vector)}", "dimensions")
-    vector = vector[: body.dimensions]
-    vector = (vector / (np.linalg.norm(vector) or 1)).astype("<f4")
-    if body.encoding_format == "base64":
-        return base64.b64encode(vector.tobytes()).decode()
-    return vector.tolist()

@@ -1,4 +1,5 @@
 import pickle
+from types import SimpleNamespace
 
 import pytest
 
@@ -107,6 +108,6 @@ def test_an_origin_must_be_one():
 def test_a_wide_bind_without_a_key_warns(words, warns, monkeypatch, capsys):
     warnings = []
     monkeypatch.setattr(serve.logger, "warning", lambda *parts: warnings.append(parts))
-    serve._announce(config("a", *words), "http://host")
+    serve._announce(SimpleNamespace(config=config("a", *words), url="http://host"))
     assert bool(warnings) == warns
     assert "sk-secret" not in capsys.readouterr().out

@@ -112,7 +112,7 @@ def step_ms(
     rng = np.random.default_rng(0)
     words = iter((rng.zipf(1.2, 1 << 20) % _VOCABULARY).tolist())  # repeats as a text's do
     for n in range(_SEQUENCES):
-        outbox.expect(channels[n % _INGRESSES], [(str(n), 0)])
+        outbox.expect(channels[n % _INGRESSES], [(str(n), 0)], 0)
         engine.add(Sequence(str(n), [n, *(next(words) for _ in range(_PROMPT_TOKENS))], 4000))
 
     def step() -> tuple[float, int]:

@@ -66,7 +66,7 @@ class TargetActor(EngineActor[TargetSpec]):
             grammars = await asyncio.to_thread(lambda: list(map(self._grammar, sequences)))
         if self._identity.state != "ready":
             return False
-        self._outbox.expect(channel, [(sequence.id, sequence.attempt) for sequence in sequences])
+        self._outbox.expect(channel, [(s.id, s.attempt) for s in sequences], self._lease_start_s())
         self._worker.post(partial(self._add, request_id, sequences, grammars, offered))
         return True
 

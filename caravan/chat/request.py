@@ -15,7 +15,7 @@ RAW_INPUT = "input"
 class ChatError(Exception):
     """The request cannot be served, because of `field`."""
 
-    def __init__(self, message: str, field: str) -> None:
+    def __init__(self, message: str, field: str = "") -> None:
         super().__init__(message)
         self.field = field
 

@@ -2,6 +2,7 @@
 
 import difflib
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, fields
 from typing import Annotated, Any, Literal, Self, get_args
 
@@ -52,6 +53,9 @@ class _Options:
     def __post_init__(self) -> None:
         for option in fields(self):
             value = getattr(self, option.name)
+            if isinstance(value, str) and isinstance(option.default, float):
+                with suppress(ValueError):
+                    value = float(value)  # flags are text, and so is YAML's 1e6
             if value is not None or option.default is not None:
                 object.__setattr__(self, option.name, checked(option.name, value, option.type))
 
@@ -123,13 +127,11 @@ class ContextOptions(_Options):
 
 
 def checked(name: str, value: object, kind: Any) -> Any:
-    """The value as that type, or an OptionError. Floats may be text, as YAML's 1e6 is."""
-    info = inspect.type_info(kind)
-    strict = isinstance(info, inspect.IntType | inspect.BoolType)
+    """The value as that type, or an OptionError."""
     try:
-        return convert(_plain(value), kind, strict=strict)
+        return convert(_plain(value), kind)
     except ValidationError:
-        match info:
+        match info := inspect.type_info(kind):
             case inspect.IntType() | inspect.FloatType():
                 whole = "whole " if isinstance(info, inspect.IntType) else ""
                 bounds = (("from", info.ge), ("up to", info.le))

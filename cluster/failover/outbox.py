@@ -40,7 +40,9 @@ class Outbox:
         queue = self._queue(channel)
         queue.expires_s, queue.wake = now_s + ABANDONED_S, wake
 
-    def expect(self, channel: str, keys: list[Key]) -> None:
+    def expect(self, channel: str, keys: list[Key], now_s: float) -> None:
+        """An ingress that submits is alive, so this renews its channel too."""
+        self.renew(channel, now_s, self._queue(channel).wake)
         self.owners.update(dict.fromkeys(keys, self._queue(channel)))
 
     def forget(self, keys: list[Key]) -> None:

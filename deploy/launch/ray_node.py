@@ -58,11 +58,12 @@ class RayNode:
         head: NodeAddress | None = None,
     ) -> None:
         """On loopback, or at `address`. It joins `head`, or is a head that this process drives."""
-        with importing():
-            from caravan.deploy.launch.public_ray import PublicRay
-            from caravan.deploy.ray_private.node import BareRay
-
         folder, nursery = self._folder, self._nursery
+        with importing():
+            if nursery:
+                from caravan.deploy.ray_private.node import BareRay
+            else:
+                from caravan.deploy.launch.public_ray import PublicRay
         self._ray = BareRay(folder, nursery, address, head) if nursery else PublicRay(folder)
         self._cleanup.callback(self._ray.stop)
         self._cleanup.callback(LogReceiver(folder).close)  # first: replicas would report the end

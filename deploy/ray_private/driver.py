@@ -38,10 +38,7 @@ def require(*names: str) -> None:
 
 
 def changed(what: str) -> UserError:
-    return UserError(
-        f"Ray {ray.__version__} has no {what}: install the version that Caravan pins, "
-        "or set CARAVAN_RAY_PUBLIC_API=1"
-    )
+    return UserError(f"Ray {ray.__version__} has no {what}: install the version that Caravan pins")
 
 
 def patched(name: str, replacement: object) -> Any:

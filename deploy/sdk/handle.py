@@ -45,4 +45,5 @@ class HandleMethods:
                 async for chunk in chunks:
                     yield chunk
         except ApiError as error:
-            raise ClusterError(error.message, error.status) from None
+            body = error.for_anthropic() if "/v1/messages" in path else error.for_openai()
+            raise ClusterError(body["error"]["message"], error.status) from None

@@ -165,6 +165,7 @@ def test_a_bad_tensor_split_is_refused(shares):
 def test_options_read_as_people_write_them_in_yaml():
     options = ContextOptions(type_k="Q8_0", rope_freq_base="1e6")
     assert (options.type_k, options.rope_freq_base) == ("q8_0", 1e6)
+    assert [ContextOptions(rope_freq_scale=x).rope_freq_scale for x in (".5", "+2.")] == [0.5, 2]
 
 
 def test_options_that_do_not_suit_the_model_are_refused(model, tiny_path):

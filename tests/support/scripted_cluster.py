@@ -6,10 +6,12 @@ the `caravan` command with those engines.
 
 import contextlib
 import json
+import os
 import sys
 import tempfile
 import threading
 import time
+import traceback
 import urllib.request
 from functools import partial
 from pathlib import Path
@@ -176,6 +178,11 @@ def _main(folder, port, runtime):
                 _obey(*json.loads(order.read_text()), port, runtime)
                 order.unlink()
 
+    def die(failure):
+        traceback.print_exception(failure.exc_value)
+        os._exit(1)
+
+    threading.excepthook = die
     threading.Thread(target=obey_orders, daemon=True).start()
     arguments = parse_arguments(["serve", "--config", str(folder / "config.yaml")])
     arguments.run = partial(arguments.run, runtime=runtime)

@@ -39,7 +39,7 @@ class Link:
 
         def arrive():
             if self.ready:
-                self.outbox.expect("c", list(sent))
+                self.outbox.expect("c", list(sent), 0)
                 self.running |= sent
             self.send(partial(self.inbox.answered, list(sent), self.ready))
 
@@ -233,12 +233,13 @@ def test_a_client_that_does_not_read_gives_up_its_place_and_loses_nothing():
 
 def test_a_channel_that_nobody_renews_expires_with_its_sequences():
     outbox = Outbox()
-    for channel in ("read", "unread"):
+    for channel in ("read", "unread", "submitting"):
         outbox.open(channel, 0)
-        outbox.expect(channel, [(channel, 0)])
+        outbox.expect(channel, [(channel, 0)], 0)
     outbox.renew("read", 1, lambda: None)
+    outbox.expect("submitting", [("more", 0)], 1)
     assert outbox.expire(ABANDONED_S - 0.1) == []
     assert outbox.expire(ABANDONED_S) == [("unread", 0)]
     assert outbox.take("read") == []
     with pytest.raises(ExpiredError):
-        outbox.expect("unread", [("late", 0)])
+        outbox.expect("unread", [("late", 0)], ABANDONED_S)

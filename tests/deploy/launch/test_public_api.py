@@ -5,6 +5,7 @@ import signal
 import sys
 from pathlib import Path
 
+import grpc
 import psutil
 import pytest
 
@@ -38,7 +39,7 @@ def test_it_is_as_private_as_our_own_start_and_leaves_as_little(node, small_mode
         home = Path(settings["HOME"])
         assert (home / "ray_bootstrap_config.yaml").exists()  # so it asks no cloud where it is
         assert "--node-ip-address=127.0.0.1" in title(gcs)
-        assert open_to_others(node) == ["ServeReplica"] * 3  # which the token guards
+        assert open_to_others(node) == ["ServeReplica:UNAUTHENTICATED"] * 3
 
         [target] = server.replicas("target")
         psutil.Process(target["pid"]).kill()
@@ -98,8 +99,16 @@ def test_it_is_always_on_in_macos_and_takes_no_other_value(monkeypatch):
         uses_public_api()
 
 
+def answer_without_token(port):
+    with grpc.insecure_channel(f"127.0.0.1:{port}", [("grpc.enable_http_proxy", 0)]) as channel:
+        call = channel.unary_unary("/ray.serve.ASGIService/HandleRequest")
+        return call.future(b"", timeout=60).code().name
+
+
 if __name__ == "__main__":
     for connection in psutil.net_connections("inet"):
         if not all(map(is_loopback, filter(None, (connection.laddr, connection.raddr)))):
             name = title(psutil.Process(connection.pid or os.getpid()))
-            print("ServeReplica" if "ServeReplica" in name else name.replace(" ", "_")[:200])
+            if "ServeReplica" in name:
+                name = f"ServeReplica:{answer_without_token(connection.laddr.port)}"
+            print(name.replace(" ", "_")[:200])

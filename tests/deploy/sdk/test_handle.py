@@ -12,6 +12,8 @@ from caravan.deploy.sdk.handle import HandleMethods
 from caravan.server.app import create_app
 from tests.support.api import HI
 
+TOO_LONG = {"messages": [{"role": "user", "content": "a b " * 20_000}], "max_tokens": 1}
+
 
 @pytest.fixture(scope="module")
 def handle(models, scripted):
@@ -45,6 +47,7 @@ def test_any_route(handle, vocabulary):
         (lambda handle: gather(handle.stream("Hi", top_p=7)), "top_p", 400),
         (lambda handle: gather(handle.stream("Hi")), "the target broke", 500),
         (lambda handle: handle.request("/absent", {}), "Not Found", 404),
+        (lambda handle: handle.request("/v1/messages", TOO_LONG), "prompt is too long", 400),
         (lambda handle: handle.generate("Hi", n=2), "n must be 1", None),
         (lambda handle: handle.request("/completion", {"stream": True}), "stream", None),
     ],

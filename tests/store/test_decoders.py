@@ -45,7 +45,8 @@ VARIANTS = {
 
 
 def relative_error(path, config, weights):
-    with Model(path, n_gpu_layers=0) as model, Context(model, **EXACT) as context:
+    """The file's own error. Our kernels would add theirs, which differs by instruction set."""
+    with Model(path, n_gpu_layers=0, kernels="stock") as model, Context(model, **EXACT) as context:
         batch = LlamaBatch(len(TOKENS))
         batch.add_sequence(TOKENS, 0, logits_all=True)
         expected = forward.logits(config, weights, TOKENS)

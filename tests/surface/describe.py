@@ -85,7 +85,7 @@ def commands():
     parser = argparse.ArgumentParser()
     subcommands = parser.add_subparsers()
     for command in cli._COMMANDS:
-        command.add_parser(subcommands)
+        command.add_arguments(subcommands.add_parser(command.__name__.rpartition(".")[2]))
     yield from _flags("caravan", parser)
     yield from (f"plan {field.name}" for field in fields(PoolPlan))
 

@@ -243,3 +243,19 @@ def test_a_channel_that_nobody_renews_expires_with_its_sequences():
     assert outbox.take("read") == []
     with pytest.raises(ExpiredError):
         outbox.expect("unread", [("late", 0)], ABANDONED_S)
+
+
+def test_a_late_cancellation_spares_the_next_attempt_on_the_same_target():
+    tracker, link = RunTracker("m", [Sequence("a", [1], LENGTH)], lambda: 0), Link([])
+    place(tracker, link)
+    link.step()
+    link.outbox.take("c")  # and lost, so the next message shows a gap
+    link.step()
+    link.read()
+    [cancellation], link.network[:] = link.network, []
+    place(tracker, link)
+    cancellation()
+    for _ in range(LENGTH):
+        link.step()
+    link.read()
+    assert [token for event in tracker.take_events() for token in event.tokens] == text_of([1])

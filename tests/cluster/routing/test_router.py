@@ -4,7 +4,7 @@ import pytest
 from msgspec.structs import replace
 
 from caravan.cluster.messages import Sequence
-from caravan.cluster.routing.messages import Report, RouteRequest
+from caravan.cluster.routing.messages import Report, ReportQueue, RouteRequest
 from caravan.cluster.routing.router import SILENCE_MS, QueueFullError, Router
 from caravan.cluster.status import ReplicaStatus
 
@@ -182,3 +182,10 @@ def test_a_large_ask_keeps_one_target_and_leaves_the_others_open():
 def test_an_ask_that_comes_twice_is_reserved_once():
     router, question = router_of(report("a", parallel=1)), ask()
     assert targets(router, [question, question]) == ["a", "a"]
+
+
+def test_reports_that_are_merged_end_every_reservation():
+    status = ReplicaStatus("t", "target", "m", "n", 1, "cpu")
+    queue = ReportQueue(Report(status, received=["a"]))
+    queue.post(Report(status, received=["b"]))
+    assert [queue.take().received for _ in range(2)] == [["a", "b"], []]

@@ -1,6 +1,7 @@
 """What target and draft actors have in common: a device, a worker thread and a reporter."""
 
 import asyncio
+import dataclasses
 import os
 import pkgutil
 from abc import abstractmethod
@@ -65,12 +66,13 @@ class EngineActor(OwnedActor, Generic[S]):
 
     async def ready(self) -> None:
         self._loop = asyncio.get_running_loop()
+        self._spec = dataclasses.replace(self._spec, gpu_ids=tuple(map(str, ray.get_gpu_ids())))
         # Not on the worker's thread, whose watchdog knows nothing of slow disks.
         # And on one that then ends: OpenMP keeps a team for each thread that has decoded, and
         # with more threads than cores they sleep at every barrier, and decoding slows.
         with ThreadPoolExecutor(1) as loader:
             limits = await self._loop.run_in_executor(loader, self._load)
-        gpus = ",".join(map(str, ray.get_gpu_ids()))
+        gpus = ",".join(self._spec.gpu_ids)
         self._identity = ReplicaStatus(
             id=self._spec.id,
             role=self.role,
@@ -82,6 +84,8 @@ class EngineActor(OwnedActor, Generic[S]):
             ctx_size=limits.ctx_size,
             parallel=limits.parallel,
             pool=self._spec.pool,
+            offload=limits.offload,
+            draft_bytes=limits.draft_bytes,
             kernels=limits.kernels,
             kernels_reason=limits.kernels_reason,
         )

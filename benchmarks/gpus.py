@@ -1,26 +1,33 @@
-"""What more GPUs, and a draft beside the target, add to one GPU. Figures come from one run."""
+"""Caravan against `llama-server` on one GPU, and what more GPUs add. Figures come from one run.
+
+By default it needs no network once llama.cpp's source is here: it writes a model of its own.
+"""
 
 import argparse
 import asyncio
 import json
 import signal
+import subprocess
 import sys
 import urllib.request
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from pathlib import Path
 
-from benchmarks.llama_source import TOOLS
-from benchmarks.peers import Budget, Caravan, serving
-from benchmarks.rows import DRAFT, TARGET
+from benchmarks.llama_source import ROOT, TOOLS, llama_server
+from benchmarks.peers import Budget, Caravan, LlamaServer, serving
+from benchmarks.random_model import SHAPES, write_random_model
 from caravan.cli.bench.load import run_workload, warm_up
 from caravan.cli.bench.report import align
 from caravan.cli.bench.summary import Summary, summarize
 from caravan.cli.bench.workloads import Objective, RunSettings, build_workload
-from caravan.deploy.placement.machine import find_machine
+from caravan.deploy.placement.machine import Machine, find_machine
 from caravan.errors import UserError
 from caravan.llama.host import physical_cpus
 from caravan.store.resolve import resolve_model
 
 _LOG = TOOLS / "logs" / "gpus.log"
+_RANDOM = "random:"
 _direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
@@ -28,16 +35,19 @@ _direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 class Setup:
     name: str
     replicas: int
-    server: Caravan
+    server: Caravan | LlamaServer
 
 
-def _setups(devices: int, on_gpus: bool) -> list[Setup]:
+def _setups(devices: int, on_gpus: bool, drafts: bool) -> list[Setup]:
     """The first is what the others are compared with."""
 
     def plain(gpus: int) -> Caravan:
         return Caravan(f"--speculation off --gpus {gpus * on_gpus}", drafts=False)
 
-    setups = [Setup("one", 1, plain(1)), Setup("one, with a draft", 1, Caravan())]
+    peer = f"-np 16 -kvu -cram 0 -ngl {999 * on_gpus} -sm none"
+    setups = [Setup("llama-server", 1, LlamaServer(peer)), Setup("one", 1, plain(1))]
+    if drafts:
+        setups.append(Setup("one, with a draft", 1, Caravan()))
     if devices > 1:
         setups.append(Setup(f"{devices} replicas", devices, plain(1)))
         if on_gpus:
@@ -70,15 +80,24 @@ def _devices(url: str) -> str:
         return " ".join(replica["device"] for replica in json.load(reply)["replicas"])
 
 
-def _compare(options: argparse.Namespace) -> str:
-    machine = find_machine()
-    if not options.cpu:
-        machine.require_gpu()
+def _find_model(source: str) -> Path:
+    if not source.startswith(_RANDOM):
+        return resolve_model(source)
+    if (shape := SHAPES.get(source.removeprefix(_RANDOM))) is None:
+        raise UserError(f"a random model's size is one of {', '.join(SHAPES)}")
+    path = TOOLS / f"{source.replace(':', '-')}.gguf"
+    if not path.exists():
+        write_random_model(path.with_suffix(".part"), shape).rename(path)
+    return path
+
+
+def _compare(options: argparse.Namespace, machine: Machine) -> str:
     devices = min(2, machine.cpus) if options.cpu else machine.gpus
-    model, draft = (resolve_model(source) for source in (options.model, options.draft))
+    model = _find_model(options.model)
+    draft = resolve_model(options.draft) if options.draft else model
     rows = [["", "devices", "one stream, tokens/s", "16 streams a replica, tokens/s"]]
     baseline = None
-    for setup in _setups(devices, not options.cpu):
+    for setup in _setups(devices, not options.cpu, bool(options.draft)):
         budget = Budget(model, draft, setup.replicas, max(1, physical_cpus() // devices), 8192)
         with serving(setup.server, budget, _LOG) as [url]:
             figures = asyncio.run(_measure(url, setup.replicas, options.scale))
@@ -86,15 +105,32 @@ def _compare(options: argparse.Namespace) -> str:
             cells = (
                 f"{n:.0f} ({n / base:.2f}x)" for n, base in zip(figures, baseline, strict=True)
             )
-            rows.append([setup.name, _devices(url), *cells])
+            used = _devices(url) if isinstance(setup.server, Caravan) else ""
+            rows.append([setup.name, used, *cells])
+            print(*rows[-1], sep="  ", file=sys.stderr)  # a run that is cut short keeps these
     return align(rows)
+
+
+def _run(options: argparse.Namespace) -> int:
+    machine = find_machine()
+    if not options.cpu:
+        machine.require_gpu()
+    with ThreadPoolExecutor() as pool:  # the tests time nothing, so the build may run beside them
+        built = pool.submit(llama_server)
+        tests = [sys.executable, "-m", "pytest", "-m", "gpu", "-n0", "tests/gpu"]
+        status = subprocess.run(tests, cwd=ROOT, check=False).returncode if options.tests else 0
+        built.result()
+    print(_compare(options, machine))
+    return status
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.gpus", description=__doc__)
-    parser.add_argument("--model", default=f"{TARGET}:Q8_0")
-    parser.add_argument("--draft", default=DRAFT)
+    sizes = ", ".join(_RANDOM + size for size in SHAPES)
+    parser.add_argument("--model", default=f"{_RANDOM}8b", help=f"any model, or {sizes}")
+    parser.add_argument("--draft", help="adds a row; it tells nothing with random weights")
     parser.add_argument("--scale", type=float, default=1.0, help="multiplies the requests")
+    parser.add_argument("--tests", action="store_true", help="run the GPU tests first")
     parser.add_argument(
         "--cpu", action="store_true", help="two halves of the CPU stand in for GPUs"
     )
@@ -102,11 +138,10 @@ def main() -> int:
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # unwinding stops the server
     _LOG.parent.mkdir(parents=True, exist_ok=True)
     try:
-        print(_compare(options))
+        return _run(options)
     except UserError as error:
         print(f"error: {error}", file=sys.stderr)
         return 1
-    return 0
 
 
 if __name__ == "__main__":

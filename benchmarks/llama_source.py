@@ -5,7 +5,6 @@
 
 import hashlib
 import os
-import shlex
 import shutil
 import subprocess
 import sys
@@ -13,6 +12,7 @@ import tarfile
 import tempfile
 import tomllib
 import urllib.request
+from importlib import metadata
 from pathlib import Path
 
 from filelock import FileLock
@@ -20,8 +20,8 @@ from filelock import FileLock
 ROOT = Path(__file__).resolve().parent.parent
 TOOLS = ROOT / ".tools"
 
-# Native instructions and OpenMP are llama.cpp's defaults, here as in the build of our libllama.
 _CMAKE_DEFINES = {
+    "LLAMA_USE_SYSTEM_GGML": "ON",
     "CMAKE_BUILD_TYPE": "Release",
     "BUILD_SHARED_LIBS": "ON",
     "LLAMA_BUILD_APP": "OFF",
@@ -45,11 +45,19 @@ def llama_cpp_source() -> Path:
     return release / "vendor" / "llama.cpp"
 
 
+def installed_llama_cpp() -> Path:
+    """The folder with the `lib` and `include` of our build."""
+    return Path(str(metadata.distribution("llama-cpp-python").locate_file("llama_cpp")))
+
+
 def llama_server() -> Path:
-    """The `llama-server` program, built on first use. CMAKE_ARGS applies as it does to libllama."""
+    """The `llama-server` program, built on first use.
+
+    It links the ggml that Caravan uses. So both have the same backends, and CUDA is built once.
+    """
     source = llama_cpp_source()
     flags = [f"-D{name}={value}" for name, value in _CMAKE_DEFINES.items()]
-    flags += shlex.split(os.environ.get("CMAKE_ARGS", ""))
+    flags.append(f"-DCMAKE_PREFIX_PATH={installed_llama_cpp()}")
     build = TOOLS / f"llama-server-{hashlib.sha256(repr((source, flags)).encode()).hexdigest()[:8]}"
     finished = build / "finished"
     with FileLock(TOOLS / "build.lock"):

@@ -11,3 +11,7 @@ class ClusterError(UserError):
     def __init__(self, message: str, status: int | None = None) -> None:
         super().__init__(message)
         self.status = status
+
+
+class HubOutageError(UserError):
+    """The hub is away or busy. Unlike the others, this may pass by itself."""

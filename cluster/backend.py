@@ -61,7 +61,10 @@ class Limits(Struct, frozen=True, kw_only=True):
     branches: int = 0  # in one decode; each takes a sequence id beyond `sequence_ids`
     bytes_per_cell: int = 0
     fingerprint: str = ""  # equal where one backend can restore what another saved
-    kernels: str = ""  # these two are only passed on to `ReplicaStatus`
+    micro_batch_tokens: int = 0  # on a GPU, the most that it computes at once
+    offload: str = ""  # these four are only passed on to `ReplicaStatus`
+    draft_bytes: int | None = None
+    kernels: str = ""
     kernels_reason: str = ""
 
 
@@ -70,7 +73,10 @@ class Backend(Protocol):
     def limits(self) -> Limits: ...
 
     def decode(self, entries: list[BatchEntry]) -> Logits:
-        """The entries' output rows in order, ours to change until the next decode."""
+        """The entries' output rows in order, ours to change until the next decode.
+
+        It returns when the device has finished, even with no rows, so that it can be timed.
+        """
 
     def embed(self, inputs: list[list[int]]) -> list[Logits]:
         """One pooled vector for each input. Only embedding and reranking models are asked."""

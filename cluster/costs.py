@@ -20,6 +20,7 @@ DEFAULT_INTER_TOKEN_MS = 100.0  # what a step aims to stay within
 _KNOT_TOKENS = np.array([1, 2, 3, 4, 5, 6, 7, 8, 12, 16, 24, 32, 64])
 _PREFILL_TOKENS = 256
 _CALIBRATION_CHECKS = 8
+_MICRO_BATCH_TURNS = 3
 # The filter's standard deviations for one step, as fractions of: that step's time, the whole
 # machine's speed, and a coefficient's prior spread.
 MEASUREMENT_NOISE = 0.06
@@ -177,3 +178,13 @@ def warm_up(backend: Backend, costs: CostCurve, clock_ms: Clock) -> None:
             times_ms[size] = min(clock_ms() - started_ms, times_ms.get(size, np.inf))
         backend.truncate(0, 0)
     costs.calibrate(times_ms)
+    # A GPU sets up kernels and scratch space when it first meets a large batch, and what a token
+    # costs in one cannot be told from small ones.
+    size = min(limits.micro_batch_tokens, limits.batch_tokens, limits.ctx_size)
+    for turn in range(_MICRO_BATCH_TURNS if size else 0):
+        entries = [BatchEntry(0, BatchKind.PREFILL_CHUNK, [0] * size, 0, 0)]
+        started_ms = clock_ms()
+        backend.decode(entries)
+        if turn:
+            costs.observe(shape_of(entries), clock_ms() - started_ms)
+        backend.truncate(0, 0)

@@ -31,6 +31,10 @@ class EngineSpec:
     runtime: Runtime = Runtime()
     pool: str = ""
     gpus: float = 0.0
+    gpu_ids: tuple[str, ...] = ()  # those that Ray gave it; without any, it takes the first
+    gpu_bytes: int | None = None  # a draft's part of its card, where its target has set one
+    draft: "EngineSpec | None" = None  # a target's, if the two are to divide a card between them
+    draft_replicas: int = 1
     memory_share: float = 1.0  # how much of the host's memory this actor may count on
     ctx_size: int | None = None
     kv_cells: int | None = None

@@ -46,6 +46,8 @@ class ReplicaStatus(Totals):
     pool: str = ""  # its deployment's name in Serve
     kernels: str = ""  # on the CPU: the instruction set of Caravan's, or "stock" for llama.cpp's
     kernels_reason: str = ""
+    offload: str = ""  # what was left on the host for want of room on the GPU, in words
+    draft_bytes: int | None = None  # what a target has left on its GPU for each of its drafts
 
 
 class StartFailure(Struct):

@@ -10,6 +10,8 @@ FROM ${CPU_BASE} AS cpu-build
 FROM ${CPU_BASE} AS cpu
 FROM ${CUDA_BUILD_BASE} AS cuda-build
 FROM ${CUDA_BASE} AS cuda
+# GKE mounts the node's driver here, and tells the loader nothing.
+ENV LD_LIBRARY_PATH=/usr/local/nvidia/lib64:/usr/local/cuda/lib64
 
 FROM ${BACKEND}-build AS build
 WORKDIR /source

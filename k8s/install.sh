@@ -10,6 +10,9 @@ PREFIX=${PREFIX:-/opt/caravan}
 BACKEND=${BACKEND:-cpu}
 CPU_KERNELS=${CPU_KERNELS:-baseline}
 UV_VERSION=0.13.15
+# llama.cpp's own list, with machine code for the A100 (80) and H100 (90) too. A card that has only
+# virtual code compiles it at every pod's start.
+CUDA_ARCHITECTURES='50-virtual;61-virtual;70-virtual;75-virtual;80;86-real;89-real;90;120a-real'
 
 fail() {
   echo "install.sh: $*" >&2
@@ -27,7 +30,7 @@ choose_build() {
   esac
   case "$BACKEND" in
     cpu) ;;
-    cuda) flags+=(-DGGML_CUDA=ON) ;;
+    cuda) flags+=(-DGGML_CUDA=ON "-DCMAKE_CUDA_ARCHITECTURES=$CUDA_ARCHITECTURES") ;;
     *) fail "BACKEND should be cpu or cuda, not $BACKEND" ;;
   esac
   export CMAKE_ARGS="${flags[*]} ${CMAKE_ARGS:-}"

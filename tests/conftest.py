@@ -1,12 +1,14 @@
 """Two lanes of tests, and real models, fetched and converted into the user's cache on first use."""
 
 import logging
+from functools import cache, partial
 
 import pytest
 
 from caravan.kernels.loader import UNSUPPORTED_CPU, UNSUPPORTED_PLATFORM
 from caravan.llama.library import installed_kernels
 from caravan.store.resolve import resolve_model
+from tests.support.large_models import write_large_model
 
 # These mostly wait, so they run beside the others. They include every test that makes network
 # namespaces or takes a block of ports, which must not run at once.
@@ -14,6 +16,7 @@ _WAITING = (
     "tests/failover/",
     "tests/scaling/",
     "tests/k8s/",
+    "tests/gpu/",
     "tests/actors/test_router_actor.py",
     "tests/deploy/launch/test_handshake.py",
     "tests/deploy/launch/test_joining.py",
@@ -75,3 +78,9 @@ def embedding_model():
 @pytest.fixture(scope="session")
 def rerank_model():
     return resolve_model("cross-encoder/ms-marco-MiniLM-L6-v2")
+
+
+@pytest.fixture(scope="session")
+def large_model(tmp_path_factory):
+    """By name, a file with a popular model's dimensions and no weights."""
+    return cache(partial(write_large_model, tmp_path_factory.mktemp("large")))

@@ -33,7 +33,7 @@ RULES = {
     ),
     "deploy": (
         "errors terminal cluster llama config store actors server",
-        "fastapi psutil ray uvicorn",
+        "fastapi msgspec psutil ray uvicorn",
     ),
     "cli": (
         "errors terminal cluster kernels llama config store server deploy",

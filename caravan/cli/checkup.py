@@ -28,11 +28,15 @@ from caravan.store.cache import cache_dir, list_cached
 from caravan.terminal import count, size
 
 _PROBE = """
-import dataclasses, json
-from caravan.llama.devices import list_devices
-from caravan.llama.devices import system_info
+import json
+from caravan.llama.devices import list_devices, list_gpus, system_info
 from caravan.llama.kernels import choose_kernels
-devices, kernels = list(map(dataclasses.asdict, list_devices())), choose_kernels("auto")
+devices = [
+    {"name": d.name, "description": d.description, "is_gpu": d.is_gpu, **d.memory()._asdict()}
+    for d in list_devices()
+    if not d.is_gpu or d in list_gpus()
+]
+kernels = choose_kernels("auto")
 print(json.dumps([system_info(), devices, kernels.name, kernels.reason]))
 """
 _PROBE_TIMEOUT_S = 60

@@ -19,7 +19,10 @@ EXAMPLES = """
   caravan plan --config caravan.yaml --json
   caravan plan --config caravan.yaml --vram 24,24    # as if this machine had two 24 GiB GPUs
 """
-_COLUMNS = "MODEL,ROLE,REPLICAS,GPUS,THREADS,CONTEXT,KV CELLS,WEIGHTS,KV,ON GPU,ON HOST,KERNELS"
+_COLUMNS = (
+    *("MODEL", "ROLE", "REPLICAS", "GPUS", "THREADS", "CONTEXT", "PARALLEL", "KV CELLS"),
+    *("WEIGHTS", "KV", "ON GPU", "ON HOST", "KERNELS"),
+)
 _MOST_GPUS = 256
 
 
@@ -37,17 +40,20 @@ def run(arguments: argparse.Namespace) -> None:
 
     from caravan.deploy.placement.planning import make_plan
     from caravan.deploy.serve.preflight import with_local_files
-    from caravan.llama.footprint import Card
-    from caravan.llama.host import physical_cpus
-    from caravan.llama.sizing import find_room
+    from caravan.llama.devices import list_gpus
+    from caravan.llama.fitting import Card, Room
+    from caravan.llama.host import available_memory_bytes, physical_cpus
+    from caravan.llama.stand_in import stand_ins
 
     config = with_local_files(config)
-    cpus, room = physical_cpus(), find_room()
-    if arguments.vram:
-        room = room._replace(cards=[Card(total, total) for total in arguments.vram])
+    devices = stand_ins(arguments.vram) if arguments.vram else list_gpus()
+    cpus, room = (
+        physical_cpus(),
+        Room(available_memory_bytes(), [Card(d, *d.memory()) for d in devices]),
+    )
     plan = make_plan(config, cpus, room)
     if arguments.json:
-        cards = [card._asdict() for card in room.cards]
+        cards = [{"free_bytes": free, "total_bytes": total} for _, free, total in room.cards]
         machine = {"cores": cpus, "free_host_bytes": room.host_bytes, "gpus": cards}
         print_json({"machine": machine, **asdict(plan)})
     else:
@@ -57,8 +63,10 @@ def run(arguments: argparse.Namespace) -> None:
             + (f"{count(len(room.cards), 'GPU')} with {gpus} free" if gpus else "no GPU"),
             end="\n\n",
         )
-        print(table(_COLUMNS.split(","), [_row(pool) for pool in plan.pools]))
-        print("\nSizes are estimates, for each replica.")
+        print(table(_COLUMNS, [_row(pool) for pool in plan.pools]))
+        print("\nSizes are for each replica.")
+        for warning in plan.warnings:
+            print(one_line(f"Warning: {warning}"))
         for problem in plan.problems:
             print(one_line(f"Problem: {problem}"))
     if plan.problems:
@@ -67,7 +75,7 @@ def run(arguments: argparse.Namespace) -> None:
 
 def _row(pool: "PoolPlan") -> list[str]:
     replicas = "-".join(map(str, dict.fromkeys((pool.min_replicas, pool.max_replicas))))
-    numbers = f"{pool.gpus:g}", pool.threads, pool.ctx_size, pool.kv_cells
+    numbers = f"{pool.gpus:g}", pool.threads, pool.ctx_size, pool.parallel, pool.kv_cells
     sizes = pool.weight_bytes, pool.kv_bytes, pool.gpu_bytes, pool.host_bytes
     return [
         pool.model,

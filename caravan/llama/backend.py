@@ -1,6 +1,9 @@
 """llama.cpp as the backend of an engine."""
 
-from functools import cached_property
+import logging
+import math
+from collections.abc import Sequence
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -9,21 +12,34 @@ from caravan.cluster.specs import EngineSpec, Task
 from caravan.cluster.status import Role
 from caravan.llama.batch import LlamaBatch
 from caravan.llama.context import Context
-from caravan.llama.footprint import Room
+from caravan.llama.devices import gpus_given
+from caravan.llama.errors import LoadError
+from caravan.llama.fitting import Card, Fit, Room, fit
 from caravan.llama.grammar import GrammarCompiler
-from caravan.llama.host import available_memory_bytes
+from caravan.llama.host import share_of_memory_bytes
 from caravan.llama.kernels import choose_kernels, fits_packed
+from caravan.llama.library import on_warning
 from caravan.llama.model import Model
-from caravan.llama.sizing import choose_sizes, find_room
+from caravan.llama.sizing import FEWEST_CELLS, Sizes
+
+logger = logging.getLogger(__name__)
 
 
 class LlamaBackend:
     def __init__(self, spec: EngineSpec, task: Task = "generate", role: Role = "target") -> None:
-        host_bytes = available_memory_bytes()  # first, since packed weights take from it
-        self.model = Model(spec.path, **_model_options(spec))
-        room = Room(host_bytes, find_room().cards)
-        sizes = choose_sizes(spec, self.model, task, role == "draft", room)
-        self.context = context = Context(self.model, **sizes.options)
+        room = find_room(spec)
+        found = fit(spec, task, role, room)
+        who = f"a {role} of {spec.model}"
+        on_warning(partial(logger.warning, "Warning from llama.cpp, for %s: %s", who))
+        self.model = Model(spec.path, **_model_options(spec, found, room))
+        context, sizes = _open_context(self.model, spec, found, who)
+        self.context = context
+        for warning in found.warnings:
+            logger.warning("Warning: %s %s", who, warning)
+        logger.info(
+            "%s: a %s has a context of %s tokens, with parallel %d in %s cells",
+            *(spec.model, role, f"{sizes.ctx_size:,}", sizes.parallel, f"{context.n_ctx:,}"),
+        )
         options = context.options
         self.limits = Limits(
             cells=context.n_ctx,
@@ -36,8 +52,11 @@ class LlamaBackend:
             end_tokens=self.model.vocabulary.end_tokens,
             rewindable=self.model.memory_kind == "attention",
             branches=sizes.branches,
-            bytes_per_cell=self.model.kv_bytes_per_cell(options.type_k, options.type_v),
+            bytes_per_cell=found.cell_bytes,
+            micro_batch_tokens=context.n_ubatch if found.gpus else 0,
             fingerprint=context.fingerprint,
+            offload=found.offload,
+            draft_bytes=found.draft_bytes,
             kernels=self.model.kernels.name,
             kernels_reason=self.model.kernels.reason,
         )
@@ -85,9 +104,37 @@ class LlamaBackend:
         return GrammarCompiler(self.model.vocabulary)
 
 
-def _model_options(spec: EngineSpec) -> dict[str, Any]:
+def find_room(spec: EngineSpec) -> Room:
+    """Only the replica's own GPUs are asked, since asking opens them."""
+    ids: Sequence[int | str] = spec.gpu_ids or range(math.ceil(spec.gpus))
+    gpus = [] if spec.gpu_bytes == 0 else gpus_given(ids)
+    return Room(share_of_memory_bytes(spec.memory_share), [Card(g, *g.memory()) for g in gpus])
+
+
+def _model_options(spec: EngineSpec, found: Fit, room: Room) -> dict[str, Any]:
     """Replicas that cannot each have a packed copy of the weights share the mapped file."""
-    kernels = choose_kernels(spec.model_options.get("kernels", "auto"))
-    if kernels.lays_out_weights and not fits_packed(Path(spec.path), spec.memory_share):
-        return {"load_mode": "mmap"} | spec.model_options
-    return spec.model_options
+    options: dict[str, Any] = found.model_options | {"devices": [gpu.name for gpu in found.gpus]}
+    packs = choose_kernels(options.get("kernels", "auto")).multiplies and not found.gpus
+    if packs and not fits_packed(Path(spec.path), room.host_bytes):
+        return {"load_mode": "mmap"} | options
+    return options
+
+
+def _open_context(model: Model, spec: EngineSpec, found: Fit, who: str) -> tuple[Context, Sizes]:
+    """Another program may have taken memory since it was measured, so this tries smaller ones."""
+    rules, sizes = found.rules, found.sizes
+    while True:
+        try:
+            return Context(model, **sizes.options), sizes
+        except LoadError as error:
+            parallel = sizes.parallel
+            if not (spec.parallel or rules.ids_are_free):
+                parallel = max(1, parallel // 2)
+            cells = sizes.options["n_ctx"]
+            fewest = rules.cells_for(max(FEWEST_CELLS, spec.ctx_size or 0), parallel)
+            cells = spec.kv_cells or min(cells, max(fewest, cells * 2 // 3))
+            smaller = rules.sizes(cells, parallel)
+            if (cells, smaller.parallel) == (sizes.options["n_ctx"], sizes.parallel):
+                raise
+            logger.warning("Warning: %s tries a smaller cache, since it %s", who, error)
+            sizes = smaller._replace(options=sizes.options | smaller.options)

@@ -1,40 +1,58 @@
-"""The pairs of model and context options that llama.cpp would not survive."""
+"""Makes a context, unless its options and its model are a pair that would abort llama.cpp."""
 
 from dataclasses import replace
 
-from caravan.llama.devices import supports_gpu
 from caravan.llama.errors import LoadError, OptionError
-from caravan.llama.host import total_memory_bytes
-from caravan.llama.library import lib
-from caravan.llama.model import Model
+from caravan.llama.library import explain, forget_errors, lib
 from caravan.llama.native import Native
 from caravan.llama.options import ContextOptions
-from caravan.llama.params import POOLING_TYPES
+from caravan.llama.params import POOLING_TYPES, context_params
+from caravan.llama.weights import Weights
 
 _QUANT_BLOCK_VALUES = 32
+# Its graph has nodes for each separate cache, and llama.cpp has room for about ten times those.
+MOST_SEPARATE_CACHES = {"minimax-m3": 8}
 
 
-def check_compatible(model: Model, weights: Native, options: ContextOptions) -> None:
-    if model.options.vocab_only:
-        raise LoadError("a context needs weights, and this model was loaded with vocab_only")
-    pointer = weights.pointer
+def open_context(model: Weights, options: ContextOptions) -> Native:
+    weights = model._hold()
+    _check_compatible(model, weights.pointer, options)
+    forget_errors()
+    pointer = lib.llama_init_from_model(weights.pointer, context_params(options))
+    if not pointer:
+        raise LoadError(explain(f"cannot create a context for {model.path.name}"))
+    return Native(pointer, lib.llama_free, parent=weights)
+
+
+def _check_compatible(model: Weights, pointer: int, options: ContextOptions) -> None:
     if lib.llama_model_is_diffusion(pointer) or (
         lib.llama_model_has_encoder(pointer) and lib.llama_model_has_decoder(pointer)
     ):
         raise LoadError(f"{model.architecture} is neither a plain decoder nor a plain encoder")
     if options.embeddings and options.pooling_type == "rank" and not model.has_rank_head:
         raise OptionError("pooling_type rank needs a classification head, which this model lacks")
-    for name, head_size in zip(("type_k", "type_v"), model.shape.head_sizes(), strict=True):
+    most = MOST_SEPARATE_CACHES.get(model.architecture, options.n_seq_max)
+    if options.n_seq_max > most and not options.kv_unified:
+        limit = f"at most {most} sequences at once, not {options.n_seq_max}"
+        raise OptionError(f"{model.architecture} can run {limit}")
+    for name, length in (("type_k", "key_length"), ("type_v", "value_length")):
         cache_type = getattr(options, name)
-        if cache_type.startswith("q") and head_size % _QUANT_BLOCK_VALUES:
+        if (
+            cache_type.startswith("q")
+            and (head_size := _head_size(model, length)) % _QUANT_BLOCK_VALUES
+        ):
             raise OptionError(
                 f"{name} {cache_type} needs a head size that is a multiple of "
                 f"{_QUANT_BLOCK_VALUES}, and this model's is {head_size}"
             )
-    _check_fits(model, options)
 
 
-def round_for_pooling(model: Model, options: ContextOptions) -> ContextOptions:
+def _head_size(model: Weights, length: str) -> int:
+    heads = model._number("attention.head_count")
+    return model._number(f"attention.{length}") or (heads and model.n_embd // heads)
+
+
+def round_for_pooling(model: Weights, options: ContextOptions) -> ContextOptions:
     """Sizes at which a mean can be pooled, as some rerankers do too.
 
     llama.cpp aborts unless a micro-batch divides evenly among the sequences and can all be output.
@@ -53,18 +71,3 @@ def round_for_pooling(model: Model, options: ContextOptions) -> ContextOptions:
         n_ctx=max(options.n_ctx, n_ubatch),
         n_outputs_max=max(options.n_outputs_max, n_ubatch),
     )
-
-
-def _check_fits(model: Model, options: ContextOptions) -> None:
-    """Host memory is overcommitted: too large a cache is not refused, the process is killed."""
-    if supports_gpu() and options.offload_kqv and model.options.n_gpu_layers:
-        return
-    if model.memory_kind == "window" and not options.swa_full:
-        return  # far smaller than the estimate
-    cache_bytes = options.n_ctx * model.kv_bytes_per_cell(options.type_k, options.type_v)
-    cache_bytes += options.n_seq_max * model.state_bytes_per_sequence()
-    if cache_bytes > (total := total_memory_bytes()):
-        raise OptionError(
-            f"n_ctx {options.n_ctx} needs a cache of {cache_bytes / 2**30:.1f} GiB, "
-            f"and there are {total / 2**30:.1f} GiB of memory"
-        )

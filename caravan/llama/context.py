@@ -57,6 +57,8 @@ class Context(Memory):
                 message = explain(f"llama.cpp could not decode the batch (status {status})")
                 raise DecodeError(message, partial=status != _BAD_BATCH)
             if not (self._has_logits and batch.n_outputs):
+                # A GPU is still at work, and only a call for its outputs would wait for it.
+                lib.llama_synchronize(context.pointer)
                 return np.empty((0, self._vocabulary_size), np.float32)
             logits = lib.llama_get_logits(context.pointer)
             return np.asarray(_View(context, logits, batch.n_outputs, self._vocabulary_size))

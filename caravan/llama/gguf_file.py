@@ -47,6 +47,13 @@ def read_gguf(path: Path) -> GgufFile:
         raise LoadError(f"{path} is damaged ({error}); download it again") from None
 
 
+def architecture_in(head: bytes) -> str:
+    """From a file's first bytes, where writers put it. Empty if it is not there."""
+    _, key, rest = head.partition(b"general.architecture" + struct.pack("<I", _STRING))
+    length = int.from_bytes(rest[:8], "little")
+    return rest[8 : 8 + length].decode(errors="replace") if key else ""
+
+
 def shard_names(name: str) -> list[str]:
     """All files of the split model that `name` is part of, or else `name` alone."""
     match = _SHARD.fullmatch(name)

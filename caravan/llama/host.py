@@ -1,6 +1,8 @@
 """How much of this machine the process may use, inside a container too."""
 
 import os
+import subprocess
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -9,6 +11,10 @@ import psutil
 _CGROUP_ROOT = Path("/sys/fs/cgroup")
 _OWN_CGROUPS = Path("/proc/self/cgroup")
 _CPU_ROOT = Path("/sys/devices/system/cpu")
+_INTEL_EFFICIENCY_CPUS = Path("/sys/devices/cpu_atom/cpus")
+_LEAST_RELATIVE_SPEED = 0.6  # ARM's middle cores keep up with its largest; its little ones do not
+# What was free when Caravan started this node, before any replica took its part.
+FREE_AT_START_VARIABLE = "_CARAVAN_FREE_BYTES"
 
 # A limit, its usage, and the prefix of the page cache's lines in memory.stat: cgroup v2, then v1.
 _MEMORY_FILES = (
@@ -23,9 +29,13 @@ def usable_cpus() -> int:
 
 
 def physical_cpus() -> int:
-    """Like `usable_cpus`, but the hardware threads of one core count once."""
-    cores = {_read(_CPU_ROOT / f"cpu{n}/topology/thread_siblings_list") for n in _allowed_cpus()}
-    count = psutil.cpu_count(logical=False) if "" in cores else len(cores)
+    """Like `usable_cpus`, but the hardware threads of one core count once, and slow cores not.
+
+    llama.cpp's threads meet at barriers, so one on an efficiency core holds back all the others.
+    """
+    cpus = _performance_cpus(_allowed_cpus())
+    cores = {_read(_CPU_ROOT / f"cpu{n}/topology/thread_siblings_list") for n in cpus}
+    count = (_apple_performance_cores() or psutil.cpu_count(False)) if "" in cores else len(cores)
     return min(usable_cpus(), count) if count else usable_cpus()
 
 
@@ -40,10 +50,32 @@ def available_memory_bytes() -> int:
     return max(0, min([psutil.virtual_memory().available, *room]))
 
 
+def share_of_memory_bytes(share: float) -> int:
+    """A replica's part of the host, which is the same whether it starts first or last."""
+    available = available_memory_bytes()
+    whole = max(available, int(os.environ.get(FREE_AT_START_VARIABLE, 0)))
+    return max(1, min(available, int(share * whole)))
+
+
 def _allowed_cpus() -> set[int]:
     if hasattr(os, "sched_getaffinity"):
         return os.sched_getaffinity(0)
     return set(range(os.cpu_count() or 1))
+
+
+def _performance_cpus(cpus: set[int]) -> set[int]:
+    """All of them, if they are of one kind."""
+    ranges = [part.split("-") for part in _read(_INTEL_EFFICIENCY_CPUS).split(",") if part]
+    cpus = cpus - {n for ends in ranges for n in range(int(ends[0]), int(ends[-1]) + 1)} or cpus
+    speeds = {n: int(_read(_CPU_ROOT / f"cpu{n}/cpu_capacity") or 0) for n in cpus}  # on ARM
+    return {n for n in cpus if speeds[n] >= _LEAST_RELATIVE_SPEED * max(speeds.values())}
+
+
+def _apple_performance_cores() -> int:
+    if sys.platform != "darwin":
+        return 0
+    command = ["/usr/sbin/sysctl", "-n", "hw.perflevel0.physicalcpu"]
+    return int(subprocess.run(command, capture_output=True, check=False).stdout or 0)
 
 
 def _cpu_quotas() -> Iterator[int]:

@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Any
 
 from caravan.kernels.loader import Dispatcher, Kernels
-from caravan.llama.devices import list_devices
 from caravan.llama.errors import OptionError
 from caravan.llama.gguf_file import shard_paths
 from caravan.llama.host import available_memory_bytes
@@ -25,17 +24,15 @@ class KernelsInUse:
     multiplies: bool = False  # whether products are ours too, and not only attention
     _kernels: Kernels | None = field(default=None, repr=False, compare=False)
 
-    @property
-    def lays_out_weights(self) -> bool:
-        """Beside a GPU, weights on the host keep the file's layout, so that it can borrow them."""
-        return self.multiplies and not any(device.is_gpu for device in list_devices())
-
-    def loading(self, path: Path, mode: LoadMode, params: Any) -> AbstractContextManager[object]:
+    def loading(
+        self, path: Path, mode: LoadMode, params: Any, *, beside_gpu: bool
+    ) -> AbstractContextManager[object]:
         """To enter around the loading of a model with these `llama_model_params`.
 
-        Our products read weights packed or, a little more slowly, as they lie in the file.
+        Our products read weights packed or, a little more slowly, as they lie in the file. Beside a
+        GPU, weights on the host keep the file's layout, so that it can borrow them.
         """
-        if not (self._kernels and self.lays_out_weights):
+        if beside_gpu or not (self._kernels and self.multiplies):
             return nullcontext()
         copies = fits_packed(path) if mode == "auto" else mode in ("none", "direct_io")
         if copies and self._kernels.can_pack:
@@ -67,6 +64,6 @@ def choose_kernels(choice: KernelChoice) -> KernelsInUse:
     return KernelsInUse(best, "Caravan's best for this CPU", True, kernels)
 
 
-def fits_packed(path: Path, memory_share: float = 1.0) -> bool:
+def fits_packed(path: Path, room_bytes: int | None = None) -> bool:
     size = sum(shard.stat().st_size for shard in shard_paths(path) if shard.is_file())
-    return size <= _PACKED_MEMORY_SHARE * memory_share * available_memory_bytes()
+    return size <= _PACKED_MEMORY_SHARE * (room_bytes or available_memory_bytes())

@@ -5,6 +5,8 @@ import logging
 import os
 import threading
 from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import cache
 from typing import Any
 
@@ -17,7 +19,8 @@ from caravan.kernels.loader import Kernels, NoKernelsError
 lib: Any = llama_cpp
 
 _logger = logging.getLogger("caravan.llama")
-_LEVEL_ERROR, _LEVEL_CONTINUED = 4, 5
+_LEVEL_WARNING, _LEVEL_ERROR, _LEVEL_CONTINUED = 3, 4, 5
+_MOST_WARNINGS = 50
 _start_lock = threading.Lock()
 
 
@@ -26,10 +29,13 @@ class _ThreadLog(threading.local):
 
     def __init__(self) -> None:
         self.level = 0
+        self.quiet = False
         self.errors: deque[str] = deque(maxlen=4)
 
 
 _log = _ThreadLog()
+_warning_sinks: list[Callable[[str], None]] = []
+_warned: set[str] = set()
 
 
 def initialise() -> None:
@@ -43,6 +49,22 @@ def installed_kernels() -> Kernels | str:
     initialise()
     with _start_lock:
         return _install_kernels()
+
+
+def on_warning(sink: Callable[[str], None]) -> None:
+    """From now on `sink` gets llama.cpp's warnings, each once, in place of any earlier sink."""
+    _warning_sinks[:] = [sink]
+    _warned.clear()
+
+
+@contextmanager
+def quietly() -> Iterator[None]:
+    """Keeps back all but this thread's errors, while a model or a context is only measured."""
+    before, _log.quiet = _log.quiet, True
+    try:
+        yield
+    finally:
+        _log.quiet = before
 
 
 def forget_errors() -> None:
@@ -65,11 +87,16 @@ def ggml(name: str, result: Any, *arguments: Any) -> Any:
 def _record(level: int, text: bytes, _: object) -> None:
     if level != _LEVEL_CONTINUED:
         _log.level = level
-    line = " ".join(text.decode(errors="replace").split())
-    if line:
+    if _log.quiet and _log.level != _LEVEL_ERROR:
+        return
+    if line := " ".join(text.decode(errors="replace").split()):
         _logger.debug("%s", line)
         if _log.level == _LEVEL_ERROR:
             _log.errors.append(line)
+        elif level == _LEVEL_WARNING and line not in _warned and len(_warned) < _MOST_WARNINGS:
+            for sink in _warning_sinks:
+                _warned.add(line)
+                sink(line)
 
 
 _callback = lib.llama_log_callback(_record)

@@ -9,13 +9,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from caravan.llama.compatibility import check_compatible, round_for_pooling
-from caravan.llama.errors import LoadError, SequenceError
+from caravan.llama.compatibility import open_context, round_for_pooling
+from caravan.llama.errors import LoadError, OptionError, SequenceError
+from caravan.llama.host import total_memory_bytes
 from caravan.llama.library import explain, forget_errors, lib
 from caravan.llama.model import Model
 from caravan.llama.native import Native, Owner
 from caravan.llama.options import ContextOptions
-from caravan.llama.params import context_params
 
 _SHAPING_OPTIONS = ("type_", "flash_attn", "rope_", "yarn_", "attention_type", "kv_unified")
 _SEAL_BYTES = 16
@@ -28,13 +28,12 @@ class Memory(Owner):
         self.model = model
         self.options = round_for_pooling(model, ContextOptions.from_mapping(options))
         self._lock = threading.RLock()
-        weights = model._lend(self)
-        check_compatible(model, weights, self.options)
-        forget_errors()
-        pointer = lib.llama_init_from_model(weights.pointer, context_params(self.options))
-        if not pointer:
-            raise LoadError(explain(f"cannot create a context for {model.path.name}"))
-        self._native = Native(pointer, lib.llama_free, parent=weights)
+        model._lend(self)
+        if model.options.vocab_only:
+            raise LoadError("a context needs weights, and this model was loaded with vocab_only")
+        _check_fits(model, self.options)
+        self._native = open_context(model, self.options)
+        pointer = self._native.pointer
         self._memory = lib.llama_get_memory(pointer)  # null for an encoder, which llama.cpp allows
         self.n_ctx: int = lib.llama_n_ctx(pointer)
         # The most tokens that one sequence can have.
@@ -157,6 +156,30 @@ class Memory(Owner):
                 f"sequence id {seq_id} is out of range for n_seq_max {self.n_seq_max}"
             )
         return self._hold()
+
+
+def _check_fits(model: Model, options: ContextOptions) -> None:
+    """Host memory is overcommitted: too large a cache is not refused, the process is killed."""
+    if model._gpus and options.offload_kqv and model.options.n_gpu_layers:
+        return
+    if model.memory_kind == "window" and not options.swa_full:
+        return  # far smaller than its cells in full
+    total = total_memory_bytes()
+    ids = options.n_seq_max if model.memory_kind == "recurrent" else 0
+    # Asking takes a tenth of a second, which a cache that is plainly small can do without.
+    far_more_than_a_cell = 16 * model.n_embd * model._number("block_count")
+    if far_more_than_a_cell * (options.n_ctx + 1024 * ids) < total:
+        return
+    try:
+        cache_bytes = options.n_ctx * model.kv_bytes_per_cell(options.type_k, options.type_v)
+        cache_bytes += ids * model.state_bytes_per_sequence() if ids and options.kv_unified else 0
+    except LoadError:  # the file has gone, or the context itself is about to say what is wrong
+        return
+    if cache_bytes > total:
+        raise OptionError(
+            f"n_ctx {options.n_ctx} needs a cache of {cache_bytes / 2**30:.1f} GiB, "
+            f"and there are {total / 2**30:.1f} GiB of memory"
+        )
 
 
 def _bytes(array: NDArray[np.uint8]) -> Any:

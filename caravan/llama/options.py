@@ -16,6 +16,7 @@ MAX_SEQUENCES = 256
 MAX_THREADS = 512
 MAX_TOKENS = 2**24
 EXPERT_TENSORS = r"ffn_(up|down|gate|gate_up)_(ch|)exps"  # what `n_cpu_moe` keeps on the CPU
+NO_ROW_SPLIT = "split_mode row does not work on {}: use tensor, which splits every layer too"
 _MAX_FLOAT32 = 3e38
 
 CacheType = Literal["f16", "f32", "bf16", "q8_0", "q4_0", "q4_1", "q5_0", "q5_1"]
@@ -67,6 +68,7 @@ class _Options:
 @dataclass(frozen=True, kw_only=True)
 class ModelOptions(_Options):
     vocab_only: bool = False
+    devices: tuple[str, ...] | None = None  # GPUs by llama.cpp's names, such as CUDA0; None is all
     n_gpu_layers: Annotated[int, Meta(ge=-1, le=2**31 - 1)] = -1  # -1 is all of them
     split_mode: SplitMode = "layer"
     main_gpu: Annotated[int, Meta(ge=0, le=255)] = 0
@@ -140,7 +142,8 @@ def checked(name: str, value: object, kind: Any) -> Any:
             case inspect.LiteralType():
                 wanted = f"one of {', '.join(get_args(kind))}"
             case _:
-                wanted = "true or false" if kind is bool else _SHARES
+                listed = "a list of names" if name == "devices" else _SHARES
+                wanted = "true or false" if kind is bool else listed
         raise OptionError(f"{name} should be {wanted}, not {value!r}") from None
 
 

@@ -1,14 +1,17 @@
 """Options, as the structures that llama.cpp takes."""
 
 import ctypes
+from collections.abc import Sequence
 from dataclasses import asdict
 from typing import Any, get_args
 
 from caravan.kernels.ggml import GGML_TYPES
+from caravan.llama.devices import Device
 from caravan.llama.errors import OptionError
 from caravan.llama.library import ggml, lib
 from caravan.llama.options import (
     EXPERT_TENSORS,
+    NO_ROW_SPLIT,
     AttentionType,
     CacheType,
     ContextOptions,
@@ -25,15 +28,15 @@ def _numbered(literal: object, first: int) -> dict[str, int]:
     return {name: number for number, name in enumerate(get_args(literal), first)}
 
 
-CACHE_TYPES = {name: GGML_TYPES[name.upper()] for name in get_args(CacheType)}
+_CACHE_TYPES = {name: GGML_TYPES[name.upper()] for name in get_args(CacheType)}
 POOLING_TYPES = _numbered(PoolingType, -1)
 _ENUMS = {
     "pooling_type": POOLING_TYPES,
     "rope_scaling_type": _numbered(RopeScalingType, -1),
     "attention_type": _numbered(AttentionType, -1),
     "flash_attn": {"auto": -1, "disabled": 0, "enabled": 1},
-    "type_k": CACHE_TYPES,
-    "type_v": CACHE_TYPES,
+    "type_k": _CACHE_TYPES,
+    "type_v": _CACHE_TYPES,
 }
 
 
@@ -49,9 +52,14 @@ def context_params(options: ContextOptions) -> Any:
     return params
 
 
-def model_params(options: ModelOptions) -> Any:
+def model_params(options: ModelOptions, gpus: Sequence[Device]) -> Any:
     """llama.cpp keeps pointers into the result, so it must live as long as the model."""
     params = lib.llama_model_default_params()
+    if options.split_mode == "row" and (gpu := next((g for g in gpus if not g.splits_rows), None)):
+        raise OptionError(NO_ROW_SPLIT.format(gpu.backend))
+    # Left null, this would have llama.cpp open every GPU, even to read a vocabulary.
+    params.gpus = (ctypes.c_void_p * (len(gpus) + 1))(*(gpu.pointer for gpu in gpus))
+    params.devices = ctypes.addressof(params.gpus)
     params.vocab_only = options.vocab_only
     params.n_gpu_layers = options.n_gpu_layers
     params.main_gpu = options.main_gpu
@@ -64,8 +72,8 @@ def model_params(options: ModelOptions) -> Any:
         params.tensor_split = (ctypes.c_float * limit)(*options.tensor_split)
     if options.n_cpu_moe:
         cpu = ggml("ggml_backend_cpu_buffer_type", ctypes.c_void_p)()
-        experts = rb"blk\.%d\." + EXPERT_TENSORS.encode()
-        overrides = [_Override(experts % layer, cpu) for layer in range(options.n_cpu_moe)]
-        params.overrides = (_Override * (len(overrides) + 1))(*overrides)  # ends with a null
+        layers = "|".join(map(str, range(options.n_cpu_moe)))
+        experts = _Override(rf"blk\.({layers})\.{EXPERT_TENSORS}".encode(), cpu)
+        params.overrides = (_Override * 2)(experts)  # ends with a null
         params.tensor_buft_overrides = ctypes.addressof(params.overrides)
     return params

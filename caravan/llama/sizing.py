@@ -1,33 +1,34 @@
-"""Chooses the sizes that the settings leave open, from the model and its share of the device."""
+"""What a replica would like of a context, and the options that a number of cells comes to."""
 
 import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from caravan.cluster.specs import EngineSpec, Task
-from caravan.llama.devices import list_devices
+from caravan.cluster.status import Role
+from caravan.llama.compatibility import MOST_SEPARATE_CACHES
+from caravan.llama.devices import Device
 from caravan.llama.errors import OptionError
-from caravan.llama.footprint import (
-    GPU_BUFFER_BYTES,
-    GPU_HEADROOM,
-    Card,
-    Footprint,
-    Room,
-    card_shares,
-)
-from caravan.llama.host import available_memory_bytes
-from caravan.llama.model import Model
+from caravan.llama.host import share_of_memory_bytes
 from caravan.llama.options import MAX_SEQUENCES
-from caravan.llama.shape import read_header
+from caravan.llama.outline import CELL_PADDING
+from caravan.llama.weights import COMPRESSING_ARCHITECTURES, Weights
 
+FEWEST_CELLS = 512
+_USABLE_TOKENS = 4096  # layers leave a GPU before a context gets shorter than this
 _BRANCHES = 2
 _IDS_PER_SEAT = 4  # a finished sequence keeps its id for as long as it stays cached
 _BATCH_TOKENS = 2048
 _LONGEST_EMBEDDING_TOKENS = 8192  # an encoder's buffers grow with the square of this
-_FEWEST_CELLS = 512
+# The most cells that a cache gets unasked, unless one sequence needs more.
 _HOST_CELLS = 16_384  # llama.cpp touches the whole cache at start, so a host gets no more than use
-_HOST_KV_SHARE = 0.5
+_QUANTISED_CUDA_CELLS = 32_768  # CUDA converts all of such a cache to f16 at every step
+_GPU_CELLS = 1 << 20  # each also takes the host's memory, for masks and bookkeeping
 _HOST_RAM_TIER_SHARE = 0.2
 _LARGEST_RAM_TIER_BYTES = 8 << 30
+# These need a cache for each sequence. In a shared one MiniMax-M3 silently loses its sparse
+# attention, and DeepSeek V4 allocates all of it again for every sequence id.
+_UNSHARED_ARCHITECTURES = ("minimax-m3", *COMPRESSING_ARCHITECTURES)
 
 
 class Sizes(NamedTuple):
@@ -37,12 +38,100 @@ class Sizes(NamedTuple):
     branches: int = 0
 
 
-def choose_sizes(spec: EngineSpec, model: Model, task: Task, drafts: bool, room: Room) -> Sizes:
-    """`room` is the host's free memory before the weights load, and the cards' after."""
-    given = {"n_threads": spec.threads} | spec.context_options
+class SizeRules:
+    """For one replica's settings and model. It knows nothing of bytes."""
+
+    def __init__(self, spec: EngineSpec, model: Weights, task: Task, role: Role) -> None:
+        self._spec, self._task, self._role = spec, task, role
+        self._given = given = {"n_threads": spec.threads} | spec.context_options
+        _check(spec, model, task, given)
+        self.longest_tokens = spec.ctx_size or model.n_ctx_train or _HOST_CELLS
+        usual_parallel = 64 if spec.gpus or role == "draft" else 32
+        self.most_parallel = spec.parallel or MOST_SEPARATE_CACHES.get(
+            model.architecture, usual_parallel
+        )
+        self.usable_tokens = spec.ctx_size or min(self.longest_tokens, _USABLE_TOKENS)
+        if task != "generate":
+            if not (spec.ctx_size or spec.kv_cells):
+                self.longest_tokens = min(self.longest_tokens, _LONGEST_EMBEDDING_TOKENS)
+            self.usable_tokens = spec.ctx_size or min(self.longest_tokens, FEWEST_CELLS)
+        self._unshared = task == "generate" and model.architecture in _UNSHARED_ARCHITECTURES
+        # Any other memory spends a window, a state or a whole cache on every sequence id.
+        self.ids_are_free = task != "generate" or (
+            model.memory_kind == "attention" and not self._unshared
+        )
+
+    def cells_for(self, tokens: int, parallel: int) -> int:
+        """The fewest with which one sequence can be that long."""
+        caches = parallel if self._unshared else 1
+        return math.ceil(tokens / CELL_PADDING) * CELL_PADDING * caches
+
+    def wanted_cells(self, parallel: int, gpus: Sequence[Device]) -> int:
+        """`gpus` are those that hold a part of the cache."""
+        one = self.cells_for(self.longest_tokens, parallel)
+        if self._task != "generate":
+            return one
+        most = _GPU_CELLS
+        if not gpus or gpus[0].is_unified:
+            most = _HOST_CELLS
+        elif gpus[0].backend == "CUDA" and any(t.startswith("q") for t in self.cache_types):
+            most = _QUANTISED_CUDA_CELLS
+        return max(one, min(self.cells_for(self.longest_tokens * parallel, 1), most))
+
+    @property
+    def cache_types(self) -> tuple[Any, Any]:
+        return self._given.get("type_k", "f16"), self._given.get("type_v", "f16")
+
+    def sizes(self, cells: int, parallel: int) -> Sizes:
+        if self._task != "generate":
+            return self._for_encoder(cells, parallel)
+        given = self._given
+        batch_tokens = min(given.get("n_batch") or _BATCH_TOKENS, cells)
+        most_ids = min(MAX_SEQUENCES, batch_tokens, given.get("n_outputs_max") or batch_tokens)
+        if self._spec.parallel and parallel > most_ids:
+            raise OptionError(
+                f"parallel {parallel} is more than {most_ids}, the least of {MAX_SEQUENCES}, "
+                "kv_cells, n_batch and n_outputs_max"
+            )
+        parallel = min(parallel, most_ids)
+        ids = min(most_ids, _IDS_PER_SEAT * parallel + 16) if self.ids_are_free else parallel
+        options = {
+            "n_ctx": cells,
+            "n_batch": batch_tokens,
+            "n_seq_max": ids,
+            "n_outputs_max": min(batch_tokens, max(ids, _IDS_PER_SEAT * parallel, 64)),
+            "swa_full": False,
+        }
+        options |= given | {"kv_unified": not self._unshared}
+        ctx_size = min(self.longest_tokens, cells // parallel if self._unshared else cells)
+        branches = 0 if self._role == "draft" else min(_BRANCHES, ids - parallel)
+        return Sizes(options, ctx_size, parallel, branches)
+
+    def _for_encoder(self, cells: int, parallel: int) -> Sizes:
+        """An input is pooled in one micro-batch, so that is what limits its length."""
+        tokens = self._spec.kv_cells or min(cells, self.longest_tokens)
+        options: dict[str, Any] = dict.fromkeys(("n_ctx", "n_batch", "n_ubatch"), tokens)
+        options |= (
+            {"embeddings": True}
+            | ({"pooling_type": "rank"} if self._task == "rerank" else {})
+            | self._given
+        )
+        limits = (options.get(name, tokens) for name in ("n_batch", "n_ubatch", "n_outputs_max"))
+        longest = min(self.longest_tokens, tokens, *limits)  # every token is an output
+        if longest < (ctx_size := self._spec.ctx_size or 0):
+            raise OptionError(f"ctx_size {ctx_size} is above n_batch, n_ubatch or n_outputs_max")
+        parallel = min(parallel, longest, MAX_SEQUENCES)
+        return Sizes(options | {"n_seq_max": parallel}, longest, parallel)
+
+
+def ram_tier_bytes(spec: EngineSpec) -> int:
+    share = share_of_memory_bytes(spec.memory_share) * _HOST_RAM_TIER_SHARE
+    return min(int(share), _LARGEST_RAM_TIER_BYTES)
+
+
+def _check(spec: EngineSpec, model: Weights, task: Task, given: dict[str, Any]) -> None:
     if not given.get("kv_unified", True):
         raise OptionError("kv_unified cannot be off: sequences share one cache")
-    parallel = spec.parallel or (64 if spec.gpus or drafts else 32)
     stretched = any(name.startswith(("rope_", "yarn_")) for name in given)
     if spec.ctx_size and spec.ctx_size > model.n_ctx_train > 0 and not stretched:
         raise OptionError(
@@ -51,92 +140,6 @@ def choose_sizes(spec: EngineSpec, model: Model, task: Task, drafts: bool, room:
         )
     if spec.ctx_size and spec.kv_cells and spec.ctx_size > spec.kv_cells:
         raise OptionError(f"ctx_size {spec.ctx_size} does not fit in kv_cells {spec.kv_cells}")
-    ctx_size = spec.ctx_size or model.n_ctx_train or _HOST_CELLS
-    if task != "generate":
-        return _for_encoder(spec, given, task, ctx_size, parallel)
-    if given.get("embeddings") or given.get("attention_type") == "non_causal":
+    pooled = given.get("embeddings") or given.get("attention_type") == "non_causal"
+    if pooled and task == "generate":
         raise OptionError("embeddings and non_causal attention need the task embed or rerank")
-
-    cells = spec.kv_cells or _cells_that_fit(spec, model, ctx_size, parallel, room)
-    batch_tokens = min(given.get("n_batch") or _BATCH_TOKENS, cells)
-    most_ids = min(MAX_SEQUENCES, batch_tokens, given.get("n_outputs_max") or batch_tokens)
-    if spec.parallel and parallel > most_ids:
-        raise OptionError(
-            f"parallel {parallel} is more than {most_ids}, the least of {MAX_SEQUENCES}, "
-            "kv_cells, n_batch and n_outputs_max"
-        )
-    parallel = min(parallel, most_ids)
-    # Any other memory spends a window or a state on every id.
-    rewindable = model.memory_kind == "attention"
-    ids = min(most_ids, _IDS_PER_SEAT * parallel + 16) if rewindable else parallel
-    options = {
-        "n_ctx": cells,
-        "n_batch": batch_tokens,
-        "n_seq_max": ids,
-        "n_outputs_max": min(batch_tokens, max(ids, _IDS_PER_SEAT * parallel, 64)),
-        "swa_full": False,
-    }
-    branches = 0 if drafts else min(_BRANCHES, ids - parallel)
-    return Sizes(options | given, min(ctx_size, cells), parallel, branches)
-
-
-def find_room() -> Room:
-    cards = [Card(gpu.free_bytes, gpu.total_bytes) for gpu in list_devices() if gpu.is_gpu]
-    return Room(available_memory_bytes(), cards)
-
-
-def footprint_of(spec: EngineSpec, model: Model) -> Footprint:
-    if not spec.gpus:
-        return Footprint(model.size_bytes)
-    offload_kqv = spec.context_options.get("offload_kqv", True)
-    return Footprint.offloaded(
-        read_header(model.path).tensor_bytes, spec.model_options, offload_kqv
-    )
-
-
-def cell_bytes(spec: EngineSpec, model: Model) -> int:
-    types = (spec.context_options.get(name, "f16") for name in ("type_k", "type_v"))
-    return model.kv_bytes_per_cell(*types)
-
-
-def ram_tier_bytes(spec: EngineSpec) -> int:
-    share = available_memory_bytes() * spec.memory_share * _HOST_RAM_TIER_SHARE
-    return min(int(share), _LARGEST_RAM_TIER_BYTES)
-
-
-def _for_encoder(
-    spec: EngineSpec, given: dict[str, Any], task: Task, ctx_size: int, parallel: int
-) -> Sizes:
-    """An input is pooled in one micro-batch, so that is what limits its length."""
-    tokens = spec.kv_cells or spec.ctx_size or min(ctx_size, _LONGEST_EMBEDDING_TOKENS)
-    options = {"n_ctx": tokens, "n_batch": tokens, "n_ubatch": tokens, "embeddings": True} | given
-    if task == "rerank":
-        options.setdefault("pooling_type", "rank")
-    longest = min(ctx_size, options["n_ctx"], options["n_batch"], options["n_ubatch"])
-    longest = min(longest, options.get("n_outputs_max", longest))  # every token is an output
-    if spec.ctx_size and longest < spec.ctx_size:
-        raise OptionError(f"ctx_size {spec.ctx_size} is above n_batch, n_ubatch or n_outputs_max")
-    parallel = min(parallel, longest, MAX_SEQUENCES)
-    return Sizes(options | {"n_seq_max": parallel}, longest, parallel)
-
-
-def _cells_that_fit(
-    spec: EngineSpec, model: Model, ctx_size: int, parallel: int, room: Room
-) -> int:
-    """The tightest device decides, since each holds a fixed part of every cell."""
-    footprint = footprint_of(spec, model) if room.cards else Footprint(model.size_bytes)
-    on_gpus = footprint.gpu_cache_share
-    host_bytes = room.host_bytes * spec.memory_share - footprint.host_weight_bytes
-    budgets = [(host_bytes * _HOST_KV_SHARE, 1 - on_gpus)]
-    for card, share in zip(room.cards, card_shares(spec.model_options, room.cards), strict=True):
-        free: float = card.free_bytes
-        if spec.gpus < 1:  # a fraction of a card is a promise that only we keep
-            free = min(free, spec.gpus * card.total_bytes - share * footprint.gpu_weight_bytes)
-        budgets.append((GPU_HEADROOM * free - GPU_BUFFER_BYTES, share * on_gpus))
-    budget = min((size / part for size, part in budgets if part), default=0.0)
-    budget -= parallel * model.state_bytes_per_sequence()
-    fitting = math.floor(budget / max(1, cell_bytes(spec, model))) // 256 * 256
-    wanted = ctx_size * parallel
-    if not on_gpus:
-        wanted = min(wanted, max(ctx_size, _HOST_CELLS))
-    return max(min(wanted, fitting), spec.ctx_size or 0, _FEWEST_CELLS)

@@ -18,6 +18,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from caravan.errors import UserError
+from caravan.store.gguf_names import is_sidecar
 
 # Raise this when a fix changes what the converter writes: older conversions are then redone.
 CONVERTER_VERSION = 1
@@ -66,6 +67,7 @@ class Shelf:
             if (
                 record["stamp"] == self._stamp
                 and record["converter"] in (None, CONVERTER_VERSION)
+                and not (record["converter"] is None and is_sidecar(min(sizes)))
                 and all((entry / file).stat().st_size == size for file, size in sizes.items())
             ):
                 return entry / min(sizes)

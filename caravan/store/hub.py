@@ -3,11 +3,15 @@
 `hf_hub_download` throws away a partial file when it is interrupted, so the transfer is done here.
 """
 
+import hashlib
 import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
+from itertools import accumulate
 from pathlib import Path
+from typing import Any, NamedTuple
 
 from huggingface_hub import (
     HfApi,
@@ -18,21 +22,32 @@ from huggingface_hub import (
 )
 from huggingface_hub.errors import (
     GatedRepoError,
-    HfHubHTTPError,
     RepositoryNotFoundError,
     RevisionNotFoundError,
 )
-from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
+from huggingface_hub.utils import (  # type: ignore[attr-defined]
+    build_hf_headers,
+    hf_raise_for_status,
+)
+from tqdm import tqdm
 
-from caravan.errors import UserError
+from caravan.errors import HubOutageError, UserError
 from caravan.store.cache import require_space
-from caravan.store.copies import sha256_of
+from caravan.store.gguf_names import joined
+from caravan.store.patience import describe, may_pass, patiently
 from caravan.store.progress import byte_bar
 
 _LISTING_TIMEOUT_S = 15
 _TRANSFER_TIMEOUT_S = 10.0
-_ATTEMPTS_WITHOUT_PROGRESS = 3
+_RANGE_BYTES = 8 << 30  # the hub refuses to send a very large file in one response
+_HEAD_BYTES = 1 << 16
 _QUIET_BELOW_BYTES = 10_000_000
+
+
+class _Remote(NamedTuple):
+    url: str
+    size_bytes: int
+    etag: str
 
 
 class Repository:
@@ -42,37 +57,73 @@ class Repository:
         self.name, self._revision = name, revision
         self._api = HfApi(endpoint=os.environ.get("HF_ENDPOINT", "").rstrip("/") or None)
         with self._explained_errors():
-            info = self._api.model_info(name, revision=revision, timeout=_LISTING_TIMEOUT_S)
+            info = patiently(
+                partial(self._api.model_info, name, revision=revision, timeout=_LISTING_TIMEOUT_S)
+            )
         self.commit = info.sha or revision or "main"
         listed = (file.rfilename for file in info.siblings or [])
         self.files = [file for file in listed if not {"", ".."} & set(file.split("/"))]
 
     def download(self, file: str, folder: Path) -> Path:
-        """Fetch `file` to the same relative path in `folder`, continuing an earlier attempt."""
-        path = folder / file
+        """Fetch `file` to the same relative path in `folder`, continuing an earlier attempt.
+
+        The first of a file's `.partNofM` pieces stands for all of them, which are joined.
+        """
+        whole, pieces = joined(file)
+        path = folder / whole
         if path.exists():
             return path
         path.parent.mkdir(parents=True, exist_ok=True)
         # Other Hugging Face tools may have it already.
-        if isinstance(held := try_to_load_from_cache(self.name, file, revision=self.commit), str):
+        if isinstance(held := try_to_load_from_cache(self.name, whole, revision=self.commit), str):
             with suppress(OSError):
                 path.hardlink_to(Path(held).resolve())
                 return path
 
-        url = hf_hub_url(self.name, file, revision=self.commit, endpoint=self._api.endpoint)
-        with self._explained_errors():
-            metadata = get_hf_file_metadata(url, timeout=_timeout_s(), endpoint=self._api.endpoint)
-        if metadata.size is None:
-            raise UserError(f"{self._api.endpoint} did not give the size of {self.name}/{file}")
+        remotes = list(map(self._find, pieces))
+        *starts, size_bytes = accumulate((remote.size_bytes for remote in remotes), initial=0)
         part = path.with_name(path.name + ".part")
         part.touch()
-        require_space(folder, metadata.size - part.stat().st_size)
-        with self._explained_errors():
-            _transfer(url, part, metadata.size)
-        if not _is_intact(part, metadata.size, metadata.etag or ""):
+        require_space(folder, size_bytes - part.stat().st_size)
+        held_bytes, quiet = part.stat().st_size, size_bytes < _QUIET_BELOW_BYTES
+        with (
+            self._explained_errors(),
+            byte_bar(f"Downloading {path.name}", size_bytes, held_bytes, hidden=quiet) as bar,
+        ):
+            for remote, start in zip(remotes, starts, strict=True):
+                while part.stat().st_size < start + remote.size_bytes:
+                    patiently(
+                        partial(_append, remote, part, start, bar), lambda: part.stat().st_size
+                    )
+        if part.stat().st_size != size_bytes or not all(
+            map(partial(_is_intact, part), remotes, starts)
+        ):
             part.unlink()
             raise UserError(f"{self.name}/{file} arrived damaged; run the command again")
         return part.rename(path)
+
+    def head_of(self, file: str) -> bytes:
+        """Its first bytes, which say what it is."""
+
+        def read() -> bytes:
+            with _get(self._url(file), 0, _HEAD_BYTES) as response:
+                return bytes(next(response.iter_bytes(_HEAD_BYTES), b""))
+
+        with self._explained_errors():
+            return patiently(read)
+
+    def _url(self, file: str) -> str:
+        return hf_hub_url(self.name, file, revision=self.commit, endpoint=self._api.endpoint)
+
+    def _find(self, file: str) -> _Remote:
+        url, endpoint = self._url(file), self._api.endpoint
+        with self._explained_errors():
+            found = patiently(
+                partial(get_hf_file_metadata, url, timeout=_timeout_s(), endpoint=endpoint)
+            )
+        if found.size is None:
+            raise UserError(f"{endpoint} did not give the size of {self.name}/{file}")
+        return _Remote(url, found.size, found.etag or "")
 
     @contextmanager
     def _explained_errors(self) -> Iterator[None]:
@@ -90,63 +141,51 @@ class Repository:
                 f"model not found: {name} is neither a local path nor a repository at {endpoint} "
                 "(a private one needs HF_TOKEN)"
             ) from None
-        except HfHubHTTPError as error:
-            status = error.response.status_code
-            raise UserError(f"cannot get {name}: {endpoint} answered HTTP {status}") from None
         except Exception as error:
-            if _is_disk_error(error):
-                raise
-            cause = " ".join(str(error).split()) or type(error).__name__
-            raise UserError(f"cannot get {name} from {endpoint}: {cause}") from None
+            if isinstance(error, OSError) and error.errno is not None and not may_pass(error):
+                raise  # of the disk, which the cache explains
+            kind = HubOutageError if may_pass(error) else UserError
+            raise kind(f"cannot get {name} from {endpoint}: {describe(error)}") from None
 
 
 def _timeout_s() -> float:
     return float(os.environ.get("HF_HUB_DOWNLOAD_TIMEOUT") or _TRANSFER_TIMEOUT_S)
 
 
-def _is_disk_error(error: Exception) -> bool:
-    # Which HTTP library raises the others depends on the version of huggingface_hub.
-    return isinstance(error, OSError) and error.errno is not None
-
-
-def _transfer(url: str, part: Path, size_bytes: int) -> None:
-    failures = 0
-    while (held_bytes := part.stat().st_size) < size_bytes:
-        try:
-            _append(url, part, held_bytes, size_bytes)
-            failure: Exception = ConnectionError("the download ended early")
-        except Exception as error:
-            if _is_disk_error(error):
-                raise
-            failure = error
-        failures = 0 if part.stat().st_size > held_bytes else failures + 1
-        if failures == _ATTEMPTS_WITHOUT_PROGRESS:
-            raise failure
-
-
-def _append(url: str, part: Path, held_bytes: int, size_bytes: int) -> None:
-    headers = build_hf_headers() | {"Accept-Encoding": "identity"}
-    if held_bytes:
-        headers["Range"] = f"bytes={held_bytes}-"
+@contextmanager
+def _get(url: str, start: int, end: int) -> Iterator[Any]:
+    headers = {"Accept-Encoding": "identity", "Range": f"bytes={start}-{end - 1}"}
     with get_session().stream(
-        "GET", url, headers=headers, timeout=_timeout_s(), follow_redirects=True
+        "GET",
+        url,
+        headers=build_hf_headers() | headers,
+        timeout=_timeout_s(),
+        follow_redirects=True,
     ) as response:
-        if response.status_code not in (200, 206):
-            raise ConnectionError(f"the download was answered with HTTP {response.status_code}")
+        hf_raise_for_status(response)
+        yield response
+
+
+def _append(remote: _Remote, part: Path, start: int, bar: "tqdm[Any]") -> None:
+    """One range of the file that begins at `start` of `part`."""
+    held_bytes = part.stat().st_size - start
+    end = min(remote.size_bytes, held_bytes + _RANGE_BYTES)
+    with _get(remote.url, held_bytes, end) as response, part.open("r+b") as file:
         # A server that ignores the range sends the file from its start.
-        position = held_bytes if response.status_code == 206 else 0
-        quiet = size_bytes < _QUIET_BELOW_BYTES
-        with (
-            part.open("r+b") as file,
-            byte_bar(f"Downloading {part.stem}", size_bytes, position, hidden=quiet) as bar,
-        ):
-            file.seek(position)
-            for chunk in response.iter_bytes():
-                bar.update(file.write(chunk))
+        file.seek(start + held_bytes * (response.status_code == 206))
+        for chunk in response.iter_bytes():
+            file.write(chunk)
+            bar.update(file.tell() - bar.n)
+        if file.tell() < start + end:
+            raise ConnectionError("the download ended early")
 
 
-def _is_intact(path: Path, size_bytes: int, etag: str) -> bool:
-    if path.stat().st_size != size_bytes:
-        return False
-    # Only large files are tagged with their SHA-256.
-    return not re.fullmatch(r"[0-9a-f]{64}", etag) or sha256_of(path) == etag
+def _is_intact(part: Path, remote: _Remote, start: int) -> bool:
+    if not re.fullmatch(r"[0-9a-f]{64}", remote.etag):  # only large files are tagged with a SHA-256
+        return True
+    digest = hashlib.sha256()
+    with part.open("rb") as file:
+        file.seek(start)
+        for left_bytes in range(remote.size_bytes, 0, -(1 << 20)):
+            digest.update(file.read(min(left_bytes, 1 << 20)))
+    return digest.hexdigest() == remote.etag

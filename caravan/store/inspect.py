@@ -8,6 +8,7 @@ from caravan.cluster.specs import Task
 from caravan.errors import UserError
 from caravan.llama.errors import LoadError
 from caravan.llama.gguf_file import GgufFile, Tensor, read_gguf, shard_paths
+from caravan.store.gguf_names import SIDECAR_ARCHITECTURES
 
 # BERT adds one of two segment embeddings to each token, to tell a query from a document, and
 # llama.cpp always adds the first. A converted reranker therefore holds its token embeddings twice.
@@ -25,6 +26,10 @@ def inspect_model(path: Path) -> Task:
     tensor_names = frozenset[str]().union(*(header.tensors for header in headers))
     if architecture == "clip":
         raise UserError(f"{path} is a multimodal projector; name the language model's file instead")
+    layers = {name.split(".")[1] for name in tensor_names if name.startswith("blk.")}
+    is_mtp_head = "0" not in layers and any(".nextn." in name for name in tensor_names)
+    if architecture in SIDECAR_ARCHITECTURES or is_mtp_head:
+        raise UserError(f"{path} is a draft head for another model; name that model's file instead")
     if metadata.get("general.type") == "adapter":
         raise UserError(f"{path} is an adapter; merge it into its base model first")
     if not isinstance(architecture, str) or not tensor_names:

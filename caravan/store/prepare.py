@@ -9,21 +9,19 @@ from caravan.llama.gguf_file import shard_names
 from caravan.store.cache import Shelf
 from caravan.store.convert.checkpoint import SETTINGS_FILES, weight_files
 from caravan.store.convert.converter import Converter
-from caravan.store.gguf_names import canonical_quant, choose_model
+from caravan.store.gguf_names import canonical_quant, find_model, joined
 from caravan.store.hub import Repository
 from caravan.store.inspect import inspect_model
 
 _SAFETENSORS = "safetensors"
 
 
-def download_gguf(
-    shelf: Shelf, repository: Repository, models: dict[str, str], quant: str | None
-) -> Path:
-    label = choose_model(models, quant, repository.name)
+def download_gguf(shelf: Shelf, repository: Repository, quant: str | None) -> Path:
+    label, name = find_model(repository.files, quant, repository.name, repository.head_of)
     path = shelf.find(label)
     if path is None:
         folder = shelf.downloads(label, repository.commit)
-        files = _download_all(repository, shard_names(models[label]), folder)
+        files = _download_all(repository, shard_names(name), folder)
         try:
             inspect_model(files[0])
         except UserError as error:
@@ -64,6 +62,7 @@ def _convert(shelf: Shelf, converter: Converter, quant: str | None) -> Path:
 
 
 def _download_all(repository: Repository, files: list[str], folder: Path) -> list[Path]:
-    if missing := [file for file in files if file not in repository.files]:
+    pieces = (piece for file in files for piece in joined(file)[1])
+    if missing := [piece for piece in pieces if piece not in repository.files]:
         raise UserError(f"{repository.name} is incomplete: it lacks {missing[0]}")
     return [repository.download(file, folder) for file in files]

@@ -7,12 +7,19 @@ without it.
 import hashlib
 import os
 import re
+from contextlib import suppress
 from pathlib import Path
 
 from caravan.errors import UserError
 from caravan.llama.gguf_file import shard_paths
 from caravan.store.cache import Shelf
-from caravan.store.gguf_names import canonical_quant, choose_model, models_by_label
+from caravan.store.gguf_names import (
+    canonical_quant,
+    find_model,
+    joined,
+    models_by_label,
+    only_sidecars,
+)
 
 _REPOSITORY = re.compile(r"[A-Za-z0-9][\w.-]*/\w[\w.-]*", re.ASCII)
 _SOURCE_SUFFIXES = (".safetensors", ".json", ".jinja", ".model")
@@ -54,6 +61,8 @@ def _from_file(path: Path) -> Path:
 
     if path.suffix == ".safetensors":
         raise UserError(f"{path} is only part of a model; name its folder instead")
+    if (whole := joined(path.name)[0]) != path.name:
+        raise UserError(f"{path} is a piece of a model; join them: cat {whole}.part* > {whole}")
     if not path.is_file():
         raise UserError(f"{path} is not a GGUF file")
     inspect_model(path)
@@ -64,10 +73,10 @@ def _from_folder(folder: Path, quant: str | None) -> Path:
     files = [file for file in [*folder.glob("*"), *folder.glob("*/*")] if os.path.isfile(file)]
     names = [file.relative_to(folder).as_posix() for file in files]
     if not _has_safetensors(names):
-        if models := models_by_label(names):
-            return _from_file(folder / models[choose_model(models, quant, str(folder))])
-        raise _no_weights(str(folder))
-
+        if not models_by_label(names):
+            raise _no_weights(str(folder), names)
+        _, name = find_model(names, quant, str(folder), lambda name: _head_of(folder / name))
+        return _from_file(folder / name)
     stamp, real = hashlib.sha256(), folder.resolve()  # the same by whichever link it is named
     for file in sorted(real / name for name in names):
         if file.suffix in _SOURCE_SUFFIXES:
@@ -95,11 +104,11 @@ def _from_hub(name: str, quant: str | None, revision: str | None, offline: bool)
     from caravan.store.prepare import convert_repository, download_gguf
 
     repository = Repository(name, revision)
-    if models := models_by_label(repository.files):
+    if models_by_label(repository.files):
         with shelf.locked():
-            return download_gguf(shelf, repository, models, quant)
+            return download_gguf(shelf, repository, quant)
     if not _has_safetensors(repository.files):
-        raise _no_weights(name)
+        raise _no_weights(name, repository.files)
     with shelf.locked():
         return convert_repository(shelf, repository, quant)
 
@@ -108,5 +117,13 @@ def _has_safetensors(names: list[str]) -> bool:
     return any(name.endswith(".safetensors") and "/" not in name for name in names)
 
 
-def _no_weights(source: str) -> UserError:
+def _head_of(path: Path) -> bytes:
+    with suppress(OSError), path.open("rb") as file:  # reading it in earnest says what is wrong
+        return file.read(1 << 16)
+    return b""
+
+
+def _no_weights(source: str, names: list[str]) -> UserError:
+    if any(name.lower().endswith(".gguf") and "imatrix" not in name for name in names):
+        return only_sidecars(source)
     return UserError(f"{source} has neither GGUF nor safetensors weights")

@@ -14,7 +14,7 @@ from caravan.deploy.launch.ray_node import RayNode, uses_public_api
 from caravan.deploy.launch.serving import Serving, log_loading
 from caravan.deploy.launch.versions import find_versions
 from caravan.deploy.placement.machine import find_machine, node_labels
-from caravan.deploy.placement.placement import check_fit, place, place_on_cluster, pools
+from caravan.deploy.placement.placement import check_fit, place, place_on_cluster, pools, spread
 from caravan.deploy.ports import NodeAddress
 from caravan.deploy.ray_private.nursery import importing
 from caravan.deploy.serve.preflight import with_local_files
@@ -61,7 +61,9 @@ class LocalCluster(Serving):
             except UserError as error:
                 logger.warning("Warning: waiting for a machine with a GPU. On this one, %s", error)
         self.config = with_local_files(self.config)
-        placements = (place_on_cluster if invitation else place)(self.config, machine)
+        placements = place(self.config, machine)
+        if invitation:
+            placements = spread(place_on_cluster(self.config, machine), machine.gpus)
         log_loading(placements)
 
         with importing():

@@ -8,6 +8,7 @@ import os
 import secrets
 
 from caravan.deploy.placement.placement import ENGINE_ENVIRONMENT
+from caravan.llama.host import FREE_AT_START_VARIABLE, available_memory_bytes
 
 # For the command's own process, whoever started Ray.
 DRIVER = {
@@ -81,6 +82,7 @@ def apply(shared_token: str | None = None) -> None:
     for name in _FOREIGN:
         os.environ.pop(name, None)
     os.environ.update(_PRIVATE, RAY_AUTH_TOKEN=shared_token or secrets.token_hex(32))
+    os.environ[FREE_AT_START_VARIABLE] = str(available_memory_bytes())
     defaults = _QUIET | ENGINE_ENVIRONMENT | (QUICK_NODE_CHECKS if shared_token else {})
     for name, value in defaults.items():
         os.environ.setdefault(name, str(value))

@@ -10,6 +10,8 @@ Counted = list[tuple[ReplicaSettings, int]]  # pools, each with its number of re
 # All drafts together fit beside any one target, so no order of packing can strand a replica.
 _DRAFTS_SHARE = 0.2
 _LEAST_ROOM = 0.1
+_SMALLEST_SHARE = 0.0001
+ALONE_ON_A_CARD = 0.5 + _SMALLEST_SHARE
 
 
 @dataclass(frozen=True)
@@ -43,6 +45,20 @@ def spoken_for(counted_targets: Counted, drafts: Counted) -> int:
     """The GPUs that pools with a number of replicas keep from those that take one each."""
     wanted = sum(n * (1 if pool.gpus is None else pool.gpus) for pool, n in counted_targets)
     return math.ceil(round(wanted + (_reserved(drafts) if _reserved(drafts) > 0.5 else 0), 4))
+
+
+def spreading_share(shares: list[float], drafts: float, gpus: int) -> float:
+    """What each fraction should reserve, so that no card gets more than its part of them.
+
+    Zero if they fill their cards anyway, or if the drafts might then find no room.
+    """
+    fractions = [share for share in shares if 0 < share < 1]
+    cards = gpus - round(sum(share for share in shares if share >= 1))
+    if len(fractions) < 2 or cards < 2:
+        return 0.0
+    per_card = math.ceil(len(fractions) / cards)
+    share = max(*fractions, round(rounded_down(1 / (per_card + 1)) + _SMALLEST_SHARE, 4))
+    return share if share > min(fractions) and per_card * share + drafts <= 1 + 1e-6 else 0.0
 
 
 def fit(shares: list[float], gpus: int) -> bool:

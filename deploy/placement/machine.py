@@ -1,6 +1,7 @@
 """What this machine has to place replicas on."""
 
 import importlib.util
+import json
 import subprocess
 import sys
 from dataclasses import dataclass
@@ -10,12 +11,14 @@ from pathlib import Path
 from caravan.deploy.placement.per_node import DEVICE_LABEL
 from caravan.errors import UserError
 from caravan.llama.host import physical_cpus
+from caravan.llama.options import NO_ROW_SPLIT
 
 LLAMA_PACKAGE = "llama-cpp-python"
 
-_COUNT_GPUS = """
-from caravan.llama.devices import list_devices
-print(sum(device.is_gpu for device in list_devices()))
+_LIST_GPUS = """
+import json
+from caravan.llama.devices import list_gpus
+print(json.dumps([[gpu.backend, gpu.splits_rows] for gpu in list_gpus()]))
 """
 _GPU_BACKENDS = ("cuda", "hip", "metal", "musa", "opencl", "sycl", "vulkan")
 
@@ -25,6 +28,11 @@ class Machine:
     cpus: int  # cores: llama.cpp gains nothing from a core's second hardware thread
     gpus: int  # those that this build of llama.cpp can use
     gpu_build: bool = False  # it could use one, if this machine had it
+    without_row_split: str = ""  # the GPUs' backend, if `split_mode` cannot be row on it
+
+    def check_split(self, split_mode: str | None) -> None:
+        if split_mode == "row" and self.without_row_split:
+            raise UserError(NO_ROW_SPLIT.format(self.without_row_split))
 
     def require_gpu(self) -> None:
         if not self.gpus:
@@ -69,8 +77,11 @@ def ask_llama(code: str, timeout_s: float | None = None) -> str:
 
 
 def find_machine(gpus: int | None = None) -> Machine:
-    gpus = int(ask_llama(_COUNT_GPUS)) if gpus is None else gpus
-    return Machine(physical_cpus(), gpus, gpu_build=bool(gpus) or _has_gpu_backend())
+    found = json.loads(ask_llama(_LIST_GPUS)) if gpus is None else [("", True)] * gpus
+    without_row_split = next((backend for backend, splits_rows in found if not splits_rows), "")
+    return Machine(
+        physical_cpus(), len(found), bool(found) or _has_gpu_backend(), without_row_split
+    )
 
 
 def node_labels(machine: Machine) -> dict[str, str]:

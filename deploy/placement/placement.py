@@ -6,7 +6,15 @@ from typing import Any, Generic, Self, TypeVar
 
 from caravan.config.pools import PoolConfig, ScalingConfig
 from caravan.config.schema import Config, ModelConfig
-from caravan.deploy.placement.gpu_shares import Counted, fit, rounded_down, share_out, spoken_for
+from caravan.deploy.placement.gpu_shares import (
+    ALONE_ON_A_CARD,
+    Counted,
+    fit,
+    rounded_down,
+    share_out,
+    spoken_for,
+    spreading_share,
+)
 from caravan.deploy.placement.machine import Machine
 from caravan.deploy.placement.per_node import PerNodeReplicas
 from caravan.errors import UserError
@@ -38,6 +46,11 @@ class PoolPlacement(Generic[C]):
     per_node: PerNodeReplicas | None = None
     # Where nodes differ: its part of a machine's cores, or of those that go with one GPU.
     node_share: float | None = None
+    spread_gpus: float = 0.0  # more than `gpus`, where that keeps Ray from crowding one card
+
+    @property
+    def reserved_gpus(self) -> float:
+        return max(self.gpus, self.spread_gpus)
 
     @property
     def fewest_replicas(self) -> int:
@@ -78,8 +91,42 @@ class ModelPlacement:
     targets: list[TargetPool]
     draft: PoolPlacement[PoolConfig] | None
 
+    def draft_beside(self, pool: TargetPool) -> PoolPlacement[PoolConfig] | None:
+        """The draft, if these targets choose how a card is divided between the two.
+
+        The draft then waits for a target's word, so it must not be wanted while they sleep.
+        """
+        draft = self.draft
+        if draft is None or not (pool.gpus and draft.gpus):
+            return None
+        left_open = pool.config.gpus is None and draft.config.gpus is None
+        together = pool.config.label_selector == draft.config.label_selector
+        in_step = pool.fewest_replicas or not draft.fewest_replicas
+        return draft if left_open and together and in_step else None
+
 
 def place(config: Config, machine: Machine) -> list[ModelPlacement]:
+    return spread(_place(config, machine), machine.gpus)
+
+
+def spread(placements: list[ModelPlacement], gpus: int) -> list[ModelPlacement]:
+    """Ray puts a fraction on the fullest card that has room, so this leaves less room.
+
+    It is for GPUs that cannot leave the cluster: the replicas would not fit on fewer.
+    """
+    targets = [pool for model in placements for pool in model.targets]
+    shares = [pool.gpus for pool in targets for _ in range(pool.replicas)]
+    drafts = sum(model.draft.gpus * model.draft.replicas for model in placements if model.draft)
+    if not (share := spreading_share(shares, drafts, gpus)):
+        return placements
+
+    def widened(pool: TargetPool) -> TargetPool:
+        return replace(pool, spread_gpus=share) if pool.gpus and not pool.per_node else pool
+
+    return [replace(model, targets=list(map(widened, model.targets))) for model in placements]
+
+
+def _place(config: Config, machine: Machine) -> list[ModelPlacement]:
     targets, drafts = _count(config, machine.gpus)
     shares = share_out(machine.gpus, targets, drafts)
     free_cpus = max(0, machine.cpus - sum((pool.threads or 0) * n for pool, n in targets))
@@ -121,7 +168,7 @@ def place(config: Config, machine: Machine) -> list[ModelPlacement]:
 
 def place_on_cluster(config: Config, machine: Machine) -> list[ModelPlacement]:
     """For nodes that differ, and come and go. `machine` has the GPUs that are there so far."""
-    here = place(config, machine)
+    here = _place(config, machine)
     cluster = _ClusterShares(config, machine, here)
     placements = []
     for model in here:
@@ -145,6 +192,9 @@ class _ClusterShares:
         self._shares = share_out(machine.gpus or self._reserved_gpus + 1, targets, drafts)
         per_node = [pool for model in here for pool in model.targets if not pool.config.replicas]
         self._pools_on_gpus = sum(map(self._may_use_gpu, per_node))
+        alone = self._pools_on_gpus == 1 and not self._reserved_gpus
+        beside = sum(m.draft.gpus * m.draft.replicas for m in here if m.draft)
+        self._own_card = ALONE_ON_A_CARD if alone and beside + ALONE_ON_A_CARD <= 1 else 0.0
         self._pools_on_cpus = sum(not pool.config.needs_gpu for pool in per_node)
 
     def target_pools(self, pool: TargetPool) -> list[TargetPool]:
@@ -179,7 +229,9 @@ class _ClusterShares:
         gpus = math.ceil(own.gpus or 1)
         rule = replace(rule, gpus=gpus, reserved_gpus=self._reserved_gpus, per_gpu=per_gpu)
         count = pool.replicas if pool.gpus or own.needs_gpu else 0
-        return replace(_on_gpu(pool, self._shares.target), replicas=count, per_node=rule)
+        spread_gpus = self._own_card if own.gpus else 0.0
+        pool = _on_gpu(pool, self._shares.target)
+        return replace(pool, replicas=count, per_node=rule, spread_gpus=spread_gpus)
 
 
 def _on_gpu(pool: PoolPlacement[C], default: float, share: float | None = None) -> PoolPlacement[C]:
@@ -200,6 +252,7 @@ def check_fit(placements: list[ModelPlacement], machine: Machine) -> None:
                 machine.require_gpu()
                 if not pool.gpus:
                     raise UserError(f"{model.config.name} needs a GPU, but none is left for it")
+                machine.check_split(pool.config.split_mode)
     for grown in placements:  # models that scale may take turns on a GPU
         shares = [pool.gpus for _, pool in replicas_while(grown, placements)]
         if not fit(shares, machine.gpus):

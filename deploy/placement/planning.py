@@ -2,30 +2,27 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
 from caravan.cluster.specs import EngineSpec, Task
 from caravan.cluster.status import Role
 from caravan.config.pools import PoolConfig
-from caravan.config.schema import Config, ModelConfig
+from caravan.config.schema import Config
 from caravan.deploy.placement.machine import Machine
 from caravan.deploy.placement.placement import (
     ModelPlacement,
     PoolPlacement,
     check_fit,
     place,
-    pools,
     replicas_while,
 )
 from caravan.errors import UserError
 from caravan.llama.errors import LoadError, OptionError
-from caravan.llama.footprint import GPU_BUFFER_BYTES, Card, Room, card_shares
+from caravan.llama.fitting import DRIVER_BYTES, Fit, Room, fit
 from caravan.llama.kernels import choose_kernels
-from caravan.llama.model import Model
-from caravan.llama.sizing import cell_bytes, choose_sizes, footprint_of
+from caravan.llama.outline import CELL_PADDING
 from caravan.terminal import size
-
-_CELL_PADDING = 256  # llama.cpp rounds a cache up to this
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,30 +43,37 @@ class PoolPlan:
     gpu_bytes: int  # weights, cache and buffers, on all of its cards together
     host_bytes: int
     kernels: str
+    offload: str  # what is left on the host for want of room on the GPU, in words
 
 
 @dataclass(frozen=True)
 class Plan:
     pools: list[PoolPlan]
     problems: list[str]
+    warnings: list[str]
 
 
 def make_plan(config: Config, cpus: int, room: Room) -> Plan:
     """`config` is one `with_local_files`, and `room` is the machine with nothing loaded."""
-    machine = Machine(cpus, len(room.cards))
+    without_row_split = next((c.device.backend for c in room.cards if not c.device.splits_rows), "")
+    machine = Machine(cpus, len(room.cards), without_row_split=without_row_split)
     placements = place(config, machine)
     problems: list[str] = []
+    warnings: list[str] = []
     try:
         check_fit(placements, machine)
     except UserError as error:
         problems.append(str(error))
     planned: dict[int, PoolPlan] = {}
     for model in placements:
-        for pool in pools([model]):
-            try:
-                planned[id(pool)] = _plan_pool(model, pool, room, problems)
-            except (LoadError, OptionError) as error:
-                problems.append(f"{model.config.name}: {error}")
+        name = model.config.name
+        try:
+            for pool, role, found in _fit_pools(model, room):
+                planned[id(pool)] = _pool_plan(name, role, pool, found)
+                warnings += (f"a {role} of {name} {warning}" for warning in found.warnings)
+                problems += (f"a {role} of {name} {shortage}" for shortage in _shortages(found))
+        except (LoadError, OptionError) as error:
+            problems.append(f"{name}: {error}")
 
     def host_bytes(grown: ModelPlacement) -> int:
         replicas = [p for _, p in replicas_while(grown, placements) if id(p) in planned]
@@ -80,40 +84,40 @@ def make_plan(config: Config, cpus: int, room: Room) -> Plan:
             f"the replicas need {size(needed)} of host memory, and {size(room.host_bytes)} is "
             "free: lower `replicas`, `kv_cells` or `ctx_size`, or choose a smaller quantisation"
         )
-    return Plan(list(planned.values()), list(dict.fromkeys(problems)))
+    return Plan(list(planned.values()), list(dict.fromkeys(problems)), warnings)
 
 
-def _plan_pool(
-    placed: ModelPlacement, pool: PoolPlacement[PoolConfig], room: Room, problems: list[str]
-) -> PoolPlan:
-    name, config = placed.config.name, pool.config
-    role: Role = "draft" if pool is placed.draft else "target"
-    task: Task = "generate" if placed.config.task == "auto" else placed.config.task
-    ctx_size = config.ctx_size if isinstance(config, ModelConfig) else None
-    spec = EngineSpec(
-        id="", router="", model=name, path=config.model, ctx_size=ctx_size, **pool.engine_sizes()
-    )
-    # Ray may give it any of them, so these are the tightest.
-    cards = sorted(room.cards)[: math.ceil(pool.gpus)]
-    shares = card_shares(spec.model_options, cards)
-    with Model(config.model, vocab_only=True) as model:
-        footprint = footprint_of(spec, model)
-        loaded = [
-            Card(card.free_bytes - int(share * footprint.gpu_weight_bytes), card.total_bytes)
-            for card, share in zip(cards, shares, strict=True)
-        ]
-        sizes = choose_sizes(spec, model, task, role == "draft", Room(room.host_bytes, loaded))
-        cells = math.ceil(sizes.options["n_ctx"] / _CELL_PADDING) * _CELL_PADDING
-        kv_bytes = cells * cell_bytes(spec, model)
-        kv_bytes += sizes.parallel * model.state_bytes_per_sequence()
-        weight_bytes = model.size_bytes
-    gpu_kv_bytes = int(kv_bytes * footprint.gpu_cache_share)
-    offloaded_bytes = footprint.gpu_weight_bytes + gpu_kv_bytes
-    problems += (
-        f"a {role} of {name} {shortage}: raise `gpus`, lower `n_gpu_layers`, `kv_cells` or "
-        "`ctx_size`, or choose a smaller quantisation"
-        for shortage in _shortages(offloaded_bytes, min(1.0, pool.gpus), cards, shares)
-    )
+def _fit_pools(
+    model: ModelPlacement, room: Room
+) -> Iterator[tuple[PoolPlacement[PoolConfig], Role, Fit]]:
+    """In the order in which the replicas size themselves: a draft gets what its targets leave."""
+    task: Task = "generate" if model.config.task == "auto" else model.config.task
+
+    def spec_of(pool: PoolPlacement[PoolConfig], **more: Any) -> EngineSpec:
+        name, path = model.config.name, pool.config.model
+        return EngineSpec(id="", router="", model=name, path=path, **pool.engine_sizes(), **more)
+
+    def room_of(spec: EngineSpec) -> Room:
+        # Ray may give it any of them, so these are the tightest.
+        cards = sorted(room.cards, key=lambda card: card.free_bytes)[: math.ceil(spec.gpus)]
+        return Room(int(spec.memory_share * room.host_bytes), () if spec.gpu_bytes == 0 else cards)
+
+    left: list[int] = []
+    for pool in model.targets:
+        spec = spec_of(pool, ctx_size=pool.config.ctx_size)
+        if beside := model.draft_beside(pool):
+            spec = replace(spec, draft=spec_of(beside), draft_replicas=beside.replicas)
+        found = fit(spec, task, "target", room_of(spec))
+        left += [] if found.draft_bytes is None else [found.draft_bytes]
+        yield pool, "target", found
+    if model.draft:
+        spec = spec_of(model.draft, gpu_bytes=min(left, default=None))
+        yield model.draft, "draft", fit(spec, task, "draft", room_of(spec))
+
+
+def _pool_plan(name: str, role: Role, pool: PoolPlacement[PoolConfig], found: Fit) -> PoolPlan:
+    host, gpus = found.footprint
+    unified = (use for gpu, use in zip(found.gpus, gpus, strict=True) if gpu.is_unified)
     return PoolPlan(
         model=name,
         role=role,
@@ -121,21 +125,22 @@ def _plan_pool(
         max_replicas=pool.replicas,
         gpus=pool.gpus,
         threads=pool.threads,
-        ctx_size=sizes.ctx_size,
-        kv_cells=cells,
-        parallel=sizes.parallel,
-        weight_bytes=weight_bytes,
-        kv_bytes=kv_bytes,
-        gpu_bytes=offloaded_bytes + GPU_BUFFER_BYTES * sum(share > 0 for share in shares),
-        host_bytes=footprint.host_weight_bytes + kv_bytes - gpu_kv_bytes,
-        kernels=choose_kernels(config.kernels or "auto").name,
+        ctx_size=found.sizes.ctx_size,
+        kv_cells=math.ceil(found.sizes.options["n_ctx"] / CELL_PADDING) * CELL_PADDING,
+        parallel=found.sizes.parallel,
+        weight_bytes=found.weight_bytes,
+        kv_bytes=sum(use.cache_bytes for use in (host, *gpus)),
+        gpu_bytes=sum(DRIVER_BYTES + sum(use) for use in gpus),
+        host_bytes=sum(map(sum, (host, *unified))),
+        kernels=choose_kernels(pool.config.kernels or "auto").name,
+        offload=found.offload,
     )
 
 
-def _shortages(
-    offloaded_bytes: int, fraction: float, cards: list[Card], shares: list[float]
-) -> Iterator[str]:
-    for card, share in zip(cards, shares, strict=True):
-        needed = int(share * offloaded_bytes) + GPU_BUFFER_BYTES
-        if share and needed > (has := min(card.free_bytes, int(fraction * card.total_bytes))):
-            yield f"needs {size(needed)} on a GPU where it has {size(has)}"
+def _shortages(found: Fit) -> Iterator[str]:
+    for use, has in zip(found.footprint.gpus, found.available_bytes, strict=True):
+        if (needed := DRIVER_BYTES + sum(use)) > has:
+            yield (
+                f"needs {size(needed)} on a GPU where it has {size(has)}: raise `gpus`, lower "
+                "`n_gpu_layers`, `kv_cells` or `ctx_size`, or choose a smaller quantisation"
+            )

@@ -85,13 +85,13 @@ def assemble(
 
     for model in placements:
         name = model.config.name
-        for pool in model.targets:
-            parts.append(deployment_of("target", name, pool).bind(pool, config.offline, runtime))
+        beside = list(map(model.draft_beside, model.targets))
+        for pool, its_draft in zip(model.targets, beside, strict=True):
+            replica = deployment_of("target", name, pool)
+            parts.append(replica.bind(pool, config.offline, runtime, its_draft))
         if draft := model.draft:
-            parts.append(
-                deployment_of("draft", name, draft).bind(name, draft, config.offline, runtime)
-            )
-
+            replica = deployment_of("draft", name, draft)
+            parts.append(replica.bind(name, draft, config.offline, runtime, any(beside)))
     ingress: Any
     if listen:
         here = {"ray.io/node-id": ray.get_runtime_context().get_node_id()}
@@ -126,7 +126,7 @@ def _pool_options(pool: PoolPlacement[PoolConfig]) -> dict[str, Any]:
         return count | {"max_replicas_per_node": 1, "ray_actor_options": actor}
     # The bundle keeps a replica's actor on the node that has its file. It may not be empty, so it
     # holds a token amount of memory even for a draft that reserves nothing.
-    bundle = {"CPU": pool.cpus, "GPU": pool.gpus, "memory": _TOKEN_BYTES}
+    bundle = {"CPU": pool.cpus, "GPU": pool.reserved_gpus, "memory": _TOKEN_BYTES}
     return {
         **count,
         **({"placement_group_bundle_label_selector": [labels]} if labels else {}),
@@ -142,7 +142,9 @@ def _pool_name(role: Role, model: str, pool: PoolPlacement[PoolConfig], taken: s
     old one until the first new one runs, and that waits for the old one's device.
     """
     label = re.sub(r"[^A-Za-z0-9.]+", "-", model)[:64]  # Serve puts it in file names
-    amounts = (f"-{n:g}{unit}" for n, unit in ((pool.cpus, "cpu"), (pool.gpus, "gpu")) if n)
+    amounts = (
+        f"-{n:g}{unit}" for n, unit in ((pool.cpus, "cpu"), (pool.reserved_gpus, "gpu")) if n
+    )
     name = f"{role}-{label}{''.join(amounts)}"
     while name in taken:
         name += "_"

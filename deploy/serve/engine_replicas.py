@@ -3,28 +3,43 @@
 import asyncio
 import os
 from collections.abc import Awaitable, Callable
+from dataclasses import replace
 from typing import Any
 
 import ray
+from msgspec import msgpack
 from ray import serve
 
 from caravan.actors.draft.actor import DraftActor
+from caravan.actors.router.actor import RouterActor
 from caravan.actors.target.actor import TargetActor
 from caravan.cluster.specs import EngineSpec, Runtime, TargetSpec
-from caravan.cluster.status import Role
+from caravan.cluster.status import ClusterStatus, Role
 from caravan.config.pools import PoolConfig
 from caravan.config.schema import ModelConfig
 from caravan.deploy.placement.machine import Machine, find_machine
 from caravan.deploy.placement.placement import ENGINE_ENVIRONMENT, PoolPlacement
 from caravan.deploy.serve.preflight import fetch, on_this_node
-from caravan.deploy.serve.replicas import ActorOwner, backing_off, router_name, this_node
-from caravan.errors import UserError
+from caravan.deploy.serve.replicas import (
+    ActorOwner,
+    backing_off,
+    router_name,
+    tell_router,
+    this_node,
+)
+from caravan.errors import HubOutageError, UserError
 from caravan.llama.host import physical_cpus
+
+_POLL_S = 0.2
 
 
 class TargetReplica(ActorOwner):
     async def __init__(  # type: ignore[misc]
-        self, pool: PoolPlacement[ModelConfig], offline: bool, runtime: Runtime
+        self,
+        pool: PoolPlacement[ModelConfig],
+        offline: bool,
+        runtime: Runtime,
+        beside: PoolPlacement[PoolConfig] | None = None,
     ) -> None:
         async def start() -> None:
             config = await asyncio.to_thread(on_this_node, pool.config, offline)
@@ -41,6 +56,10 @@ class TargetReplica(ActorOwner):
                 inter_token_ms=config.inter_token_ms,
                 ram_cache_mb=config.ram_cache_mb,
             )
+            if beside and config.draft:
+                fields = _engine_fields("draft", config.name, beside)
+                draft = EngineSpec(**fields, path=config.draft.model)
+                spec = replace(spec, draft=draft, draft_replicas=beside.replicas)
             await self.own(TargetActor, spec, spec.id, **await _engine_options(pool, runtime))
 
         await _attempt(start, "target", pool.config.name, pool)
@@ -48,16 +67,34 @@ class TargetReplica(ActorOwner):
 
 class DraftReplica(ActorOwner):
     async def __init__(  # type: ignore[misc]
-        self, model: str, pool: PoolPlacement[PoolConfig], offline: bool, runtime: Runtime
+        self,
+        model: str,
+        pool: PoolPlacement[PoolConfig],
+        offline: bool,
+        runtime: Runtime,
+        beside_targets: bool = False,
     ) -> None:
         async def start() -> None:
             path = await asyncio.to_thread(fetch, pool.config, offline)
             spec = EngineSpec(
                 **_engine_fields("draft", model, pool), path=str(path), runtime=runtime
             )
+            if beside_targets:
+                spec = replace(spec, gpu_bytes=await _left_by_targets(model))
             await self.own(DraftActor, spec, spec.id, **await _engine_options(pool, runtime))
 
         await _attempt(start, "draft", model, pool)
+
+
+async def _left_by_targets(model: str) -> int | None:
+    """A target sizes itself first. None means that the draft has its whole share."""
+    while True:
+        answer = await tell_router(RouterActor.status)
+        replicas = msgpack.decode(answer, type=ClusterStatus).replicas if answer else []
+        targets = [r for r in replicas if (r.model, r.role) == (model, "target")]
+        if on_gpus := [target.draft_bytes for target in targets if target.device != "cpu"]:
+            return min((size for size in on_gpus if size is not None), default=None)
+        await asyncio.sleep(_POLL_S)
 
 
 async def _attempt(
@@ -65,14 +102,15 @@ async def _attempt(
 ) -> None:
     """Serve gives up for good on a pool whose first replicas all fail.
 
-    That suits a new deployment, but not a pool that is first needed much later.
+    That suits a new deployment with a fault of its own, but not a pool that is first needed much
+    later, nor one that only has to wait for the hub.
     """
     while True:
         try:
             async with backing_off(role, model):
                 return await start()
-        except UserError:
-            if pool.fewest_replicas:
+        except UserError as error:
+            if pool.fewest_replicas and not isinstance(error.__cause__, HubOutageError):
                 raise
 
 
@@ -99,8 +137,10 @@ def _this_machine() -> Machine:
 
 async def _engine_options(pool: PoolPlacement[PoolConfig], runtime: Runtime) -> dict[str, Any]:
     if pool.gpus:
-        (await asyncio.to_thread(find_machine, runtime.gpus)).require_gpu()
-    options: dict[str, Any] = {"num_cpus": pool.cpus, "num_gpus": pool.gpus}
+        machine = await asyncio.to_thread(find_machine, runtime.gpus)
+        machine.require_gpu()
+        machine.check_split(pool.config.split_mode)
+    options: dict[str, Any] = {"num_cpus": pool.cpus, "num_gpus": pool.reserved_gpus}
     if pool.one_per_machine:  # it has no placement group to keep its actor beside it
         options["scheduling_strategy"] = this_node()
     # A runtime environment slows the start, so it carries only what the node does not set.

@@ -4,8 +4,9 @@ import asyncio
 import contextlib
 import gc
 import logging
+import time
 from collections.abc import Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import uvicorn
 from fastapi import FastAPI
@@ -18,23 +19,35 @@ from caravan.deploy.sdk.handle import HandleMethods
 from caravan.deploy.serve.preflight import fetch, with_templates
 from caravan.deploy.serve.replicas import DRAIN_TIMEOUT_S, reporting_failure, router_name
 from caravan.deploy.sockets import listen
+from caravan.errors import HubOutageError
+
+if TYPE_CHECKING:
+    from caravan.server.models import ServedModel
 
 _IDLE_CONNECTION_S = 90  # longer than clients keep an idle connection, so that they close it first
+_HUB_RETRY_S = 5
 
 logger = logging.getLogger(__name__)
+
+
+def _load_models(config: Config) -> "list[ServedModel]":
+    from caravan.server.models import ServedModel
+
+    while True:
+        try:
+            found = [(with_templates(m), fetch(m, config.offline)) for m in config.models]
+            return [ServedModel.load(model, path) for model, path in found]
+        except HubOutageError as error:  # Serve would give the whole application up
+            logger.warning("The API waits for the hub: %s", error)
+            time.sleep(_HUB_RETRY_S)
 
 
 async def _create_api(config: Config, runtime: Runtime, *, behind_serve: bool = False) -> FastAPI:
     # Not at the top: whoever only builds the application has no use for these.
     from caravan.actors.gateway import RayGateway
     from caravan.server.app import create_app
-    from caravan.server.models import ServedModel
 
-    def load() -> list[ServedModel]:
-        models = config.models
-        return [ServedModel.load(with_templates(m), fetch(m, config.offline)) for m in models]
-
-    models = await asyncio.to_thread(load)
+    models = await asyncio.to_thread(_load_models, config)
     gateway = RayGateway(router_name())
     app = create_app(
         models,

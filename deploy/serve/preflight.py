@@ -68,7 +68,7 @@ def _from_anywhere(
     try:
         path = obtain()
     except UserError as error:
-        raise UserError(f"{peers.failure}; {error}" if peers.failure else str(error)) from None
+        raise type(error)(f"{peers.failure}; {error}" if peers.failure else str(error)) from None
     peers.note_original()
     return path
 

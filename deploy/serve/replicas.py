@@ -68,12 +68,12 @@ async def backing_off(role: Role, model: str) -> AsyncIterator[None]:
         with reporting_failure(f"a {role} of {model}"):
             yield
     except UserError as error:
-        backoff_s = await _tell_router(RouterActor.failed_to_start, role, model, str(error))
+        backoff_s = await tell_router(RouterActor.failed_to_start, role, model, str(error))
         await asyncio.sleep(backoff_s or _BACKOFF_WITHOUT_ROUTER_S)
         raise
 
 
-async def _tell_router(method: Method[P, R], *args: P.args, **kwargs: P.kwargs) -> R | None:
+async def tell_router(method: Method[P, R], *args: P.args, **kwargs: P.kwargs) -> R | None:
     """Returns its answer, or None when it is away."""
     with contextlib.suppress(*UNREACHABLE):
         async with asyncio.timeout(_ROUTER_TIMEOUT_S):
@@ -114,7 +114,7 @@ class ActorOwner:
             logger.warning("%s died; replacing it", self._name)
             self._actor = None
             try:
-                await _tell_router(RouterActor.lost, self._name)
+                await tell_router(RouterActor.lost, self._name)
                 await _free(self._name)
                 if isinstance(spec, EngineSpec):
                     spec = dataclasses.replace(spec, id=f"{name}.{restarts}")
@@ -140,7 +140,7 @@ class ActorOwner:
         """Serve would wait for three failed checks; a replica that is gone, it replaces at once."""
         logger.warning("%s %s; replacing it", self._name, reason)
         try:
-            await _tell_router(RouterActor.lost, self._name)
+            await tell_router(RouterActor.lost, self._name)
             if self._actor is not None:
                 ray.kill(self._actor.actor)
         finally:
@@ -155,7 +155,7 @@ class ActorOwner:
                 async with asyncio.timeout(DRAIN_TIMEOUT_S + 1):
                     await actor.call(OwnedActor.drain, DRAIN_TIMEOUT_S)
             ray.kill(actor.actor)
-            await _tell_router(RouterActor.lost, self._name, planned=True)
+            await tell_router(RouterActor.lost, self._name, planned=True)
 
 
 class RouterReplica(ActorOwner):

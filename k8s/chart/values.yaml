@@ -66,6 +66,7 @@ modelVolume:
     storageClass: ""
     accessMode: ReadWriteMany
   readOnly: false
+  storageRequest: 10Gi  # of its node's disk, for a pod's empty one: enough for all the models
 
 # What happens when a change needs new pods. NewCluster starts them beside the old ones, and needs
 # GPUs for both. Recreate stops the old ones first.

@@ -166,3 +166,24 @@ def test_bad_values_are_named(values, message):
 def test_a_name_that_kuberay_would_refuse(release):
     with pytest.raises(HelmError, match="release name"):
         render("cpu", release=release)
+
+
+def test_only_an_empty_model_volume_asks_for_the_nodes_disk():
+    def asked(**volume):
+        resources = render("cpu", {"modelVolume": volume}).container("targets")["resources"]
+        assert "ephemeral-storage" not in resources["limits"]  # a limit would evict the pod
+        return resources["requests"].get("ephemeral-storage")
+
+    assert (asked(), asked(storageRequest="80Gi")) == ("10Gi", "80Gi")
+    assert asked(storageRequest="") is None
+    assert asked(claim={"size": "1Ti"}) is None
+    assert asked(source={"hostPath": {"path": "/models"}}) is None
+
+
+def test_a_new_service_type_takes_effect():
+    def cluster(strategy, kind):
+        return render("cpu", {"upgradeStrategy": strategy, "service": {"type": kind}}).cluster
+
+    # KubeRay's Service follows a new cluster; the chart's own needs none.
+    assert cluster("NewCluster", "LoadBalancer") != cluster("NewCluster", "ClusterIP")
+    assert cluster("Recreate", "LoadBalancer") == cluster("Recreate", "ClusterIP")

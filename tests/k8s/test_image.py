@@ -72,3 +72,17 @@ def test_the_install_steps_give_a_portable_server(small_model):
     arguments = small_model, "--threads", 1, "--kv-cells", 512
     with serve(*arguments, caravan=prefix / "bin/caravan", cwd=folder, env=clean) as server:
         assert say_hello(server)
+
+
+def test_the_cuda_build_has_machine_code_for_datacentre_cards(tmp_path):
+    (uv := tmp_path / ".uv/bin/uv").parent.mkdir(parents=True)
+    uv.write_text('#!/bin/sh\necho "$CMAKE_ARGS"')
+    uv.chmod(0o700)
+    environment = os.environ | {"BACKEND": "cuda", "CMAKE_ARGS": "-DLAST=1"}
+    command = [K8S / "install.sh", "dependencies"]
+    *flags, last = subprocess.check_output(
+        command, cwd=tmp_path, env=environment, text=True
+    ).split()
+    listed = dict(flag.split("=") for flag in flags)["-DCMAKE_CUDA_ARCHITECTURES"].split(";")
+    assert {"80", "90"} <= {name.removesuffix("-real") for name in listed}
+    assert last == "-DLAST=1"  # so the user's own list wins

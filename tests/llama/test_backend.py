@@ -18,7 +18,7 @@ from caravan.llama.backend import LlamaBackend
 from caravan.llama.errors import ContextFullError, OptionError
 from tests.support.drafting import link_engine
 from tests.support.scripted import Clock, Harness
-from tests.support.tiny_models import write_tiny_model
+from tests.support.tiny_models import UNSHARED_KINDS, write_tiny_model
 
 KINDS = ["attention", "window", "hybrid", "recurrent"]
 TOLERANCE = 0.15  # of a logit or a logprob, between batch shapes
@@ -28,9 +28,10 @@ TEXT = np.random.default_rng(0).integers(10, 250, 2000).tolist()
 @pytest.fixture(scope="module")
 def models(tmp_path_factory):
     folder = tmp_path_factory.mktemp("tiny")
-    for kind in KINDS:
+    kinds = [*KINDS, *UNSHARED_KINDS]
+    for kind in kinds:
         write_tiny_model(folder / f"{kind}.gguf", kind)
-    return {kind: str(folder / f"{kind}.gguf") for kind in KINDS}
+    return {kind: str(folder / f"{kind}.gguf") for kind in kinds}
 
 
 class Backend(LlamaBackend):
@@ -170,6 +171,26 @@ def test_the_context_defaults_to_the_trained_one_as_far_as_it_fits(models):
     assert Backend(models["attention"], kv_cells=None).limits.ctx_size == 4096
     assert Backend(models["attention"], kv_cells=1000).limits.ctx_size == 1000
     assert Backend(models["attention"], kv_cells=None, memory_share=1e-9).limits.ctx_size == 512
+
+
+@pytest.mark.parametrize("kind", UNSHARED_KINDS)
+def test_some_models_get_a_cache_for_each_sequence(models, caplog, kind):
+    backend = Backend(models[kind], kv_cells=2048)
+    assert (backend.limits.ctx_size, backend.context.n_ctx_seq) == (512, 512)
+    harness = Harness(backend)
+    run_checked(harness, *(request("abc"[:n], TEXT[: 150 + 10 * n]) for n in (1, 2, 3)))
+    run_checked(harness, request("again", TEXT[:100] + TEXT[500:520]))
+    assert harness.cached_tokens("again") == (100 if kind == "minimax" else 0)
+    assert "DENSE" not in caplog.text
+    unasked = Backend(models[kind], kv_cells=None, parallel=None).limits
+    assert (unasked.ctx_size, unasked.cells) == (4096, 4096 * unasked.parallel)
+    with pytest.raises(OptionError, match="ctx_size 1000 needs kv_cells of 1000 times parallel"):
+        Backend(models[kind], kv_cells=2048, ctx_size=1000)
+
+
+def test_more_separate_caches_than_llama_cpp_can_build_are_refused(models):
+    with pytest.raises(OptionError, match="at most 8 sequences at once, not 32"):
+        Backend(models["minimax"], kv_cells=None, parallel=32)
 
 
 def test_damaged_kv_is_computed_again(models):

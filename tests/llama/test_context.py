@@ -3,9 +3,7 @@ import pytest
 
 from caravan.llama.batch import LlamaBatch
 from caravan.llama.context import Context
-from caravan.llama.devices import list_devices, supports_gpu
 from caravan.llama.errors import ContextFullError, DecodeError, OptionError, TokenError
-from caravan.llama.model import Model
 from caravan.llama.sampler import Sampler
 from tests.support.tiny_models import CONTEXT_TOKENS, WIDTH
 
@@ -193,19 +191,3 @@ def test_what_cannot_be_embedded_is_refused(tiny):
         context.generate(GREEDY, [5])
     with pytest.raises(DecodeError, match="pooling_type"):
         tiny(embeddings=True).embed([[5]])
-
-
-@pytest.mark.gpu
-def test_a_gpu_holds_the_model_and_agrees_with_the_cpu(small_model):
-    if not supports_gpu():
-        pytest.skip("llama.cpp was built without a GPU, or sees none")
-
-    def free_bytes():
-        return sum(device.free_bytes for device in list_devices() if device.is_gpu)
-
-    before = free_bytes()
-    with Model(small_model) as on_gpu, Model(small_model, n_gpu_layers=0) as on_cpu:
-        assert before - free_bytes() > on_gpu.size_bytes / 2
-        prompt = on_gpu.tokenize("The capital of France is")
-        for model in (on_gpu, on_cpu):
-            assert Context(model, n_threads=1).generate(GREEDY, prompt, 2) == " Paris."

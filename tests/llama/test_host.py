@@ -12,6 +12,7 @@ def machine(tmp_path, monkeypatch):
     """Eight allowed threads on four cores, with 48 of 64 GiB available. Takes its cgroup files."""
     monkeypatch.setattr(host, "_CGROUP_ROOT", tmp_path)
     monkeypatch.setattr(host, "_CPU_ROOT", tmp_path)
+    monkeypatch.setattr(host, "_INTEL_EFFICIENCY_CPUS", tmp_path / "atom")
     monkeypatch.setattr(host, "_OWN_CGROUPS", tmp_path / "own")
     monkeypatch.setattr(host.os, "sched_getaffinity", lambda _: set(range(8)), raising=False)
     memory = SimpleNamespace(total=64 * GIB, available=48 * GIB)
@@ -65,3 +66,21 @@ def test_cgroup_v1_mounted_at_the_containers_own_group(machine):
         }
     )
     assert measure() == (1, 1, 4, 2)
+
+
+def capacities(*of_each_core):
+    return {f"cpu{n}/cpu_capacity": of_each_core[n % 4] for n in range(8)}
+
+
+@pytest.mark.parametrize(
+    ("files", "cores"),
+    [
+        ({"atom": "2-3,6,7"}, 2),
+        ({"atom": "0-7"}, 4),  # they are all that it may use
+        (capacities(1024, 850, 850, 300), 3),
+        (capacities(1024, 1024, 1024, 1024), 4),
+    ],
+)
+def test_efficiency_cores_are_left_out(machine, files, cores):
+    machine(files)
+    assert host.physical_cpus() == cores

@@ -12,12 +12,12 @@ from benchmarks.llama_source import llama_cpp_source
 from benchmarks.quality import predict
 from caravan import Context, Model
 from caravan.cluster.specs import EngineSpec
-from caravan.llama import backend, sizing
+from caravan.llama import host
 from caravan.llama import kernels as choosing
 from caravan.llama.backend import LlamaBackend
-from caravan.llama.devices import Device
 from caravan.llama.errors import OptionError
 from caravan.llama.quantize import quantize
+from tests.support.simulated_gpu import SimulatedGpu, install
 
 TOKENS = list(range(10, 50))
 
@@ -95,19 +95,18 @@ def test_packed_weights_are_counted_once_against_the_cache(
     kernels, small_model, buffers, monkeypatch
 ):
     size = small_model.stat().st_size
-    for module in (backend, sizing):
-        monkeypatch.setattr(
-            module, "available_memory_bytes", lambda: size if buffers() else 2 * size
-        )
+    monkeypatch.setattr(host, "available_memory_bytes", lambda: size if buffers() else 2 * size)
     limits = replica(small_model, "caravan").limits
     assert "CPU_CARAVAN" in buffers()
     assert limits.cells * limits.bytes_per_cell > 0.4 * size
 
 
 def test_beside_a_gpu_nothing_is_packed(kernels, small_model, buffers, monkeypatch):
-    monkeypatch.setattr(choosing, "list_devices", lambda: [Device("CUDA0", "", True, 1, 1)])
-    Model(small_model, kernels="caravan")
+    install(monkeypatch, SimulatedGpu())
+    Model(small_model, kernels="caravan", n_gpu_layers=5)
     assert "CPU_CARAVAN" not in buffers()
+    replica(small_model, "caravan")  # which has no GPU, whatever the machine has
+    assert "CPU_CARAVAN" in buffers()
 
 
 def test_with_amx_the_products_are_left_to_llama_cpp(kernels, small_model, buffers, monkeypatch):

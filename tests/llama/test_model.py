@@ -3,8 +3,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from caravan.llama.devices import list_devices, supports_gpu, system_info
+from caravan.llama.devices import list_devices, list_gpus, system_info
 from caravan.llama.errors import LoadError, TokenError
+from caravan.llama.library import lib
 from caravan.llama.model import Model
 from caravan.llama.vocabulary import cut_long_words
 from tests.support.tiny_models import CHAT_TEMPLATE, KINDS
@@ -112,6 +113,6 @@ def test_threads_tokenise_at_once(model):
 
 def test_devices():
     devices = list_devices()
-    assert next(device for device in devices if device.name == "CPU").total_bytes > 0
-    assert any(device.is_gpu for device in devices) == supports_gpu()
+    assert next(device for device in devices if device.name == "CPU").memory().total_bytes > 0
+    assert bool(list_gpus()) == lib.llama_supports_gpu_offload()
     assert "CPU" in system_info()

@@ -1,4 +1,5 @@
 import ctypes
+import re
 import subprocess
 import sys
 from dataclasses import asdict
@@ -125,8 +126,9 @@ def test_model_options_reach_llama_cpp(tiny_path, monkeypatch):
         assert params.split_mode == lib.LLAMA_SPLIT_MODE_ROW
         assert params.load_mode == lib.LLAMA_LOAD_MODE_NONE
         assert params.tensor_split[:3] == [3, 1, 0]
-        words = (ctypes.c_char_p * 6).from_address(params.tensor_buft_overrides)
-        assert (words[0][:6], words[2][:6], words[4]) == (rb"blk\.0", rb"blk\.1", None)
+        pattern, _, end = (ctypes.c_char_p * 3).from_address(params.tensor_buft_overrides)
+        moved = [n for n in range(12) if re.search(pattern, b"blk.%d.ffn_up_exps.weight" % n)]
+        assert (moved, end) == ([0, 1], None)
 
 
 @pytest.mark.parametrize(
@@ -178,7 +180,7 @@ def test_options_that_do_not_suit_the_model_are_refused(model, tiny_path):
 
 
 def test_a_cache_larger_than_the_memory_is_refused(model, monkeypatch):
-    monkeypatch.setattr("caravan.llama.compatibility.total_memory_bytes", lambda: 2**27)
+    monkeypatch.setattr("caravan.llama.memory.total_memory_bytes", lambda: 2**27)
     with pytest.raises(OptionError, match="n_ctx 8192 needs"):
         Context(model, n_ctx=8192, offload_kqv=False)
 

@@ -31,6 +31,10 @@ def publish(hub, *names):
         ("m-Q4_0_4_4 m-Q4_0", ":Q4_0", "m-Q4_0"),
         ("m-Q8_0 m-other-Q8_0", ":m-other-Q8_0.gguf", "m-other-Q8_0"),
         ("m-Q8_0 m-Q4_0", ":m-q8_0.gguf", "m-Q8_0"),
+        ("m-MXFP4_MOE m-Q8_0", ":MXFP4", "m-MXFP4_MOE"),
+        ("m-q4 m-fp16", ":q4", "m-q4"),
+        ("m-q4 m-fp16", "", "m-q4"),
+        ("m-MXFP4 eagle3-m-Q4_K_M dflash-m-Q4_0 mtp-m-Q4_0 MTP/m-Q4_0", "", "m-MXFP4"),
     ],
 )
 def test_only_the_chosen_file_is_downloaded_and_only_once(hub, names, suffix, chosen):
@@ -47,6 +51,36 @@ def test_absent_quantisation_names_those_there_are(hub):
     publish(hub, "m-Q8_0.gguf", "m-Q4_0.gguf", "mmproj-F16.gguf")
     with pytest.raises(UserError, match=r"org/m has no F16; it has Q4_0, Q8_0$"):
         resolve_model("org/m:F16")
+
+
+def test_a_sidecar_is_not_taken_for_the_model(hub):
+    publish(hub, "gpt-oss-20b-MXFP4.gguf", "eagle3-gpt-oss-20b-Q8_0.gguf")
+    with pytest.raises(UserError, match=r"org/m has no Q8_0; it has MXFP4$"):
+        resolve_model("org/m:Q8_0")
+
+
+def test_a_sidecar_with_a_plain_name_is_known_by_its_architecture(hub, tmp_path):
+    head, model = gguf_files("head-Q4_K_M.gguf", architecture="eagle3"), gguf_files("m-Q8_0.gguf")
+    hub.publish("org/m", head | model)
+    assert resolve_model("org/m").read_bytes() == model["m-Q8_0.gguf"]
+    assert hub.transfers == [Transfer("m-Q8_0.gguf", 0)]
+    hub.publish("org/heads", head)
+    with pytest.raises(UserError, match="only projectors or draft heads"):
+        resolve_model("org/heads")
+    [path] = write_gguf(tmp_path, "head.gguf", architecture="eagle3")
+    with pytest.raises(UserError, match="draft head"):
+        resolve_model(str(path))
+
+
+@pytest.mark.parametrize("bytes_per_response", [None, 700])
+def test_a_model_in_pieces_is_joined(hub, bytes_per_response):
+    [whole] = gguf_files("m-Q4_K_M.gguf").values()
+    pieces = {"m-Q4_K_M.gguf.part1of2": whole[:3000], "m-Q4_K_M.gguf.part2of2": whole[3000:]}
+    hub.publish("org/m", pieces | gguf_files("m-IQ1_S.gguf"))
+    hub.bytes_per_response = bytes_per_response
+    path = resolve_model("org/m")
+    assert (path.name, path.read_bytes()) == ("m-Q4_K_M.gguf", whole)
+    assert resolve_model("org/m:q4_k_m", offline=True) == path
 
 
 def test_split_model_in_a_subfolder(hub):

@@ -29,6 +29,9 @@ class Hub:
         self.bytes_left = None  # No more than this many are sent in all.
         self.honours_ranges = True
         self.corrupts = False
+        self.longest_range = None  # A request for more, or for no range, is refused.
+        self.troubles = []  # Each is the next answer: a status and headers, or None for no trouble.
+        self.is_down = False  # It closes every connection without a word.
         self._commits = {}
         self._server = ThreadingHTTPServer(("127.0.0.1", 0), _Handler)
         self._server.hub = self
@@ -59,6 +62,10 @@ class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         hub, path = self.server.hub, unquote(urlsplit(self.path).path)
         hub.requests.append(path)
+        if hub.is_down:
+            return None
+        if hub.troubles and (trouble := hub.troubles.pop(0)):
+            return self._reply(*trouble)
         if match := _LISTING.fullmatch(path):
             (repository, revision), stored, name = match.groups(), None, None
         elif match := _FILE.fullmatch(path):
@@ -89,16 +96,23 @@ class _Handler(BaseHTTPRequestHandler):
         headers = {"X-Repo-Commit": commit, "ETag": f'"{hashlib.sha256(data).hexdigest()}"'}
         if self.command == "HEAD":
             return self._reply(200, headers, data)
-        asked = re.fullmatch(r"bytes=(\d+)-", self.headers.get("Range", ""))
-        start = int(asked[1]) if asked and hub.honours_ranges else 0
-        hub.transfers.append(Transfer(name, start))
-        if start:
-            headers["Content-Range"] = f"bytes {start}-{len(data) - 1}/{len(data)}"
-        body = (data[:-1] + bytes([data[-1] ^ 1]) if hub.corrupts else data)[start:]
+        asked = re.fullmatch(r"bytes=(\d+)-(\d*)", self.headers.get("Range", ""))
+        ranged = asked and hub.honours_ranges
+        start, end = (int(asked[1]), int(asked[2] or len(data)) + 1) if ranged else (0, len(data))
+        is_a_look = asked and asked[0] == "bytes=0-65535"  # at what kind of file it is
+        if not is_a_look:
+            if hub.longest_range and end - start > hub.longest_range:
+                return self._reply(400)
+            hub.transfers.append(Transfer(name, start))
+        if ranged:
+            headers["Content-Range"] = f"bytes {start}-{min(end, len(data)) - 1}/{len(data)}"
+        body = (data[:-1] + bytes([data[-1] ^ 1]) if hub.corrupts else data)[start:end]
+        if is_a_look:
+            return self._reply(206 if ranged else 200, headers, body)
         sent = min(n for n in (len(body), hub.bytes_per_response, hub.bytes_left) if n is not None)
         if hub.bytes_left is not None:
             hub.bytes_left -= sent
-        return self._reply(206 if start else 200, headers, body, sent)
+        return self._reply(206 if ranged else 200, headers, body, sent)
 
     def _reply(self, status, headers=None, body=b"", sent_bytes=None):
         self.send_response(status)

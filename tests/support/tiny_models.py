@@ -10,6 +10,7 @@ import gguf
 import numpy as np
 
 KINDS = ("attention", "window", "hybrid", "recurrent")
+UNSHARED_KINDS = ("minimax", "deepseek")  # each sequence needs a cache of its own
 ENCODER_KINDS = ("encoder", "reranker")
 CONTEXT_TOKENS = 4096
 WINDOW_TOKENS = 32
@@ -28,6 +29,8 @@ _ARCHITECTURES = {
     "window": "gemma3",
     "hybrid": "lfm2",
     "recurrent": "mamba",
+    "minimax": "minimax-m3",
+    "deepseek": "deepseek4",
     "encoder": "bert",
     "reranker": "bert",
 }
@@ -38,7 +41,7 @@ _CONV, _STATE, _RANK = 4, 16, 8
 
 
 def write_tiny_model(path, kind, *, seed=0, heads=2, pre_tokenizer="gpt-2", shard_tensors=0):
-    """Write a model of one of KINDS, ENCODER_KINDS or "experts", and return its first shard's path.
+    """Write a model of one of the kinds above, or "experts", and return its first shard's path.
 
     All have the same vocabulary. Another seed gives other weights. End tokens are never the
     likeliest, so a greedy reply runs to its limit.
@@ -63,6 +66,8 @@ def write_tiny_model(path, kind, *, seed=0, heads=2, pre_tokenizer="gpt-2", shar
             "window": _add_gemma3,
             "hybrid": _add_lfm2,
             "recurrent": _add_mamba,
+            "minimax": _add_minimax,
+            "deepseek": _add_deepseek4,
         }[kind](weights)
         output = weights.rng.normal(0, 3 / np.sqrt(WIDTH), (size, WIDTH))
         output[: len(SPECIAL_TOKENS)] = 0
@@ -184,6 +189,114 @@ def _add_mamba(weights):
         weights.add(f"{block}.ssm_a", -weights.rng.uniform(0.01, 0.2, (inner, _STATE)))
         weights.add(f"{block}.ssm_d", np.ones(inner))
         weights.linear(f"{block}.ssm_out", WIDTH, inner)
+
+
+def _add_settings(weights, settings):
+    writer = weights.writer
+    adders = {bool: writer.add_bool, int: writer.add_uint32, float: writer.add_float32}
+    for key, value in settings.items():
+        adders.get(type(value), writer.add_array)(f"{writer.arch}.{key}", value)
+
+
+def _add_shared_experts(weights, block):
+    weights.norm(f"{block}.ffn_norm")
+    weights.linear(f"{block}.ffn_gate_inp", _EXPERTS, WIDTH)
+    weights.add(f"{block}.exp_probs_b.bias", np.zeros(_EXPERTS))
+    for name in ("gate", "up", "down"):
+        weights.random(f"{block}.ffn_{name}_exps.weight", _EXPERTS, WIDTH, WIDTH, scale=0.1)
+        weights.linear(f"{block}.ffn_{name}_shexp", WIDTH, WIDTH)
+
+
+_SHARED_EXPERTS = {
+    "expert_count": _EXPERTS,
+    "expert_used_count": _EXPERTS,  # or rounding could change which of them a token uses
+    "expert_shared_count": 1,
+    "expert_feed_forward_length": WIDTH,
+    "attention.indexer.head_count": 2,
+}
+
+
+def _add_minimax(weights):
+    """An indexer chooses the blocks of earlier tokens that a query attends over."""
+    blocks = {"key_length": 32, "top_k": 4, "block_size": 16, "local_blocks": 1}
+    settings = {f"attention.indexer.{key}": value for key, value in blocks.items()}
+    _add_settings(weights, _SHARED_EXPERTS | settings | {"expert_gating_func": 2})
+    weights.norm("output_norm")
+    for block in _blocks():
+        weights.norm(f"{block}.attn_norm")
+        weights.attention(block, head_norms=True)
+        _add_shared_experts(weights, block)
+        for name, outputs in (("q", 64), ("k", 32)):
+            weights.linear(f"{block}.indexer.{name}_proj", outputs, WIDTH)
+            weights.norm(f"{block}.indexer.{name}_norm", 32)
+
+
+def _add_deepseek4(weights):
+    """A window of recent tokens, and behind it one cell for every 4, or 128, older ones."""
+    head, indexer_head, streams, ratios = 128, 64, 4, [4, 128]
+    mixes, wide = (2 + streams) * streams, streams * WIDTH
+    attention = {
+        "head_count_kv": 1,
+        "key_length": head,
+        "value_length": head,
+        "q_lora_rank": WIDTH,
+        "sliding_window": 128,
+        "output_group_count": 1,
+        "output_lora_rank": WIDTH,
+        "compress_ratios": ratios,
+        "compress_rope_freq_base": 1e4,
+        "indexer.key_length": indexer_head,
+        "indexer.top_k": 512,
+    }
+    settings = {
+        "expert_gating_func": 4,
+        "expert_weights_scale": 1.0,
+        "expert_weights_norm": True,
+        "swiglu_clamp_exp": 10.0,
+        "hash_layer_count": 0,
+        "rope.dimension_count": 32,
+        "hyper_connection.count": streams,
+        "hyper_connection.epsilon": 1e-6,
+        "hyper_connection.sinkhorn_iterations": 4,
+    }
+    settings |= {f"attention.{key}": value for key, value in attention.items()}
+    _add_settings(weights, _SHARED_EXPERTS | settings)
+
+    def add_mixer(name, outputs, scales):
+        weights.linear(f"{name}_fn", outputs, wide)
+        weights.random(f"{name}_base.weight", outputs)
+        weights.norm(f"{name}_scale", scales)
+
+    def add_compressor(name, ratio, head):
+        outputs = head * (2 if ratio == 4 else 1)
+        weights.linear(f"{name}_kv", outputs, WIDTH)
+        weights.linear(f"{name}_gate", outputs, WIDTH)
+        weights.linear(f"{name}_ape", ratio, outputs)
+        weights.norm(f"{name}_norm", head)
+
+    weights.norm("output_norm")
+    add_mixer("output_hc", streams, 1)
+    for block, ratio in zip(_blocks(), ratios, strict=True):
+        for name, size in (("attn", WIDTH), ("attn_q_a", WIDTH), ("attn_kv_a", head)):
+            weights.norm(f"{block}.{name}_norm", size)
+        weights.random(f"{block}.attn_sinks.weight", 2)
+        shapes = {
+            "q_a": (1, 1),
+            "q_b": (4, 1),
+            "kv": (2, 1),
+            "output_a": (1, 4),
+            "output_b": (1, 1),
+        }
+        for name, (outputs, inputs) in shapes.items():
+            weights.linear(f"{block}.attn_{name}", outputs * WIDTH, inputs * WIDTH, gain=1.5)
+        add_mixer(f"{block}.hc_attn", mixes, 3)
+        add_mixer(f"{block}.hc_ffn", mixes, 3)
+        add_compressor(f"{block}.attn_compressor", ratio, head)
+        _add_shared_experts(weights, block)
+        if ratio == 4:
+            weights.linear(f"{block}.indexer.proj", 2, WIDTH)
+            weights.linear(f"{block}.indexer.attn_q_b", 2 * indexer_head, WIDTH)
+            add_compressor(f"{block}.indexer_compressor", ratio, indexer_head)
 
 
 def _add_bert(weights, ranks):

@@ -44,7 +44,11 @@ capabilities: {drop: [ALL]}
 {{- /* A head never falls idle, so it waits out its whole drain, and its successor waits too. */}}
 {{- if and $isHead (not $isApi) $values.gcsFaultTolerance.redisAddress }}{{ $grace = 10 }}{{ end }}
 {{- /* Changes that KubeRay would not notice, or would not apply to a running cluster. */}}
-{{- $unnoticed := list $values.apiKeys.values $values.hub.token $group.minPods $group.maxPods $group.tolerations -}}
+{{- $unnoticed := list $values.apiKeys.values $values.hub.token $group.minPods $group.maxPods $group.tolerations }}
+{{- if and (ne $values.service.type "ClusterIP") (ne $values.upgradeStrategy "Recreate") }}
+{{- /* KubeRay rewrites its Service only when it switches clusters. */}}
+{{- $unnoticed = append $unnoticed $values.service.type }}
+{{- end -}}
 metadata:
   labels:
     {{- include "caravan.selector" .root | nindent 4 }}
@@ -96,7 +100,14 @@ spec:
       {{- end }}
       {{- $resources := dict "cpu" (toString (int $group.cpus)) "memory" $group.memory }}
       {{- with $group.gpus }}{{ $_ := set $resources "nvidia.com/gpu" (toString (int .)) }}{{ end }}
-      resources: {{- toYaml (dict "requests" $resources "limits" $resources) | nindent 8 }}
+      {{- $requests := deepCopy $resources }}
+      {{- with $values.modelVolume }}
+      {{- /* Without it, a pod may land on a node whose disk cannot hold the models, and be evicted. */}}
+      {{- if and .storageRequest (not .source) (not .claim.size) }}
+      {{- $_ := set $requests "ephemeral-storage" .storageRequest }}
+      {{- end }}
+      {{- end }}
+      resources: {{- toYaml (dict "requests" $requests "limits" $resources) | nindent 8 }}
       livenessProbe:
         httpGet: {port: 52365, path: /api/healthz}
         initialDelaySeconds: 30

@@ -158,3 +158,20 @@ def test_defaults_never_ask_for_more_than_there_is(cpus, gpus, models):
     assert sum(pool.cpus * pool.replicas for pool in found) <= cpus + 1e-9
     assert sum(pool.memory_share * pool.replicas for pool in found) == pytest.approx(1)
     assert all(pool.threads >= 1 and bool(pool.gpus) == bool(gpus) for pool in found)
+
+
+@pytest.mark.parametrize(
+    ("gpus", "replicas", "share", "most_on_a_card"),
+    [
+        (2, 2, 0.5, 1),
+        (2, 4, 0.5, 2),
+        (2, 4, 0.25, 2),
+        (4, 3, 0.1, 1),
+        (3, 5, 0.2, 2),
+        (1, 2, 0.3, 3),
+    ],
+)
+def test_fractions_reserve_enough_to_be_spread(gpus, replicas, share, most_on_a_card):
+    [pool] = pools(placed(8, gpus, {"gpus": share, "replicas": replicas}))
+    assert pool.gpus == share  # of the card's memory
+    assert int(1 / pool.reserved_gpus) == most_on_a_card

@@ -23,7 +23,7 @@ function cells(replica) {
 
 function row(replica, severalModels) {
   const cpu = ["cpu", counted(replica.threads, "thread"), replica.kernels && `${replica.kernels} kernels`];
-  const device = replica.device === "cpu" ? cpu.filter(Boolean).join(", ") : replica.device;
+  const device = (replica.device === "cpu" ? cpu : [replica.device, replica.offload]).filter(Boolean).join(", ");
   const about = element("div", "muted", severalModels ? `${replica.model} · ${device}` : device);
   about.title = replica.kernels_reason;
   const load =

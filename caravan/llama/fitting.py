@@ -1,0 +1,274 @@
+"""Chooses the sizes that the settings leave open, by asking llama.cpp what each choice would take.
+
+In order of importance: a usable context, all layers on the GPU, a long context, many sequences.
+"""
+
+import math
+from bisect import bisect_left
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import cache
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from caravan.cluster.specs import EngineSpec, Task
+from caravan.cluster.status import Role
+from caravan.llama.devices import Device
+from caravan.llama.errors import OptionError
+from caravan.llama.offload import Offload, offloads
+from caravan.llama.options import ContextOptions, ModelOptions
+from caravan.llama.outline import Footprint, Outline
+from caravan.llama.sizing import FEWEST_CELLS, SizeRules, Sizes
+
+# What a process takes of a GPU beside llama.cpp's buffers: the driver's context, and scratch space.
+DRIVER_BYTES = 512 << 20
+_GPU_SHARE_TO_FILL = 0.975
+# A cache on the host may take half of what the weights leave, and a tenth even if they leave less.
+_HOST_CACHE_SHARE, _LEAST_HOST_CACHE_SHARE = 0.5, 0.1
+# More sequences may cost a quarter of the context. The first few may cost all but so many tokens.
+_CONTEXT_KEPT = 0.75
+_FEW_SEQUENCES, _AMPLE_TOKENS = 4, 16_384
+_SHORT_TOKENS = 32_768  # a context under this, and under a quarter of the model's, gets a warning
+_NO_LAYERS = Offload({"n_gpu_layers": 0}, "no layers on the GPU")
+
+
+class Card(NamedTuple):
+    device: Device
+    free_bytes: int
+    total_bytes: int
+
+
+class Room(NamedTuple):
+    """The memory that a replica finds, before it loads anything."""
+
+    host_bytes: int  # its own share
+    cards: Sequence[Card] = ()
+
+
+@dataclass(frozen=True)
+class Fit:
+    rules: SizeRules
+    sizes: Sizes
+    model_options: dict[str, Any]
+    gpus: list[Device]
+    footprint: Footprint
+    available_bytes: list[int]  # of each of `gpus`
+    weight_bytes: int
+    cell_bytes: int
+    offload: str
+    warnings: list[str]
+    draft_bytes: int | None = None  # what it leaves on its card for each of its drafts
+
+
+def fit(spec: EngineSpec, task: Task, role: Role, room: Room) -> Fit:
+    if spec.draft is None or not room.cards:
+        return _Fitter(spec, task, role, room).fit()
+    # Its drafts' part of the card is theirs for as long as the target has all that it wants.
+    alone = _Fitter(spec, task, role, room)
+    if alone.holds(alone.rules.longest_tokens) and not (found := alone.fit()).warnings:
+        return found
+    pooled = replace(spec, gpus=min(1.0, spec.gpus + spec.draft.gpus * spec.draft_replicas))
+    need = _draft_need(spec.draft, room)
+    shared = _Fitter(pooled, task, role, room, lambda cells: spec.draft_replicas * need(cells))
+    if shared.holds(shared.rules.usable_tokens):
+        found = shared.fit()
+        return replace(found, draft_bytes=need(found.sizes.options["n_ctx"]))
+    return replace(_Fitter(pooled, task, role, room).fit(), draft_bytes=0)
+
+
+def _draft_need(draft: EngineSpec, room: Room) -> Callable[[int], int]:
+    """From a target's cells to the bytes with which its draft has as many, within its own share."""
+    fitter = _Fitter(draft, "generate", "draft", room)
+    rules, [available] = fitter.rules, fitter.available_bytes
+
+    @cache
+    def need(cells: int) -> int:
+        sizes = rules.sizes(draft.kv_cells or cells, rules.most_parallel)
+        [use] = fitter.measure(sizes).gpus
+        return min(available, math.ceil((sum(use) + DRIVER_BYTES + 1) / _GPU_SHARE_TO_FILL))
+
+    return need
+
+
+class _Fitter:
+    def __init__(
+        self,
+        spec: EngineSpec,
+        task: Task,
+        role: Role,
+        room: Room,
+        left_for_others: Callable[[int], int] = lambda cells: 0,
+    ) -> None:
+        self._spec, self._role, self._room = spec, role, room
+        self._left_for_others = left_for_others
+        self._lay_out(_NO_LAYERS if spec.gpu_bytes == 0 else Offload({}), room.cards)
+        self.rules = SizeRules(spec, self._outline, task, role)
+        self._fewest_parallel = self.rules.most_parallel
+        if not (spec.parallel or self.rules.ids_are_free):
+            self._fewest_parallel = 1
+
+    def fit(self) -> Fit:
+        chosen = {"n_gpu_layers", "n_cpu_moe"} & self._spec.model_options.keys()
+        if self._cards and not (chosen or self.holds(self.rules.usable_tokens)):
+            self._move_layers_to_the_host()
+        parallel = self._choose_parallel()
+        sizes = self._sizes(self._most_cells(parallel) or self._fewest(parallel), parallel)
+        if sizes.ctx_size < (asked := self._spec.ctx_size or 0):
+            raise OptionError(
+                f"{self._outline.architecture} gives each sequence a cache of its own, so "
+                f"ctx_size {asked} needs kv_cells of {asked} times parallel"
+            )
+        return Fit(
+            self.rules,
+            sizes,
+            self._model_options,
+            [card.device for card in self._cards],
+            self.measure(sizes),
+            self.available_bytes,
+            self._outline.size_bytes,
+            self._outline.cell_bytes(*self.rules.cache_types),
+            self._offload.description,
+            self._warnings(sizes),
+        )
+
+    @property
+    def available_bytes(self) -> list[int]:
+        return self._available(0)
+
+    def measure(self, sizes: Sizes) -> Footprint:
+        key = repr(sizes.options)
+        if key not in self._measured:
+            self._measured[key] = self._outline.measure(ContextOptions.from_mapping(sizes.options))
+        return self._measured[key]
+
+    def holds(self, tokens: int) -> bool:
+        """Whether the GPUs hold such a context, with as few sequences as it may have."""
+        parallel = self._fewest_parallel
+        cells = self._spec.kv_cells or max(
+            self._fewest(parallel), self.rules.cells_for(tokens, parallel)
+        )
+        return min(self._spare_bytes(cells, parallel)[1:]) >= 0
+
+    def _lay_out(self, offload: Offload, cards: Sequence[Card]) -> None:
+        given = self._spec.model_options
+        self._offload, self._cards = (
+            offload,
+            cards[: 1 if given.get("split_mode") == "none" else None],
+        )
+        # Left to itself, llama.cpp would go by the memory that is free at another moment.
+        split = {"tensor_split": [max(1, size) for size in self.available_bytes]}
+        options = (split if len(self._cards) > 1 else {}) | offload.options
+        options = {name: value for name, value in options.items() if value is not None} | given
+        self._model_options: dict[str, Any] = (
+            options if cards else options | {"split_mode": "layer"}
+        )
+        gpus = [card.device for card in self._cards]
+        self._outline = Outline(Path(self._spec.path), ModelOptions(**self._model_options), gpus)
+        self._measured: dict[str, Footprint] = {}
+
+    def _sizes(self, cells: int, parallel: int) -> Sizes:
+        """llama.cpp tries flash attention with a token for each sequence id. With that many, a GPU
+        borrows the layers of the host, which llama.cpp mistakes for a lack of support."""
+        sizes = self.rules.sizes(cells, parallel)
+        layers = self._model_options.get("n_gpu_layers", -1)
+        if self._cards and 0 <= layers <= self._outline.layers:
+            return sizes._replace(options={"flash_attn": "enabled"} | sizes.options)
+        return sizes
+
+    def _move_layers_to_the_host(self) -> None:
+        cards = self._cards
+        ways = offloads(self._outline, [max(1, size) for size in self.available_bytes])
+
+        def holds(offload: Offload) -> bool:
+            self._lay_out(offload, cards)
+            return self.holds(self.rules.usable_tokens)
+
+        if (first := bisect_left(ways, True, key=holds)) < len(ways):
+            self._lay_out(ways[first], cards)
+        else:
+            self._lay_out(_NO_LAYERS, ())
+
+    def _choose_parallel(self) -> int:
+        rules, fewest = self.rules, self._fewest_parallel
+        if fewest == rules.most_parallel:
+            return fewest
+        cells_alone = self._most_cells(1)
+        goal = min(rules.longest_tokens, max(_CONTEXT_KEPT * cells_alone, rules.usable_tokens))
+        if self._spec.kv_cells:
+            goal = min(goal, cells_alone)
+        parallel = rules.most_parallel
+        while parallel > 1:
+            tokens = min(goal, _AMPLE_TOKENS) if parallel <= _FEW_SEQUENCES else goal
+            tokens = self._spec.ctx_size or math.ceil(tokens)
+            cells = self._spec.kv_cells or rules.cells_for(tokens, parallel)
+            if rules.sizes(cells, parallel).ctx_size >= tokens and self._fits(cells, parallel):
+                break
+            parallel //= 2
+        return parallel
+
+    def _fewest(self, parallel: int) -> int:
+        return self.rules.cells_for(max(FEWEST_CELLS, self._spec.ctx_size or 0), parallel)
+
+    def _most_cells(self, parallel: int) -> int:
+        """Zero if not even the fewest fit. Memory is nearly linear in cells: this interpolates."""
+        if self._spec.kv_cells:
+            return self._spec.kv_cells
+        low = self._fewest(parallel)
+        offloaded = self._spec.context_options.get("offload_kqv", True)
+        gpus = [card.device for card in self._cards if offloaded]
+        high = max(low, self.rules.wanted_cells(parallel, gpus))
+        if self._fits(high, parallel):
+            return high
+        if not self._fits(low, parallel):
+            return 0
+        unit, older, newer = self.rules.cells_for(1, parallel), low, high
+        while high - low > (step := max(unit, low // 200 // unit * unit)):
+            spare = zip(*(self._spare_bytes(n, parallel) for n in (older, newer)), strict=True)
+            zeros = (newer + b * (newer - older) / (a - b) for a, b in spare if a != b)
+            guess = min(max(int(min(zeros, default=0)) // unit * unit, low + step), high - unit)
+            low, high = (guess, high) if self._fits(guess, parallel) else (low, guess)
+            older, newer = newer, guess
+        return low
+
+    def _fits(self, cells: int, parallel: int) -> bool:
+        return min(self._spare_bytes(cells, parallel)) >= 0
+
+    def _spare_bytes(self, cells: int, parallel: int) -> list[float]:
+        """On the host, and then on each GPU."""
+        host, gpus = self.measure(self._sizes(cells, parallel))
+        uses = list(zip(self._cards, gpus, strict=True))
+        on_host = [host, *(use for card, use in uses if card.device.is_unified)]
+        whole = self._room.host_bytes
+        left = _HOST_CACHE_SHARE * (whole - sum(use.weight_bytes for use in on_host))
+        spare = [max(left, _LEAST_HOST_CACHE_SHARE * whole) - sum(u.cache_bytes for u in on_host)]
+        for available, use in zip(self._available(self._left_for_others(cells)), gpus, strict=True):
+            spare.append(_GPU_SHARE_TO_FILL * available - DRIVER_BYTES - sum(use))
+        return spare
+
+    def _available(self, left_bytes: int) -> list[int]:
+        """A fraction of a card is a promise that only we keep."""
+        share, most = min(1.0, self._spec.gpus), self._spec.gpu_bytes or math.inf
+        return [
+            int(min(card.free_bytes, share * card.total_bytes - left_bytes, most))
+            for card in self._cards
+        ]
+
+    def _warnings(self, sizes: Sizes) -> list[str]:
+        spec, trained, found = self._spec, self.rules.longest_tokens, []
+        if spec.gpu_bytes == 0:
+            found.append("runs on the CPU, because its target needs all of the GPU")
+        elif self._offload.description:
+            found.append(
+                f"does not fit on its GPU, so it runs more slowly, with {self._offload.description}"
+                ": choose a smaller quantisation, or give it more GPUs"
+            )
+        # A draft with a short context only stops guessing early.
+        is_short = sizes.ctx_size < min(_SHORT_TOKENS, trained / 4) and self._role == "target"
+        if is_short and not spec.kv_cells:
+            more = "GPUs. A `--ctx-size` moves layers to the CPU" if self._cards else "memory"
+            found.append(
+                f"has room for a context of only {sizes.ctx_size:,} tokens, of the {trained:,} "
+                "that it was trained on: choose a smaller quantisation, or `-ctk q8_0 -ctv q8_0`, "
+                f"or give it more {more}"
+            )
+        return found

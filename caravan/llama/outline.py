@@ -1,0 +1,123 @@
+"""Asks llama.cpp what a model and a context would take of each device, without loading either."""
+
+import ctypes
+from collections.abc import Iterator, Sequence
+from ctypes import c_bool, c_size_t, c_void_p
+from dataclasses import replace
+from functools import lru_cache
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from caravan.llama.compatibility import open_context, round_for_pooling
+from caravan.llama.devices import Device
+from caravan.llama.gguf_file import read_gguf
+from caravan.llama.header import Header, read_header
+from caravan.llama.library import ggml, initialise, lib, quietly
+from caravan.llama.options import CacheType, ContextOptions, ModelOptions
+from caravan.llama.params import model_params
+from caravan.llama.weights import Weights
+
+CELL_PADDING = 256  # llama.cpp rounds a cache up to this
+
+
+class Use(NamedTuple):
+    """Of one device."""
+
+    weight_bytes: int = 0
+    cache_bytes: int = 0
+    buffer_bytes: int = 0  # for a decode's intermediate results
+
+
+class Footprint(NamedTuple):
+    host: Use
+    gpus: list[Use]
+
+
+class Outline(Weights):
+    """A model loaded with `no_alloc`: its tensors have shapes and devices, but no data."""
+
+    def __init__(self, path: Path, options: ModelOptions, gpus: Sequence[Device]) -> None:
+        initialise()
+        self.gpus = gpus
+        self._facts = _read_once(path, path.stat().st_mtime_ns if path.exists() else 0)
+        self._cache_bytes = lru_cache(self._measure_cache)
+        if options.split_mode != "none":  # it cannot measure the others, which take about the same
+            options = replace(options, split_mode="layer")
+        params = model_params(replace(options, load_mode="none"), gpus)
+        params.no_alloc, params.use_extra_bufts = True, False
+        params.kv_overrides = self._facts.without_vocabulary
+        with quietly():
+            super().__init__(path, params)
+        self.layers = self._number("block_count")
+
+    def measure(self, options: ContextOptions) -> Footprint:
+        with quietly():
+            context = open_context(self, round_for_pooling(self, options))
+        places = {gpu.pointer: [0, 0, 0] for gpu in self.gpus}
+        host = [0, 0, 0]
+        for buffer_type, *sizes in _breakdown(context.pointer):
+            on_host = ggml("ggml_backend_buft_is_host", c_bool, c_void_p)(buffer_type)
+            device = ggml("ggml_backend_buft_get_device", c_void_p, c_void_p)(buffer_type)
+            totals = host if on_host else places.get(device, host)
+            totals[:] = map(sum, zip(totals, sizes, strict=True))
+        return Footprint(Use(*host), [Use(*totals) for totals in places.values()])
+
+    def cell_bytes(self, type_k: CacheType, type_v: CacheType) -> int:
+        small, large = (self._cache_bytes(n * CELL_PADDING, 1, type_k, type_v) for n in (1, 2))
+        return (large - small) // CELL_PADDING
+
+    def state_bytes(self) -> int:
+        one, two = (self._cache_bytes(CELL_PADDING, ids, "f16", "f16") for ids in (1, 2))
+        return two - one
+
+    @property
+    def _header(self) -> Header:
+        self._facts.header = self._facts.header or read_header(self.path)
+        return self._facts.header
+
+    def _measure_cache(self, cells: int, ids: int, type_k: CacheType, type_v: CacheType) -> int:
+        if self.memory_kind == "none":
+            return 0
+        options = ContextOptions(n_ctx=cells, n_seq_max=ids, type_k=type_k, type_v=type_v)
+        host, gpus = self.measure(options)
+        return sum(use.cache_bytes for use in (host, *gpus))
+
+
+class _Facts:
+    """What the outlines of one file share."""
+
+    def __init__(self, path: Path) -> None:
+        metadata = read_gguf(path).metadata
+        self.header: Header | None = None  # safe to read once llama.cpp has accepted the file
+        # Building the tokeniser would take most of the time, and only its size matters.
+        self.without_vocabulary = overrides = (lib.llama_model_kv_override * 3)()
+        overrides[0].tag, overrides[0].key = lib.LLAMA_KV_OVERRIDE_TYPE_STR, b"tokenizer.ggml.model"
+        overrides[0].value.val_str = b"none"
+        overrides[1].key = f"{metadata.get('general.architecture')}.vocab_size".encode()[:127]
+        overrides[1].value.val_i64 = len(metadata.get("tokenizer.ggml.tokens", ()))
+
+
+@lru_cache(4)
+def _read_once(path: Path, _modified_ns: int) -> _Facts:
+    return _Facts(path)
+
+
+class _Map(ctypes.Structure):
+    _fields_ = (("words", c_size_t * 6),)
+
+
+def _breakdown(context: int) -> Iterator[tuple[int, int, int, int]]:
+    """Each buffer type, with its bytes of weights, of cache and for computing.
+
+    llama.cpp returns these only as a C++ `std::map`, so this walks that tree. The two standard
+    libraries put its links in different places.
+    """
+    ask: Any = ggml("_Z26llama_get_memory_breakdownPK13llama_context", _Map, c_void_p)
+    root, left = (2, 2) if hasattr(lib._lib, "_ZSt20__throw_length_errorPKc") else (1, 0)
+    nodes = [ask(context).words[root]]
+    while nodes:
+        if address := nodes.pop():
+            words = (c_size_t * 8).from_address(address)
+            nodes += words[left : left + 2]
+            yield words[4], words[5], words[6], words[7]
+            ggml("_ZdlPv", None, c_void_p)(address)  # `operator delete`

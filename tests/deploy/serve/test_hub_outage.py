@@ -1,0 +1,53 @@
+"""Replicas fetch their own models where there is no `caravan serve` to do it first."""
+
+import asyncio
+from types import SimpleNamespace
+
+import pytest
+
+from caravan.config.schema import Config
+from caravan.deploy.serve import engine_replicas, ingress, replicas
+from caravan.deploy.serve.preflight import fetch
+from caravan.errors import UserError
+from tests.store.conftest import cache, hub  # noqa: F401
+from tests.support.tiny_models import write_tiny_model
+
+CONFIG = Config(models=[{"model": "org/m"}])
+
+
+@pytest.fixture
+def failing_hub(hub, tmp_path):  # noqa: F811
+    hub.publish("org/m", {"m.gguf": write_tiny_model(tmp_path / "m", "attention").read_bytes()})
+    hub.troubles = [(503, {})] * 12  # more than two downloads' attempts
+    return hub
+
+
+def start_a_replica(monkeypatch):
+    """Returns the failures that it told the router of."""
+    told = []
+
+    async def tell_router(_method, _role, _model, cause):
+        told.append(cause)
+        return 0.001
+
+    async def start():
+        fetch(CONFIG.models[0], offline=False)
+
+    monkeypatch.setattr(replicas, "tell_router", tell_router)
+    asyncio.run(engine_replicas._attempt(start, "target", "m", SimpleNamespace(fewest_replicas=1)))
+    return told
+
+
+def test_a_replica_waits_for_the_hub(failing_hub, monkeypatch):
+    assert ["HTTP 503" in cause for cause in start_a_replica(monkeypatch)] == [True, True]
+
+
+def test_a_replica_does_not_wait_for_a_model_that_is_not_there(hub, monkeypatch):  # noqa: F811
+    with pytest.raises(UserError, match="model not found"):
+        start_a_replica(monkeypatch)
+
+
+def test_the_api_waits_for_the_hub(failing_hub, monkeypatch):
+    monkeypatch.setattr(ingress, "_HUB_RETRY_S", 0)
+    [model] = ingress._load_models(CONFIG)
+    assert (model.name, failing_hub.troubles) == (CONFIG.models[0].name, [])

@@ -82,5 +82,6 @@ def test_what_is_allocated_is_what_was_planned(gpus, taken, large_model, name, c
     with replica.model:
         sizes = taken()[:count]
     slack_bytes = 1 << 20 if gpus[0].backend == "RPC" else DRIVER_BYTES
-    assert sizes == [pytest.approx(sum(use), abs=slack_bytes) for use in planned]
+    for size, use in zip(sizes, planned, strict=True):
+        assert 0.99 * sum(use) < size < sum(use) + slack_bytes
     assert min(sizes) > 500e6

@@ -35,6 +35,7 @@ class EngineSpec:
     gpu_bytes: int | None = None  # a draft's part of its card, where its target has set one
     draft: "EngineSpec | None" = None  # a target's, if the two are to divide a card between them
     draft_replicas: int = 1
+    draft_is_loaded: bool = False  # so its part of the card is taken already
     memory_share: float = 1.0  # how much of the host's memory this actor may count on
     ctx_size: int | None = None
     kv_cells: int | None = None

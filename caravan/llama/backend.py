@@ -34,7 +34,7 @@ class LlamaBackend:
         self.model = Model(spec.path, **_model_options(spec, found, room))
         context, sizes = _open_context(self.model, spec, found, who)
         self.context = context
-        for warning in found.warnings:
+        for warning in found.warnings_for(sizes):
             logger.warning("Warning: %s %s", who, warning)
         logger.info(
             "%s: a %s has a context of %s tokens, with parallel %d in %s cells",

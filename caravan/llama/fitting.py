@@ -17,7 +17,7 @@ from caravan.llama.devices import Device
 from caravan.llama.errors import OptionError
 from caravan.llama.offload import Offload, offloads
 from caravan.llama.options import ContextOptions, ModelOptions
-from caravan.llama.outline import Footprint, Outline
+from caravan.llama.outline import Footprint, Outline, Use
 from caravan.llama.sizing import FEWEST_CELLS, SizeRules, Sizes
 
 # What a process takes of a GPU beside llama.cpp's buffers: the driver's context, and scratch space.
@@ -29,6 +29,7 @@ _HOST_CACHE_SHARE, _LEAST_HOST_CACHE_SHARE = 0.5, 0.1
 _CONTEXT_KEPT = 0.75
 _FEW_SEQUENCES, _AMPLE_TOKENS = 4, 16_384
 _SHORT_TOKENS = 32_768  # a context under this, and under a quarter of the model's, gets a warning
+_DRAFT_CELLS = (1 << 30, 32_768, 16_384, 8192, 4096)  # a draft gets its target's, up to these
 _NO_LAYERS = Offload({"n_gpu_layers": 0}, "no layers on the GPU")
 
 
@@ -45,6 +46,13 @@ class Room(NamedTuple):
     cards: Sequence[Card] = ()
 
 
+class _Left(NamedTuple):
+    """What a target leaves for its drafts."""
+
+    of_share_bytes: int = 0
+    of_free_bytes: int = 0
+
+
 @dataclass(frozen=True)
 class Fit:
     rules: SizeRules
@@ -56,8 +64,12 @@ class Fit:
     weight_bytes: int
     cell_bytes: int
     offload: str
-    warnings: list[str]
+    warnings_for: Callable[[Sizes], list[str]]
     draft_bytes: int | None = None  # what it leaves on its card for each of its drafts
+
+    @property
+    def warnings(self) -> list[str]:
+        return self.warnings_for(self.sizes)
 
 
 def fit(spec: EngineSpec, task: Task, role: Role, room: Room) -> Fit:
@@ -67,12 +79,20 @@ def fit(spec: EngineSpec, task: Task, role: Role, room: Room) -> Fit:
     alone = _Fitter(spec, task, role, room)
     if alone.holds(alone.rules.longest_tokens) and not (found := alone.fit()).warnings:
         return found
-    pooled = replace(spec, gpus=min(1.0, spec.gpus + spec.draft.gpus * spec.draft_replicas))
+    drafts_share = spec.draft.gpus * spec.draft_replicas
+    targets = max(1, int((1 - drafts_share) / spec.gpus + 0.01))  # on a card, each borrowing alike
+    pooled = replace(spec, gpus=min(1.0, spec.gpus + drafts_share / targets))
     need = _draft_need(spec.draft, room)
-    shared = _Fitter(pooled, task, role, room, lambda cells: spec.draft_replicas * need(cells))
-    if shared.holds(shared.rules.usable_tokens):
-        found = shared.fit()
-        return replace(found, draft_bytes=need(found.sizes.options["n_ctx"]))
+    for most_cells in _DRAFT_CELLS:
+
+        def left(cells: int, most_cells: int = most_cells) -> _Left:
+            size = spec.draft_replicas * need(min(cells, most_cells))
+            return _Left(size // targets, 0 if spec.draft_is_loaded else size)
+
+        shared = _Fitter(pooled, task, role, room, left)
+        if shared.holds(shared.rules.usable_tokens):
+            found = shared.fit()
+            return replace(found, draft_bytes=need(min(found.sizes.options["n_ctx"], most_cells)))
     return replace(_Fitter(pooled, task, role, room).fit(), draft_bytes=0)
 
 
@@ -97,7 +117,7 @@ class _Fitter:
         task: Task,
         role: Role,
         room: Room,
-        left_for_others: Callable[[int], int] = lambda cells: 0,
+        left_for_others: Callable[[int], _Left] = lambda cells: _Left(),
     ) -> None:
         self._spec, self._role, self._room = spec, role, room
         self._left_for_others = left_for_others
@@ -128,18 +148,19 @@ class _Fitter:
             self._outline.size_bytes,
             self._outline.cell_bytes(*self.rules.cache_types),
             self._offload.description,
-            self._warnings(sizes),
+            self._warnings,
         )
 
     @property
     def available_bytes(self) -> list[int]:
-        return self._available(0)
+        return self._available(_Left())
 
     def measure(self, sizes: Sizes) -> Footprint:
         key = repr(sizes.options)
         if key not in self._measured:
             self._measured[key] = self._outline.measure(ContextOptions.from_mapping(sizes.options))
-        return self._measured[key]
+        found = self._measured[key]
+        return self._shared_out(found) if self._splits_tensors else found
 
     def holds(self, tokens: int) -> bool:
         """Whether the GPUs hold such a context, with as few sequences as it may have."""
@@ -148,6 +169,19 @@ class _Fitter:
             self._fewest(parallel), self.rules.cells_for(tokens, parallel)
         )
         return min(self._spare_bytes(cells, parallel)[1:]) >= 0
+
+    @property
+    def _splits_tensors(self) -> bool:
+        mode = self._spec.model_options.get("split_mode")
+        return mode in ("row", "tensor") and len(self._cards) > 1
+
+    def _shared_out(self, by_layers: Footprint) -> Footprint:
+        """llama.cpp measures only a split by layers. Here each GPU has its share of every one."""
+        weights, caches, buffers = zip(*by_layers.gpus, strict=True)
+        split = [*self._model_options["tensor_split"], *[0] * len(weights)][: len(weights)]
+        shares = [part / sum(split) for part in split]
+        uses = [Use(int(s * sum(weights)), int(s * sum(caches)), max(buffers)) for s in shares]
+        return by_layers._replace(gpus=uses)
 
     def _lay_out(self, offload: Offload, cards: Sequence[Card]) -> None:
         given = self._spec.model_options
@@ -158,6 +192,7 @@ class _Fitter:
         # Left to itself, llama.cpp would go by the memory that is free at another moment.
         split = {"tensor_split": [max(1, size) for size in self.available_bytes]}
         options = (split if len(self._cards) > 1 else {}) | offload.options
+        options |= split if self._splits_tensors else {}
         options = {name: value for name, value in options.items() if value is not None} | given
         self._model_options: dict[str, Any] = (
             options if cards else options | {"split_mode": "layer"}
@@ -245,12 +280,12 @@ class _Fitter:
             spare.append(_GPU_SHARE_TO_FILL * available - DRIVER_BYTES - sum(use))
         return spare
 
-    def _available(self, left_bytes: int) -> list[int]:
+    def _available(self, left: _Left) -> list[int]:
         """A fraction of a card is a promise that only we keep."""
         share, most = min(1.0, self._spec.gpus), self._spec.gpu_bytes or math.inf
         return [
-            int(min(card.free_bytes, share * card.total_bytes - left_bytes, most))
-            for card in self._cards
+            int(min(free - left.of_free_bytes, share * total - left.of_share_bytes, most))
+            for _, free, total in self._cards
         ]
 
     def _warnings(self, sizes: Sizes) -> list[str]:

@@ -4,6 +4,7 @@ These are the structures of ggml-backend-impl.h, with only the calls that measur
 """
 
 import ctypes
+import math
 from collections.abc import Callable
 from ctypes import CFUNCTYPE, POINTER, c_bool, c_char_p, c_int, c_int64, c_size_t, c_void_p
 from functools import cache
@@ -15,6 +16,7 @@ from caravan.llama.library import ggml, initialise
 _ALIGNMENT_BYTES = 128  # CUDA's
 _LEAST_BATCH_TO_BORROW = 32
 _API_VERSION = 3
+_F16 = 1
 
 
 def structure_of(words: str) -> Any:
@@ -52,11 +54,24 @@ class _Properties(ctypes.Structure):
 
 class _Tensor(ctypes.Structure):
     _fields_ = (
-        ("start", c_void_p * 2),
+        ("type", c_int),
+        ("buffer", c_void_p),
         ("shape", c_int64 * 4),
         ("strides", c_size_t * 4),
         ("op", c_int),
+        ("parameters_and_flags", c_int * 17),
+        ("sources", c_void_p * 3),
     )
+
+
+def _size_with_scratch(_: int, address: int) -> int:
+    """CUDA's flash attention keeps an f16 copy of any other type of K and V behind its result."""
+    tensor = _Tensor.from_address(address)
+    size: int = ggml("ggml_nbytes", c_size_t, c_void_p)(address)
+    if ggml("ggml_op_name", c_char_p, c_int)(tensor.op) == b"FLASH_ATTN_EXT":
+        caches = map(_Tensor.from_address, tensor.sources[1:])
+        size += sum(2 * math.prod(cached.shape) for cached in caches if cached.type != _F16)
+    return size
 
 
 def _borrows_weights(_: int, pointer: Any) -> bool:
@@ -88,6 +103,7 @@ class StandIn:
             part.get_name = self._constant(self._name)
         self.buffer_type.device = self.backend.device = here
         self.buffer_type.get_alignment = self._constant(_ALIGNMENT_BYTES)
+        self.buffer_type.get_alloc_size = self.callback(_size_with_scratch, c_size_t, c_void_p)
         self.buffer_type.alloc_buffer = self.backend.free = self._constant(0)
         self.backend.guid = self._text("stand-in device.")  # sixteen bytes
         device = self.structure

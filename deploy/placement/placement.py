@@ -101,7 +101,7 @@ class ModelPlacement:
             return None
         left_open = pool.config.gpus is None and draft.config.gpus is None
         together = pool.config.label_selector == draft.config.label_selector
-        in_step = pool.fewest_replicas or not draft.fewest_replicas
+        in_step = pool.fewest_replicas or (len(self.targets) == 1 and not draft.fewest_replicas)
         return draft if left_open and together and in_step else None
 
 

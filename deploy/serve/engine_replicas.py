@@ -14,7 +14,7 @@ from caravan.actors.draft.actor import DraftActor
 from caravan.actors.router.actor import RouterActor
 from caravan.actors.target.actor import TargetActor
 from caravan.cluster.specs import EngineSpec, Runtime, TargetSpec
-from caravan.cluster.status import ClusterStatus, Role
+from caravan.cluster.status import ClusterStatus, ReplicaStatus, Role
 from caravan.config.pools import PoolConfig
 from caravan.config.schema import ModelConfig
 from caravan.deploy.placement.machine import Machine, find_machine
@@ -60,6 +60,7 @@ class TargetReplica(ActorOwner):
                 fields = _engine_fields("draft", config.name, beside)
                 draft = EngineSpec(**fields, path=config.draft.model)
                 spec = replace(spec, draft=draft, draft_replicas=beside.replicas)
+                spec = replace(spec, draft_is_loaded=bool(await _running(config.name, "draft")))
             await self.own(TargetActor, spec, spec.id, **await _engine_options(pool, runtime))
 
         await _attempt(start, "target", pool.config.name, pool)
@@ -86,12 +87,16 @@ class DraftReplica(ActorOwner):
         await _attempt(start, "draft", model, pool)
 
 
+async def _running(model: str, role: Role) -> list[ReplicaStatus]:
+    answer = await tell_router(RouterActor.status)
+    replicas = msgpack.decode(answer, type=ClusterStatus).replicas if answer else []
+    return [replica for replica in replicas if (replica.model, replica.role) == (model, role)]
+
+
 async def _left_by_targets(model: str) -> int | None:
     """A target sizes itself first. None means that the draft has its whole share."""
     while True:
-        answer = await tell_router(RouterActor.status)
-        replicas = msgpack.decode(answer, type=ClusterStatus).replicas if answer else []
-        targets = [r for r in replicas if (r.model, r.role) == (model, "target")]
+        targets = await _running(model, "target")
         if on_gpus := [target.draft_bytes for target in targets if target.device != "cpu"]:
             return min((size for size in on_gpus if size is not None), default=None)
         await asyncio.sleep(_POLL_S)

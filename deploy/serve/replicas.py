@@ -117,7 +117,7 @@ class ActorOwner:
                 await tell_router(RouterActor.lost, self._name)
                 await _free(self._name)
                 if isinstance(spec, EngineSpec):
-                    spec = dataclasses.replace(spec, id=f"{name}.{restarts}")
+                    spec = dataclasses.replace(spec, id=f"{name}.{restarts}", draft_is_loaded=True)
                     await self._start(spec, spec.id)
                 else:
                     await self._start(spec, name)

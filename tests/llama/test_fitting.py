@@ -81,7 +81,7 @@ def test_a_draft_gives_way_before_its_target_loses_a_layer(large_model, monkeypa
     [
         ("qwen3-32b", 12, "n_gpu_layers", 1, "{} of 65 layers on the GPU"),
         ("gpt-oss-20b", 8, "n_cpu_moe", -1, "the experts of {} of 24 layers on the CPU"),
-        ("gpt-oss-20b", 1.8, "n_gpu_layers", 1, "{} of 25 layers on the GPU, and no experts"),
+        ("gpt-oss-20b", 1.5, "n_gpu_layers", 1, "{} of 25 layers on the GPU, and no experts"),
     ],
 )
 def test_a_model_too_large_gets_the_most_that_fits(large_model, name, gib, option, one_more, words):
@@ -117,7 +117,8 @@ def test_a_card_too_small_for_anything_is_left_alone(large_model):
 def test_what_the_user_asks_for_comes_first(large_model):
     gpu, path = SimulatedGpu(), large_model("qwen3.5-27b")
     many = fitted(spec_of(path, parallel=32), gpu).sizes
-    assert (many.parallel, many.ctx_size < 65_536) == (32, True)
+    assert many.parallel == 32
+    assert many.ctx_size < 0.75 * fitted(spec_of(path), gpu).sizes.ctx_size
     short = fitted(spec_of(path, ctx_size=8192), gpu).sizes
     assert (short.parallel, short.ctx_size) == (32, 8192)
     long = fitted(spec_of(path, ctx_size=200_000), gpu)
@@ -216,3 +217,49 @@ def test_a_late_replica_gets_the_share_of_an_early_one(monkeypatch):
     for available, share in ((20, 10), (12, 10), (6, 6)):
         monkeypatch.setattr(host, "available_memory_bytes", lambda gib=available: gib * GIB)
         assert host.share_of_memory_bytes(0.5) == share * GIB
+
+
+def with_a_draft(large_model, share=0.8, **settings):
+    draft = spec_of(large_model("qwen3-0.6b"), 0.2)
+    return spec_of(large_model("qwen3-32b"), share, draft=draft, **settings)
+
+
+def taken_bytes(found):
+    return sum(found.footprint.gpus[0]) + DRIVER_BYTES
+
+
+def test_targets_on_one_card_do_not_each_borrow_all_of_the_drafts_share(large_model):
+    found = fitted(with_a_draft(large_model, 0.4), SimulatedGpu(gib=48))
+    assert 46 * GIB < 2 * taken_bytes(found) + found.draft_bytes <= 48 * GIB
+
+
+def test_a_draft_keeps_its_room_beside_a_desktop_and_is_not_counted_twice(large_model):
+    gpu = SimulatedGpu(gib=24)
+    gpu.free_bytes -= 3 * GIB // 2
+    first = fitted(with_a_draft(large_model), gpu)
+    assert taken_bytes(first) + first.draft_bytes <= gpu.free_bytes
+    gpu.free_bytes -= first.draft_bytes
+    again = fitted(with_a_draft(large_model, draft_is_loaded=True), gpu)
+    assert again.sizes.ctx_size == pytest.approx(first.sizes.ctx_size, abs=512)
+
+
+def test_a_draft_takes_fewer_cells_before_it_leaves_the_card(large_model):
+    found = fitted(with_a_draft(large_model, ctx_size=16_384), SimulatedGpu(gib=24))
+    assert (found.offload, found.sizes.ctx_size) == ("", 16_384)
+    assert found.draft_bytes > GIB
+
+
+def test_a_split_by_tensors_stays_even_when_experts_move(large_model):
+    spec = spec_of(large_model("gpt-oss-20b"), 2, model_options={"split_mode": "tensor"})
+    found = fitted(spec, SimulatedGpu("A", 5), SimulatedGpu("B", 5))
+    assert found.model_options["n_cpu_moe"] > 0
+    assert len(set(found.model_options["tensor_split"])) == len(set(found.footprint.gpus)) == 1
+
+
+def test_a_quantised_cache_counts_cudas_copy_of_a_layer(large_model):
+    def buffer_bytes(kind):
+        options = {"type_k": kind, "type_v": kind}
+        spec = spec_of(large_model("qwen3-0.6b"), kv_cells=131_072, context_options=options)
+        return fitted(spec, SimulatedGpu()).footprint.gpus[0].buffer_bytes
+
+    assert buffer_bytes("q8_0") - buffer_bytes("f16") == pytest.approx(GIB / 2, rel=0.2)

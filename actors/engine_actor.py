@@ -84,6 +84,7 @@ class EngineActor(OwnedActor, Generic[S]):
             ctx_size=limits.ctx_size,
             parallel=limits.parallel,
             pool=self._spec.pool,
+            weights=limits.weights,
             offload=limits.offload,
             draft_bytes=limits.draft_bytes,
             kernels=limits.kernels,

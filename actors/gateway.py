@@ -5,19 +5,23 @@ import contextlib
 import time
 from collections.abc import Awaitable, Callable
 from functools import partial
+from typing import TypeVar
 
 from msgspec import msgpack
 
 from caravan.actors.handle import find
 from caravan.actors.router.actor import RouterActor
 from caravan.actors.router.client import RESTART_S, RouterClient
-from caravan.actors.target.channel import Channel
+from caravan.actors.target.channel import Channel, PackedSettings
 from caravan.cluster.failover.tracker import RunTracker
 from caravan.cluster.gateway import OverloadedError, UnavailableError
 from caravan.cluster.messages import Progress, Sequence
 from caravan.cluster.monitoring.messages import MonitorCall, Snapshot
+from caravan.cluster.routing.allowance import AllowanceCall
 from caravan.cluster.routing.messages import Refusal
 from caravan.cluster.status import ClusterStatus
+
+T = TypeVar("T")
 
 _CONTEXT_FRESH_S = 10.0
 _STATUS_TIMEOUT_S = 3.0
@@ -39,6 +43,7 @@ class RayRun:
     ) -> None:
         self._router = router
         self._channel_to = channel_to
+        self._settings = PackedSettings(sequences[0])
         self._tracker = RunTracker(model, sequences, self._on_change)
         self.placements = self._tracker.placements
         self._changed = asyncio.Event()
@@ -82,11 +87,11 @@ class RayRun:
                     self._router.withdraw(request)
                 elif isinstance(answer, Refusal):
                     kind = OverloadedError if answer.queue_full else UnavailableError
-                    raise kind(answer.reason)
+                    raise kind(answer.reason, answer.retry_after_s)
                 else:
                     channel = self._channel_to(answer.target)
                     sequences = tracker.place(answer, channel.cancel, time.monotonic())
-                    channel.submit(tracker, request.id, sequences, answer.donor)
+                    channel.submit(tracker, request.id, self._settings, sequences, answer.donor)
         except Exception as error:
             self._failure = error
             self._changed.set()
@@ -121,6 +126,9 @@ class RayGateway:
         snapshot: Snapshot | None = _decode_snapshot(await _promptly(answer))
         return snapshot
 
+    async def allowance(self, call: AllowanceCall) -> Refusal | None:
+        return await _promptly(self._router.call_once(RouterActor.allowance, call))
+
     async def _refresh(self, model: str) -> str:
         """Returns what went wrong, if anything. The router holds the call while a model wakes."""
         deadline_s = time.monotonic() + RESTART_S
@@ -146,7 +154,7 @@ class RayGateway:
             self._router.tell(RouterActor.lost, channel.target)
 
 
-async def _promptly(answer: Awaitable[bytes]) -> bytes:
+async def _promptly(answer: Awaitable[T]) -> T:
     try:
         return await asyncio.wait_for(answer, _STATUS_TIMEOUT_S)
     except TimeoutError:

@@ -1,6 +1,7 @@
 """Typed calls to actors, and finding actors by name."""
 
 import asyncio
+import os
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import Any, Concatenate, ParamSpec, TypeVar
@@ -61,6 +62,9 @@ class OwnedActor(ABC):
 
     @abstractmethod
     async def drain(self, timeout_s: float) -> None: ...
+
+    async def pid(self) -> int:
+        return os.getpid()
 
     async def outlive(self) -> None:
         """Never returns, so the call ends exactly when the actor does."""

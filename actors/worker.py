@@ -17,6 +17,10 @@ _IDLE_TURN_S = 1.0
 logger = logging.getLogger(__name__)
 
 
+class RestartError(Exception):
+    """Ends a worker for a cause that is no fault in the code, and so needs no traceback."""
+
+
 def clock_ms() -> float:
     return time.perf_counter() * 1000
 
@@ -81,6 +85,9 @@ class Worker:
                     self._posted.get()()
                 more = self._turn()
                 self.expect_turns_of(5 * (time.monotonic() - started_s))
+        except RestartError as error:
+            logger.warning("Warning: %s", error)
+            self._on_failure()
         except BaseException:
             logger.exception("the engine has failed")
             self._on_failure()

@@ -1,7 +1,7 @@
-"""Streams requests while a random target, draft or router is killed every few seconds.
+"""Streams requests while a target, a draft, the router or Serve's controller dies or hangs.
 
-The engines are scripted, so each text must equal that of an undisturbed run of the same request.
-The seed fixes the requests, the times between kills and each victim's role.
+Each text must equal that of an undisturbed run of the same request. The engines are scripted,
+unless `--real` is given. The seed fixes the requests, and each fault's time, kind and role.
 """
 
 import argparse
@@ -11,17 +11,22 @@ import random
 import sys
 import time
 from collections import Counter
+from collections.abc import Callable
+from functools import partial
+from signal import SIGKILL, SIGSTOP
 from typing import Any
 
 import psutil
 
-from tests.support.scripted_cluster import ScriptedCluster, scripted_cluster
+from tests.support.scripted_cluster import scripted_cluster
+from tests.support.server import Server, serve, title, wait_until
 from tests.support.streams import Stream, open_session
 
 _CLIENTS = 32
 _STEP_MS, _TOKEN_MS = 40.0, 0.05
-_KILL_EVERY_S = 1.0, 4.0
-_ROLES = "Target", "Target", "Draft", "Router"
+_ROLES = "Target", "Target", "Target", "Draft", "Router", "Controller"
+_HANG_SHARE = 0.25
+_REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 def make_request(rng: random.Random) -> dict[str, Any]:
@@ -54,49 +59,78 @@ async def run_all(url: str, requests: list[dict[str, Any]]) -> list[Stream]:
     return streams
 
 
-async def kill_for_ever(cluster: ScriptedCluster, rng: random.Random, kills: Counter[str]) -> None:
+def _processes(server: Server, role: str) -> list[psutil.Process]:
+    """Even those that are still loading, or that hang."""
+    name = "ServeController" if role == "Controller" else f"{role}Actor"
+    return sorted((p for p in server.processes() if name in title(p)), key=lambda p: p.pid)
+
+
+async def harm_for_ever(
+    server: Server, rng: random.Random, mean_s: float, faults: Counter[str]
+) -> None:
     while True:
-        await asyncio.sleep(rng.uniform(*_KILL_EVERY_S))
-        role, which = rng.choice(_ROLES), rng.random()
-        if actors := cluster.actors(role):
+        await asyncio.sleep(rng.uniform(0.4, 1.6) * mean_s)
+        role, which, hangs = rng.choice(_ROLES), rng.random(), rng.random() < _HANG_SHARE
+        if victims := _processes(server, role):
             with contextlib.suppress(psutil.NoSuchProcess):
-                actors[int(which * len(actors))].kill()
-                kills[role.lower()] += 1
+                victims[int(which * len(victims))].send_signal(SIGSTOP if hangs else SIGKILL)
+                faults[f"{role.lower()}s {'stopped' if hangs else 'killed'}"] += 1
 
 
-async def measure(cluster: ScriptedCluster, count: int, seed: int) -> bool:
-    rng = random.Random(seed)
-    requests = [make_request(rng) for _ in range(count)]
-    expected = [stream.outcome for stream in await run_all(cluster.server.url, requests)]
-
-    cluster.cues.pace(_STEP_MS, _TOKEN_MS)
-    kills: Counter[str] = Counter()
-    killer = asyncio.create_task(kill_for_ever(cluster, rng, kills))
+async def measure(
+    server: Server, options: argparse.Namespace, slow_down: Callable[[], None] = lambda: None
+) -> bool:
+    rng = random.Random(options.seed)
+    requests = [make_request(rng) for _ in range(options.requests)]
+    expected = [stream.outcome for stream in await run_all(server.url, requests)]
+    slow_down()
+    faults: Counter[str] = Counter()
+    killer = asyncio.create_task(harm_for_ever(server, rng, options.every_s, faults))
     started_s = time.monotonic()
-    streams = await run_all(cluster.server.url, requests)
+    streams = await run_all(server.url, requests)
     if killer.done():
         killer.result()
     killer.cancel()
 
     failed = [stream for stream in streams if not stream.done]
     changed = sum(s.done and s.outcome != e for s, e in zip(streams, expected, strict=True))
-    victims = ", ".join(f"{number} {role}s" for role, number in sorted(kills.items()))
-    print(f"{count} streams in {time.monotonic() - started_s:.0f} s; killed {victims or 'nothing'}")
+    victims = ", ".join(f"{number} {fault}" for fault, number in sorted(faults.items()))
+    print(
+        f"{len(streams)} streams in {time.monotonic() - started_s:.0f} s; {victims or 'no fault'}"
+    )
     print(f"{len(failed)} failed, {changed} differ from the undisturbed run")
     for cause, number in Counter(str(stream.error) for stream in failed).items():
         print(f"  {number} x {cause}")
-    return bool(kills) and not failed and not changed
+    return bool(faults) and not failed and not changed
+
+
+def _wait_until_whole(server: Server, targets: int) -> None:
+    def is_whole() -> bool:
+        hung = any(process.status() == psutil.STATUS_STOPPED for process in server.processes())
+        cells = [target["kv_used_cells"] for target in server.replicas("target")]
+        return not hung and cells == [0] * targets and bool(server.replicas("draft"))
+
+    wait_until(is_whole, 180)
+    print("Every replica is back, nothing hangs, and no target holds a cell")
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--requests", type=int, default=2000)
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--every-s", type=float, default=5.0, help="the mean time between faults")
+    parser.add_argument("--real", action="store_true", help="SmolLM2-135M, and a draft")
     options = parser.parse_args()
-    with scripted_cluster(replicas=3, draft=True) as cluster:
-        passed = asyncio.run(measure(cluster, options.requests, options.seed))
-        cluster.at_rest(targets=3, drafts=1)
-        print("Every replica is back, and no target holds a cell")
+    if options.real:
+        models = f"{_REAL_MODEL}:Q8_0", "--draft", f"{_REAL_MODEL}:Q4_0"
+        with serve(*models, "--replicas", 2, "--threads", 1, "--ctx-size", 2048) as server:
+            passed = asyncio.run(measure(server, options))
+            _wait_until_whole(server, targets=2)
+    else:
+        with scripted_cluster(replicas=3, draft=True) as cluster:
+            slow_down = partial(cluster.cues.pace, _STEP_MS, _TOKEN_MS)
+            passed = asyncio.run(measure(cluster.server, options, slow_down))
+            _wait_until_whole(cluster.server, targets=3)
     return 0 if passed else 1
 
 

@@ -61,6 +61,8 @@ class Limits(Struct, frozen=True, kw_only=True):
     branches: int = 0  # in one decode; each takes a sequence id beyond `sequence_ids`
     bytes_per_cell: int = 0
     fingerprint: str = ""  # equal where one backend can restore what another saved
+    weights: str = ""  # fingerprints of the model alone, and of its vocabulary
+    vocabulary: str = ""
     micro_batch_tokens: int = 0  # on a GPU, the most that it computes at once
     offload: str = ""  # these four are only passed on to `ReplicaStatus`
     draft_bytes: int | None = None
@@ -101,6 +103,8 @@ class Grammar(Protocol):
 
     @property
     def done(self) -> bool: ...
+
+    def copy(self) -> "Grammar": ...
 
     def mask(self, logits: Logits) -> None: ...
 

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
-from caravan.cluster.backend import Backend, BatchEntry, BatchKind, Clock, Floats
+from caravan.cluster.backend import Backend, BatchEntry, BatchKind, Clock, Floats, Logits
 
 DEFAULT_INTER_TOKEN_MS = 100.0  # what a step aims to stay within
 
@@ -166,6 +166,12 @@ class CostCurve:
         self._covariance = np.diag(self._spread**2)
 
 
+def check_numbers(outputs: Logits) -> None:
+    """-inf is in order: a model may rule a token out."""
+    if not np.isfinite(outputs.max(initial=0.0)):
+        raise ValueError("its weights give NaN or infinity: the file is damaged or badly converted")
+
+
 def warm_up(backend: Backend, costs: CostCurve, clock_ms: Clock) -> None:
     """Page the weights in and take first measurements, on a cache that is still empty."""
     limits = backend.limits
@@ -173,9 +179,10 @@ def warm_up(backend: Backend, costs: CostCurve, clock_ms: Clock) -> None:
     for turn, wanted in enumerate((1, 1, 4, 3, 2, 1, 16)):  # the first is not counted
         size = min(wanted, limits.batch_tokens, limits.ctx_size, limits.output_rows)
         started_ms = clock_ms()
-        backend.decode([BatchEntry(0, BatchKind.PREFILL_CHUNK, [0] * size, 0, size)])
+        logits = backend.decode([BatchEntry(0, BatchKind.PREFILL_CHUNK, [0] * size, 0, size)])
         if turn:
             times_ms[size] = min(clock_ms() - started_ms, times_ms.get(size, np.inf))
+        check_numbers(logits)
         backend.truncate(0, 0)
     costs.calibrate(times_ms)
     # A GPU sets up kernels and scratch space when it first meets a large batch, and what a token

@@ -6,6 +6,8 @@ from msgspec import Struct
 
 from caravan.cluster.messages import Progress, Sequence
 from caravan.cluster.monitoring.messages import MonitorCall, Snapshot
+from caravan.cluster.routing.allowance import AllowanceCall
+from caravan.cluster.routing.messages import Refusal
 from caravan.cluster.status import ClusterStatus
 
 # Why sequences needed a target: they were new, theirs was lost, it asked them to move (as when it
@@ -68,7 +70,8 @@ class Run(Protocol):
 
 
 class Gateway(Protocol):
-    def start(self, model: str, sequences: list[Sequence]) -> Run: ...
+    def start(self, model: str, sequences: list[Sequence]) -> Run:
+        """They may differ only in the fields of `groups.GroupMember`."""
 
     async def context_tokens(self, model: str) -> int:
         """The longest sequence that a target of `model` takes. May raise `UnavailableError`."""
@@ -78,3 +81,6 @@ class Gateway(Protocol):
 
     async def monitor(self, call: MonitorCall) -> Snapshot | None:
         """Passes a call to the router's monitor. May raise `UnavailableError`."""
+
+    async def allowance(self, call: AllowanceCall) -> Refusal | None:
+        """Passes a call to a key's allowance in the router. May raise `UnavailableError`."""

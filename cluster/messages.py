@@ -30,6 +30,8 @@ class Sequence(Struct, omit_defaults=True):
     priority: int = 0  # lower goes first
     tenant: str = ""  # tenants take turns in the router's queue
     cache_salt: str = ""  # sequences share cache and drafts only under one salt
+    vocabulary: str = ""  # the fingerprint of the one that made the prompt, if it is known
+    weights: str = ""  # the fingerprint of those that began the reply, which must also end it
     output: list[int] = []
     attempt: int = 0
     alone: bool = False  # suspected of crashing targets, so it gets no batch-mates
@@ -52,7 +54,7 @@ class Origin(IntEnum):
 GUESSED = frozenset({Origin.DRAFT, Origin.LOOKUP})
 
 
-class Logprob(Struct, array_like=True):
+class Logprob(Struct, array_like=True, gc=False):
     """From the model's raw logits, before bias, penalties, grammar, temperature and filters."""
 
     value: float
@@ -80,3 +82,4 @@ class Progress(Struct, omit_defaults=True):
     cached_tokens: int | None = None
     prompt_logprobs: list[Logprob] = []  # for prompt[1:]
     queue_ms: float = 0.0
+    weights: str = ""

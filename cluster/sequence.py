@@ -1,7 +1,5 @@
 """A sequence while a target has it."""
 
-import math
-
 from msgspec.structs import replace
 
 from caravan.cluster.backend import Grammar, Limits
@@ -35,13 +33,14 @@ class SequenceState(Prefix):
         self.offered = offered  # KV from another replica
         self.sampling = request.sampling
         if request.ignore_eos and grammar is None:
-            bias = request.sampling.logit_bias | dict.fromkeys(limits.end_tokens, -math.inf)
+            bias = request.sampling.logit_bias.banning(limits.end_tokens)
             self.sampling = replace(request.sampling, logit_bias=bias)
         self.prompt_tokens = len(request.prompt)
         self.max_length = min(self.prompt_tokens + request.max_tokens, limits.ctx_size)
         self.arrived_ms = arrived_ms
         self.rank = arrived_ms + request.shared_priority * PRIORITY_STEP_MS
         self.alone = request.alone
+        self._weights = limits.weights
 
         self.slot: Slot | None = None
         self.generating = False  # its prompt has been prefilled
@@ -102,7 +101,7 @@ class SequenceState(Prefix):
         if self._first_event:
             event.cached_tokens = self.cached_tokens or 0
             event.prompt_logprobs = self.prompt_logprobs
-            event.queue_ms = self.queue_ms
+            event.queue_ms, event.weights = self.queue_ms, self._weights
             self._first_event = self.alone = False
         self.origins, self.logprobs, self.rejected_tokens = [], [], 0
         return event

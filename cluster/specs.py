@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from caravan.cluster.routing.contexts import FixedPool
 from caravan.cluster.routing.messages import Policy
 from caravan.cluster.routing.scaling import ScaledPool
 
@@ -16,6 +17,7 @@ class Runtime:
     backend: str = "caravan.llama.backend:LlamaBackend"  # called with a spec, a task and a role
     gpus: int | None = None  # each machine's, for a backend that llama.cpp cannot count them for
     stall_s: float = 20.0  # a step may always take this long, and longer where steps are slow
+    restarts_controller: bool = False  # a Serve that hangs is ours alone, so it may be ended
     keep_alive_s: float | None = None  # in place of the HTTP server's, for silent streams
 
 
@@ -68,3 +70,4 @@ class RouterSpec:
     max_queued: int = 1024  # requests, for each model
     queue_timeout_s: float = 600.0
     scaled: tuple[ScaledPool, ...] = ()
+    fixed: tuple[FixedPool, ...] = ()  # the other pools of targets

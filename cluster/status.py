@@ -44,6 +44,7 @@ class ReplicaStatus(Totals):
     waiting: int = 0
     preemptions: int = 0
     pool: str = ""  # its deployment's name in Serve
+    weights: str = ""  # a fingerprint of the model that it has loaded
     kernels: str = ""  # on the CPU: the instruction set of Caravan's, or "stock" for llama.cpp's
     kernels_reason: str = ""
     offload: str = ""  # what was left on the host for want of room on the GPU, in words
@@ -58,6 +59,7 @@ class StartFailure(Struct):
     cause: str  # of the last attempt
     attempts: int = 1
     backoff_s: float = 0.0  # between the last attempt and the next
+    pool: str = ""
 
 
 class PoolStatus(Struct):
@@ -78,3 +80,4 @@ class ClusterStatus(Struct):
     failures: list[StartFailure] = []
     queue_wait_ms: dict[str, float] = {}  # of the request that has waited longest, by model
     scaling: list[PoolStatus] = []
+    context_tokens: dict[str, int] = {}  # by model, counting pools that restart or sleep

@@ -9,6 +9,10 @@ import sys
 from caravan.errors import UserError
 
 
+class PortInUseError(UserError):
+    pass
+
+
 def listen(host: str, port: int) -> socket.socket:
     try:
         found = socket.getaddrinfo(host.strip("[]"), port, type=socket.SOCK_STREAM)
@@ -19,7 +23,7 @@ def listen(host: str, port: int) -> socket.socket:
         raise UserError(f"cannot listen on {host}: no such host") from None
     except OSError as error:
         if error.errno == errno.EADDRINUSE:
-            raise UserError(f"port {port} is in use; choose another with --port") from None
+            raise PortInUseError(f"port {port} is in use; choose another with --port") from None
         reason = os.strerror(error.errno) if error.errno else error
         raise UserError(f"cannot listen on {host} port {port}: {reason}") from None
 

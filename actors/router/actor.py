@@ -1,6 +1,8 @@
 """The router actor. It answers one question for each request, and no token passes through it."""
 
 import asyncio
+import logging
+import math
 import time
 from collections import Counter, defaultdict
 from collections.abc import Iterable
@@ -14,12 +16,14 @@ from caravan.actors.router.demand import Demand
 from caravan.actors.worker import clock_ms
 from caravan.cluster.monitoring.messages import Event, EventKind, MonitorCall
 from caravan.cluster.monitoring.monitor import Monitor
+from caravan.cluster.routing.allowance import Allowance, AllowanceCall
+from caravan.cluster.routing.contexts import ExpectedContexts
 from caravan.cluster.routing.failures import StartFailures
 from caravan.cluster.routing.messages import HEARTBEAT_MS, Assignment, Refusal, Report, RouteRequest
 from caravan.cluster.routing.router import SILENCE_MS, QueueFullError, Router
 from caravan.cluster.routing.scaling import Backlog, Load
 from caravan.cluster.specs import RouterSpec
-from caravan.cluster.status import ClusterStatus, Role
+from caravan.cluster.status import ClusterStatus, ReplicaStatus, Role
 
 ASK_AGAIN = b""
 INGRESS_HEARTBEAT_S = 2.0  # an ingress with requests in the queue says this often that it is alive
@@ -28,6 +32,9 @@ _HOUSEKEEPING_S = 1.0
 _SETTLING_MS = 2 * HEARTBEAT_MS  # by then every target has found a restarted router
 # `queue_timeout_s` sheds new work. A request under way may have to wait for a model to load.
 _ADMITTED_TIMEOUT_S = 600.0
+_LONGEST_RETRY_AFTER_S = 60  # OpenAI's and Anthropic's clients ignore a longer one
+
+logger = logging.getLogger(__name__)
 
 _decode_request = msgpack.Decoder(RouteRequest).decode
 _decode_call = msgpack.Decoder(MonitorCall).decode
@@ -46,6 +53,10 @@ class RouterActor(OwnedActor):
         self._spec = spec
         self._router = Router(spec.policy, spec.max_queued)
         self._failures = StartFailures()
+        self._contexts = ExpectedContexts(spec.fixed, clock_ms())
+        self._allowances: defaultdict[str, Allowance] = defaultdict(Allowance)  # by key
+        self._weights: defaultdict[str, set[str]] = defaultdict(set)  # all that each model has had
+        self._last_expected: dict[str, int] = {}
         self._waiting: dict[str, _Waiting] = {}
         self._heard_ms: dict[str, float] = {}  # by ingress
         self._settled_ms = clock_ms() + _SETTLING_MS
@@ -69,11 +80,8 @@ class RouterActor(OwnedActor):
     async def assign(self, payload: bytes, ingress: str) -> bytes:
         """Waits while no target has room. Returns an Assignment, a Refusal or ASK_AGAIN."""
         request = _decode_request(payload)
-        if (
-            request.output_tokens
-            and request.prompt_tokens < self._demand[request.model].context_tokens
-        ):
-            # A target that it fills would end the reply, while a longer pool may only be asleep.
+        if request.output_tokens and request.prompt_tokens < self._expected_tokens(request.model):
+            # A target that it fills would end the reply, while a longer pool may only be away.
             request.prompt_tokens += 1
             request.output_tokens -= 1
         if request.id in self._waiting:  # the call was repeated over a broken connection
@@ -89,16 +97,22 @@ class RouterActor(OwnedActor):
             if now_ms < self._settled_ms:  # there may be room that it has yet to hear of
                 await asyncio.sleep((self._settled_ms - now_ms) / 1000)
                 return ASK_AGAIN
-            return msgpack.encode(Refusal(str(error), queue_full=True))
+            return msgpack.encode(Refusal(str(error), True, self._retry_after_s(request.model)))
         if not answer.done():
             self._wake(request.model)
             await asyncio.wait([answer], timeout=timeout_s)
         if answer.done():
             return answer.result()
         await self.withdraw(request.model, request.id)
-        return msgpack.encode(
-            Refusal(f"no replica of {request.model} had room within {timeout_s:g} s")
-        )
+        reason = f"no replica of {request.model} had room within {timeout_s:g} s"
+        return msgpack.encode(Refusal(reason, False, self._retry_after_s(request.model)))
+
+    async def allowance(self, call: AllowanceCall) -> Refusal | None:
+        return self._allowances[call.key].answer(call, time.monotonic())
+
+    async def warn(self, message: str) -> None:
+        """For the dashboard."""
+        self._note("warning", "", message)
 
     async def heartbeat(self, ingress: str) -> None:
         self._heard_ms[ingress] = clock_ms()
@@ -110,7 +124,9 @@ class RouterActor(OwnedActor):
     async def report(self, payload: bytes) -> bytes:
         report = _decode_report(payload)
         if report.number == 1:
-            self._failures.clear(report.status.role, report.status.model)
+            self._failures.clear(report.status.pool)
+        self._note_weights(report.status)
+        self._contexts.observe(report.status, clock_ms(), is_new=report.number == 1)
         instructions = self._router.report(report, clock_ms())
         self._monitor.observe(report.status)
         self._demand.observe(report)
@@ -125,12 +141,12 @@ class RouterActor(OwnedActor):
             self._monitor.expect_stop(actor_id)
         self._router.forget(actor_id)
 
-    async def failed_to_start(self, role: Role, model: str, cause: str) -> float:
+    async def failed_to_start(self, role: Role, model: str, pool: str, cause: str) -> float:
         """Returns the seconds that the replica should wait before another takes its place."""
         self._note("failed", model, cause)
-        backoff_s = self._failures.add(role, model, cause, clock_ms())
+        backoff_s = self._failures.add(role, model, pool, cause, clock_ms())
         waking = self._demand[model].on_demand and not self._router.context_tokens(model)
-        if role == "target" and waking and self._failures.lasting_cause(role, model):
+        if role == "target" and waking and self._lasting_cause(model):
             self._release_wakers(model)
             for request in [w.request for w in self._waiting.values() if w.request.model == model]:
                 if not request.admitted:
@@ -141,7 +157,7 @@ class RouterActor(OwnedActor):
         """0 while no target has reported. A model that is scaled to zero is woken first."""
 
         def known() -> int:
-            return max(self._router.context_tokens(model), self._demand[model].context_tokens)
+            return max(self._router.context_tokens(model), self._expected_tokens(model))
 
         if known() or not self._demand[model].on_demand:
             return known()
@@ -154,7 +170,7 @@ class RouterActor(OwnedActor):
             return Refusal(f"no replica of {model} started within {timeout_s:g} s")
         finally:
             self._wakers[model] -= 1
-        cause = self._failures.lasting_cause("target", model)
+        cause = self._lasting_cause(model)
         return known() or (Refusal(cause) if cause else 0)
 
     async def replicas_wanted(self, pool: str, current: int) -> int | None:
@@ -174,10 +190,47 @@ class RouterActor(OwnedActor):
     def _note(self, kind: EventKind, model: str, detail: str) -> None:
         self._monitor.note(Event(kind, model, detail=detail), self._time_s())
 
+    def _expected_tokens(self, model: str) -> int:
+        """The longest context of its pools, counting those that sleep or restart."""
+        return max(self._demand[model].context_tokens, self._contexts.longest(model, clock_ms()))
+
+    def _lasting_cause(self, model: str) -> str | None:
+        scaled = self._demand[model].status()
+        return self._failures.lasting_cause(
+            [p.name for p in scaled if p.role == "target" and p.wanted]
+        )
+
+    def _retry_after_s(self, model: str) -> int:
+        """The time in which the queue should turn over, by its work or by its oldest wait."""
+        waits = (w.since_ms for w in self._waiting.values() if w.request.model == model)
+        wait_ms = max(self._router.backlog_ms(model), clock_ms() - next(waits, math.inf))
+        return min(max(1, round(wait_ms / 1000)), _LONGEST_RETRY_AFTER_S)
+
+    def _note_weights(self, status: ReplicaStatus) -> None:
+        known = self._weights[status.model]
+        if status.role == "target" and status.weights not in known:
+            if known:
+                message = f"{status.id} has loaded other weights than {status.model} had before"
+                logger.warning("Warning: %s. A reply under way does not move to them", message)
+                self._note("warning", status.model, message)
+            known.add(status.weights)
+
+    def _reconsider_lengths(self) -> None:
+        """Whoever waits for a longer context that is no longer expected asks again."""
+        for model in {pool.model for pool in self._spec.fixed}:
+            tokens = self._expected_tokens(model)
+            if tokens < self._last_expected.get(model, 0):
+                for waiting in list(self._waiting.values()):
+                    if waiting.request.model == model and waiting.request.prompt_tokens > tokens:
+                        self._dismiss(model, waiting.request.id)
+            self._last_expected[model] = tokens
+
     def _status(self) -> ClusterStatus:
         status, now_ms = self._router.status(), clock_ms()
         status.failures = self._failures.current()
         status.scaling = self._demand.status()
+        models = {pool.model for pool in self._spec.fixed}.union(self._demand.models)
+        status.context_tokens = {model: self._expected_tokens(model) for model in sorted(models)}
         status.queue_wait_ms = dict.fromkeys(status.queued, 0.0)
         for waiting in reversed(self._waiting.values()):  # the oldest comes last
             status.queue_wait_ms[waiting.request.model] = now_ms - waiting.since_ms
@@ -217,6 +270,7 @@ class RouterActor(OwnedActor):
             now_ms = clock_ms()
             self._router.expire(now_ms)
             self._failures.expire(now_ms)
+            self._reconsider_lengths()
             # Each request of a dead ingress would reserve a place that nobody comes to take.
             for ingress in [i for i, ms in self._heard_ms.items() if now_ms - ms > SILENCE_MS]:
                 del self._heard_ms[ingress]

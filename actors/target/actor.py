@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 from collections.abc import AsyncIterator
 from functools import partial
+from pathlib import Path
 
 from msgspec import msgpack
 
@@ -11,13 +12,16 @@ from caravan.actors.draft.actor import DraftActor
 from caravan.actors.draft.links import ActorLink, PluginLink, load_drafter
 from caravan.actors.engine_actor import EngineActor
 from caravan.actors.handle import UNREACHABLE, find
+from caravan.actors.target.model_files import ModelFiles
+from caravan.actors.target.settings import SharedSettings
 from caravan.actors.worker import clock_ms
 from caravan.cluster.backend import Backend, Grammar, Limits
-from caravan.cluster.costs import warm_up
+from caravan.cluster.costs import check_numbers, warm_up
 from caravan.cluster.engine.embedding import EmbeddingEngine
 from caravan.cluster.engine.engine import Engine
-from caravan.cluster.engine.protocol import TargetEngine
+from caravan.cluster.engine.protocol import TargetEngine, failure
 from caravan.cluster.failover.outbox import ABANDONED_S, LEASE_S, Key, Outbox
+from caravan.cluster.groups import SettingsCache
 from caravan.cluster.kv.prefixes import Prefix
 from caravan.cluster.kv.ram_tier import SavedState
 from caravan.cluster.messages import Progress, Sequence
@@ -32,8 +36,6 @@ _FINISH_BEFORE_MOVING_S = 1.0
 _LEND_KV_S = 1.0  # after a move, so that the next target may fetch the KV and not compute it
 _DRAIN_POLL_S = 0.05
 
-_decode = msgpack.Decoder(list[Sequence]).decode
-
 
 class TargetActor(EngineActor[TargetSpec]):
     role = "target"
@@ -43,9 +45,11 @@ class TargetActor(EngineActor[TargetSpec]):
         super().__init__(spec)
         self._outbox = Outbox()
         self._drafter_id: str | None = None
-        self._peers = 0
+        self._peer_context_tokens = 0
+        self._settings: SettingsCache[SharedSettings] = SettingsCache()
         # These belong to the worker's thread.
         self._attempts: dict[str, int] = {}
+        self._in_use: dict[str, SharedSettings] = {}  # by sequence, to keep them cached
         self._suspect: Key = "", 0  # the last that was sent to run alone
         self._received: list[str] = []
         self._changed = False
@@ -56,18 +60,30 @@ class TargetActor(EngineActor[TargetSpec]):
         return self._local_address
 
     async def submit(
-        self, channel: str, request_id: str, payload: bytes, donor: str | None
-    ) -> bool:
-        """Take sequences whose events go to `channel`. False means that they must go elsewhere."""
-        sequences = _decode(payload)
+        self,
+        channel: str,
+        route_id: str,
+        request: str,
+        settings: bytes | None,
+        payload: bytes,
+        donor: str | None,
+    ) -> bool | None:
+        """Take a `RequestGroup` whose events go to `channel`. False sends it elsewhere.
+
+        A request's `settings` come once. None asks for them again.
+        """
+        if (shared := self._settings.get(request)) is None:
+            if settings is None:
+                return None
+            self._settings.put(request, shared := SharedSettings(settings, self._backend))
+        sequences, grammar = await shared.unpack(payload)
         offered = await self._fetch(donor, sequences[0]) if donor else None
-        grammars: list[Grammar | ValueError | None] = [None] * len(sequences)
-        if any(sequence.grammar for sequence in sequences):
-            grammars = await asyncio.to_thread(lambda: list(map(self._grammar, sequences)))
         if self._identity.state != "ready":
             return False
-        self._outbox.expect(channel, [(s.id, s.attempt) for s in sequences], self._lease_start_s())
-        self._worker.post(partial(self._add, request_id, sequences, grammars, offered))
+        keys = [(sequence.id, sequence.attempt) for sequence in sequences]
+        tokens = min(self._identity.ctx_size, max(len(s.prompt) + s.max_tokens for s in sequences))
+        self._outbox.expect(channel, keys, self._lease_start_s(), tokens)
+        self._worker.post(partial(self._add, route_id, shared, sequences, grammar, offered))
         return True
 
     async def events(self, channel: str) -> AsyncIterator[bytes]:
@@ -89,13 +105,13 @@ class TargetActor(EngineActor[TargetSpec]):
         return await self._worker.call(partial(self._engine.export, Prefix(salt, tokens)))
 
     async def drain(self, timeout_s: float) -> None:
-        """Sequences finish here, or move as soon as another target can have them."""
+        """Sequences finish here, or move as soon as another target could finish them."""
         self._announce_drain()
         started_s, linger_s = self._loop.time(), _DRAIN_POLL_S  # for the last message to leave
         while not self._outbox.flushed and self._loop.time() < started_s + timeout_s:
             await asyncio.sleep(_DRAIN_POLL_S)
-            if self._peers and self._loop.time() > started_s + _FINISH_BEFORE_MOVING_S:
-                keys = list(self._outbox.owners)
+            keys = self._outbox.fitting(self._peer_context_tokens)
+            if keys and self._loop.time() > started_s + _FINISH_BEFORE_MOVING_S:
                 self._outbox.deliver([Progress(*key, finish="moved") for key in keys])
                 self._cancel(keys)
                 linger_s = _LEND_KV_S
@@ -115,6 +131,7 @@ class TargetActor(EngineActor[TargetSpec]):
             self._cancel(abandoned)
 
     def _load(self) -> Limits:
+        self._files = ModelFiles(Path(self._spec.path))
         self._backend = self._open_backend(self._spec.task)
         load = self._load_generator if self._spec.task == "generate" else self._load_encoder
         self._engine = load(self._backend)
@@ -122,7 +139,7 @@ class TargetActor(EngineActor[TargetSpec]):
 
     def _load_encoder(self, backend: Backend) -> TargetEngine:
         started_ms = clock_ms()
-        backend.embed([[0]])  # a model that cannot pool fails here, not on a request
+        check_numbers(backend.embed([[0]])[0])  # a model that cannot pool fails here too
         # An input is read in one step, however long it is.
         token_s = (clock_ms() - started_ms) / 1000
         self._worker.expect_turns_of(min(token_s * backend.limits.ctx_size, _LONGEST_INPUT_S))
@@ -153,17 +170,6 @@ class TargetActor(EngineActor[TargetSpec]):
             engine.use_drafter(DraftClient(spec.id, link, clock_ms))
         return engine
 
-    def _grammar(self, sequence: Sequence) -> Grammar | ValueError | None:
-        if sequence.grammar is None:
-            return None
-        try:
-            grammar = self._backend.compile_grammar(sequence.grammar)
-            for token in sequence.output:
-                grammar.advance(token)
-        except ValueError as error:
-            return error
-        return grammar
-
     async def _fetch(self, donor: str, sequence: Sequence) -> SavedState | None:
         with contextlib.suppress(*UNREACHABLE):
             async with asyncio.timeout(_FETCH_TIMEOUT_S):
@@ -179,7 +185,7 @@ class TargetActor(EngineActor[TargetSpec]):
 
     def _apply(self, instructions: Instructions) -> None:
         super()._apply(instructions)
-        self._peers = instructions.peers
+        self._peer_context_tokens = instructions.peer_context_tokens
         # With none on offer the old link stays: a router that has just restarted knows of none.
         drafter = instructions.drafter
         if drafter and drafter.id != self._drafter_id and not self._spec.drafter:
@@ -202,32 +208,32 @@ class TargetActor(EngineActor[TargetSpec]):
 
     def _add(
         self,
-        request_id: str,
+        route_id: str,
+        shared: SharedSettings,
         sequences: list[Sequence],
-        grammars: list[Grammar | ValueError | None],
+        grammar: Grammar | ValueError | None,
         offered: SavedState | None,
     ) -> None:
-        self._received.append(request_id)
-        for sequence, grammar in zip(sequences, grammars, strict=True):
+        self._received.append(route_id)
+        wanted = []
+        for sequence in sequences:
             if self._attempts.get(sequence.id, 0) > sequence.attempt:
                 # Given up while it was on its way, and overtaken by the next attempt.
                 self._loop.call_soon_threadsafe(self._cancel, [(sequence.id, sequence.attempt)])
                 continue
-            self._attempts[sequence.id] = sequence.attempt
+            self._attempts[sequence.id], self._in_use[sequence.id] = sequence.attempt, shared
             if sequence.alone:
                 self._suspect = sequence.id, sequence.attempt
-            if isinstance(grammar, ValueError):
-                failure = Progress(
-                    sequence.id, sequence.attempt, finish="error", error=str(grammar)
-                )
-                self._emit([failure])
-            else:
-                self._engine.add(sequence, grammar, offered)
+            wanted.append(sequence)
+        if isinstance(grammar, ValueError):
+            self._emit([failure(sequence, str(grammar)) for sequence in wanted])
+        else:
+            self._engine.add_group(wanted, grammar, offered)
 
     def _remove(self, keys: list[Key]) -> None:
         for sequence_id, attempt in keys:
             if self._attempts.get(sequence_id) == attempt:
-                del self._attempts[sequence_id]
+                del self._attempts[sequence_id], self._in_use[sequence_id]
                 self._engine.cancel(sequence_id)
                 self._changed = True
 
@@ -236,15 +242,17 @@ class TargetActor(EngineActor[TargetSpec]):
         for event in events:
             if event.finish:
                 self._attempts.pop(event.id, None)
+                self._in_use.pop(event.id, None)
             if event.finish or event.cached_tokens is not None:
                 self._changed = True
 
     def _turn(self) -> bool:
+        self._files.check()
         self._engine.step()
         if self._changed or self._received or self._report_is_stale():
             self._changed = False
             self._publish()
-        return bool(self._engine.sequences)
+        return self._engine.busy
 
     def _report(self, snapshot: bool) -> Report:
         report = self._engine.report(self._identity, snapshot)

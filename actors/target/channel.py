@@ -2,7 +2,7 @@
 
 import asyncio
 import uuid
-from collections.abc import AsyncIterator, Callable, Coroutine
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
 from typing import Any
 
 from msgspec import msgpack
@@ -12,12 +12,22 @@ from caravan.actors.handle import UNREACHABLE, Handle, find
 from caravan.actors.target.actor import TargetActor
 from caravan.cluster.failover.inbox import Inbox, Listener
 from caravan.cluster.failover.outbox import LEASE_S, Key
+from caravan.cluster.groups import RequestGroup, settings_of
 from caravan.cluster.messages import Progress, Sequence
 
 _SILENCE_S = LEASE_S + 3.0  # a target ends each lease on time, however long its step is
 _IDLE_LEASES = 20
 
 _decode = msgpack.Decoder(list[Progress]).decode
+
+
+class PackedSettings:
+    """What one request's sequences share, encoded once, and sent once to each target."""
+
+    def __init__(self, sequence: Sequence) -> None:
+        self.request = uuid.uuid4().hex
+        self.payload = msgpack.encode(settings_of(sequence))
+        self.sent_on: set[str] = set()  # channels
 
 
 class Channel:
@@ -37,16 +47,29 @@ class Channel:
         self._spawn(self._read())
 
     def submit(
-        self, listener: Listener, request_id: str, sequences: list[Sequence], donor: str | None
+        self,
+        listener: Listener,
+        route_id: str,
+        settings: PackedSettings,
+        sequences: list[Sequence],
+        donor: str | None,
     ) -> None:
         keys = [(sequence.id, sequence.attempt) for sequence in sequences]
-        payload = msgpack.encode(sequences)
+        payload = msgpack.encode(RequestGroup.of(sequences))
+
+        def offer(with_settings: bool) -> Awaitable[bool | None]:
+            shared = settings.payload if with_settings else None
+            arguments = self._id, route_id, settings.request, shared, payload, donor
+            return self._actor.call(TargetActor.submit, *arguments)
 
         async def send() -> None:
             await self._open.wait()
+            first = self._id not in settings.sent_on
+            settings.sent_on.add(self._id)
             try:
-                call = self._actor.call(TargetActor.submit, self._id, request_id, payload, donor)
-                self._inbox.answered(keys, taken=await call)
+                if (taken := await offer(first)) is None:
+                    taken = await offer(True)
+                self._inbox.answered(keys, bool(taken))
             except UNREACHABLE:
                 self._close(lost=True)
 

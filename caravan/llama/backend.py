@@ -55,6 +55,8 @@ class LlamaBackend:
             bytes_per_cell=found.cell_bytes,
             micro_batch_tokens=context.n_ubatch if found.gpus else 0,
             fingerprint=context.fingerprint,
+            weights=self.model.fingerprint,
+            vocabulary=self.model.vocabulary.fingerprint,
             offload=found.offload,
             draft_bytes=found.draft_bytes,
             kernels=self.model.kernels.name,

@@ -33,6 +33,11 @@ class GrammarMatcher:
         """Whether the text is complete and nothing can follow it."""
         return self._ended or (self._matcher.is_stopped() and not self._matcher.is_error())
 
+    def copy(self) -> "GrammarMatcher":
+        other = GrammarMatcher(self._matcher.deep_copy(), self._end_tokens)
+        other._ended = self._ended
+        return other
+
     def mask(self, logits: NDArray[np.float32]) -> None:
         """Sets forbidden tokens to -inf. Raises ValueError if the grammar has run over a limit."""
         if self.done:

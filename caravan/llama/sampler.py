@@ -11,7 +11,7 @@ from msgspec.structs import asdict, replace
 from numpy.typing import NDArray
 
 from caravan.cluster.sampling.sampler import adjust, sample
-from caravan.cluster.sampling.settings import TUNABLES, Sampling
+from caravan.cluster.sampling.settings import TUNABLES, LogitBias, Sampling
 from caravan.llama.errors import OptionError, TokenError
 from caravan.llama.native import Closeable
 from caravan.llama.options import checked
@@ -52,12 +52,16 @@ class Sampler(Closeable):
         self._seeded = seed is not None
         if seed is not None and not -(2**63) <= (seed := checked("seed", seed, int)) < 2**64:
             raise OptionError(f"seed should fit in 64 bits, not {seed}")
+        biases = {
+            checked("a token in logit_bias", token, _Count): checked("logit_bias", bias, _Bias)
+            for token, bias in (logit_bias or {}).items()
+        }
+        with np.errstate(over="ignore"):  # below float32's range, a bias is a ban
+            packed = LogitBias.of(biases)
+        self._biases = biases
         self.settings = Sampling(
             seed=(seed or 0) % 2**64,
-            logit_bias={
-                checked("a token in logit_bias", token, _Count): checked("logit_bias", bias, _Bias)
-                for token, bias in (logit_bias or {}).items()
-            },
+            logit_bias=packed,
             **{name: checked(name, value, _KINDS[name]) for name, value in settings.items()},
         )
 
@@ -71,7 +75,7 @@ class Sampler(Closeable):
         if row.ndim != 1 or not row.size:
             raise OptionError(f"logits should be one row with a token in it, not shape {row.shape}")
         checked("prompt_tokens", prompt_tokens, _Count)
-        _check_ids("logit_bias", settings.logit_bias, len(row))
+        _check_ids("logit_bias", self._biases, len(row))
         if settings.repeat_penalty != 1 or settings.presence_penalty or settings.frequency_penalty:
             _check_ids("tokens", tokens, len(row))
         if not self._seeded:
@@ -80,7 +84,8 @@ class Sampler(Closeable):
         return sample(row, settings, len(tokens))
 
     def __repr__(self) -> str:
-        return repr(self.settings).replace("Sampling", "Sampler", 1)
+        fields = asdict(self.settings) | {"logit_bias": self._biases}
+        return f"Sampler({', '.join(f'{name}={value!r}' for name, value in fields.items())})"
 
 
 def _check_ids(name: str, tokens: Collection[int], vocabulary_size: int) -> None:

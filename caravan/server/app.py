@@ -19,6 +19,7 @@ from caravan.server.dashboard.shell import shell_routes
 from caravan.server.dialects.endpoints import ENDPOINTS
 from caravan.server.errors import ApiError, Json
 from caravan.server.http.access import AccessMiddleware
+from caravan.server.http.bodies import BodyReader
 from caravan.server.http.openapi import with_endpoints, with_keys
 from caravan.server.http.recording import RecordingMiddleware
 from caravan.server.http.status_routes import monitoring_routes, status_routes
@@ -64,8 +65,9 @@ def create_app(
     )
     catalog = Catalog(models)
     service = app.state.service = Service(catalog, gateway, recorder)
+    bodies = BodyReader()
     for endpoint in ENDPOINTS:
-        handler = partial(answer_post, service, endpoint, keep_alive_s)
+        handler = partial(answer_post, service, bodies, endpoint, keep_alive_s)
         app.add_route(endpoint.path, handler, ["POST"], include_in_schema=False)
     app.include_router(status_routes(catalog, gateway))
     app.include_router(monitoring_routes(catalog, recorder, config))
@@ -73,7 +75,8 @@ def create_app(
     app.router.routes += shell
     for kind in (ApiError, RefusedError, HTTPException):
         app.add_exception_handler(kind, _on_error)
-    app.add_middleware(AccessMiddleware, access, {route.path for route in shell})
+    shared = gateway if config and config.ingresses > 1 else None
+    app.add_middleware(AccessMiddleware, access, {route.path for route in shell}, shared)
     if access.cors_origins:  # outside the guard: a preflight has no key, and a page may read a 401
         app.add_middleware(
             CORSMiddleware,

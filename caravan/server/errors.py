@@ -13,6 +13,7 @@ Json = dict[str, Any]
 _MESSAGE_CHARS = 1000  # a message may quote the request, which may be huge
 _ANTHROPIC_TYPES = {
     401: "authentication_error",
+    403: "permission_error",
     404: "not_found_error",
     413: "request_too_large",
     429: "rate_limit_error",

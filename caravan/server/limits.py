@@ -12,3 +12,8 @@ STOP_CHARS = 1024
 TOP_LOGPROBS = 20
 LOGIT_BIASES = 16_384
 TOKENIZED_CHARS = 4_000_000  # for the routes that only count or tokenise
+
+HEADER_BYTES = 64 * 2**10  # with the request line
+CLIENT_SILENCE_S = 20.0  # for all of the headers, and between two parts of a body
+LEAST_BODY_BYTES_PER_S = 16 * 2**10  # on average, after that grace
+READING_BYTES = 128 * 2**20  # of all the large bodies that an ingress reads and parses at once

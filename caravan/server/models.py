@@ -55,6 +55,7 @@ class ServedModel:
             sampling=sampling_defaults(config.sampling, model.metadata),
             pairs=PairEncoder(model.vocabulary, model.metadata) if task == "rerank" else None,
         )
+        _ = model.vocabulary.fingerprint  # now, and not on the first request
         aliases = {alias.name: _as_alias(served, alias, config, model) for alias in config.aliases}
         return replace(served, aliases=aliases)
 

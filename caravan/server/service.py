@@ -84,7 +84,11 @@ class Service:
                 else:
                     whole = reply if isinstance(reply, bytes) else await write_whole(reply)
                     record.status = 200
-                    yield whole
+                    if isinstance(whole, bytes):
+                        yield whole
+                    else:
+                        async for piece in whole:
+                            yield piece
             except Exception as error:
                 known = record.fail(error)
                 record.status = known.status

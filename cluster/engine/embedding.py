@@ -1,9 +1,11 @@
 """A target of an embedding or reranking model: whole inputs, batched across requests."""
 
+from functools import partial
+
 from msgspec.structs import asdict, replace
 
 from caravan.cluster.backend import Backend, Clock
-from caravan.cluster.engine.protocol import Emit, TargetEngine, refusal
+from caravan.cluster.engine.protocol import Emit, TargetEngine, failure, refusal
 from caravan.cluster.messages import PRIORITY_STEP_MS, Progress, Sequence
 from caravan.cluster.routing.messages import Report
 from caravan.cluster.status import ReplicaStatus, Totals
@@ -22,12 +24,19 @@ class EmbeddingEngine(TargetEngine):
         self.totals = Totals()
         self.sequences: dict[str, tuple[float, Sequence]] = {}
 
-    def add(self, request: Sequence, grammar: object = None, offered: object = None) -> None:
-        if cause := refusal(request, self.limits):
-            self._emit([Progress(request.id, request.attempt, finish="error", error=cause)])
-        else:
-            rank = self._clock_ms() + request.shared_priority * PRIORITY_STEP_MS
-            self.sequences[request.id] = rank, request
+    @property
+    def busy(self) -> bool:
+        return bool(self.sequences)
+
+    def add_group(
+        self, requests: list[Sequence], grammar: object = None, offered: object = None
+    ) -> None:
+        for request in requests:
+            if cause := refusal(request, self.limits):
+                self._emit([failure(request, cause)])
+            else:
+                rank = self._clock_ms() + request.shared_priority * PRIORITY_STEP_MS
+                self.sequences[request.id] = rank, request
 
     def cancel(self, sequence_id: str) -> None:
         self.sequences.pop(sequence_id, None)
@@ -51,9 +60,10 @@ class EmbeddingEngine(TargetEngine):
         self.totals.prompt_tokens += tokens
         for request in batch:
             self.cancel(request.id)
+        whole = partial(Progress, finish="stop", cached_tokens=0, weights=self.limits.weights)
         self._emit(
             [
-                Progress(r.id, r.attempt, finish="stop", embedding=v.tobytes(), cached_tokens=0)
+                whole(r.id, r.attempt, embedding=v.tobytes())
                 for r, v in zip(batch, vectors, strict=True)
             ]
         )

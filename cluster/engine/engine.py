@@ -1,6 +1,6 @@
 """A target's step: schedule, draft, plan, decode, verify, commit."""
 
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from msgspec.structs import asdict, replace
 
@@ -8,13 +8,13 @@ from caravan.cluster.backend import Backend, BatchKind, Clock, Grammar, Logits
 from caravan.cluster.costs import CostCurve
 from caravan.cluster.engine.builder import BatchBuilder, BatchItem, checkpoint_at
 from caravan.cluster.engine.next_token import take_forced
-from caravan.cluster.engine.protocol import Emit, TargetEngine, refusal
+from caravan.cluster.engine.protocol import Emit, TargetEngine, failure, refusal, settings_refusal
 from caravan.cluster.engine.scheduler import Scheduler
 from caravan.cluster.engine.verifier import NOTHING_KEPT, Verdict, verify
 from caravan.cluster.kv.cache import KvCache
 from caravan.cluster.kv.prefixes import Prefix
 from caravan.cluster.kv.ram_tier import SavedState
-from caravan.cluster.messages import GUESSED, Progress, Sequence
+from caravan.cluster.messages import GUESSED, Sequence
 from caravan.cluster.routing.messages import Report
 from caravan.cluster.sampling.row import logprob
 from caravan.cluster.sequence import SequenceState
@@ -22,6 +22,15 @@ from caravan.cluster.speculation.client import DraftClient
 from caravan.cluster.speculation.proposals import NO_DRAFT, Draft
 from caravan.cluster.speculation.speculator import Speculator
 from caravan.cluster.status import ReplicaStatus, Totals
+
+_STARTING_MS = 50.0  # of one step, for setting sequences up
+
+
+class _Unstarted(NamedTuple):
+    request: Sequence
+    grammar: Grammar | None  # the whole group's
+    offered: SavedState | None
+    arrived_ms: float
 
 
 class Engine(TargetEngine):
@@ -50,16 +59,55 @@ class Engine(TargetEngine):
             self.speculator = Speculator(limits, self.costs, gamma, inter_token_ms, clock_ms)
         self.totals = Totals()
         self.sequences: dict[str, SequenceState] = {}
+        self._unstarted: dict[str, _Unstarted] = {}
         self._announced: dict[str, list[int]] = {}
+
+    @property
+    def busy(self) -> bool:
+        return bool(self.sequences or self._unstarted)
 
     def add(
         self, request: Sequence, grammar: Grammar | None = None, offered: SavedState | None = None
     ) -> None:
+        """One sequence, at once and with every check."""
         self.cancel(request.id)
+        if cause := settings_refusal(request, self.limits):
+            self._emit([failure(request, cause)])
+        else:
+            self._start(request, grammar, offered, self._clock_ms())
+
+    def add_group(
+        self, requests: list[Sequence], grammar: Grammar | None, offered: SavedState | None
+    ) -> None:
+        """A started sequence has its own tokens and grammar, so all but the first await a seat."""
+        for request in requests:
+            self.cancel(request.id)
+            self._unstarted[request.id] = _Unstarted(request, grammar, offered, self._clock_ms())
+        if requests:
+            self._start_waiting(requests[0].id)
+
+    def _start_waiting(self, sequence_id: str) -> None:
+        request, grammar, offered, arrived_ms = self._unstarted.pop(sequence_id)
+        self._start(request, grammar and grammar.copy(), offered, arrived_ms)
+
+    def _fill_seats(self) -> None:
+        deadline_ms = self._clock_ms() + _STARTING_MS
+        while self._unstarted and len(self.sequences) < self.limits.parallel:
+            self._start_waiting(next(iter(self._unstarted)))
+            if self._clock_ms() > deadline_ms:
+                break
+
+    def _start(
+        self,
+        request: Sequence,
+        grammar: Grammar | None,
+        offered: SavedState | None,
+        arrived_ms: float,
+    ) -> None:
         if cause := refusal(request, self.limits):
-            self._emit([Progress(request.id, request.attempt, finish="error", error=cause)])
+            self._emit([failure(request, cause)])
             return
-        sequence = SequenceState(request, self.limits, self._clock_ms(), grammar, offered)
+        sequence = SequenceState(request, self.limits, arrived_ms, grammar, offered)
         self.sequences[request.id] = sequence
         self.scheduler.add(sequence)
         # The router should send this prefix here from now on, not only once it is computed.
@@ -73,6 +121,7 @@ class Engine(TargetEngine):
             self._publish([sequence])
 
     def cancel(self, sequence_id: str) -> None:
+        self._unstarted.pop(sequence_id, None)
         if sequence := self.sequences.pop(sequence_id, None):
             self.totals.served += sequence.generating or sequence.finish in ("stop", "length")
             self.scheduler.remove(sequence)
@@ -88,7 +137,7 @@ class Engine(TargetEngine):
             **asdict(self.totals),
             **self.cache.usage(),
             running=len(running),
-            waiting=len(waiting),
+            waiting=len(waiting) + len(self._unstarted),
             preemptions=self.scheduler.preemptions,
         )
         queued = sum(s.pending - (s.fork_at if s.leader else 0) for s in waiting)
@@ -112,6 +161,8 @@ class Engine(TargetEngine):
             self.speculator.client = client
 
     def step(self) -> None:
+        if self._unstarted:
+            self._fill_seats()
         if not self.sequences:
             if self.speculator:
                 self.speculator.rest()

@@ -1,8 +1,5 @@
 """A sequence's next token: sampled from a row of logits, or forced by its grammar."""
 
-import math
-from itertools import takewhile
-
 from caravan.cluster.backend import Logits
 from caravan.cluster.messages import Origin
 from caravan.cluster.sampling.row import logprob
@@ -36,8 +33,8 @@ def forced_tokens(sequence: SequenceState) -> list[int]:
     needs_every_row = request.logprobs is not None or request.prompt_logprobs
     if sequence.grammar is None or sequence.finish or needs_every_row:
         return []
-    bias = sequence.sampling.logit_bias
-    return list(takewhile(lambda token: bias.get(token) != -math.inf, sequence.grammar.forced()))
+    forced, bias = sequence.grammar.forced(), sequence.sampling.logit_bias
+    return forced[: [*bias.bans(forced), True].index(True)] if forced and bias else forced
 
 
 def append_forced(sequence: SequenceState, forced: list[int], end_tokens: frozenset[int]) -> None:

@@ -1,7 +1,7 @@
 """What a target actor needs of its engine, whether that generates or embeds."""
 
 from collections.abc import Callable
-from typing import Any, Protocol
+from typing import Protocol
 
 from caravan.cluster.backend import Grammar, Limits
 from caravan.cluster.kv.prefixes import Prefix
@@ -15,10 +15,16 @@ Emit = Callable[[list[Progress]], None]  # must not block
 
 
 class TargetEngine(Protocol):
-    sequences: dict[str, Any]  # those that have yet to finish, by id
+    @property
+    def busy(self) -> bool: ...
 
-    def add(self, request: Sequence, grammar: Grammar | None, offered: SavedState | None) -> None:
-        """`offered` is KV state from another target."""
+    def add_group(
+        self, requests: list[Sequence], grammar: Grammar | None, offered: SavedState | None
+    ) -> None:
+        """Sequences of one request, whose settings have passed `settings_refusal`.
+
+        Each gets a copy of `grammar`. `offered` is KV state from another target.
+        """
 
     def cancel(self, sequence_id: str) -> None: ...
 
@@ -42,7 +48,23 @@ def refusal(request: Sequence, limits: Limits) -> str | None:
         return "the prompt is empty"
     if length > limits.ctx_size:
         return f"{length} tokens do not fit in a context of {limits.ctx_size}"
-    ids = [*request.prompt, *request.output, *request.prediction, *request.sampling.logit_bias]
-    if min(ids) < 0 or max(ids) >= limits.vocabulary_size:
+    if request.weights not in ("", limits.weights):
+        return "the model's weights were replaced during this reply"
+    return _outside(limits, request.prompt, request.output)
+
+
+def settings_refusal(settings: Sequence, limits: Limits) -> str | None:
+    """The same for what a request's sequences share."""
+    if limits.vocabulary and settings.vocabulary not in ("", limits.vocabulary):
+        return "the model's file was replaced by one with another vocabulary; restart Caravan"
+    return _outside(limits, settings.prediction, settings.sampling.logit_bias.tokens.tolist())
+
+
+def _outside(limits: Limits, *texts: list[int]) -> str | None:
+    if any(min(ids) < 0 or max(ids) >= limits.vocabulary_size for ids in texts if ids):
         return f"a token id is outside the vocabulary of {limits.vocabulary_size}"
     return None
+
+
+def failure(request: Sequence, cause: str) -> Progress:
+    return Progress(request.id, request.attempt, finish="error", error=cause)

@@ -2,7 +2,7 @@
 
 import uuid
 from collections.abc import Callable
-from itertools import takewhile
+from itertools import islice, takewhile
 
 from msgspec.structs import replace
 
@@ -34,7 +34,9 @@ class _Track:
         if ours.alone or theirs.alone:
             return self is other
         only_read = not (ours.max_tokens or theirs.max_tokens or ours.prompt_logprobs)
-        return only_read or (ours.prompt == theirs.prompt and ours.output == theirs.output)
+        same_prompt = ours.prompt is theirs.prompt or ours.prompt == theirs.prompt
+        same_reply = (ours.output, ours.weights) == (theirs.output, theirs.weights)
+        return only_read or (same_prompt and same_reply)
 
 
 class RunTracker:
@@ -51,6 +53,7 @@ class RunTracker:
         self._asked: list[_Track] = []
         self._parked: list[_Track] = []
         self._events: list[Progress] = []
+        self._weights = ""  # those that answered first
 
     @property
     def finished(self) -> bool:
@@ -66,10 +69,14 @@ class RunTracker:
     def route_request(self) -> RouteRequest:
         """One at a time, so that a request takes one place in the queue however large it is."""
         first = self._unplaced[0]
-        group = list(takewhile(first.goes_with, self._unplaced))
-        self._asked = group if first.sequence.max_tokens else group[:_MAX_GROUPED_INPUTS]
+        group = takewhile(first.goes_with, self._unplaced)
+        self._asked = list(
+            islice(group, None if first.sequence.max_tokens else _MAX_GROUPED_INPUTS)
+        )
         del self._unplaced[: len(self._asked)]
         sequences = [track.sequence for track in self._asked]
+        for sequence in sequences:
+            sequence.weights = sequence.weights or self._weights
         return RouteRequest.of(uuid.uuid4().hex, self._model, sequences, bool(self.placements))
 
     @property
@@ -121,6 +128,8 @@ class RunTracker:
             self.lose(event.id, crashed=True)
             return
         sequence.output += event.tokens
+        if event.weights:
+            sequence.weights, self._weights = event.weights, self._weights or event.weights
         if event.finish == "length" and event.tokens and len(sequence.output) < sequence.max_tokens:
             event.finish = track.cancel = None  # another target may have a longer context
             self._place_again(track)

@@ -8,7 +8,16 @@ from caravan.cluster.monitoring.tally import Tally
 from caravan.cluster.status import ClusterStatus
 
 EventKind = Literal[
-    "router", "ready", "draining", "stopped", "lost", "failed", "failover", "moved", "scaling"
+    "router",
+    "ready",
+    "draining",
+    "stopped",
+    "lost",
+    "failed",
+    "failover",
+    "moved",
+    "scaling",
+    "warning",
 ]
 Wanted = Literal["nothing", "totals", "history"]
 

@@ -10,27 +10,28 @@ _FORGET_AFTER_MS = 600_000.0  # nobody tries any more, or a long download is und
 
 class StartFailures:
     def __init__(self) -> None:
-        self._last: dict[tuple[str, Role], tuple[float, StartFailure]] = {}
+        self._last: dict[str, tuple[float, StartFailure]] = {}  # by pool
 
-    def add(self, role: Role, model: str, cause: str, now_ms: float) -> float:
+    def add(self, role: Role, model: str, pool: str, cause: str, now_ms: float) -> float:
         """Returns the seconds to wait."""
-        failure = StartFailure(role, model, cause, backoff_s=_FIRST_BACKOFF_S)
-        if known := self._last.get((model, role)):
+        failure = StartFailure(role, model, cause, backoff_s=_FIRST_BACKOFF_S, pool=pool)
+        if known := self._last.get(pool):
             failure.attempts = known[1].attempts + 1
             failure.backoff_s = min(2 * known[1].backoff_s, _LONGEST_BACKOFF_S)
-        self._last[model, role] = now_ms, failure
+        self._last[pool] = now_ms, failure
         return failure.backoff_s
 
-    def lasting_cause(self, role: Role, model: str) -> str | None:
-        """Once it has failed so often that the next attempt is not worth waiting for."""
-        known = self._last.get((model, role))
-        return known[1].cause if known and known[1].attempts >= _LASTING_ATTEMPTS else None
+    def lasting_cause(self, pools: list[str]) -> str | None:
+        """Once each of these has failed so often that its next attempt is not worth waiting for."""
+        known = [self._last[pool][1] for pool in pools if pool in self._last]
+        lasting = [failure for failure in known if failure.attempts >= _LASTING_ATTEMPTS]
+        return lasting[0].cause if lasting and len(lasting) == len(pools) else None
 
-    def clear(self, role: Role, model: str) -> None:
-        self._last.pop((model, role), None)
+    def clear(self, pool: str) -> None:
+        self._last.pop(pool, None)
 
     def expire(self, now_ms: float) -> None:
         self._last = {k: v for k, v in self._last.items() if now_ms - v[0] < _FORGET_AFTER_MS}
 
     def current(self) -> list[StartFailure]:
-        return [self._last[key][1] for key in sorted(self._last)]
+        return sorted((f for _, f in self._last.values()), key=lambda f: (f.model, f.role, f.pool))

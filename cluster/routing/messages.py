@@ -62,7 +62,7 @@ class Instructions(Struct):
 
     snapshot: bool = False  # it has missed something
     drafter: ReplicaStatus | None = None
-    peers: int = 0  # other targets that could take over this one's sequences
+    peer_context_tokens: int = 0  # the longest of the other targets that have its weights
 
 
 class RouteRequest(Struct):
@@ -79,6 +79,7 @@ class RouteRequest(Struct):
     admitted: bool = False  # part of a request that was let in, so a full queue does not refuse it
     resumed: bool = False  # has lost its target
     alone: bool = False
+    weights: str = ""
 
     @classmethod
     def of(
@@ -98,12 +99,14 @@ class RouteRequest(Struct):
             admitted=admitted,
             resumed=first.attempt > 0,
             alone=first.alone,
+            weights=first.weights,
         )
 
 
 class Refusal(Struct, tag=True):
     reason: str
     queue_full: bool = False
+    retry_after_s: int = 1
 
 
 class Assignment(Struct, tag=True):

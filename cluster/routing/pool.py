@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from caravan.cluster.backend import Floats
 from caravan.cluster.kv.prefixes import BLOCK_TOKENS
 from caravan.cluster.routing.messages import Assignment, Policy, Report, RouteRequest
+from caravan.cluster.status import ReplicaStatus
 
 _RESERVE_MS = 10_000.0  # an ingress that died with an assignment never delivers it
 _MOVE_BYTES_PER_MS = 200_000.0  # save, object store, network and restore together
@@ -19,7 +20,7 @@ _MOVE_OVERHEAD_MS = 20.0
 
 # Rows of the table, which has a column for each target. Reservations add to the first three.
 _SEQUENCES, _CELLS, _PREFILL, _PARALLEL, _TOTAL, _CACHED = range(6)
-_CTX, _STEP_MS, _TOKEN_MS, _FINGERPRINT, _READY = range(6, 11)
+_CTX, _STEP_MS, _TOKEN_MS, _FINGERPRINT, _WEIGHTS, _READY = range(6, 12)
 
 
 class _Reservation(NamedTuple):
@@ -77,6 +78,7 @@ class Pool:
             report.step_ms,
             report.token_ms,
             crc32(report.fingerprint.encode()),  # a hint: the target checks the whole of it
+            crc32(status.weights.encode()),
             status.state == "ready",
         )
         return target.in_sync
@@ -114,11 +116,26 @@ class Pool:
         A reply that outgrows its target's context moves on to a longer one.
         """
         ready, contexts = self._table[_READY] > 0, self._table[_CTX]
+        # With none left that has the reply's weights, any target will do: it says why it cannot.
+        if request.weights and (same := self._ready_with(request.weights)).any():
+            ready = same
         wanted = min(
             request.prompt_tokens + request.output_tokens, contexts.max(where=ready, initial=0)
         )
         fitting: NDArray[np.bool_] = ready & (contexts >= max(request.prompt_tokens, wanted))
         return fitting
+
+    def peer_context_tokens(self, status: ReplicaStatus) -> int:
+        peers = self._ready_with(status.weights)
+        peers[self._targets[status.id].column] = False
+        return int(self._table[_CTX].max(where=peers, initial=0))
+
+    def time_for_ms(self, prompt_tokens: int, output_tokens: int) -> float:
+        """How long the ready targets would take over so much, in full batches. 0 with none."""
+        table = self._table[:, self._table[_READY] > 0]
+        output_ms = table[_TOKEN_MS] + table[_STEP_MS] / np.maximum(table[_PARALLEL], 1)
+        alone_ms = np.maximum(prompt_tokens * table[_TOKEN_MS] + output_tokens * output_ms, 1e-3)
+        return float(1 / (1 / alone_ms).sum()) if alone_ms.size else 0.0
 
     def emptiest(self, among: NDArray[np.bool_]) -> int:
         sequences, cells = self._table[:2] + self._reserved[:2]
@@ -157,6 +174,11 @@ class Pool:
             if fetch_ms < missing[column] * table[_TOKEN_MS, column]:
                 assignment.donor = donor.report.status.id
         return assignment
+
+    def _ready_with(self, weights: str) -> NDArray[np.bool_]:
+        same = self._table[_WEIGHTS] == crc32(weights.encode())
+        ready: NDArray[np.bool_] = same & (self._table[_READY] > 0)
+        return ready
 
     def _expected_ms(
         self, request: RouteRequest, cached: Floats, load: Floats, donor: _Target | None

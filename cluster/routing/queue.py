@@ -40,6 +40,12 @@ class FairQueue:
             and len(self._by_tenant.get(tenant, ())) * len(self._by_tenant) > limit
         )
 
+    def tokens(self) -> tuple[int, int]:
+        """Of prompts, and of the expected replies."""
+        requests = [queued.request for line in self._by_tenant.values() for queued in line]
+        output_tokens = sum(request.sequences * request.output_tokens for request in requests)
+        return sum(request.prompt_tokens for request in requests), output_tokens
+
     def in_turn(self) -> Iterator[RouteRequest]:
         """The caller may `take` each request as it is yielded."""
         passed = dict.fromkeys(self._by_tenant, 0)

@@ -31,13 +31,14 @@ class Router:
         self._heard[status.id] = now_ms, status
         ready = self._ready[status.model, status.role]
         ready.pop(status.id, None)
-        peers = len(ready)
         if status.state == "ready":
             ready[status.id] = status
         if status.role == "draft":
             return Instructions()
-        in_sync = self.pools[status.model].update(report)
-        return Instructions(not in_sync, self._drafter_for(status), peers)
+        pool = self.pools[status.model]
+        in_sync = pool.update(report)
+        peer_tokens = pool.peer_context_tokens(status) if status.state == "draining" else 0
+        return Instructions(not in_sync, self._drafter_for(status), peer_tokens)
 
     def forget(self, actor_id: str) -> None:
         if actor_id in self._heard:
@@ -86,6 +87,11 @@ class Router:
                 open_[pool.emptiest(eligible)] = False
                 suspect_waits |= request.alone  # a crash leaves many, which take turns on that one
         return assigned
+
+    def backlog_ms(self, model: str) -> float:
+        """How long the targets should need for all that waits."""
+        prompt_tokens, output_tokens = self._queues[model].tokens()
+        return self.pools[model].time_for_ms(prompt_tokens, output_tokens)
 
     def context_tokens(self, model: str) -> int:
         return max((status.ctx_size for status in self._ready[model, "target"].values()), default=0)

@@ -102,7 +102,7 @@ def adjust(logits: Logits, settings: Sampling, tokens: list[int], prompt_tokens:
     They follow from those tokens alone, so any replica can continue a sequence.
     """
     if settings.logit_bias:
-        logits[list(settings.logit_bias)] += np.fromiter(settings.logit_bias.values(), np.float32)
+        logits[settings.logit_bias.tokens] += settings.logit_bias.values
     if settings.repeat_penalty != 1.0 and settings.repeat_last_n != 0:
         recent = tokens if settings.repeat_last_n < 0 else tokens[-settings.repeat_last_n :]
         seen = np.array(recent, np.int64)

@@ -1,8 +1,11 @@
 """The sampling settings. Request fields, config keys and `Sampler` are all made from these."""
 
+from collections.abc import Iterable, Mapping
 from typing import Annotated, Any, NamedTuple, get_args, get_type_hints
 
-from msgspec import Struct, field
+import numpy as np
+from msgspec import Struct
+from numpy.typing import NDArray
 
 
 class Tunable(NamedTuple):
@@ -10,6 +13,40 @@ class Tunable(NamedTuple):
     high: float
     stage: str = ""  # in llama-server's `samplers`. One that has a stage is a config key too
     gguf_key: str = ""  # after "general.sampling.", where a model may recommend a value
+
+
+class LogitBias(Struct, frozen=True, array_like=True):
+    """Two packed arrays, so that the largest is cheap to send and to apply. -inf bans a token."""
+
+    packed_tokens: bytes = b""
+    packed_values: bytes = b""
+
+    @classmethod
+    def of(cls, biases: Mapping[int, float]) -> "LogitBias":
+        tokens, values = np.fromiter(biases, np.int32), np.fromiter(biases.values(), np.float32)
+        return cls(tokens.tobytes(), values.tobytes())
+
+    def __bool__(self) -> bool:
+        return bool(self.packed_tokens)
+
+    @property
+    def tokens(self) -> NDArray[np.int32]:
+        return np.frombuffer(self.packed_tokens, np.int32)
+
+    @property
+    def values(self) -> NDArray[np.float32]:
+        return np.frombuffer(self.packed_values, np.float32)
+
+    def bans(self, tokens: list[int]) -> list[bool]:
+        found: list[bool] = np.isin(tokens, self.tokens[np.isneginf(self.values)]).tolist()
+        return found
+
+    def banning(self, tokens: Iterable[int]) -> "LogitBias":
+        """Of a token that is listed twice, numpy applies the later value."""
+        more = LogitBias.of(dict.fromkeys(tokens, -np.inf))
+        return LogitBias(
+            self.packed_tokens + more.packed_tokens, self.packed_values + more.packed_values
+        )
 
 
 class Sampling(Struct, frozen=True, omit_defaults=True):
@@ -26,7 +63,7 @@ class Sampling(Struct, frozen=True, omit_defaults=True):
     # Over the last repeat_last_n tokens, prompt included; -1 is the whole sequence.
     repeat_penalty: Annotated[float, Tunable(0.01, 100, "penalties", "penalty_repeat")] = 1.0
     repeat_last_n: Annotated[int, Tunable(-1, 2**31 - 1)] = 64
-    logit_bias: dict[int, float] = field(default_factory=dict)  # -inf bans a token
+    logit_bias: LogitBias = LogitBias()
 
 
 # Each one's type and description, by name.

@@ -182,7 +182,7 @@ class DraftEngine:
     ) -> bool:
         """Sample as the target will, noise and all. Returns whether more can follow."""
         settings, position = sequence.start_info.sampling, len(sequence.tokens)
-        if max(settings.logit_bias, default=0) >= len(row):
+        if settings.logit_bias.tokens.max(initial=0) >= len(row):
             return False
         adjust(row, settings, sequence.tokens, sequence.start_info.prompt_tokens)
         try:

@@ -104,8 +104,8 @@ class Speculator:
             self._priming = True
             self._collect()
             return 0
-        longest = max(len(sequence.tokens) for sequence in sequences)
-        return min(self._gamma or MAX_AUTO_GAMMA, self._limits.ctx_size - longest, budget_tokens)
+        shortest = min(len(sequence.tokens) for sequence in sequences)  # each is cut to its room
+        return min(self._gamma or MAX_AUTO_GAMMA, self._limits.ctx_size - shortest, budget_tokens)
 
     def _load_of(self, sequences: list[SequenceState], budget_tokens: int) -> StepLoad:
         pending = [sequence.pending for sequence in sequences]

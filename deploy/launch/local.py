@@ -5,7 +5,7 @@ import logging
 import math
 import sys
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from caravan.cluster.specs import Runtime
 from caravan.config.schema import Config
@@ -81,6 +81,7 @@ class LocalCluster(Serving):
             reception = Reception(invitation.endpoint, invitation.token, find_versions())
             self._cleanup.enter_context(contextlib.closing(reception))
             invitation.announce()
+        self._runtime = replace(self._runtime, restarts_controller=not uses_public_api())
         self._deploy(placements, alone=not invitation)
         if not uses_public_api():
             slow_serve_controller()

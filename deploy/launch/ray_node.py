@@ -40,7 +40,7 @@ class RayNode:
             raise UserError(f"{PUBLIC_API_VARIABLE} is for one machine: unset it, or use --address")
         settings.apply(token)
         self._cleanup = cleanup
-        too_long = len(os.fsencode(tempfile.gettempdir()) + b"/caravan-12345678") > _MAX_TEMP_PATH
+        too_long = len(os.fsencode(tempfile.gettempdir()) + b"/caravan-12345678/r") > _MAX_TEMP_PATH
         folder = tempfile.TemporaryDirectory(
             prefix="caravan-", dir="/tmp" if too_long else None, ignore_cleanup_errors=True
         )

@@ -1,5 +1,6 @@
 """What a driver of Ray and a client of Serve needs, and their public API does not give."""
 
+import asyncio
 import contextlib
 import json
 import logging
@@ -91,7 +92,7 @@ def slow_serve_controller() -> None:
         vars(sys.modules["ray.serve._private.controller"])["CONTROL_LOOP_INTERVAL_S"] = 0.5
 
     require("ray.serve._private.controller.CONTROL_LOOP_INTERVAL_S")
-    ray.get(_controller().__ray_call__.remote(slow))
+    _controller().__ray_call__.remote(slow)
 
 
 def drain_ingress(application: str, timeout_s: float) -> None:
@@ -103,16 +104,43 @@ def drain_ingress(application: str, timeout_s: float) -> None:
         return ingress is None or bool(ingress.close())
 
     deadline_s = time.monotonic() + timeout_s
-    prefix = f"{REPLICA_ID_FULL_ID_STR_PREFIX}{application}#ingress#"
     with contextlib.suppress(RayError, TimeoutError):  # Ray itself has gone
-        actors: list[Any] = ray.util.list_named_actors(all_namespaces=True)
-        for named in [actor for actor in actors if actor["name"].startswith(prefix)]:
+        for named in _ingresses(application):
             with contextlib.suppress(RayError, ValueError):  # it has gone, or hangs
                 call: Any = ray.get_actor(**named).__ray_call__
                 while (left_s := deadline_s - time.monotonic()) > 0:
                     if ray.get(call.remote(close), timeout=left_s):
                         break
                     time.sleep(_DRAIN_POLL_S)
+
+
+def end_hung_ingresses(timeout_s: float) -> bool:
+    """From an ingress: ends the others of its application that do not answer. True if any."""
+    context, ended = serve.get_replica_context(), False
+    for named in _ingresses(context.app_name):
+        if not named["name"].endswith(context.replica_id.unique_id):
+            with contextlib.suppress(RayError, ValueError):  # it has gone
+                actor: Any = ray.get_actor(**named)
+                if not ray.wait([actor.__ray_call__.remote(lambda _: None)], timeout=timeout_s)[0]:
+                    ray.kill(actor)
+                    ended = True
+    return ended
+
+
+def _ingresses(application: str) -> list[Any]:
+    prefix = f"{REPLICA_ID_FULL_ID_STR_PREFIX}{application}#ingress#"
+    actors: list[Any] = ray.util.list_named_actors(all_namespaces=True)
+    return [actor for actor in actors if actor["name"].startswith(prefix)]
+
+
+async def controller_pid() -> int:
+    """It answers on the event loop that does all of the controller's work."""
+    return int(await (await asyncio.to_thread(_controller)).get_pid.remote())
+
+
+def restart_controller() -> None:
+    """The next one recovers from the last checkpoint, and leaves running replicas alone."""
+    ray.kill(_controller(), no_restart=False)
 
 
 def _controller() -> Any:

@@ -93,7 +93,7 @@ class BareRay:
         elif self._address:
             options["gcs_server_port"] = self._address.gcs_port
         parameters = RayParams(
-            temp_dir=str(self._folder),
+            temp_dir=str(self._folder / "r"),  # Ray opens it to all, so it lies inside our own
             no_monitor=True,
             include_log_monitor=False,  # type: ignore[arg-type]
             include_dashboard=False,
@@ -102,6 +102,8 @@ class BareRay:
         silence_ray()
         with patched("ray._private.services.ConsolePopen", self._launch):
             self._node = _BareNode(parameters, head=not self._head, shutdown_at_exit=False)
+        for path in Path(self._node.get_sockets_dir_path()).iterdir():  # type: ignore[no-untyped-call]
+            path.chmod(0o600)
         if not self._head:
             connect(self._node.address)
 

@@ -8,6 +8,7 @@ import ray
 from ray import serve
 from ray.serve import Application
 
+from caravan.cluster.routing.contexts import FixedPool
 from caravan.cluster.routing.scaling import ScaledPool
 from caravan.cluster.specs import Runtime
 from caravan.cluster.status import Role
@@ -32,6 +33,8 @@ _EVERY_DEPLOYMENT: dict[str, Any] = {
     "graceful_shutdown_timeout_s": DRAIN_TIMEOUT_S + 10,
     "logging_config": {"enable_access_log": False},
 }
+# Three failures in a row replace a replica. An ingress that was only slow is drained first.
+_INGRESS_CHECKS = {"health_check_period_s": 3, "health_check_timeout_s": 3}
 _UNLIMITED_REQUESTS = 100_000  # the router's queue is the limit
 _TOKEN_BYTES = 1 << 20
 _TOKEN_AMOUNT = 0.001
@@ -71,15 +74,17 @@ def assemble(
     config: Config, placements: list[ModelPlacement], runtime: Runtime, *, listen: bool
 ) -> Application:
     """With `listen`, the ingress takes the config's host and port itself, on the caller's node."""
-    parts, scaled = [], []
+    parts, scaled, fixed = [], [], []
     names: set[str] = set()
 
     def deployment_of(role: Role, model: str, pool: PoolPlacement[PoolConfig]) -> Any:
         name = _pool_name(role, model, pool, names)
+        ctx_size = pool.config.ctx_size if isinstance(pool.config, ModelConfig) else None
         if pool.scaling:
-            ctx_size = pool.config.ctx_size if isinstance(pool.config, ModelConfig) else None
             limits = pool.scaling.model_dump() | {"ctx_size": ctx_size or 0}
             scaled.append(ScaledPool(name=name, role=role, model=model, **limits))
+        elif role == "target":  # one that follows the nodes may never have a replica
+            fixed.append(FixedPool(name, model, 0 if pool.per_node else ctx_size or 0))
         replica = TargetReplica if role == "target" else DraftReplica
         return _deployment(replica, name, **_pool_options(pool))
 
@@ -104,9 +109,9 @@ def assemble(
         options = {"num_replicas": config.ingresses, "max_surge_percent": 100}
     # Ray takes many seconds to notice that a worker is gone, and no request could be placed.
     router = _deployment(RouterReplica, "router", ray_actor_options=pinned)
-    parts.insert(0, router.bind(config.router, tuple(scaled)))
+    parts.insert(0, router.bind(config.router, tuple(scaled), tuple(fixed), runtime))
     deployment = _deployment(
-        ingress, "ingress", max_ongoing_requests=_UNLIMITED_REQUESTS, **options
+        ingress, "ingress", max_ongoing_requests=_UNLIMITED_REQUESTS, **_INGRESS_CHECKS, **options
     )
     application: Application = deployment.bind(config, runtime, parts)
     return application

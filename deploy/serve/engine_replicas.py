@@ -112,11 +112,15 @@ async def _attempt(
     """
     while True:
         try:
-            async with backing_off(role, model):
+            async with backing_off(role, model, _pool_name()):
                 return await start()
         except UserError as error:
             if pool.fewest_replicas and not isinstance(error.__cause__, HubOutageError):
                 raise
+
+
+def _pool_name() -> str:
+    return serve.get_replica_context().deployment
 
 
 def _engine_fields(role: Role, model: str, pool: PoolPlacement[PoolConfig]) -> dict[str, Any]:

@@ -4,8 +4,9 @@ import asyncio
 import contextlib
 import gc
 import logging
+import socket
 import time
-from collections.abc import Iterator
+from collections.abc import AsyncIterator, Iterator
 from typing import TYPE_CHECKING, Any
 
 import uvicorn
@@ -15,17 +16,21 @@ from ray.serve.handle import DeploymentHandle
 from caravan.cluster.specs import Runtime
 from caravan.config.keys import keys_in_environment
 from caravan.config.schema import Config
+from caravan.deploy.ray_private.driver import end_hung_ingresses
 from caravan.deploy.sdk.handle import HandleMethods
 from caravan.deploy.serve.preflight import fetch, with_templates
 from caravan.deploy.serve.replicas import DRAIN_TIMEOUT_S, reporting_failure, router_name
-from caravan.deploy.sockets import listen
-from caravan.errors import HubOutageError
+from caravan.deploy.sockets import PortInUseError, listen
+from caravan.errors import HubOutageError, UserError
 
 if TYPE_CHECKING:
     from caravan.server.models import ServedModel
 
 _IDLE_CONNECTION_S = 90  # longer than clients keep an idle connection, so that they close it first
 _HUB_RETRY_S = 5
+_FAILURE_BACKOFF_S = 5
+_FIRST_PORT_WAIT_S, _LONGEST_PORT_WAIT_S = 0.25, 30
+_HUNG_S = 1.0  # Serve has already found it silent for far longer
 
 logger = logging.getLogger(__name__)
 
@@ -79,6 +84,35 @@ class ProxiedIngress(HandleMethods):
             return app
 
 
+@contextlib.asynccontextmanager
+async def _lingering_failure() -> AsyncIterator[None]:
+    """Serve replaces a replica that fails to start at once, and for ever."""
+    try:
+        with reporting_failure("the API"):
+            yield
+    except UserError:
+        await asyncio.sleep(_FAILURE_BACKOFF_S)
+        raise
+
+
+async def _take_port(config: Config) -> socket.socket:
+    """An ingress that hangs keeps the port, and Serve would give it minutes to drain."""
+    wait_s = _FIRST_PORT_WAIT_S
+    while True:
+        try:
+            return listen(config.host, config.port)
+        except PortInUseError:
+            if await asyncio.to_thread(end_hung_ingresses, _HUNG_S):
+                logger.warning("The API has hung; replacing it")
+                wait_s = _FIRST_PORT_WAIT_S
+            elif wait_s > 1:
+                logger.warning(
+                    "Port %d is in use; the API tries again in %g s", config.port, wait_s
+                )
+        await asyncio.sleep(wait_s)
+        wait_s = min(2 * wait_s, _LONGEST_PORT_WAIT_S)
+
+
 class _Server(uvicorn.Server):
     @contextlib.contextmanager
     def capture_signals(self) -> Iterator[None]:
@@ -97,9 +131,13 @@ class ListeningIngress:
     async def __init__(  # type: ignore[misc]
         self, config: Config, runtime: Runtime, parts: list["DeploymentHandle[Any]"]
     ) -> None:
-        with reporting_failure("the API"):
+        from caravan.deploy.serve.connection import HttpConnection, allow_connections
+
+        async with _lingering_failure():
+            allow_connections()
             settings = uvicorn.Config(
                 await _create_api(config, runtime),
+                http=HttpConnection,
                 access_log=False,
                 log_config=None,
                 proxy_headers=False,
@@ -108,7 +146,7 @@ class ListeningIngress:
                 timeout_keep_alive=_IDLE_CONNECTION_S,
                 timeout_graceful_shutdown=DRAIN_TIMEOUT_S,
             )
-            listener = listen(config.host, config.port)
+            listener = await _take_port(config)
         self._server = _Server(settings)
         self._serving = asyncio.create_task(self._server.serve([listener]))
 

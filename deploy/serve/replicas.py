@@ -1,7 +1,8 @@
 """The thin Serve replicas that each own one actor.
 
-Serve restarts and updates replicas, but cannot see the direct calls that their actors take. So a
-replica starts its actor again when it dies, exits when it stalls, and drains it before it stops.
+Serve restarts and updates replicas, but cannot see the direct calls that their actors take, and
+may hang itself. So a replica starts its actor again when it dies or stalls, with no help from
+Serve, and drains it before it stops.
 """
 
 import asyncio
@@ -14,6 +15,7 @@ from collections.abc import AsyncIterator, Iterator
 from functools import partial
 from typing import Any, NoReturn
 
+import psutil
 import ray
 from ray import serve
 from ray.exceptions import RayError, RayTaskError
@@ -22,15 +24,19 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 from caravan.actors.handle import NAMESPACE, UNREACHABLE, Handle, Method, OwnedActor, P, R, find
 from caravan.actors.router.actor import RouterActor
 from caravan.actors.router.client import ROUTER_NAME
+from caravan.cluster.routing.contexts import FixedPool
 from caravan.cluster.routing.scaling import ScaledPool
-from caravan.cluster.specs import EngineSpec, RouterSpec
+from caravan.cluster.specs import EngineSpec, RouterSpec, Runtime
 from caravan.cluster.status import Role
 from caravan.config.schema import RouterConfig
 from caravan.deploy.logs import log_to_replica
+from caravan.deploy.serve.controller_watch import watch_controller
 from caravan.errors import UserError
 
 DRAIN_TIMEOUT_S = 300
 CHECK_TIMEOUT_S = 15
+_CHECK_PERIOD_S = 3
+_LOADING_SILENCE_S = 60
 _ROUTER_TIMEOUT_S = 2
 _BACKOFF_WITHOUT_ROUTER_S = 2
 
@@ -62,13 +68,13 @@ def reporting_failure(what: str) -> Iterator[None]:
 
 
 @contextlib.asynccontextmanager
-async def backing_off(role: Role, model: str) -> AsyncIterator[None]:
+async def backing_off(role: Role, model: str, pool: str) -> AsyncIterator[None]:
     """Serve replaces a replica that fails to start at once, and for ever, so this one lingers."""
     try:
         with reporting_failure(f"a {role} of {model}"):
             yield
     except UserError as error:
-        backoff_s = await tell_router(RouterActor.failed_to_start, role, model, str(error))
+        backoff_s = await tell_router(RouterActor.failed_to_start, role, model, pool, str(error))
         await asyncio.sleep(backoff_s or _BACKOFF_WITHOUT_ROUTER_S)
         raise
 
@@ -99,7 +105,12 @@ class ActorOwner:
         self._name = name
         actor = Handle(self._options(name=name).remote(spec))
         try:
-            await actor.call(OwnedActor.ready)
+            self._process = psutil.Process(await actor.call(OwnedActor.pid))  # it is on this node
+            loaded = asyncio.ensure_future(actor.call(OwnedActor.ready))
+            if fault := await _fault_before(loaded, actor, OwnedActor.pid, _LOADING_SILENCE_S):
+                self._end_process()
+                raise UserError(f"it {fault}")
+            await loaded
         except BaseException:
             ray.kill(actor.actor)
             raise
@@ -109,9 +120,10 @@ class ActorOwner:
         """Serve would take seconds to see a death and to place another replica."""
         for restarts in itertools.count(1):
             assert self._actor is not None
-            with contextlib.suppress(RayError):
-                await self._actor.call(OwnedActor.outlive)
-            logger.warning("%s died; replacing it", self._name)
+            death = asyncio.ensure_future(self._actor.call(OwnedActor.outlive))
+            fault = await _fault_before(death, self._actor, OwnedActor.check, CHECK_TIMEOUT_S)
+            logger.warning("%s %s; replacing it", self._name, fault or "died")
+            self._end_process()
             self._actor = None
             try:
                 await tell_router(RouterActor.lost, self._name)
@@ -124,25 +136,15 @@ class ActorOwner:
             except Exception as error:  # a new replica fetches the model again, and backs off
                 await self._exit(f"cannot start: {cause_of(error)}")
 
-    async def check_health(self) -> None:
-        if self._actor is None:
-            return
-        try:
-            await asyncio.wait_for(self._actor.call(OwnedActor.check), CHECK_TIMEOUT_S)
-        except TimeoutError:
-            await self._exit(f"gave no answer for {CHECK_TIMEOUT_S} s")
-        except RayTaskError as error:
-            await self._exit(f"failed: {cause_of(error)}")
-        except RayError:
-            pass  # a death, which the watcher mends
+    def _end_process(self) -> None:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            self._process.kill()
 
     async def _exit(self, reason: str) -> NoReturn:
         """Serve would wait for three failed checks; a replica that is gone, it replaces at once."""
         logger.warning("%s %s; replacing it", self._name, reason)
         try:
             await tell_router(RouterActor.lost, self._name)
-            if self._actor is not None:
-                ray.kill(self._actor.actor)
         finally:
             os._exit(1)
 
@@ -158,14 +160,42 @@ class ActorOwner:
             await tell_router(RouterActor.lost, self._name, planned=True)
 
 
+async def _fault_before(
+    end: asyncio.Future[None], actor: Handle, check: Method[[], object], timeout_s: float
+) -> str | None:
+    """Checks the actor until `end` comes, and returns any fault that it finds before."""
+    end.add_done_callback(lambda _: end.cancelled() or end.exception())
+    while not (await asyncio.wait([end], timeout=_CHECK_PERIOD_S))[0]:
+        try:
+            await asyncio.wait_for(actor.call(check), timeout_s)
+        except TimeoutError:
+            return f"gave no answer for {timeout_s} s"
+        except RayTaskError as error:
+            return f"failed: {cause_of(error)}"
+        except RayError:
+            pass  # a death, which brings the end
+    return None
+
+
 class RouterReplica(ActorOwner):
-    async def __init__(self, config: RouterConfig, scaled: tuple[ScaledPool, ...]) -> None:  # type: ignore[misc]
+    async def __init__(  # type: ignore[misc]
+        self,
+        config: RouterConfig,
+        scaled: tuple[ScaledPool, ...],
+        fixed: tuple[FixedPool, ...],
+        runtime: Runtime,
+    ) -> None:
         name = router_name()
         with reporting_failure("the router"):
             await _free(name)
-            spec = RouterSpec(name=name, scaled=scaled, **config.model_dump())
+            spec = RouterSpec(name=name, scaled=scaled, fixed=fixed, **config.model_dump())
             # On another node than its replica, the loss of either would take it away.
             await self.own(RouterActor, spec, name, num_cpus=0, scheduling_strategy=this_node())
+        watch = watch_controller(
+            lambda message: tell_router(RouterActor.warn, message),
+            restarts=runtime.restarts_controller,
+        )
+        self._controller_watch = asyncio.create_task(watch)
 
 
 def this_node() -> NodeAffinitySchedulingStrategy:

@@ -248,6 +248,21 @@ def test_rendering_has_a_time_limit(monkeypatch):
         model.prepare(ChatRequest([says("user", "Hi")] * 100))
 
 
+@pytest.mark.parametrize(
+    "loop",
+    [
+        "{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}",
+        "{% set s %}{% for a in range(99999) %}{{ range(99999)|sum }}{% endfor %}{% endset %}",
+        "{% macro m(n) %}{% if n %}{{ m(n - 1) + m(n - 1) }}{% endif %}{% endmacro %}{{ m(60) }}",
+    ],
+)
+def test_the_limit_holds_for_a_template_that_prints_nothing(monkeypatch, loop):
+    model = ChatModel(ADDED_TAGS, "{% if messages[-1].content == 'go' %}" + loop + "{% endif %}.")
+    monkeypatch.setattr("caravan.chat.prompt.template.CPU_LIMIT_S", 0.05)
+    with pytest.raises(ChatError, match=r"limit of 0\.05 s"):
+        model.prepare(ChatRequest([says("user", "go")]))
+
+
 def test_a_namespace_hides_its_private_attributes_from_a_template():
     model = ChatModel(ADDED_TAGS, "{% set n = namespace(a=1) %}{{ n.a }}{{ n.__class__ }}")
     assert prompt_text(model.prepare(ChatRequest([says("user", "Hi")]))) == "<s>1"

@@ -91,10 +91,12 @@ def test_a_full_queue_refuses_at_once_and_a_deadline_ends_the_wait(cluster):
     waiting = [cluster.stream(stream=stream) for stream in (False, False, True)]
     wait_until(lambda: cluster.queued() == QUEUE)
     for refused in [cluster.stream(stream=False) for _ in range(SEATS)]:
-        assert (refused.wait().status, refused.headers["retry-after"]) == (429, "1")
+        assert refused.wait().status == 429
+        assert 1 <= int(refused.headers["retry-after"]) <= 60
     *whole, streamed = (stream.wait() for stream in waiting)
     for late in whole:
-        assert (late.status, late.headers["retry-after"]) == (503, "1")
+        assert late.status == 503
+        assert 1 <= int(late.headers["retry-after"]) <= 60
     # Its heartbeats had begun, so the refusal can only be an event.
     assert (streamed.status, streamed.done) == (200, False)
     assert streamed.heartbeats

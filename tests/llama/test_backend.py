@@ -214,7 +214,7 @@ def test_embeddings_are_batched_across_requests_as_far_as_they_fit(tmp_path, opt
     engine = EmbeddingEngine(backend, events.extend, backend.clock)
     inputs = [TEXT[n : 50 + 2 * n] for n in range(6)]
     for n, tokens in enumerate(inputs):
-        engine.add(Sequence(str(n), tokens))
+        engine.add_group([Sequence(str(n), tokens)])
     while engine.sequences:
         engine.step()
     assert engine.totals.steps == steps

@@ -10,8 +10,9 @@ import openai
 import pytest
 import schemathesis
 
+from caravan.cluster.routing.allowance import Allowance, AllowanceCall
 from caravan.config.keys import keys_in_list
-from caravan.config.schema import AccessConfig
+from caravan.config.schema import AccessConfig, Config
 from caravan.server.app import create_app
 from caravan.server.dialects.endpoints import ENDPOINTS
 from tests.support.api import GENERATING, HI, listening
@@ -139,7 +140,7 @@ def test_keys_that_share_a_cache_still_take_turns(models, gateway):
 
 def test_each_key_has_its_own_rate(models, gateway, monkeypatch):
     now_s = 0.0
-    monkeypatch.setattr("caravan.server.http.access.monotonic", lambda: now_s)
+    monkeypatch.setattr("caravan.server.http.caller.monotonic", lambda: now_s)
     app = guarded(models, gateway, requests_per_minute=2)
     assert [call(app, ANN).status_code for _ in range(3)] == [200, 200, 429]
     assert call(app, BOB).status_code == call(app, ANN, "/v1/models", "GET").status_code == 200
@@ -177,6 +178,84 @@ def test_a_request_holds_one_of_its_keys_places_until_it_ends(models, gateway, e
         assert [await status(ANN), await status(ANN)] == [200, 200]
 
     asyncio.run(scenario())
+
+
+def two_ingresses(models, gateway, **limits):
+    config = Config(models=[{"model": "m.gguf"}], ingresses=2, access=limits)
+    config.access.add_keys(keys_in_list("ann-key,bob-key", "keys"))
+    return [create_app(models, gateway, config.access, config) for _ in range(2)]
+
+
+def test_a_keys_rate_holds_across_ingresses_and_without_the_router(models, gateway):
+    apps = two_ingresses(models, gateway, requests_per_minute=3)
+    assert [call(app, ANN).status_code for app in apps * 2] == [200, 200, 200, 429]
+    gateway.router_monitor = None
+    assert [call(apps[0], BOB).status_code for _ in range(4)] == [200, 200, 200, 429]
+
+
+def test_a_keys_places_are_counted_across_ingresses(models, gateway):
+    one, other = map(connect, two_ingresses(models, gateway, concurrent_requests=1))
+
+    async def status(headers):
+        return (await other.post("/tokenize", json={"content": "a"}, headers=headers)).status_code
+
+    async def scenario():
+        gateway.hold_after = 1
+        held = asyncio.create_task(one.post(CHAT, json={"messages": HI}, headers=ANN))
+        while not gateway.runs:
+            await asyncio.sleep(0.005)
+        assert (await status(ANN), await status(BOB)) == (429, 200)
+        gateway.release()
+        assert ((await held).status_code, await status(ANN)) == (200, 200)
+
+    asyncio.run(scenario())
+
+
+def test_a_dead_ingress_gives_its_places_back():
+    allowance = Allowance()
+    assert allowance.answer(AllowanceCall("", "dead", 0, True, most_open=1), 0) is None
+    ask = AllowanceCall("", "alive", 0, True, most_open=1)
+    assert [bool(allowance.answer(ask, now_s)) for now_s in (1, 10)] == [True, False]
+
+
+@pytest.mark.parametrize(
+    ("headers", "status"),
+    [
+        ({}, 200),
+        ({"host": "llm.example"}, 200),  # a program behind a proxy
+        ({"origin": "http://localhost:3000"}, 200),
+        ({"origin": "http://[::1]:8000"}, 200),
+        ({"origin": "http://127.0.0.1"}, 200),
+        ({"origin": "vscode-webview://abc"}, 200),
+        ({"origin": "https://listed.example"}, 200),
+        ({"origin": "https://other.example", "content-type": "text/plain"}, 403),
+        ({"origin": "http://rebound.example:8000", "host": "rebound.example:8000"}, 403),
+        ({"origin": "http://localhost.other.example"}, 403),
+        ({"origin": "http://127.0.0.1.other.example"}, 403),
+        ({"origin": "null"}, 403),
+        ({"origin": "http://["}, 403),
+    ],
+)
+def test_without_keys_only_this_machines_pages_may_call(models, gateway, headers, status):
+    app = guarded(models, gateway, keys=None, cors_origins="https://listed.example")
+    reply = asyncio.run(
+        connect(app).post(f"http://127.0.0.1{CHAT}", json={"messages": HI}, headers=headers)
+    )
+    assert (reply.status_code, len(gateway.runs)) == (status, status == 200)
+    assert ("cors_origins" in reply.text) == (status == 403)
+
+
+def test_a_page_may_call_its_own_site_only_beyond_loopback(models, gateway):
+    http = connect(guarded(models, gateway, keys=None))
+
+    def status(address, **headers):
+        url = f"http://{address}/v1/models"
+        return asyncio.run(http.get(url, headers={"host": "llm.example"} | headers)).status_code
+
+    for header in ({"origin": "https://llm.example"}, {"referer": "https://llm.example/page"}):
+        assert (status("10.0.0.5", **header), status("127.0.0.1", **header)) == (200, 403)
+    assert status("10.0.0.5", origin="https://other.example") == 403
+    assert status("127.0.0.1", referer="https://other.example/a-link") == 200
 
 
 def test_cors_is_off_by_default(http):

@@ -4,7 +4,7 @@ import math
 import pytest
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
-from caravan.cluster.sampling.settings import Sampling
+from caravan.cluster.sampling.settings import LogitBias, Sampling
 from tests.support.api import HI, events_of
 
 COUNTING = "one, two, three, four, five"
@@ -158,7 +158,7 @@ def test_every_setting_reaches_the_sequence(chat, gateway, vocabulary):
     extras = {"priority": -3, "cache_salt": "s", "max_tokens": 5, "max_completion_tokens": 9}
     chat(**sampling, **extras, logit_bias={"5": -2, "6": False}, prediction=prediction)
     sequence = gateway.sequence
-    assert sequence.sampling == Sampling(**sampling, logit_bias={5: -2, 6: -math.inf})
+    assert sequence.sampling == Sampling(**sampling, logit_bias=LogitBias.of({5: -2, 6: -math.inf}))
     assert (sequence.priority, sequence.cache_salt, sequence.max_tokens) == (-3, "s", 9)
     assert sequence.prediction == vocabulary.tokenize(COUNTING)
 

@@ -201,3 +201,17 @@ def test_only_the_listed_samplers_apply(http, gateway, samplers, temperature, ex
     assert http.post("/completion", json=body | {"samplers": samplers}).status_code == 200
     sampling = gateway.sequence.sampling
     assert (sampling.temperature, sampling.top_k, sampling.top_p, sampling.min_p) == expected
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_choices_share_one_reading_of_an_echoed_prompt_however_large(http, gateway, stream):
+    prompts = [[100 + n] * 400 for n in range(2)]
+    body = {"prompt": prompts, "n": 16, "echo": True, "logprobs": 20, "max_tokens": 1}
+    reply = http.post("/v1/completions", json=body | {"stream": stream})
+    assert [s.prompt_logprobs for s in gateway.runs[-1].sequences] == [True, *[False] * 15] * 2
+    assert len(reply.content) > 2 << 20
+    bodies = events_of(reply) if stream else [reply.json()]
+    choices = {choice["index"]: choice["logprobs"] for b in bodies for choice in b["choices"]}
+    for index in range(32):
+        expected = pytest.approx(-1 / (101 + index // 16))
+        assert choices[index]["token_logprobs"][:400] == [None, *[expected] * 399]

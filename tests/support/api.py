@@ -7,6 +7,7 @@ from contextlib import contextmanager
 
 import uvicorn
 
+from caravan.deploy.serve.connection import HttpConnection
 from tests.support.server import wait_until
 
 HI = [{"role": "user", "content": "Hi"}]
@@ -31,7 +32,9 @@ def listening(app):
     """Yields the URL."""
     with socket.create_server(("127.0.0.1", 0)) as listener:
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        config = uvicorn.Config(app, log_config=None, ws="none", timeout_graceful_shutdown=1)
+        config = uvicorn.Config(
+            app, http=HttpConnection, log_config=None, ws="none", timeout_graceful_shutdown=1
+        )
         server = uvicorn.Server(config)
         thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
         thread.start()

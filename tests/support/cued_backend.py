@@ -17,6 +17,7 @@ from caravan.cluster.engine.engine import Engine
 from caravan.deploy.placement.machine import Machine
 from caravan.deploy.serve.application import behind_proxy, read_arguments
 from caravan.llama.grammar import GrammarCompiler
+from caravan.llama.header import read_header
 from caravan.llama.model import Model
 from tests.support.scripted import Script, ScriptedBackend
 from tests.support.scripted_cluster import CRASH_IN_DECODE, CRASH_IN_PREFILL, scripted_runtime
@@ -48,8 +49,14 @@ class CuedBackend(ScriptedBackend):
             parallel=parallel,
             sequence_ids=2 * parallel,
             output_rows=256,
+            weights=read_header(Path(spec.path)).digest,
+            vocabulary=self.model.vocabulary.fingerprint,
         )
         self._folder = Path(spec.path).parent
+        while (self._folder / f"hold-{spec.ctx_size}").exists():
+            time.sleep(0.1)
+        if (self._folder / f"fail-{spec.ctx_size}").exists():
+            raise ValueError("it was told to fail")
         (self._folder / f"sees-{os.getpid()}").write_text(os.getenv("CUDA_VISIBLE_DEVICES", "all"))
         self._drafts = drafts
         self._loading = True

@@ -3,12 +3,14 @@
 import asyncio
 import time
 import zlib
+from collections import defaultdict
 
 import numpy as np
 
 from caravan.cluster.gateway import Placement, UnavailableError
 from caravan.cluster.messages import Logprob, Origin, Progress
 from caravan.cluster.monitoring.monitor import Monitor
+from caravan.cluster.routing.allowance import Allowance
 from caravan.cluster.status import ClusterStatus, ReplicaStatus
 
 
@@ -33,6 +35,7 @@ class ScriptedGateway:
         self.fail_after = None  # steps
         self.hold_after = None  # steps; -1 holds the request in the queue. `release` ends a hold
         self.runs = []
+        self.allowances = defaultdict(Allowance)
         self.cluster = None  # a ClusterStatus, in place of one idle target for each model
         self.router_monitor = Monitor(time.time())  # None while there is no router
 
@@ -60,6 +63,11 @@ class ScriptedGateway:
         if self.router_monitor is None:
             raise UnavailableError("the router is not running")
         return self.router_monitor.answer(call, self._status(), time.time())
+
+    async def allowance(self, call):
+        if self.router_monitor is None:
+            raise UnavailableError("the router is not running")
+        return self.allowances[call.key].answer(call, time.monotonic())
 
     def _status(self):
         if self.cluster:

@@ -143,7 +143,10 @@ def scripted_cluster(logical_gpus=0, **settings):
             with Clients(server.url) as clients:
                 cluster = ScriptedCluster(server, cues, clients)
                 if isinstance(replicas := settings.get("replicas", 1), int):
-                    cluster.wait_ready(replicas, int(settings.get("draft", 0)))
+                    cluster.wait_ready(
+                        replicas + len(settings.get("extra_pools", ())),
+                        int(settings.get("draft", 0)),
+                    )
                 yield cluster
         finally:
             server.stop()

@@ -28,6 +28,7 @@ class StopFilter:
         self._stops = [stop for stop in stops if stop]
         self._initials = {stop[0] for stop in self._stops}
         self._held = ""
+        self._starts = [0] * len(self._stops)  # in what is held, before which each cannot begin
         self.matched: str | None = None
 
     def feed(self, text: str) -> str:
@@ -37,15 +38,15 @@ class StopFilter:
         text = self._held + text
         if self._initials.isdisjoint(text):
             return text
-        found = [
-            (start, len(stop), stop) for stop in self._stops if (start := text.find(stop)) >= 0
-        ]
+        begun = list(zip(self._stops, self._starts, strict=True))
+        found = [(at, len(s), s) for s, start in begun if (at := text.find(s, start)) >= 0]
         if found:
             cut, _, self.matched = min(found)
             self._held = ""
         else:
-            cut = min(_start_of_unfinished(stop, text) for stop in self._stops)
-            self._held = text[cut:]
+            starts = [_start_of_unfinished(stop, text, start) for stop, start in begun]
+            cut = min(starts)
+            self._held, self._starts = text[cut:], [start - cut for start in starts]
         return text[:cut]
 
     def finish(self) -> str:
@@ -54,9 +55,9 @@ class StopFilter:
         return held
 
 
-def _start_of_unfinished(stop: str, text: str) -> int:
+def _start_of_unfinished(stop: str, text: str, earliest: int) -> int:
     """Where the longest ending of `text` that begins `stop` starts, or else `len(text)`."""
-    start = text.find(stop[0], max(0, len(text) - len(stop) + 1))
+    start = text.find(stop[0], max(earliest, len(text) - len(stop) + 1))
     while start >= 0 and not stop.startswith(text[start:]):
         start = text.find(stop[0], start + 1)
     return start if start >= 0 else len(text)

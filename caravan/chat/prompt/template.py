@@ -1,12 +1,13 @@
 """A model's chat template, run in a sandbox with what Hugging Face's templates expect."""
 
 import json
+import threading
 import time
 from collections.abc import Mapping
 from datetime import datetime
 from typing import Any, NoReturn
 
-from jinja2 import TemplateError, TemplateSyntaxError, nodes
+from jinja2 import TemplateError, TemplateSyntaxError, nodes, pass_context
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
@@ -23,6 +24,8 @@ CHATML = (
     "{% if add_generation_prompt %}{{ '<|im_start|>assistant\\n' }}{% endif %}"
 )
 
+_deadline = threading.local()  # of the rendering on each thread
+
 
 class Template:
     def __init__(self, source: str, variables: Mapping[str, Any]) -> None:
@@ -31,28 +34,42 @@ class Template:
         environment = _Sandbox(
             trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag]
         )
-        environment.filters.update(tojson=_to_json, from_json=json.loads)
+        environment.filters.update(tojson=_to_json, from_json=json.loads, check_time=_check_time)
         environment.globals.update(raise_exception=_raise_exception, strftime_now=_strftime_now)
         try:
-            self._template = environment.from_string(self.source)
+            self._template = environment.from_string(_timed(environment.parse(self.source)))
         except TemplateSyntaxError as error:
             raise UserError(
                 f"the chat template is not valid Jinja: line {error.lineno}: {error.message}"
             ) from None
 
     def render(self, variables: Mapping[str, Any]) -> str:
-        parts, deadline_s = [], time.thread_time() + CPU_LIMIT_S
+        _deadline.cpu_s = time.thread_time() + CPU_LIMIT_S
+        _deadline.look_s = time.monotonic() + CPU_LIMIT_S
         try:
-            for part in self._template.generate({**self._variables, **variables}):
-                parts.append(part)
-                if len(parts) % 64 == 0 and time.thread_time() > deadline_s:
-                    raise TemplateError(f"it takes over the limit of {CPU_LIMIT_S:g} s to render")
+            return self._template.render({**self._variables, **variables})
         # A template is a program run on the request's data: it can fail in any way.
         except Exception as error:
             cause = str(error)[:500].encode(errors="ignore").decode()
             message = f"the model's chat template refuses this conversation: {cause}"
             raise ChatError(message, "messages") from None
-        return "".join(parts)
+
+
+def _timed(tree: nodes.Template) -> nodes.Template:
+    """Whatever can repeat checks the time first, whether or not it prints."""
+    for node in list(tree.find_all((nodes.For, nodes.Macro, nodes.CallBlock, nodes.Block))):
+        check = nodes.Filter(nodes.Const(None), "check_time", [], [], None, None)
+        node.body.insert(0, nodes.ExprStmt(check).set_lineno(node.lineno))  # type: ignore[attr-defined]
+    tree.set_environment(tree.environment)  # type: ignore[arg-type]
+    return tree
+
+
+@pass_context  # which keeps Jinja from running it only once, as it compiles
+def _check_time(*_: object) -> None:
+    if time.monotonic() >= _deadline.look_s:  # the cheaper clock, and never the slower one
+        if (left_s := _deadline.cpu_s - time.thread_time()) <= 0:
+            raise TemplateError(f"it takes over the limit of {CPU_LIMIT_S:g} s to render")
+        _deadline.look_s = time.monotonic() + left_s
 
 
 class _Sandbox(ImmutableSandboxedEnvironment):

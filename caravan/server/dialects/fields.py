@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Any, ClassVar
 import msgspec
 from msgspec import Meta, structs
 
-from caravan.cluster.sampling.settings import TUNABLES, Sampling
+from caravan.cluster.sampling.settings import TUNABLES, LogitBias, Sampling
 from caravan.server import limits
 from caravan.server.dialects.body import Body
 from caravan.server.errors import ApiError, unsupported
@@ -139,7 +139,7 @@ def _through_samplers(values: dict[str, Any], samplers: list[str]) -> dict[str, 
     return kept
 
 
-def _logit_bias(body: GenerationBody, model: ServedModel) -> dict[int, float]:
+def _logit_bias(body: GenerationBody, model: ServedModel) -> LogitBias:
     given = body.logit_bias or {}
     biases: dict[int, float] = {}
     for token, bias in given.items() if isinstance(given, dict) else given:
@@ -150,4 +150,4 @@ def _logit_bias(body: GenerationBody, model: ServedModel) -> dict[int, float]:
         except ValueError:
             raise ApiError(f"{token!r} is not a token id", "logit_bias") from None
     check_tokens(model.vocabulary, list(biases), "logit_bias")
-    return biases
+    return LogitBias.of(biases)

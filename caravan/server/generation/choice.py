@@ -11,7 +11,7 @@ from caravan.cluster.messages import GUESSED, Logprob, Origin, Progress, Sequenc
 from caravan.server.generation.job import Job
 
 
-class Scored(Struct):
+class Scored(Struct, gc=False):
     """A token with its logprob. `start` and `end` count characters of the generated text."""
 
     token: int

@@ -1,14 +1,18 @@
 """A job while it runs: its sequences go to the cluster, and updates of its choices come back."""
 
+import asyncio
 import time
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Iterator
 from contextlib import closing
 
 from caravan.cluster.gateway import Gateway
+from caravan.cluster.messages import Progress
 from caravan.server.errors import ApiError, Json
 from caravan.server.generation.choice import Choice, Update
 from caravan.server.generation.job import Job, Tenant
 from caravan.server.monitoring.record import RequestRecord
+
+_SLICE_S = 0.005  # of work on one request's events, after which the others have a turn
 
 
 class Generation:
@@ -22,6 +26,9 @@ class Generation:
         self._gateway = gateway
         self._sequences = job.sequences(context_tokens, tenant)
         self.choices = [Choice(i, sequence, job) for i, sequence in enumerate(self._sequences)]
+        ids = [sequence.id for sequence in self._sequences] if job.prompt_logprobs else []
+        self._scorers = {own: ids[i - i % job.n] for i, own in enumerate(ids)}
+        self._held: dict[str, list[Progress]] = {scorer: [] for scorer in ids[:: job.n]}
 
     async def updates(self) -> AsyncGenerator[Update | None]:
         """Runs the job. Closing this ends it.
@@ -44,7 +51,12 @@ class Generation:
                     if not (events := await run.next()):
                         raise _failure("The reply ended before it was finished")
                     record.arrived(events)
-                    for event in events:
+                    pause_s = time.monotonic() + _SLICE_S
+                    for event in self._scored_first(events) if job.prompt_logprobs else events:
+                        if time.monotonic() > pause_s:
+                            yield None
+                            await asyncio.sleep(0)
+                            pause_s = time.monotonic() + _SLICE_S
                         if event.id not in running:  # on its way when a stop string ended it
                             continue
                         if event.finish == "error":
@@ -57,6 +69,17 @@ class Generation:
                         yield update
         finally:
             self._fill_record()
+
+    def _scored_first(self, events: list[Progress]) -> Iterator[Progress]:
+        """Only a prompt's first choice has its logprobs, so the others' events wait for that."""
+        for event in events:
+            scorer = self._scorers[event.id]
+            if scorer not in self._held or event.error:
+                yield event
+            elif event.id == scorer:
+                yield from (event, *self._held.pop(scorer))
+            else:
+                self._held[scorer].append(event)
 
     @property
     def prompt_tokens(self) -> int:

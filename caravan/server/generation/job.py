@@ -57,6 +57,8 @@ class Job:
     def sequences(self, context_tokens: int, tenant: Tenant) -> list[Sequence]:
         """One for each choice: the `n` of the first prompt, then those of the next."""
         settings, prefix = self.settings, secrets.token_hex(8)
+        # Every tenant's salt has one length, so no client's can spell another tenant's.
+        salt = tenant.cache_salt + settings.cache_salt
         return [
             Sequence(
                 id=f"{prefix}-{index}-{choice}",
@@ -65,13 +67,13 @@ class Job:
                 sampling=structs.replace(settings.sampling, seed=_seed(settings.seed, choice)),
                 ignore_eos=settings.ignore_eos,
                 logprobs=self.logprobs,
-                prompt_logprobs=self.prompt_logprobs,
+                prompt_logprobs=self.prompt_logprobs and choice == 0,  # the rest borrow its
+                vocabulary=self.model.vocabulary.fingerprint,
                 grammar=self.chat.grammar if self.chat else self.grammar,
                 prediction=self.prediction,
                 priority=settings.priority,
                 tenant=tenant.name,
-                # Every tenant's salt has one length, so no client's can spell another tenant's.
-                cache_salt=tenant.cache_salt + settings.cache_salt,
+                cache_salt=salt,
             )
             for index, prompt in enumerate(self.prompts)
             for choice in range(self.n)

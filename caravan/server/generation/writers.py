@@ -3,7 +3,7 @@
 import asyncio
 import secrets
 from abc import ABC, abstractmethod
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, AsyncIterator, Iterator
 from contextlib import aclosing
 
 import msgspec
@@ -12,7 +12,8 @@ from caravan.server.errors import ApiError
 from caravan.server.generation.choice import Update
 from caravan.server.generation.generation import Generation
 
-_INLINE_VALUES = 4096  # a larger body of logprobs or vectors is written in a thread
+_INLINE_VALUES = 4096  # a larger body of tokens, logprobs or vectors is written in a thread
+_PIECE_BYTES = 1 << 20
 
 encode = msgspec.json.Encoder().encode
 
@@ -37,7 +38,14 @@ class Formatter(ABC):
 
     @abstractmethod
     def whole(self, updates: list[Update]) -> object:
-        """The unstreamed body, from one update for each choice that holds all of it."""
+        """The unstreamed body, from one update for each choice that holds all of it.
+
+        It, or a value of it, may be an iterator, which is written as a list, an item at a time.
+        """
+
+    def is_large(self, update: Update) -> bool:
+        """Whether its events take so long to write that they need a thread."""
+        return False
 
     def opening(self) -> bytes:
         """Sent with the first update or heartbeat."""
@@ -56,7 +64,8 @@ class Formatter(ABC):
         return event(error.for_openai())
 
 
-async def write_whole(formatter: Formatter) -> bytes:
+async def write_whole(formatter: Formatter) -> bytes | AsyncIterator[bytes]:
+    """A large body comes in pieces, each made when the last has been taken."""
     generation = formatter.generation
     merged = [Update(choice, [], [], choice.tokens) for choice in generation.choices]
     async with aclosing(generation.updates()) as updates:
@@ -64,12 +73,45 @@ async def write_whole(formatter: Formatter) -> bytes:
             if update:
                 merged[update.choice.index].deltas += update.deltas
                 merged[update.choice.index].scored += update.scored
-    values = sum(len(choice.embedding) for choice in generation.choices) // 16
-    if (alternatives := generation.job.logprobs) is not None:
-        values += (generation.completion_tokens + generation.prompt_tokens) * (1 + alternatives)
+    job = generation.job
+    tokens = generation.completion_tokens + job.n * generation.prompt_tokens
+    values = tokens // 16 if job.logprobs is None else tokens * (1 + job.logprobs)
+    values += sum(4 + len(choice.embedding) // 16 for choice in generation.choices)
     if values <= _INLINE_VALUES:
-        return encode(formatter.whole(merged))
-    return await asyncio.to_thread(lambda: encode(formatter.whole(merged)))
+        return b"".join(_fragments(formatter.whole(merged)))
+    fragments = _fragments(await asyncio.to_thread(formatter.whole, merged))
+    first = await asyncio.to_thread(_piece_of, fragments)  # an error can still be a status
+    return first if len(first) < _PIECE_BYTES else _pieces(first, fragments)
+
+
+def _fragments(value: object) -> Iterator[bytes]:
+    if isinstance(value, Iterator):
+        yield b"["
+        for index, item in enumerate(value):
+            yield b"," * bool(index) + encode(item)
+        yield b"]"
+    elif isinstance(value, dict) and any(isinstance(item, Iterator) for item in value.values()):
+        for index, (name, item) in enumerate(value.items()):
+            yield b"%b%b:" % (b"," if index else b"{", encode(name))
+            yield from _fragments(item)
+        yield b"}"
+    else:
+        yield encode(value)
+
+
+def _piece_of(fragments: Iterator[bytes]) -> bytes:
+    piece = bytearray()
+    for fragment in fragments:
+        piece += fragment
+        if len(piece) >= _PIECE_BYTES:
+            break
+    return bytes(piece)
+
+
+async def _pieces(piece: bytes, fragments: Iterator[bytes]) -> AsyncIterator[bytes]:
+    while piece:
+        yield piece
+        piece = await asyncio.to_thread(_piece_of, fragments)
 
 
 class StreamWriter:
@@ -87,7 +129,10 @@ class StreamWriter:
         try:
             async with aclosing(generation.updates()) as updates:
                 async for update in updates:
-                    if update:
+                    if update and formatter.is_large(update):
+                        large = await asyncio.to_thread(formatter.events, update)
+                        pending.append(self._opening() + large)
+                    elif update:
                         pending.append(self._opening() + formatter.events(update))
                     elif any(pending) or not self._started:
                         self._started, chunk, pending = True, b"".join(pending), []

@@ -1,68 +1,34 @@
-"""Lets a request in, or answers 401 or 429 before its body is read."""
+"""Lets a request in, or answers 401, 403 or 429 before its body is read."""
 
-import math
 from hmac import compare_digest
-from time import monotonic
 
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from caravan.cluster.gateway import Gateway
 from caravan.config.keys import digest
 from caravan.config.schema import AccessConfig
 from caravan.server.errors import ApiError
-from caravan.server.generation.job import Tenant
+from caravan.server.http.caller import Caller
+from caravan.server.http.origins import check_origin
 from caravan.server.http.transport import TENANT, error_response, route_path
 
 OPEN_PATH = "/health"
 
 
-class Caller:
-    """Whoever holds one key, and their allowance."""
-
-    def __init__(self, name: str, access: AccessConfig) -> None:
-        self.tenant = Tenant(name, "" if access.share_cache else name)
-        self._most_open = access.concurrent_requests or math.inf
-        self._per_minute = access.requests_per_minute
-        self._open = 0
-        self._credit = 60.0 * (self._per_minute or 0)  # a request costs 60
-        self._refilled_s = monotonic()
-
-    def begin(self) -> None:
-        """Count a request, or raise a 429, which costs nothing."""
-        if self._open >= self._most_open:
-            raise _over_limit(f"{self._most_open} requests at once", 1)
-        if per_minute := self._per_minute:
-            now_s = monotonic()
-            earned = (now_s - self._refilled_s) * per_minute
-            self._credit, self._refilled_s = min(60 * per_minute, self._credit + earned), now_s
-            if self._credit < 60:
-                wait_s = math.ceil((60 - self._credit) / per_minute)
-                raise _over_limit(f"{per_minute} requests a minute", wait_s)
-            self._credit -= 60
-        self._open += 1
-
-    def end(self) -> None:
-        self._open -= 1
-
-
-def _over_limit(limit: str, wait_s: int) -> ApiError:
-    return ApiError(
-        f"You are over your limit of {limit}. Try again in {wait_s}s.",
-        status=429,
-        code="rate_limit_exceeded",
-        headers={"retry-after": str(wait_s)},
-    )
-
-
 class AccessMiddleware:
-    def __init__(self, app: ASGIApp, access: AccessConfig, open_pages: set[str]) -> None:
+    def __init__(
+        self, app: ASGIApp, access: AccessConfig, open_pages: set[str], cluster: Gateway | None
+    ) -> None:
+        """With a `cluster`, the limits hold for all of its ingresses together."""
+        self._origins = access.cors_origins
         self._app = app
         self._open_paths = {OPEN_PATH, *open_pages}
         several = len(access.key_digests) > 1
         self._callers = [
-            (key, Caller(digest(key).hex()[:32] if several else "", access))
+            (key, Caller(digest(key).hex()[:32] if several else "", access, cluster))
             for key in access.key_digests
         ]
-        self._anyone = None if self._callers else Caller("", access)
+        self._anyone = None if self._callers else Caller("", access, cluster)
         self._counts_open = access.concurrent_requests is not None
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -70,29 +36,31 @@ class AccessMiddleware:
             return await self._app(scope, receive, send)
         counted = scope["method"] == "POST"
         try:
+            if self._anyone:
+                check_origin(scope, self._origins)
             caller = self._anyone or self._identify(scope)
             scope[TENANT] = caller.tenant
             if counted:
-                caller.begin()
+                await caller.begin()
         except ApiError as error:
             return await error_response(error, scope)(scope, receive, send)
 
-        def end() -> None:
+        async def end() -> None:
             nonlocal counted
             if counted:
                 counted = False
-                caller.end()
+                await caller.end()
 
         async def send_and_end(message: Message) -> None:
             # Before the last bytes leave, or the client's next request could come too soon.
             if message["type"] == "http.response.body" and not message.get("more_body"):
-                end()
+                await end()
             await send(message)
 
         try:
             return await self._app(scope, receive, send_and_end if self._counts_open else send)
         finally:
-            end()
+            await end()
 
     def _is_open(self, scope: Scope) -> bool:
         return scope["method"] != "POST" and route_path(scope) in self._open_paths

@@ -13,9 +13,12 @@ from caravan.server.http.access import OPEN_PATH
 _ERRORS = {
     "400": "The request is wrong. The message names the field.",
     "401": "The server has API keys, and the request has none of them.",
+    "403": "The server has no API keys, and a web page from another site called it.",
     "404": "There is no such model.",
+    "408": "The request came too slowly.",
     "413": "The body is too large.",
     "429": "The queue is full, or the key is over its limit. See Retry-After.",
+    "431": "The headers are too large.",
     "503": "No replica took the request in time. See Retry-After.",
 }
 

@@ -69,7 +69,7 @@ def _on_demand(status: ClusterStatus) -> set[str]:
 def _card(name: str, model: ServedModel, status: ClusterStatus, created: int) -> Json:
     sizes = [t.ctx_size for t in _ready_targets(status) if t.model == model.name]
     sizes += [p.ctx_size for p in status.scaling if (p.model, p.role) == (model.name, "target")]
-    context_tokens = max(sizes, default=0) or None
+    context_tokens = max([*sizes, status.context_tokens.get(model.name, 0)]) or None
     return {
         "id": name,
         "object": "model",

@@ -7,20 +7,19 @@ from typing import Any
 from urllib.parse import quote
 
 from starlette.requests import ClientDisconnect, Request
-from starlette.responses import Response
+from starlette.responses import Response, StreamingResponse
 from starlette.types import Receive, Scope, Send
 
-from caravan.server.dialects.body import check_size
 from caravan.server.dialects.endpoints import JobEndpoint, LocalEndpoint
-from caravan.server.errors import ApiError, as_api_error
+from caravan.server.errors import as_api_error
 from caravan.server.generation.writers import Formatter, StreamWriter, encode, write_whole
+from caravan.server.http.bodies import BodyReader
 from caravan.server.service import Service
 
 KEEP_ALIVE_S = 10.0  # also how long a stream's headers wait, so that a refusal can be a status
 
 # The places in an ASGI scope of a request's `Tenant`, and of a POST's `RequestRecord`.
 TENANT, RECORD = "caravan.tenant", "caravan.record"
-_COMPRESSIONS = ("br", "deflate", "gzip", "zstd")
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
@@ -53,13 +52,15 @@ def error_response(error: Exception, scope: Scope) -> Response:
 
 async def answer_post(
     service: Service,
+    bodies: BodyReader,
     endpoint: JobEndpoint[Any] | LocalEndpoint[Any],
     keep_alive_s: float | None,
     request: Request,
 ) -> Response:
     scope = request.scope
     try:
-        reply = await service.prepare(endpoint, await _read(request), scope[TENANT], scope[RECORD])
+        async with bodies.read(request) as data:
+            reply = await service.prepare(endpoint, data, scope[TENANT], scope[RECORD])
     except ClientDisconnect:
         return Response(status_code=499)
     except Exception as error:
@@ -67,18 +68,6 @@ async def answer_post(
     if isinstance(reply, bytes):
         return Response(reply, media_type="application/json")
     return _JobResponse(reply, keep_alive_s or KEEP_ALIVE_S)
-
-
-async def _read(request: Request) -> bytes:
-    if request.headers.get("content-encoding", "").lower() in _COMPRESSIONS:
-        raise ApiError("A compressed body is not supported", "Content-Encoding", status=415)
-    declared = request.headers.get("content-length", "")
-    check_size(int(declared) if declared.isdecimal() and len(declared) < 20 else 0)
-    chunks, size = [], 0
-    async for chunk in request.stream():
-        check_size(size := size + len(chunk))
-        chunks.append(chunk)
-    return b"".join(chunks)
 
 
 class _JobResponse(Response):
@@ -116,13 +105,18 @@ class _JobResponse(Response):
                     async for chunk in chunks:
                         await self._write(scope, send, chunk, more=not reply.ended)
                 return
-            response = Response(await write_whole(reply), media_type="application/json")
+            whole = await write_whole(reply)
+            response = Response(whole) if isinstance(whole, bytes) else StreamingResponse(whole)
+            response.headers["content-type"] = "application/json"
         except Exception as error:
             if self._started:
                 raise
             response = error_response(error, scope)
         response.raw_headers += _replica_header(scope)
-        await response(scope, receive, send)
+        if isinstance(response, StreamingResponse):
+            await response.stream_response(send)  # without listening for a disconnect, as we do
+        else:
+            await response(scope, receive, send)
 
     async def _keep_alive(self, scope: Scope, send: Send) -> float | None:
         """Returns the seconds until it wants to be called again: one timer for a whole stream."""

@@ -9,7 +9,7 @@ from gguf import GGUFWriter, PoolingType
 from numpy.typing import NDArray
 
 from caravan.store.convert.checkpoint import UnsupportedError, to_float32
-from caravan.store.convert.plan import PlannedTensor, Weights
+from caravan.store.convert.plan import CheckpointTensors, PlannedTensor
 from caravan.store.convert.side_files import read_pooling
 from caravan.store.convert.vocabulary import read_vocabulary
 from caravan.store.inspect import SECOND_SEGMENT_KEY
@@ -52,7 +52,7 @@ class Bert:
             writer.add_uint32(SECOND_SEGMENT_KEY, config["vocab_size"])
         self._vocabulary.describe(writer)
 
-    def tensors(self, weights: Weights) -> list[PlannedTensor]:
+    def tensors(self, weights: CheckpointTensors) -> list[PlannedTensor]:
         tensors = self._embeddings(weights)
         for theirs, ours, shape in self._modules():
             tensors.append(weights.copy(f"{theirs}.weight", f"{ours}.weight", *shape))
@@ -60,7 +60,7 @@ class Bert:
         weights.check_all_taken(ignored=("position_ids", "pooler.", "cls."))
         return tensors
 
-    def _embeddings(self, weights: Weights) -> list[PlannedTensor]:
+    def _embeddings(self, weights: CheckpointTensors) -> list[PlannedTensor]:
         config, width = self._config, self._width
         words = weights.take("embeddings.word_embeddings.weight", config["vocab_size"], width)
         segments = weights.take("embeddings.token_type_embeddings.weight", self._segments, width)

@@ -27,7 +27,7 @@ from caravan.store.convert.checkpoint import (
     to_float32,
 )
 from caravan.store.convert.decoder import Decoder
-from caravan.store.convert.plan import Family, PlannedTensor, Weights
+from caravan.store.convert.plan import CheckpointTensors, Family, PlannedTensor
 from caravan.store.gguf_names import canonical_quant
 from caravan.store.inspect import inspect_model
 from caravan.store.progress import byte_bar
@@ -69,7 +69,7 @@ class Converter:
     def write(self, scratch: Path) -> Path:
         result = scratch / f"{self._name}-{self.quant}.gguf"
         with _explained_errors(self._source):
-            tensors = self._family.tensors(Weights(read_tensors(self._folder)))
+            tensors = self._family.tensors(CheckpointTensors(read_tensors(self._folder)))
             if self.quant in _FILE_TYPES:
                 self._write_floats(result, tensors, self.quant, spare_bytes=0)
             else:

@@ -10,7 +10,7 @@ from gguf import GGUFWriter, RopeScalingType
 from numpy.typing import NDArray
 
 from caravan.store.convert.checkpoint import UnsupportedError
-from caravan.store.convert.plan import PlannedTensor, Weights
+from caravan.store.convert.plan import CheckpointTensors, PlannedTensor
 from caravan.store.convert.side_files import add_chat_templates, add_sampling_defaults, read_pooling
 from caravan.store.convert.vocabulary import read_vocabulary
 
@@ -87,7 +87,7 @@ class Decoder:
             tokens = min(tokens, self._config.get("sliding_window") or tokens)
         return tokens
 
-    def tensors(self, weights: Weights) -> list[PlannedTensor]:
+    def tensors(self, weights: CheckpointTensors) -> list[PlannedTensor]:
         table = (self._config["vocab_size"], self._width)
         tensors = [
             weights.copy("embed_tokens.weight", "token_embd.weight", *table),
@@ -107,7 +107,7 @@ class Decoder:
         weights.check_all_taken(ignored=("lm_head.weight", "rotary_emb.inv_freq"))
         return tensors
 
-    def _layer(self, weights: Weights, layer: int) -> Iterator[PlannedTensor]:
+    def _layer(self, weights: CheckpointTensors, layer: int) -> Iterator[PlannedTensor]:
         width, hidden = self._width, self._config["intermediate_size"]
         queries, keys = self._heads * self._head_width, self._kv_heads * self._head_width
         parts: list[tuple[str, str, tuple[int, ...]]] = [
@@ -135,7 +135,7 @@ class Decoder:
                     yield weights.copy(name, gguf_name, *shape)
 
     def _interleaved(
-        self, weights: Weights, name: str, gguf_name: str, shape: tuple[int, ...]
+        self, weights: CheckpointTensors, name: str, gguf_name: str, shape: tuple[int, ...]
     ) -> PlannedTensor:
         """Transformers rotates a head's two halves together; llama.cpp's Llama, adjacent pairs."""
         stored = weights.take(name, *shape)

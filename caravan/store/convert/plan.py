@@ -28,10 +28,10 @@ class Family(Protocol):
     def describe(self, writer: GGUFWriter) -> None:
         """Add the hyperparameters and the vocabulary."""
 
-    def tensors(self, weights: "Weights") -> list[PlannedTensor]: ...
+    def tensors(self, weights: "CheckpointTensors") -> list[PlannedTensor]: ...
 
 
-class Weights:
+class CheckpointTensors:
     """Hands out a checkpoint's tensors, checking each against the shape that the config implies."""
 
     def __init__(self, stored: Mapping[str, StoredTensor]) -> None:

@@ -5,7 +5,7 @@ from msgspec.structs import replace
 from caravan import BatchKind
 from caravan.cluster.costs import warm_up
 from caravan.cluster.messages import PRIORITY_STEP_MS, Sequence
-from caravan.cluster.sampling.settings import Sampling
+from caravan.cluster.sampling.settings import LogitBias, Sampling
 from tests.support.scripted import END, Harness, Script, ScriptedBackend
 
 
@@ -134,8 +134,11 @@ def test_the_end_token_and_the_context_stop_a_sequence():
         ({"prompt": [-1]}, "vocabulary"),
         ({"prediction": [64]}, "vocabulary"),
         ({"prompt": [1] * 5000}, "5000 tokens do not fit in a context of 4096"),
-        ({"sampling": Sampling(logit_bias={99: 1})}, "vocabulary"),
-        ({"sampling": Sampling(logit_bias=dict.fromkeys(range(64), -np.inf))}, "no token"),
+        ({"sampling": Sampling(logit_bias=LogitBias.of({99: 1}))}, "vocabulary"),
+        (
+            {"sampling": Sampling(logit_bias=LogitBias.of(dict.fromkeys(range(64), -np.inf)))},
+            "no token",
+        ),
     ],
 )
 def test_a_bad_sequence_fails_alone(fields, cause):

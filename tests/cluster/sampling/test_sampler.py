@@ -7,7 +7,7 @@ from msgspec.structs import replace
 from caravan.cluster.sampling.noise import Noise
 from caravan.cluster.sampling.row import Row, logprob
 from caravan.cluster.sampling.sampler import adjust, sample
-from caravan.cluster.sampling.settings import Sampling
+from caravan.cluster.sampling.settings import LogitBias, Sampling
 from tests.support.statistics import assert_follows, distribution
 
 FILTERS = [
@@ -87,7 +87,7 @@ def test_largest_agrees_with_a_sort(count):
 def test_bias_and_penalties():
     logits = np.array([2, 2, -2, 2, 2], np.float32)
     settings = Sampling(
-        logit_bias={4: 1.5},
+        logit_bias=LogitBias.of({4: 1.5}),
         repeat_penalty=2,
         repeat_last_n=4,
         presence_penalty=0.25,

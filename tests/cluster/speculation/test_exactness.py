@@ -6,7 +6,7 @@ from msgspec.structs import replace
 
 from caravan import DraftModel, SimpleDraftModel
 from caravan.cluster.messages import Origin, Sequence
-from caravan.cluster.sampling.settings import Sampling
+from caravan.cluster.sampling.settings import LogitBias, Sampling
 from tests.support.drafting import draft_engine, link_engine, link_plugin
 from tests.support.scripted import END, Harness, Script, ScriptedBackend
 from tests.support.statistics import assert_follows, distribution
@@ -16,7 +16,12 @@ SETTINGS = [
     Sampling(),
     Sampling(temperature=0.7, top_k=5),
     Sampling(temperature=1.5, top_p=0.9, min_p=0.01),
-    Sampling(repeat_penalty=1.3, presence_penalty=0.5, frequency_penalty=0.2, logit_bias={5: 4.0}),
+    Sampling(
+        repeat_penalty=1.3,
+        presence_penalty=0.5,
+        frequency_penalty=0.2,
+        logit_bias=LogitBias.of({5: 4.0}),
+    ),
 ]
 
 
@@ -162,7 +167,10 @@ def test_simple_draft_model_cycles():
 
 def test_a_grammar_cannot_force_a_banned_token():
     harness = Harness()
-    harness.add(Sequence("r", [1], 9, Sampling(logit_bias={4: -np.inf})), grammar=Pattern([2, 4]))
+    harness.add(
+        Sequence("r", [1], 9, Sampling(logit_bias=LogitBias.of({4: -np.inf}))),
+        grammar=Pattern([2, 4]),
+    )
     harness.run()
     assert (harness.outputs, harness.finished) == ({"r": [2]}, {"r": "error"})
 
@@ -180,3 +188,16 @@ def test_grammars_and_prompt_logprobs_survive_preemption():
     (preemptions, tight), (_, roomy) = results(200), results(4096)
     assert preemptions > 0
     assert tight == roomy
+
+
+def test_a_sequence_at_the_end_of_its_context_does_not_stop_the_others_guesses():
+    harness = speculating("good", speculation=6, ctx_size=200)
+    ending, fresh = Sequence("ending", [3] * 196, 50), Sequence("fresh", [4], 100)
+    for request in (ending, fresh):
+        harness.add(request)
+    guessed = []
+    while "ending" not in harness.finished:
+        harness.engine.step()
+        guessed.append(max(len(entry.input_tokens) for entry in harness.backend.last_batch) - 1)
+    assert guessed[-1] == 6
+    assert harness.outputs["ending"] == Script().continuation(ending, ctx_size=200)

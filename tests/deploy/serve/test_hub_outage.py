@@ -26,7 +26,7 @@ def start_a_replica(monkeypatch):
     """Returns the failures that it told the router of."""
     told = []
 
-    async def tell_router(_method, _role, _model, cause):
+    async def tell_router(_method, _role, _model, _pool, cause):
         told.append(cause)
         return 0.001
 
@@ -34,6 +34,7 @@ def start_a_replica(monkeypatch):
         fetch(CONFIG.models[0], offline=False)
 
     monkeypatch.setattr(replicas, "tell_router", tell_router)
+    monkeypatch.setattr(engine_replicas, "_pool_name", lambda: "pool")
     asyncio.run(engine_replicas._attempt(start, "target", "m", SimpleNamespace(fewest_replicas=1)))
     return told
 

@@ -61,6 +61,7 @@ const EVENTS = {
   failed: ["bad", (e) => e.detail + (e.count > 1 ? ` (${e.count} times)` : "")],
   failover: ["warn", (e) => `${counted(e.count, "sequence")} of ${e.replica} went on elsewhere`],
   moved: ["", (e) => `${counted(e.count, "sequence")} moved off ${e.replica}`],
+  warning: ["warn", (e) => e.detail],
   scaling: ["", (e) => `${e.model}: ${e.detail}`],
 };
 const CLOCK = new Intl.DateTimeFormat("en-GB", { timeStyle: "medium" });

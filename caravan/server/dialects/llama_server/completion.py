@@ -154,8 +154,7 @@ class LlamaFormatter(Formatter):
         return data
 
     def whole(self, updates: list[Update]) -> object:
-        results = [self._final(update) for update in updates]
-        return results if len(results) > 1 else results[0]
+        return map(self._final, updates) if len(updates) > 1 else self._final(updates[0])
 
     def _result(self, update: Update, tokens: list[int]) -> Json:
         result = {

@@ -201,7 +201,7 @@ class ChatFormatter(OpenAIFormatter):
         return data
 
     def whole(self, updates: list[Update]) -> Json:
-        return self.document([self._whole_choice(update) for update in updates])
+        return self.document(map(self._whole_choice, updates))
 
     def _whole_choice(self, update: Update) -> Json:
         blocks = blocks_of(update.deltas)

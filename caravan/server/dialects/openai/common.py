@@ -1,5 +1,6 @@
 """What chat completions and text completions share."""
 
+from collections.abc import Iterator
 from typing import ClassVar, Literal
 
 from msgspec import Struct
@@ -69,7 +70,7 @@ class OpenAIFormatter(Formatter):
         last = self.extras() | ({"usage": self.generation.usage()} if self._include_usage else {})
         return event(self._head | {"choices": []} | last) + done if last else done
 
-    def document(self, choices: list[Json]) -> Json:
+    def document(self, choices: Iterator[Json]) -> Json:
         usage = self.generation.usage()
         whole = {"object": self.whole_object, "choices": choices, "usage": usage}
         return self._head | whole | self.extras()

@@ -84,6 +84,10 @@ class CompletionFormatter(OpenAIFormatter):
             for prompt in (split_prompts(body.prompt, "prompt") if body.echo else [])
         ]
         self._not_echoed = {choice.index for choice in generation.choices if self._echoes}
+        self._last_scored: tuple[Choice, Json] | None = None
+
+    def is_large(self, update: Update) -> bool:
+        return self.generation.job.prompt_logprobs and update.choice.index in self._not_echoed
 
     def events(self, update: Update) -> bytes:
         if update.deltas or update.scored or update.choice.finish:
@@ -91,7 +95,7 @@ class CompletionFormatter(OpenAIFormatter):
         return b""
 
     def whole(self, updates: list[Update]) -> Json:
-        return self.document([self._choice(update) for update in updates])
+        return self.document(map(self._choice, updates))
 
     def _choice(self, update: Update) -> Json:
         choice, text, logprobs = update.choice, update.text, None
@@ -110,7 +114,10 @@ class CompletionFormatter(OpenAIFormatter):
         }
 
     def _after_prompt(self, choice: Choice, logprobs: Json) -> Json:
-        before = prompt_logprobs(
-            self.generation.job.model, choice.sequence.prompt, choice.prompt_logprobs
-        )
+        job = self.generation.job
+        scorer = self.generation.choices[choice.index - choice.index % job.n]
+        if self._last_scored is None or self._last_scored[0] is not scorer:
+            found = prompt_logprobs(job.model, scorer.sequence.prompt, scorer.prompt_logprobs)
+            self._last_scored = scorer, found
+        before = self._last_scored[1]
         return {name: before[name] + values for name, values in logprobs.items()}

@@ -39,7 +39,7 @@ class EmbeddingsBody(VectorsBody, kw_only=True):
 
     def results(self, vectors: list[bytes]) -> Json:
         numbered = enumerate(map(self._encoded, vectors))
-        return {"data": [{"object": "embedding", "index": i, "embedding": e} for i, e in numbered]}
+        return {"data": ({"object": "embedding", "index": i, "embedding": e} for i, e in numbered)}
 
     def _encoded(self, data: bytes) -> object:
         vector = np.frombuffer(data, np.float32)

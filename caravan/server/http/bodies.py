@@ -1,0 +1,106 @@
+"""Reads requests' bodies within deadlines, and only so many bytes of them at once."""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncIterator
+
+from starlette.requests import Request
+
+from caravan.server import limits
+from caravan.server.dialects.body import check_size
+from caravan.server.errors import ApiError
+
+_COMPRESSIONS = ("br", "deflate", "gzip", "zstd")
+_SMALL_BYTES = 64 << 10  # the HTTP server has buffered as much already, so these need no room
+# While others wait for room, those that have it must not dawdle.
+_HURRIED_SILENCE_S, _HURRIED_BYTES_PER_S = 2.0, 256 << 10
+
+
+class _Upload:
+    def __init__(self, timeout: asyncio.Timeout) -> None:
+        self._timeout = timeout
+        self._now_s = asyncio.get_running_loop().time
+        self._started_s = self._heard_s = self._now_s()
+        self.size_bytes = 0
+
+    def add(self, size_bytes: int) -> None:
+        self.size_bytes, self._heard_s = self.size_bytes + size_bytes, self._now_s()
+
+    def set_deadline(self, *, hurried: bool) -> None:
+        silence_s = _HURRIED_SILENCE_S if hurried else limits.CLIENT_SILENCE_S
+        rate = _HURRIED_BYTES_PER_S if hurried else limits.LEAST_BODY_BYTES_PER_S
+        if not self._timeout.expired():
+            due_s = min(self._heard_s, self._started_s + self.size_bytes / rate)
+            self._timeout.reschedule(due_s + silence_s)
+
+
+class BodyReader:
+    def __init__(self) -> None:
+        self._free_bytes = limits.READING_BYTES
+        self._waiting: dict[asyncio.Future[None], int] = {}
+        self._uploads: set[_Upload] = set()  # those that hold room
+
+    @contextlib.asynccontextmanager
+    async def read(self, request: Request) -> AsyncIterator[bytes]:
+        """The body keeps its room until the block ends."""
+        if request.headers.get("content-encoding", "").lower() in _COMPRESSIONS:
+            raise ApiError("A compressed body is not supported", "Content-Encoding", status=415)
+        declared = request.headers.get("content-length", "")
+        size_bytes = int(declared) if declared.isdecimal() and len(declared) < 20 else None
+        check_size(size_bytes or 0)
+        chunks: list[bytes] = []
+        stream = request.stream()
+        if (size_bytes or 0) <= _SMALL_BYTES and await self._receive(stream, chunks, small=True):
+            yield b"".join(chunks)
+            return
+        async with self._room(size_bytes or limits.BODY_BYTES):
+            await self._receive(stream, chunks, small=False)
+            chunks[:] = [b"".join(chunks)]
+            yield chunks.pop()
+
+    async def _receive(
+        self, stream: AsyncIterator[bytes], chunks: list[bytes], *, small: bool
+    ) -> bool:
+        """Returns False if a body of no declared length proves not to be `small`."""
+        try:
+            async with asyncio.timeout(None) as timeout:
+                upload = _Upload(timeout)
+                upload.add(sum(map(len, chunks)))
+                self._uploads.update([] if small else [upload])
+                upload.set_deadline(hurried=bool(self._waiting) and not small)
+                async for chunk in stream:
+                    chunks.append(chunk)
+                    upload.add(len(chunk))
+                    check_size(upload.size_bytes)
+                    if small and upload.size_bytes > _SMALL_BYTES:
+                        return False
+                    upload.set_deadline(hurried=bool(self._waiting) and not small)
+        except TimeoutError:
+            message = f"The body came too slowly: {upload.size_bytes} bytes of it have arrived"
+            raise ApiError(message, status=408, headers={"connection": "close"}) from None
+        finally:
+            self._uploads.discard(upload)
+        return True
+
+    @contextlib.asynccontextmanager
+    async def _room(self, size_bytes: int) -> AsyncIterator[None]:
+        turn = asyncio.get_running_loop().create_future()
+        self._waiting[turn] = size_bytes
+        try:
+            self._admit()
+            await asyncio.shield(turn)
+            yield
+        finally:
+            if self._waiting.pop(turn, None) is None:
+                self._free_bytes += size_bytes
+            self._admit()
+
+    def _admit(self) -> None:
+        """The smallest first, so that a crowd of the largest delays only its own kind."""
+        for turn, size_bytes in sorted(self._waiting.items(), key=lambda item: item[1]):
+            if size_bytes > self._free_bytes:
+                break
+            self._free_bytes -= self._waiting.pop(turn)
+            turn.set_result(None)
+        for upload in self._uploads:
+            upload.set_deadline(hurried=bool(self._waiting))

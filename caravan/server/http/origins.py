@@ -1,0 +1,52 @@
+"""Keeps other sites' pages away from a server with no keys, which a visitor's browser can reach.
+
+`Host` alone decides nothing, since a proxy may pass on any. Programs send no `Origin`.
+"""
+
+import ipaddress
+import socket
+from urllib.parse import urlsplit
+
+from starlette.types import Scope
+
+from caravan.server.errors import ApiError
+
+
+def check_origin(scope: Scope, listed: list[str]) -> None:
+    headers = dict(scope["headers"])
+    host = headers.get(b"host", b"").decode("latin-1").lower()
+    origin = headers.get(b"origin", b"").decode("latin-1").lower()
+    # A page's GET to its own site, as under a rebound host name, has a Referer but no Origin.
+    site = "/".join(headers.get(b"referer", b"").decode("latin-1").lower().split("/")[:3])
+    origin = origin or (site if site.endswith(f"://{host}") else "")
+    if not origin or origin in listed or "*" in listed:
+        return
+    address = (scope.get("server") or ("",))[0]
+    is_own_site = origin.endswith(f"://{host}") or headers.get(b"sec-fetch-site") == b"same-origin"
+    # Beyond loopback the server has names that it does not know, and is open to anyone anyway.
+    if not (_is_this_machine(origin, address) or (is_own_site and not _is_loopback(address))):
+        raise ApiError(
+            f"A page from {origin[:200]} may not call a server that has no API key. "
+            "To allow it, list it in cors_origins (--cors-origins)",
+            status=403,
+            code="origin_not_allowed",
+        )
+
+
+def _is_this_machine(origin: str, address: str) -> bool:
+    try:
+        scheme, name = urlsplit(origin).scheme, urlsplit(origin).hostname or ""
+    except ValueError:
+        return False
+    if scheme not in ("http", "https"):
+        return bool(scheme)  # an installed application or extension; any page can be "null"
+    own = socket.gethostname().lower()
+    names = "localhost", own, f"{own}.local", address
+    return name in names or name.endswith(".localhost") or _is_loopback(name)
+
+
+def _is_loopback(name: str) -> bool:
+    try:
+        return ipaddress.ip_address(name.removeprefix("::ffff:")).is_loopback
+    except ValueError:
+        return False

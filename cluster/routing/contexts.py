@@ -1,0 +1,40 @@
+"""The contexts of pools that do not autoscale, remembered while their replicas restart."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from caravan.cluster.status import ReplicaStatus
+
+_RESTART_MS = 600_000.0  # a replica that is away for longer went with its machine
+
+
+@dataclass(frozen=True)
+class FixedPool:
+    name: str
+    model: str
+    ctx_size: int = 0  # as configured; 0 leaves it to a replica to say
+
+
+class ExpectedContexts:
+    def __init__(self, pools: Iterable[FixedPool], now_ms: float) -> None:
+        self._pools = {pool.name: pool for pool in pools}
+        self._seen_ms = {  # by pool, and then by size
+            name: {pool.ctx_size: now_ms} if pool.ctx_size else {}
+            for name, pool in self._pools.items()
+        }
+
+    def observe(self, status: ReplicaStatus, now_ms: float, *, is_new: bool) -> None:
+        pool = self._pools.get(status.pool)
+        if pool is None or 0 < pool.ctx_size < status.ctx_size:  # it is of an earlier config
+            return
+        sizes = self._seen_ms[pool.name]
+        if is_new:  # it stands for the lost one, even if it has found less memory
+            sizes.clear()
+        sizes[status.ctx_size] = now_ms
+        if status.state == "draining" and len(sizes) > 1:  # the others are the pool's future
+            del sizes[status.ctx_size]
+
+    def longest(self, model: str, now_ms: float) -> int:
+        seen = (self._seen_ms[name] for name, pool in self._pools.items() if pool.model == model)
+        recent = (n for sizes in seen for n, ms in sizes.items() if now_ms - ms < _RESTART_MS)
+        return max(recent, default=0)

@@ -1,7 +1,7 @@
 """From a request's bytes to its reply, apart from HTTP: parse, find the model, plan, write."""
 
 import asyncio
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import aclosing
 from time import monotonic
@@ -20,6 +20,7 @@ from caravan.server.monitoring.record import RequestRecord
 from caravan.server.monitoring.recorder import Recorder
 
 _LARGE_BODY_BYTES = 256 * 1024
+_LONG_WAIT_S = 0.5
 _CONTEXT_WAIT_S = 1.0
 
 
@@ -38,6 +39,7 @@ class Service:
         data: bytes,
         tenant: Tenant,
         record: RequestRecord,
+        on_long_wait: Callable[[], None] = lambda: None,
     ) -> bytes | Formatter | StreamWriter:
         """The reply itself, a job for `write_whole`, or a stream. No job has started yet."""
         in_thread = asyncio.get_running_loop().run_in_executor
@@ -51,12 +53,15 @@ class Service:
             return await in_thread(threads, lambda: encode(endpoint.answer(body, model)))
 
         streams, asked_s = isinstance(body, GenerationBody) and body.stream, monotonic()
+        long_wait = asyncio.get_running_loop().call_later(_LONG_WAIT_S, on_long_wait)
         try:
             # A model's first replica may take minutes to load, and a stream owes heartbeats.
             async with asyncio.timeout(_CONTEXT_WAIT_S if streams else None):
                 context_tokens, guessed = await self._gateway.context_tokens(model.name), False
         except TimeoutError:
             context_tokens, guessed = model.expected_context_tokens, True
+        finally:
+            long_wait.cancel()
         record.waited_s = monotonic() - asked_s
 
         def plan() -> Formatter:

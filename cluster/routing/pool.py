@@ -116,9 +116,10 @@ class Pool:
         A reply that outgrows its target's context moves on to a longer one.
         """
         ready, contexts = self._table[_READY] > 0, self._table[_CTX]
-        # With none left that has the reply's weights, any target will do: it says why it cannot.
-        if request.weights and (same := self._ready_with(request.weights)).any():
-            ready = same
+        # If none can hold the reply with its own weights, any will do: it says why it cannot.
+        if request.weights:
+            same = self._ready_with(request.weights) & (contexts > request.prompt_tokens)
+            ready = same if same.any() else ready
         wanted = min(
             request.prompt_tokens + request.output_tokens, contexts.max(where=ready, initial=0)
         )

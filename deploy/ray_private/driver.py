@@ -116,12 +116,18 @@ def drain_ingress(application: str, timeout_s: float) -> None:
 
 def end_hung_ingresses(timeout_s: float) -> bool:
     """From an ingress: ends the others of its application that do not answer. True if any."""
+
+    def probe(_: object) -> None:
+        ingress: Any = serve.get_replica_context().servable_object
+        if ingress is not None:
+            ingress.wait_for_loop()
+
     context, ended = serve.get_replica_context(), False
     for named in _ingresses(context.app_name):
         if not named["name"].endswith(context.replica_id.unique_id):
             with contextlib.suppress(RayError, ValueError):  # it has gone
                 actor: Any = ray.get_actor(**named)
-                if not ray.wait([actor.__ray_call__.remote(lambda _: None)], timeout=timeout_s)[0]:
+                if not ray.wait([actor.__ray_call__.remote(probe)], timeout=timeout_s)[0]:
                     ray.kill(actor)
                     ended = True
     return ended

@@ -13,6 +13,7 @@ from caravan.server.errors import ApiError
 
 _LINGER_S = 2.0  # a client that is still sending can read its answer only if the rest is taken
 _BODY_AT_SHUTDOWN_S = 2.0
+_MOST_PIPELINED = 16
 _WANTED_FILES, _SPARE_FILES = 10_240, 256
 
 
@@ -36,6 +37,7 @@ class HttpConnection(HttpToolsProtocol):
         self._timer: asyncio.TimerHandle | None = None
         self._header_bytes = 0  # since the parser last got anywhere: trailers count too
         self._in_body = self._refused = False
+        self._answering: Any = None  # uvicorn keeps only the last of several pipelined requests
         if len(self.connections) > self.most and self._idle:
             oldest = next(iter(self._idle))
             del self._idle[oldest]
@@ -47,6 +49,7 @@ class HttpConnection(HttpToolsProtocol):
         self._idle.pop(self, None)
         self._stop_timer()
         self._unset_keepalive_if_required()
+        self.cycle = self._answering
         super().connection_lost(exc)
 
     def data_received(self, data: bytes) -> None:
@@ -60,7 +63,15 @@ class HttpConnection(HttpToolsProtocol):
             if self._header_bytes >= limits.HEADER_BYTES:
                 self._refuse(431, f"The headers are over the limit of {limits.HEADER_BYTES} bytes")
 
+    def _start_asgi_task(self, cycle: Any, app: Any) -> None:
+        self._answering = cycle
+        super()._start_asgi_task(cycle, app)
+
     def on_headers_complete(self) -> None:
+        if len(self.pipeline) >= _MOST_PIPELINED:
+            self._refused = True
+            self.transport.close()
+            return
         self._header_bytes, self._in_body = 0, True
         self._idle.pop(self, None)
         self._stop_timer()

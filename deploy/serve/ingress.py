@@ -5,6 +5,7 @@ import contextlib
 import gc
 import logging
 import socket
+import threading
 import time
 from collections.abc import AsyncIterator, Iterator
 from typing import TYPE_CHECKING, Any
@@ -147,12 +148,17 @@ class ListeningIngress:
                 timeout_graceful_shutdown=DRAIN_TIMEOUT_S,
             )
             listener = await _take_port(config)
-        self._server = _Server(settings)
+        self._server, self._thread = _Server(settings), threading.get_ident()
         self._serving = asyncio.create_task(self._server.serve([listener]))
 
     async def check_health(self) -> None:
         if self._server and self._serving.done() and not self._server.should_exit:
             raise RuntimeError("the HTTP server has stopped")
+
+    def wait_for_loop(self) -> None:
+        """On another's Ray, the API's loop has its own thread, and may hang alone."""
+        if self._server and threading.get_ident() != self._thread:
+            asyncio.run_coroutine_threadsafe(asyncio.sleep(0), self._serving.get_loop()).result()
 
     def close(self) -> bool:
         """Take no more connections. Returns whether the requests under way have been answered."""

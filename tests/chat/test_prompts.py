@@ -252,6 +252,7 @@ def test_rendering_has_a_time_limit(monkeypatch):
     "loop",
     [
         "{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}",
+        "{% for a in range(99999) if range(99999)|sum < 0 %}{% endfor %}",
         "{% set s %}{% for a in range(99999) %}{{ range(99999)|sum }}{% endfor %}{% endset %}",
         "{% macro m(n) %}{% if n %}{{ m(n - 1) + m(n - 1) }}{% endif %}{% endmacro %}{{ m(60) }}",
     ],

@@ -245,15 +245,16 @@ def test_without_keys_only_this_machines_pages_may_call(models, gateway, headers
     assert ("cors_origins" in reply.text) == (status == 403)
 
 
-def test_a_page_may_call_its_own_site_only_beyond_loopback(models, gateway):
+def test_a_page_may_call_its_own_site_only_beyond_loopback_or_through_tls(models, gateway):
     http = connect(guarded(models, gateway, keys=None))
 
     def status(address, **headers):
         url = f"http://{address}/v1/models"
         return asyncio.run(http.get(url, headers={"host": "llm.example"} | headers)).status_code
 
-    for header in ({"origin": "https://llm.example"}, {"referer": "https://llm.example/page"}):
+    for header in ({"origin": "http://llm.example"}, {"referer": "http://llm.example/page"}):
         assert (status("10.0.0.5", **header), status("127.0.0.1", **header)) == (200, 403)
+    assert status("127.0.0.1", origin="https://llm.example") == 200
     assert status("10.0.0.5", origin="https://other.example") == 403
     assert status("127.0.0.1", referer="https://other.example/a-link") == 200
 

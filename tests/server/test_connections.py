@@ -161,3 +161,27 @@ def test_idle_connections_make_way_for_a_new_one(url, send, monkeypatch):
     assert httpx.get(f"{url}/health", trust_env=False).is_success
     assert answer(idle[0]) == b""
     wait_until(lambda: len(HttpConnection._idle) < 20)
+
+
+def test_a_flood_of_pipelined_requests_ends_its_connection(send):
+    health = b"GET /health HTTP/1.1\r\n\r\n"
+    last = b"GET /health HTTP/1.1\r\nconnection: close\r\n\r\n"
+    assert answer(send(health * 9 + last)).count(b"HTTP/1.1 200") == 10
+    assert answer(send(health * 2000 + last)).count(b"HTTP/1.1 200") < 20
+
+
+def test_a_client_that_leaves_with_a_request_in_line_ends_its_stream(send, gateway):
+    request = json.dumps({"prompt": "Hi", "stream": True}).encode()
+    connection = send(head(len(request), "/v1/completions") + request + head(20) + body(20))
+    assert connection.recv(12) == b"HTTP/1.1 200"
+    connection.close()
+    wait_until(lambda: gateway.runs[-1].closed, 10)
+
+
+def test_bodies_that_wait_for_a_model_give_way(url, send, gateway):
+    context, gateway.context = gateway.context, None
+    request = json.dumps({"prompt": "Hi"}).encode().ljust(16 * MIB)
+    for _ in range(2):
+        send(head(len(request), "/v1/completions") + request)
+    assert httpx.post(f"{url}/tokenize", content=body(MIB), trust_env=False).status_code == 200
+    gateway.context = context

@@ -60,6 +60,8 @@ def _timed(tree: nodes.Template) -> nodes.Template:
     for node in list(tree.find_all((nodes.For, nodes.Macro, nodes.CallBlock, nodes.Block))):
         check = nodes.Filter(nodes.Const(None), "check_time", [], [], None, None)
         node.body.insert(0, nodes.ExprStmt(check).set_lineno(node.lineno))  # type: ignore[attr-defined]
+        if isinstance(node, nodes.For) and node.test:  # it may keep every item from the body
+            node.test = nodes.Or(check, node.test)
     tree.set_environment(tree.environment)  # type: ignore[arg-type]
     return tree
 

@@ -2,7 +2,7 @@
 
 import asyncio
 import contextlib
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 
 from starlette.requests import Request
 
@@ -34,15 +34,21 @@ class _Upload:
             self._timeout.reschedule(due_s + silence_s)
 
 
+class _Room:
+    def __init__(self, size_bytes: int) -> None:
+        self.size_bytes = size_bytes
+        self.given = asyncio.get_running_loop().create_future()
+
+
 class BodyReader:
     def __init__(self) -> None:
         self._free_bytes = limits.READING_BYTES
-        self._waiting: dict[asyncio.Future[None], int] = {}
+        self._waiting: list[_Room] = []
         self._uploads: set[_Upload] = set()  # those that hold room
 
     @contextlib.asynccontextmanager
-    async def read(self, request: Request) -> AsyncIterator[bytes]:
-        """The body keeps its room until the block ends."""
+    async def read(self, request: Request) -> AsyncIterator[tuple[bytes, Callable[[], None]]]:
+        """The body keeps its room until the block ends, or calls the function beside it."""
         if request.headers.get("content-encoding", "").lower() in _COMPRESSIONS:
             raise ApiError("A compressed body is not supported", "Content-Encoding", status=415)
         declared = request.headers.get("content-length", "")
@@ -51,12 +57,19 @@ class BodyReader:
         chunks: list[bytes] = []
         stream = request.stream()
         if (size_bytes or 0) <= _SMALL_BYTES and await self._receive(stream, chunks, small=True):
-            yield b"".join(chunks)
+            yield b"".join(chunks), lambda: None
             return
-        async with self._room(size_bytes or limits.BODY_BYTES):
+        room = _Room(size_bytes or limits.BODY_BYTES)
+        self._waiting.append(room)
+        try:
+            self._admit()
+            await asyncio.shield(room.given)
             await self._receive(stream, chunks, small=False)
             chunks[:] = [b"".join(chunks)]
-            yield chunks.pop()
+            self._shrink(room, len(chunks[0]))
+            yield chunks.pop(), lambda: self._shrink(room, 0)
+        finally:
+            self._shrink(room, 0)
 
     async def _receive(
         self, stream: AsyncIterator[bytes], chunks: list[bytes], *, small: bool
@@ -82,25 +95,20 @@ class BodyReader:
             self._uploads.discard(upload)
         return True
 
-    @contextlib.asynccontextmanager
-    async def _room(self, size_bytes: int) -> AsyncIterator[None]:
-        turn = asyncio.get_running_loop().create_future()
-        self._waiting[turn] = size_bytes
-        try:
-            self._admit()
-            await asyncio.shield(turn)
-            yield
-        finally:
-            if self._waiting.pop(turn, None) is None:
-                self._free_bytes += size_bytes
-            self._admit()
+    def _shrink(self, room: _Room, size_bytes: int) -> None:
+        if room.given.done():
+            self._free_bytes += room.size_bytes - size_bytes
+            room.size_bytes = size_bytes
+        else:
+            self._waiting.remove(room)
+        self._admit()
 
     def _admit(self) -> None:
         """The smallest first, so that a crowd of the largest delays only its own kind."""
-        for turn, size_bytes in sorted(self._waiting.items(), key=lambda item: item[1]):
-            if size_bytes > self._free_bytes:
-                break
-            self._free_bytes -= self._waiting.pop(turn)
-            turn.set_result(None)
+        self._waiting.sort(key=lambda room: room.size_bytes)
+        while self._waiting and self._waiting[0].size_bytes <= self._free_bytes:
+            room = self._waiting.pop(0)
+            self._free_bytes -= room.size_bytes
+            room.given.set_result(None)
         for upload in self._uploads:
             upload.set_deadline(hurried=bool(self._waiting))

@@ -13,6 +13,7 @@ from caravan.server.errors import ApiError
 from caravan.server.generation.job import Tenant
 
 _ALONE_S = 2.0  # after the router has failed to answer, before it is asked again
+_TELLING_S = 0.1
 
 
 class Caller:
@@ -29,6 +30,7 @@ class Caller:
         self._asking = asyncio.Lock()  # so that counts arrive in order
         self._alone_until_s = 0.0
         self._reminding: asyncio.Task[None] | None = None
+        self._telling: set[asyncio.Task[None]] = set()
 
     async def begin(self) -> None:
         """Count a request, or raise a 429."""
@@ -50,7 +52,11 @@ class Caller:
     async def end(self) -> None:
         self._open -= any(self._limits)
         if self._shares_open:
-            await self._tell()
+            # Waiting lets another ingress take the client's next request, but delays this reply.
+            telling = asyncio.create_task(self._tell())
+            self._telling.add(telling)
+            telling.add_done_callback(self._telling.discard)
+            await asyncio.wait([telling], timeout=_TELLING_S)
 
     async def _remind(self) -> None:
         while self._open:

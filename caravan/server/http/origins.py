@@ -22,9 +22,14 @@ def check_origin(scope: Scope, listed: list[str]) -> None:
     if not origin or origin in listed or "*" in listed:
         return
     address = (scope.get("server") or ("",))[0]
-    is_own_site = origin.endswith(f"://{host}") or headers.get(b"sec-fetch-site") == b"same-origin"
+    # A rebound name can reach us only by plain HTTP, for which a browser sends no Sec-Fetch-Site.
     # Beyond loopback the server has names that it does not know, and is open to anyone anyway.
-    if not (_is_this_machine(origin, address) or (is_own_site and not _is_loopback(address))):
+    is_own_page = (
+        headers.get(b"sec-fetch-site") == b"same-origin"
+        or origin == f"https://{host}"
+        or (origin == f"http://{host}" and not _is_loopback(address))
+    )
+    if not (is_own_page or _is_this_machine(origin, address)):
         raise ApiError(
             f"A page from {origin[:200]} may not call a server that has no API key. "
             "To allow it, list it in cors_origins (--cors-origins)",

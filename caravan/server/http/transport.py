@@ -59,8 +59,8 @@ async def answer_post(
 ) -> Response:
     scope = request.scope
     try:
-        async with bodies.read(request) as data:
-            reply = await service.prepare(endpoint, data, scope[TENANT], scope[RECORD])
+        async with bodies.read(request) as (data, give_way):
+            reply = await service.prepare(endpoint, data, scope[TENANT], scope[RECORD], give_way)
     except ClientDisconnect:
         return Response(status_code=499)
     except Exception as error:

@@ -54,6 +54,8 @@ def test_a_reply_goes_on_with_its_own_weights_while_a_target_has_them():
     assert place(router, ask(weights="a")).target == "old"
     router.forget("old")
     assert place(router, ask(weights="a")).target == "new"  # which refuses it
+    router.report(report("short", weights="a", ctx_size=400), 0)
+    assert place(router, ask(weights="a")).target == "new"
 
 
 def test_a_draining_target_hears_of_the_longest_peer_with_its_weights():

@@ -30,7 +30,7 @@ class LlamaBackend:
         room = find_room(spec)
         found = fit(spec, task, role, room)
         who = f"a {role} of {spec.model}"
-        on_warning(partial(logger.warning, "Warning from llama.cpp, for %s: %s", who))
+        on_warning(partial(_pass_on_warning, who, found))
         self.model = Model(spec.path, **_model_options(spec, found, room))
         context, sizes = _open_context(self.model, spec, found, who)
         self.context = context
@@ -111,6 +111,12 @@ def find_room(spec: EngineSpec) -> Room:
     ids: Sequence[int | str] = spec.gpu_ids or range(math.ceil(spec.gpus))
     gpus = [] if spec.gpu_bytes == 0 else gpus_given(ids)
     return Room(share_of_memory_bytes(spec.memory_share), [Card(g, *g.memory()) for g in gpus])
+
+
+def _pass_on_warning(who: str, found: Fit, warning: str) -> None:
+    """llama.cpp takes a cache that many sequences share for one sequence's context."""
+    if "training context overflow" not in warning or found.rules.is_stretched:
+        logger.warning("Warning from llama.cpp, for %s: %s", who, warning)
 
 
 def _model_options(spec: EngineSpec, found: Fit, room: Room) -> dict[str, Any]:

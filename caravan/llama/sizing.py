@@ -46,6 +46,7 @@ class SizeRules:
         self._given = given = {"n_threads": spec.threads} | spec.context_options
         _check(spec, model, task, given)
         self.longest_tokens = spec.ctx_size or model.n_ctx_train or _HOST_CELLS
+        self.is_stretched = self.longest_tokens > model.n_ctx_train
         usual_parallel = 64 if spec.gpus or role == "draft" else 32
         self.most_parallel = spec.parallel or MOST_SEPARATE_CACHES.get(
             model.architecture, usual_parallel

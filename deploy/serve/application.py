@@ -34,7 +34,7 @@ _EVERY_DEPLOYMENT: dict[str, Any] = {
     "logging_config": {"enable_access_log": False},
 }
 # Three failures in a row replace a replica. An ingress that was only slow is drained first.
-_INGRESS_CHECKS = {"health_check_period_s": 3, "health_check_timeout_s": 3}
+_INGRESS_CHECKS = {"health_check_period_s": 2, "health_check_timeout_s": 2}
 _UNLIMITED_REQUESTS = 100_000  # the router's queue is the limit
 _TOKEN_BYTES = 1 << 20
 _TOKEN_AMOUNT = 0.001

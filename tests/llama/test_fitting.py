@@ -206,6 +206,8 @@ def test_devices_are_chosen_by_name(tiny_path, monkeypatch):
 
 
 def test_llama_cpps_warnings_are_shown_once_and_not_those_of_measuring(tiny_path, said):
+    LlamaBackend(spec_of(tiny_path(), gpus=0, kv_cells=8192))
+    assert "Warning" not in said()
     stretched = {"context_options": {"rope_freq_scale": 0.5}, "ctx_size": 8192}
     LlamaBackend(spec_of(tiny_path(), gpus=0, **stretched))
     assert said().count("possible training context overflow") == 1

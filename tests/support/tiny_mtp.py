@@ -27,7 +27,7 @@ def add_qwen35(weights):
     settings = {
         "full_attention_interval": 2,
         "rope.dimension_count": rotated,
-        "rope.dimension_sections": [rotated // 4, rotated // 8, rotated // 8, 0],
+        "rope.dimension_sections": [*(len(range(n, rotated // 2, 3)) for n in range(3)), 0],
         "rope.freq_base": 1e4,
         "ssm.conv_kernel": CONV,
         "ssm.inner_size": inner,

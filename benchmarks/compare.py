@@ -20,6 +20,7 @@ from benchmarks.peers import Budget, PythonServer, serving
 from benchmarks.ratios import compare_runs
 from benchmarks.rows import DRAFT, ROWS, Contender, Row
 from benchmarks.useless_draft import useless_draft
+from benchmarks.window_model import window_model
 from caravan.cli.bench.client import TimedReply
 from caravan.cli.bench.load import run_workload, warm_up
 from caravan.cli.bench.report import FIGURES, format_figure, plot
@@ -29,7 +30,7 @@ from caravan.errors import UserError
 from caravan.llama.host import physical_cpus
 from caravan.store.resolve import resolve_model
 
-_LOGS = TOOLS / "logs"
+LOGS = TOOLS / "logs"
 
 
 class Comparison:
@@ -54,7 +55,7 @@ class Comparison:
             ordered = dict(list(contenders.items())[:: -1 if repeat % 2 else 1])
             for name, replies in self._play(row_name, ordered, budget, options.seed + repeat):
                 summary = runs[name][repeat] = summarize(replies, Objective())
-                print(f"{row_name} {name} #{repeat + 1}: {_describe(summary, row)}", flush=True)
+                print(f"{row_name} {name} #{repeat + 1}: {describe_run(summary, row)}", flush=True)
                 self._record(row_name, name, contenders[name].commands(budget), repeat, summary)
         print(f"\n{row_name}\n{compare_runs(runs, row.figures)}\n", flush=True)
         if self.options.plot and any(runs.values()):
@@ -68,8 +69,9 @@ class Comparison:
     def _budget(self, row: Row) -> Budget:
         draft = resolve_model(self.options.draft)
         growth = max(1, round(self.options.scale)) if row.cells_follow_scale else 1
+        model, window = resolve_model(self.options.model or row.model), self.options.window
         return Budget(
-            model=resolve_model(self.options.model or row.model),
+            model=window_model(model, window) if window else model,
             draft=useless_draft(draft) if row.useless_draft else draft,
             replicas=row.replicas,
             threads=max(1, self.options.threads // row.replicas),
@@ -86,7 +88,7 @@ class Comparison:
         settings = RunSettings(temperature=self.options.temperature, seed=seed)
         sessions = {
             name: Session(
-                serving(contender, budget, _LOGS / f"{row_name}.{name}.log"),
+                serving(contender, budget, LOGS / f"{row_name}.{name}.log"),
                 replace(settings, chunks_are_tokens=isinstance(contender, PythonServer)),
             )
             for name, contender in contenders.items()
@@ -109,7 +111,7 @@ class Comparison:
             if isinstance(contender, BareLoop):
                 yield name, contender.play(workload, budget)
                 continue
-            server, own = sessions[name]
+            server, own, _ = sessions[name]
             try:
                 with server as urls:
                     asyncio.run(warm_up(urls, own, clients=budget.replicas // len(urls)))
@@ -150,7 +152,7 @@ def _middle_run(runs: list[Summary], figure: str) -> Summary:
     return sorted(runs, key=lambda run: getattr(run, figure) or 0)[len(runs) // 2]
 
 
-def _describe(summary: Summary, row: Row) -> str:
+def describe_run(summary: Summary, row: Row) -> str:
     shown = dict.fromkeys([*row.figures, "first_token_median_ms", "cached_share", "duration_s"])
     parts = [f"{FIGURES[name][0]} {format_figure(name, getattr(summary, name))}" for name in shown]
     if summary.drafted_tokens:
@@ -176,6 +178,7 @@ def _parse_options() -> argparse.Namespace:
     add("--repeats", type=int, default=3, help="runs of each contender, each on other prompts")
     add("--only", type=lambda text: text.split(","), default=[], help="as in caravan,llama-*")
     add("--model", help="a target instead of the row's")
+    add("--window", type=int, metavar="TOKENS", help="give the target a sliding window")
     add("--draft", default=DRAFT, help="the draft model")
     add("--ik-server", type=Path, metavar="PATH", help="also run ik_llama.cpp's llama-server")
     add("--threads", type=int, default=physical_cpus(), help="shared among the replicas")
@@ -188,6 +191,8 @@ def _parse_options() -> argparse.Namespace:
     options = parser.parse_args()
     if min(options.repeats, options.threads, options.scale) <= 0:
         parser.error("--repeats, --threads and --scale must be above zero")
+    if options.window is not None and options.window <= 0:
+        parser.error("--window must be above zero")
     if "all" in options.rows:
         options.rows = list(ROWS)
     for pattern in options.only:
@@ -199,7 +204,7 @@ def _parse_options() -> argparse.Namespace:
 def main() -> int:
     options = _parse_options()
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # unwinding stops the servers
-    _LOGS.mkdir(parents=True, exist_ok=True)
+    LOGS.mkdir(parents=True, exist_ok=True)
     comparison = Comparison(options)
     try:
         for row_name in options.rows:

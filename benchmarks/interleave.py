@@ -28,6 +28,7 @@ Player = Callable[[Workload], list[TimedReply]]
 class Session(NamedTuple):
     server: AbstractContextManager[list[str]]  # starts it, and gives its URLs
     settings: RunSettings
+    rewrite: Callable[[Workload], Workload] = lambda same: same  # into what this server gets
 
 
 def play_interleaved(
@@ -38,12 +39,13 @@ def play_interleaved(
 ) -> dict[str, list[TimedReply]]:
     """The replies of each server that starts, on a clock that stands still between its turns.
 
-    The `serverless` players take their turns in this process.
+    The `serverless` players take their turns in this process. A workload of several clients is
+    one turn.
     """
     replies: dict[str, list[TimedReply]] = defaultdict(list)
     with ExitStack() as stack:
         players = dict(serverless or {})
-        for name, (server, settings) in sessions.items():
+        for name, (server, settings, rewrite) in sessions.items():
             others = set(psutil.Process().children(recursive=True))
             try:
                 with ExitStack() as own:
@@ -56,9 +58,9 @@ def play_interleaved(
             processes = set(psutil.Process().children(recursive=True)) - others
             stack.callback(_resume, processes)
             _suspend(processes)
-            players[name] = partial(_play_awake, processes, urls, settings)
-        for turn, conversation in enumerate(workload.conversations):
-            one = replace(workload, conversations=(conversation,))
+            players[name] = partial(_play_awake, processes, urls, settings, rewrite)
+        singly = [replace(workload, conversations=(one,)) for one in workload.conversations]
+        for turn, one in enumerate(singly if workload.clients == 1 else [workload]):
             for name, play in list(players.items())[:: -1 if turn % 2 else 1]:
                 _append_without_gap(replies[name], play(one))
     return replies
@@ -78,11 +80,15 @@ def _append_without_gap(earlier: list[TimedReply], later: list[TimedReply]) -> N
 
 
 def _play_awake(
-    processes: set[psutil.Process], urls: list[str], settings: RunSettings, workload: Workload
+    processes: set[psutil.Process],
+    urls: list[str],
+    settings: RunSettings,
+    rewrite: Callable[[Workload], Workload],
+    workload: Workload,
 ) -> list[TimedReply]:
     _resume(processes)
     time.sleep(_WAKING_S)
-    replies = asyncio.run(run_workload(urls, workload, settings))
+    replies = asyncio.run(run_workload(urls, rewrite(workload), settings))
     _suspend(processes)
     return replies
 

@@ -33,6 +33,7 @@ class Budget:
     kv_cells: int
     ctx_size: int = 2048
     ik_server: Path | None = None
+    parallel: int = 16  # Caravan's; its peers' slots are among their flags
 
 
 @dataclass(frozen=True)
@@ -43,7 +44,7 @@ class Caravan:
     def commands(self, budget: Budget) -> list[list[str]]:
         command = [str(Path(sys.executable).with_name("caravan")), "serve", str(budget.model)]
         command += ["--replicas", str(budget.replicas), "--threads", str(budget.threads)]
-        command += ["--kv-cells", str(budget.kv_cells), "--parallel", "16"]
+        command += ["--kv-cells", str(budget.kv_cells), "--parallel", str(budget.parallel)]
         command += ["--ctx-size", str(budget.ctx_size), *self.flags.split()]
         return [command + ["--draft", str(budget.draft)] * self.drafts]
 

@@ -18,12 +18,12 @@ def compare_runs(runs: Runs, figures: Sequence[str]) -> str:
     for name, repeats in runs.items():
         failures = sum(summary.failures for summary in repeats.values())
         title = f"{name} [{failures} failed]" if failures else name
-        rows.append([title, *(_spread(_values(repeats, f), f) for f in figures)])
+        rows.append([title, *(spread(values_of(repeats, f), f) for f in figures)])
     peers = (best_peer(runs, figures[0], program) for program in PEER_PROGRAMS)
     for baseline in (*peers, "caravan-off", "bare-loop"):
         for name in runs:
             if baseline in runs and name.startswith("caravan") and name != baseline:
-                cells = (_spread(paired_ratios(runs[name], runs[baseline], f)) for f in figures)
+                cells = (spread(paired_ratios(runs[name], runs[baseline], f)) for f in figures)
                 rows.append([f"{name} / {baseline}", *cells])
     return align(rows)
 
@@ -34,7 +34,7 @@ def best_peer(runs: Runs, figure: str, program: str) -> str | None:
     ranks = {
         name: (max(summary.failures for summary in repeats.values()), sign * median(values))
         for name, repeats in runs.items()
-        if name.startswith(program) and (values := _values(repeats, figure))
+        if name.startswith(program) and (values := values_of(repeats, figure))
     }
     return min(ranks, key=ranks.__getitem__, default=None)
 
@@ -47,11 +47,11 @@ def paired_ratios(
     return [over / under for over, under in pairs if over is not None and under]
 
 
-def _values(repeats: Mapping[int, Summary], figure: str) -> list[float]:
+def values_of(repeats: Mapping[int, Summary], figure: str) -> list[float]:
     return [value for run in repeats.values() if (value := getattr(run, figure)) is not None]
 
 
-def _spread(values: Sequence[float], figure: str | None = None) -> str:
+def spread(values: Sequence[float], figure: str | None = None) -> str:
     if not values:
         return "-"
     middle, low, high = (

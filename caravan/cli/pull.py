@@ -22,12 +22,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     from caravan.llama.gguf_file import shard_paths
+    from caravan.llama.sidecars import find_head
     from caravan.store.resolve import resolve_model
 
     pulled = []
     for source in arguments.sources:
-        path = resolve_model(source, revision=arguments.revision)
-        size_bytes = sum(shard.stat().st_size for shard in shard_paths(path))
+        path = resolve_model(source, revision=arguments.revision, resume=True)
+        files = [*shard_paths(path), find_head(path)]
+        size_bytes = sum(file.stat().st_size for file in files if file)
         pulled.append({"model": source, "path": str(path), "size_bytes": size_bytes})
         if not arguments.json:
             print(one_line(path), flush=True)

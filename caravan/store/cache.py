@@ -1,7 +1,8 @@
 """The model cache.
 
 An entry is built under `partial/` while its source's lock is held, and reaches `models/` by one
-rename. Readers therefore need no lock, and never see half an entry.
+rename. Readers therefore need no lock, and never see half an entry. An MTP head lies beside its
+model and is not in the record, so an entry is whole without it.
 """
 
 import difflib
@@ -18,6 +19,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from caravan.errors import UserError
+from caravan.llama.sidecars import head_beside
 from caravan.store.gguf_names import is_sidecar
 
 # Raise this when a fix changes what the converter writes: older conversions are then redone.
@@ -104,6 +106,9 @@ class Shelf:
         (parent / _ORIGIN).write_text(json.dumps([self._source, self._revision]))
         return folder
 
+    def has_downloads(self, label: str) -> bool:
+        return (self._partial / "downloads" / _folder_name(label)).exists()
+
     def discard_downloads(self, label: str) -> None:
         shutil.rmtree(self._partial / "downloads" / _folder_name(label), ignore_errors=True)
 
@@ -118,7 +123,9 @@ class Shelf:
         finally:
             shutil.rmtree(self._partial / "scratch", ignore_errors=True)
 
-    def publish(self, label: str, files: list[Path], *, converted: bool) -> Path:
+    def publish(
+        self, label: str, files: list[Path], *, converted: bool, head: Path | None = None
+    ) -> Path:
         """Move finished files into the cache, and return the first."""
         staged, entry = self._partial / "staged", self._folder / _folder_name(label)
         shutil.rmtree(staged, ignore_errors=True)
@@ -133,14 +140,20 @@ class Shelf:
         }
         (staged / _RECORD).write_text(json.dumps(record))
         for file in [staged / _RECORD, *files]:
-            with file.open("rb") as written:
-                os.fsync(written.fileno())
+            _flush(file)
         for file in files:
             file.rename(staged / file.name)
+        if head:
+            self.add_head(staged / files[0].name, head)
         self._folder.mkdir(parents=True, exist_ok=True)
         shutil.rmtree(entry, ignore_errors=True)
         staged.rename(entry)
         return entry / files[0].name
+
+    def add_head(self, model: Path, head: Path) -> None:
+        """Move a finished MTP head into the entry of `model`."""
+        _flush(head)
+        head.replace(head_beside(model))
 
     def remember(self, asked: str | None, label: str) -> None:
         """Note which entry answers a request for the default (None), or by another name."""
@@ -224,10 +237,17 @@ def _entries() -> Iterator[tuple[str, CachedModel]]:
             record = json.loads(path.read_bytes())
             source, sizes = record["source"], record["files"]
             name, first = f"{source}:{record['label']}", path.parent / min(sizes)
-            model = CachedModel(name, record["revision"], first, sum(sizes.values()))
+            head = head_beside(first)
+            size_bytes = sum(sizes.values()) + (head.stat().st_size if head.exists() else 0)
+            model = CachedModel(name, record["revision"], first, size_bytes)
         except (OSError, ValueError, KeyError):
             continue
         yield source, model
+
+
+def _flush(file: Path) -> None:
+    with file.open("rb") as written:
+        os.fsync(written.fileno())
 
 
 def _folder_name(text: str) -> str:

@@ -4,6 +4,7 @@ How the bytes travel is the caller's business.
 """
 
 import hashlib
+import logging
 import os
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -12,6 +13,7 @@ from typing import NamedTuple, Self
 
 from caravan.errors import UserError
 from caravan.llama.gguf_file import shard_paths
+from caravan.llama.sidecars import find_head, head_beside
 from caravan.store.cache import Shelf, list_cached, require_space
 from caravan.store.gguf_names import canonical_quant
 
@@ -19,11 +21,16 @@ _COPY = "COPY"  # the label of an entry that the hub has no name for
 
 Digest = Callable[[Path], str]
 
+logger = logging.getLogger(__name__)
+
 
 class File(NamedTuple):
     name: str
     size_bytes: int
     sha256: str
+
+
+ReadFile = Callable[[File, int], Iterator[bytes]]
 
 
 class HubEntry(NamedTuple):
@@ -38,11 +45,12 @@ class Contents:
 
     files: tuple[File, ...]
     entry: HubEntry | None
+    head: File | None = None  # its MTP head, which has no part in what the model is
 
     @classmethod
     def of(cls, path: Path, digest: Digest) -> Self:
-        files = (File(file.name, file.stat().st_size, digest(file)) for file in shard_paths(path))
-        return cls(tuple(files), _hub_entry(path))
+        files, head = tuple(_describe(file, digest) for file in shard_paths(path)), find_head(path)
+        return cls(files, _hub_entry(path), _describe(head, digest) if head else None)
 
     @property
     def size_bytes(self) -> int:
@@ -77,28 +85,75 @@ class Copy:
                 return path
         return None
 
-    def make(self, read: Callable[[File, int], Iterator[bytes]]) -> Path:
+    def obtain(self, read: ReadFile) -> Path:
+        """Copies only what this machine lacks: the model, its head, both or neither."""
+        if (path := self.find()) is None:
+            return self.make(read)
+        try:
+            self._match_head(path, read)
+        except (UserError, OSError) as error:
+            self._do_without_head(error)
+        return path
+
+    def make(self, read: ReadFile) -> Path:
         """`read` gives a file's bytes from an offset on. What it gave before it raised is kept."""
         with self._own_shelf.locked():
             if found := self.find():  # another replica was first
                 return found
             folder = self._own_shelf.downloads(_COPY, self._stamp)
             files = [_receive(file, folder, read) for file in self._contents.files]
-            path = self._publish(files)
+            path = self._publish(files, self._receive_head(folder, read))
             self._own_shelf.discard_downloads(_COPY)
             return path
+
+    def _match_head(self, path: Path, read: ReadFile) -> None:
+        """Our own copy follows its original. The hub's entry only gains a head that it lacks."""
+        if self._has_right_head(path):
+            return
+        if path not in (self._own_shelf.find(_COPY), self._from_hub()):
+            raise UserError(f"there is none beside {path}, which is not in the cache")
+        with self._own_shelf.locked():
+            if self._has_right_head(path):  # another replica was first
+                return
+            head_beside(path).unlink(missing_ok=True)
+            if head := self._receive_head(self._own_shelf.downloads(_COPY, self._stamp), read):
+                self._own_shelf.add_head(path, head)
+            self._own_shelf.discard_downloads(_COPY)
+
+    def _has_right_head(self, path: Path) -> bool:
+        ours, theirs = find_head(path), self._contents.head
+        if path != self._own_shelf.find(_COPY):
+            return bool(ours or not theirs)
+        return (ours and self._digest(ours)) == (theirs and theirs.sha256)
+
+    def _receive_head(self, folder: Path, read: ReadFile) -> Path | None:
+        if self._contents.head is None:
+            return None
+        try:
+            apart = (
+                folder / self._contents.head.sha256
+            )  # a file in `MTP/` may have the model's name
+            apart.mkdir(exist_ok=True)
+            return _receive(self._contents.head, apart, read)
+        except Exception as error:  # `read` fails in the caller's own ways
+            self._do_without_head(error)
+            return None
+
+    def _do_without_head(self, error: Exception) -> None:
+        reason = str(error).strip().partition("\n")[0] or type(error).__name__
+        logger.warning("%s runs without its MTP head on this machine: %s", self._source, reason)
 
     def _from_hub(self) -> Path | None:
         entry = self._contents.entry
         return self._hub_shelf.find(entry.label) if self._hub_shelf and entry else None
 
-    def _publish(self, files: list[Path]) -> Path:
+    def _publish(self, files: list[Path], head: Path | None) -> Path:
         """Under the hub's name, so that it is never downloaded too, unless that name is taken."""
         entry, shelf = self._contents.entry, self._hub_shelf
         if entry is None or shelf is None or self._from_hub():
-            return self._own_shelf.publish(_COPY, files, converted=False)
+            return self._own_shelf.publish(_COPY, files, converted=False, head=head)
         with shelf.locked():
-            path = shelf.publish(entry.label, files, converted=True)
+            path = shelf.publish(entry.label, files, converted=True, head=head)
             name, _, quant = self._source.partition(":")
             if name.lower() == entry.repository.lower():
                 shelf.remember(canonical_quant(quant) or None, entry.label)
@@ -110,6 +165,10 @@ def sha256_of(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
+def _describe(path: Path, digest: Digest) -> File:
+    return File(path.name, path.stat().st_size, digest(path))
+
+
 def _hub_entry(path: Path) -> HubEntry | None:
     for model in list_cached():
         source, _, label = model.name.rpartition(":")
@@ -118,7 +177,7 @@ def _hub_entry(path: Path) -> HubEntry | None:
     return None
 
 
-def _receive(file: File, folder: Path, read: Callable[[File, int], Iterator[bytes]]) -> Path:
+def _receive(file: File, folder: Path, read: ReadFile) -> Path:
     path = folder / file.name
     if path.exists():
         return path

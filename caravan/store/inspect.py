@@ -1,5 +1,6 @@
 """What a GGUF model is, read without llama.cpp, so that a bad one is refused before start-up."""
 
+import logging
 from pathlib import Path
 
 from gguf.constants import GGML_QUANT_SIZES, PoolingType
@@ -8,6 +9,7 @@ from caravan.cluster.specs import Task
 from caravan.errors import UserError
 from caravan.llama.errors import LoadError
 from caravan.llama.gguf_file import GgufFile, Tensor, read_gguf, shard_paths
+from caravan.llama.sidecars import find_head, head_architecture, heads_near, is_mtp_only, misfit
 from caravan.store.gguf_names import SIDECAR_ARCHITECTURES
 
 # BERT adds one of two segment embeddings to each token, to tell a query from a document, and
@@ -16,6 +18,8 @@ from caravan.store.gguf_names import SIDECAR_ARCHITECTURES
 SECOND_SEGMENT_KEY = "caravan.second_segment_offset"
 
 _BLOCKS = {int(kind): sizes for kind, sizes in GGML_QUANT_SIZES.items()}
+
+logger = logging.getLogger(__name__)
 
 
 def inspect_model(path: Path) -> Task:
@@ -26,9 +30,7 @@ def inspect_model(path: Path) -> Task:
     tensor_names = frozenset[str]().union(*(header.tensors for header in headers))
     if architecture == "clip":
         raise UserError(f"{path} is a multimodal projector; name the language model's file instead")
-    layers = {name.split(".")[1] for name in tensor_names if name.startswith("blk.")}
-    is_mtp_head = "0" not in layers and any(".nextn." in name for name in tensor_names)
-    if architecture in SIDECAR_ARCHITECTURES or is_mtp_head:
+    if architecture in SIDECAR_ARCHITECTURES or is_mtp_only(tensor_names):
         raise UserError(f"{path} is a draft head for another model; name that model's file instead")
     if metadata.get("general.type") == "adapter":
         raise UserError(f"{path} is an adapter; merge it into its base model first")
@@ -40,6 +42,13 @@ def inspect_model(path: Path) -> Task:
         return "rerank"
     is_encoder = metadata.get(f"{architecture}.attention.causal") is False
     return "embed" if pooling != PoolingType.NONE or is_encoder else "generate"
+
+
+def warn_of_unfit_heads(model: Path) -> None:
+    """If files are named as its MTP head, and it has to do without."""
+    if (heads := heads_near(model)) and not find_head(model) and head_architecture(model):
+        for head in heads:
+            logger.warning("%s is not used as an MTP head: %s", head, misfit(model, head))
 
 
 def check_draft(target: Path, draft: Path) -> None:

@@ -6,10 +6,12 @@ from pathlib import Path
 
 from caravan.errors import UserError
 from caravan.llama.gguf_file import shard_names
+from caravan.llama.sidecars import head_beside
 from caravan.store.cache import Shelf
 from caravan.store.convert.checkpoint import SETTINGS_FILES, weight_files
 from caravan.store.convert.converter import Converter
 from caravan.store.gguf_names import canonical_quant, find_model, joined
+from caravan.store.heads import download_head
 from caravan.store.hub import Repository
 from caravan.store.inspect import inspect_model
 
@@ -27,8 +29,11 @@ def download_gguf(shelf: Shelf, repository: Repository, quant: str | None) -> Pa
         except UserError as error:
             shelf.discard_downloads(label)
             raise UserError(str(error).replace(str(folder), repository.name)) from None
-        path = shelf.publish(label, files, converted=False)
+        head = download_head(shelf, repository, files[0])
+        path = shelf.publish(label, files, converted=False, head=head)
         shelf.discard_downloads(label)
+        if head:
+            shelf.discard_downloads(head_beside(path).name)
     shelf.remember(quant and canonical_quant(quant), label)
     return path
 

@@ -25,10 +25,13 @@ _REPOSITORY = re.compile(r"[A-Za-z0-9][\w.-]*/\w[\w.-]*", re.ASCII)
 _SOURCE_SUFFIXES = (".safetensors", ".json", ".jinja", ".model")
 
 
-def resolve_model(source: str, *, offline: bool = False, revision: str | None = None) -> Path:
+def resolve_model(
+    source: str, *, offline: bool = False, revision: str | None = None, resume: bool = False
+) -> Path:
     """The GGUF file (its first shard) for a file, a `folder[:QUANT]` or an `org/repo[:QUANT]`.
 
     Downloads and converts as needed, unless the cache has the result. Raises UserError.
+    With `resume`, a cached model whose MTP head failed to download gets another try at it.
     """
     source = source.strip()
     if not source or re.search(r"[\0\r\n]", source):
@@ -49,7 +52,7 @@ def resolve_model(source: str, *, offline: bool = False, revision: str | None = 
     # Repositories named like `org/Model.GGUF` exist, but a mistyped path is far more common.
     if _REPOSITORY.fullmatch(name) and not name.endswith(".gguf"):
         offline |= os.environ.get("HF_HUB_OFFLINE", "").upper() in ("1", "ON", "YES", "TRUE")
-        return _from_hub(name, quant or None, revision, offline)
+        return _from_hub(name, quant or None, revision, offline, resume)
     raise UserError(
         f"model not found: {source} (expected a GGUF file, a folder of safetensors "
         "or a Hugging Face org/repo[:QUANT])"
@@ -92,9 +95,15 @@ def _from_folder(folder: Path, quant: str | None) -> Path:
         return convert_folder(shelf, folder, quant)
 
 
-def _from_hub(name: str, quant: str | None, revision: str | None, offline: bool) -> Path:
+def _from_hub(
+    name: str, quant: str | None, revision: str | None, offline: bool, resume: bool
+) -> Path:
     shelf = Shelf(name, revision)
     if cached := shelf.find(quant and canonical_quant(quant)):
+        if resume and not offline:
+            from caravan.store.heads import resume_head
+
+            resume_head(shelf, name, revision, cached)
         return cached
     if offline:
         wanted = f"{name}:{quant}" if quant else name

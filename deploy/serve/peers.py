@@ -9,6 +9,7 @@ import logging
 import random
 from collections import deque
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -19,6 +20,8 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from caravan.deploy.ray_private.driver import HEAD_RESOURCE, kv_get, kv_put
 from caravan.errors import UserError
+from caravan.llama.gguf_file import shard_paths
+from caravan.llama.sidecars import find_head
 from caravan.store.copies import Contents, Copy, File, sha256_of
 
 _CHUNK_BYTES = 16 << 20
@@ -41,12 +44,15 @@ class _Holder:
     def describe(self, locate: Locate) -> Contents | None:
         with contextlib.suppress(UserError, FileNotFoundError):
             path = locate()
-            self._folder = path.parent
-            return Contents.of(path, _digest)
+            contents = Contents.of(path, _digest)
+            self._paths = dict(zip(contents.files, shard_paths(path), strict=True))
+            if contents.head and (head := find_head(path)):
+                self._paths[contents.head] = head
+            return contents
         return None
 
-    def read(self, name: str, offset: int) -> bytes:
-        with (self._folder / name).open("rb") as file:
+    def read(self, wanted: File, offset: int) -> bytes:
+        with self._paths[wanted].open("rb") as file:
             file.seek(offset)
             return file.read(_CHUNK_BYTES)
 
@@ -114,8 +120,8 @@ class Peers:
                 self._contents = wanted = self._contents or contents
                 if not (contents and wanted and contents.files == wanted.files):
                     return None
-                copy = Copy(self._source, wanted, _digest)
-                return copy.find() or copy.make(partial(_read, holder, address))
+                copy = Copy(self._source, replace(wanted, head=contents.head), _digest)
+                return copy.obtain(partial(_read, holder, address))
         except (RayError, UserError) as error:
             cause = error.cause if isinstance(error, RayTaskError) else error
             reason = str(cause).strip().partition("\n")[0]
@@ -143,7 +149,7 @@ def _read(holder: Any, address: str, file: File, start: int) -> Iterator[bytes]:
     logger.info("Copying %s (%s MB) from %s", file.name, f"{file.size_bytes / 1e6:,.0f}", address)
     asked: deque[Any] = deque()
     for offset in range(start, file.size_bytes, _CHUNK_BYTES):
-        asked.append(holder.read.remote(file.name, offset))
+        asked.append(holder.read.remote(file, offset))
         if len(asked) == _CHUNKS_IN_FLIGHT:
             yield ray.get(asked.popleft(), timeout=_CHUNK_TIMEOUT_S)
     while asked:

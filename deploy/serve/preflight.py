@@ -11,7 +11,7 @@ from caravan.config.errors import dotted
 from caravan.config.pools import PoolConfig
 from caravan.config.schema import AliasConfig, Config, ModelConfig
 from caravan.errors import UserError
-from caravan.store.inspect import check_draft, inspect_model
+from caravan.store.inspect import check_draft, inspect_model, warn_of_unfit_heads
 from caravan.store.resolve import resolve_model
 
 
@@ -87,6 +87,7 @@ def on_this_node(model: ModelConfig, offline: bool) -> ModelConfig:
     """Fetches and checks a model and its draft. The result has their paths, and a known task."""
     path = fetch(model, offline)
     task = inspect_model(path) if model.task == "auto" else model.task
+    warn_of_unfit_heads(path)
     found = model.model_copy(deep=True, update={"model": str(path), "revision": None, "task": task})
     if unused := found.unused_setting():
         raise UserError(f"{model.name} does not generate text, so {dotted(unused)} is of no use")

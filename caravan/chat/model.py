@@ -7,19 +7,29 @@ from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from caravan.chat.formats.hermes import UNRECOGNISED
+from caravan.chat.formats.registry import UNRECOGNISED
+from caravan.chat.formats.reply import Layout
 from caravan.chat.grammar.constraints import check_size, lark_of, pattern_of
 from caravan.chat.grammar.lark import Lark
 from caravan.chat.grammar.schemas import for_arguments, json_grammar
 from caravan.chat.grammar.trial import TOO_COMPLEX, GrammarTrials
-from caravan.chat.output.layout import Layout, Start
+from caravan.chat.output.layout import Start
 from caravan.chat.output.parser import ReplyParser
 from caravan.chat.prompt.capabilities import Capabilities, probe
 from caravan.chat.prompt.conversation import RESERVED_VARIABLES, fitted, normalised, render_prompt
-from caravan.chat.prompt.template import CHATML, Template
-from caravan.chat.prompt.tools import offered_tools
+from caravan.chat.prompt.template import CHATML, SlowTemplateError, Template
+from caravan.chat.prompt.tools import offered_tools, simplified
 from caravan.chat.reply_grammar import ReplyShape, can_think, reply_grammar
-from caravan.chat.request import RAW_INPUT, ChatError, ChatRequest, Constraint, Named, PreparedChat
+from caravan.chat.request import (
+    RAW_INPUT,
+    ChatError,
+    ChatRequest,
+    Constraint,
+    Message,
+    Named,
+    PreparedChat,
+    Tool,
+)
 from caravan.chat.tokenizer import PromptTokenizer, unmarked
 
 if TYPE_CHECKING:
@@ -52,7 +62,7 @@ class ChatModel:
         self._trials = GrammarTrials(vocabulary.size, self._tokenizer.control)
         self._end_tokens = vocabulary.end_tokens
         self.format_name = self._with_tools.format.name
-        if self._with_tools.format is UNRECOGNISED:
+        if self.format_name == UNRECOGNISED.name:
             logger.warning(
                 "The tool-call format in the chat template of %s is unrecognised, so tools use the "
                 "generic format, which the model may follow less well.",
@@ -78,15 +88,12 @@ class ChatModel:
         if isinstance(effort := variables.get("reasoning_effort"), str):
             variables["reasoning_effort"] = capabilities.efforts.get(effort, effort)
         shown = protect(tools, "tools")
-        if shown and capabilities.format.is_native:
-            variables["tools"] = shown
         messages = protect(normalised(request.messages, capabilities), "messages")
-        text, start = render_prompt(
-            fitted(messages, shown, capabilities),
-            variables,
-            capabilities,
-            request.continue_final_message,
+        messages = fitted(messages, shown, capabilities)
+        text, start = _render(
+            messages, shown, variables, capabilities, request.continue_final_message
         )
+        capabilities = capabilities.after_prompt(text)
         if check_text:
             check_text(unmarked(text))
         prompt = self._tokenizer.tokenize(text)
@@ -97,9 +104,8 @@ class ChatModel:
         schemas = {tool["function"]["name"]: tool["function"]["parameters"] for tool in tools}
         grammar = self._grammar(request, capabilities, start, schemas)
         syntax = capabilities.format.syntax if tools else None
-        layout = Layout(
-            start, capabilities.tags, syntax, constrained=request.constraint is not None
-        )
+        constrained = request.constraint is not None
+        layout = Layout(start, capabilities.tags, syntax, constrained, capabilities.answer)
         read = partial(capabilities.format.read, layout)
         new_parser = partial(ReplyParser, read, schemas, request.parallel_tool_calls)
         return PreparedChat(
@@ -177,12 +183,30 @@ class ChatModel:
         return {"type": "object", "properties": {RAW_INPUT: text}, "required": [RAW_INPUT]}
 
     def _visible_tokens(self, capabilities: Capabilities, has_tools: bool) -> frozenset[int]:
-        form = capabilities.format
-        tags = [capabilities.tags.open, capabilities.tags.close] if capabilities.tags else []
-        if has_tools or form.answer_header:
-            tags += [form.lead, form.trigger, form.markers]
-        controls = self._tokenizer.split(" ".join(tags))[1::2]
+        tags, texts = capabilities.tags, list(capabilities.answer.markers)
+        texts += [tags.open, tags.close, tags.gap] if tags else []
+        if has_tools or capabilities.answer.header:
+            texts.append(capabilities.format.syntax.markup)
+        controls = self._tokenizer.split(" ".join(texts))[1::2]
         return frozenset(self._tokenizer.control[text] for text in controls) - self._end_tokens
+
+
+def _render(
+    messages: list[Message],
+    tools: list[Tool],
+    variables: dict[str, Any],
+    capabilities: Capabilities,
+    continues: bool,
+) -> tuple[str, Start]:
+    if not (tools and capabilities.format.shows_tools):
+        return render_prompt(messages, variables, capabilities, continues)
+    try:
+        return render_prompt(messages, variables | {"tools": tools}, capabilities, continues)
+    except SlowTemplateError:
+        raise
+    except ChatError:
+        plain = {"tools": list(map(simplified, tools))}
+        return render_prompt(messages, variables | plain, capabilities, continues)
 
 
 def _unenforceable(field: str, error: Exception) -> ChatError:

@@ -26,8 +26,8 @@ _TURN_MARKER = re.compile(r"<[|\uff5c][^<>\s]+>|<[^<>\s]+[|\uff5c]>")
 _UNKNOWN_TOKENS = ("<unk>", "[UNK]")
 # Templates look these up, so they stay whole even in a vocabulary that has, say, <function>.
 _STRUCTURAL_KEYS = frozenset(
-    {"role", "content", "reasoning_content", "thinking", "tool_calls", "tool_call_id", "id"}
-    | {"function", "name", "description", "arguments", "parameters"}
+    {"role", "content", "reasoning_content", "reasoning", "thinking", "tool_calls", "tool_call_id"}
+    | {"id", "function", "name", "description", "arguments", "parameters"}
     | {"type", "properties", "required", "items", "enum"}
 )
 

@@ -29,11 +29,11 @@ class SmallVocabulary:
     adds_bos = True
     adds_space_prefix = False
 
-    def __init__(self, tags_are_control):
-        texts = [*ENDS, *TURNS, *TAGS, *WORDS]
+    def __init__(self, tags_are_control, tags=TAGS):
+        texts = list(dict.fromkeys([*ENDS, *TURNS, *tags, *WORDS]))
         self._pieces = [bytes([byte]) for byte in range(256)] + [text.encode() for text in texts]
         self._ids = {piece: token for token, piece in enumerate(self._pieces)}
-        controls = ENDS + TURNS + (TAGS if tags_are_control else [])
+        controls = ENDS + TURNS + (tags if tags_are_control else [])
         self.special_tokens = {text: self._ids[text.encode()] for text in controls}
         self.end_tokens = frozenset(self.special_tokens[text] for text in ENDS)
         self.bos, self.eos = self.special_tokens["<s>"], self.special_tokens["</s>"]
@@ -93,12 +93,20 @@ def prompt_text(prepared, vocabulary=ADDED_TAGS):
     return vocabulary.detokenize(prepared.prompt, special=True)
 
 
-def parse(prepared, tokens, vocabulary=ADDED_TAGS):
-    """(reasoning, content, calls) of a reply, decoded as the API decodes it."""
+def decoded(prepared, tokens, vocabulary):
+    """The text that the API gives the parser."""
     pieces = [vocabulary.piece(token, special=token in prepared.visible_tokens) for token in tokens]
+    return b"".join(pieces).decode()
+
+
+def parse(prepared, tokens, vocabulary=ADDED_TAGS):
+    """(reasoning, content, calls) of a reply that arrives a character at a time."""
+    return parse_chunks(prepared, decoded(prepared, tokens, vocabulary))
+
+
+def parse_chunks(prepared, chunks):
     parser = prepared.new_parser()
-    deltas = [delta for one in b"".join(pieces).decode() for delta in parser.feed(one)]
-    deltas += parser.finish()
+    deltas = [delta for chunk in chunks for delta in parser.feed(chunk)] + parser.finish()
 
     def text(kind, index=None):
         chosen = (d for d in deltas if isinstance(d, kind) and getattr(d, "index", None) == index)

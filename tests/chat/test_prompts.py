@@ -39,6 +39,8 @@ def test_a_model_without_a_template_speaks_chatml():
         ("{{ {'b': '<é>', 'a': 1} | tojson }}", '{"b": "<é>", "a": 1}'),
         ("{{ [1] | tojson(indent=1) }}", "[\n 1\n]"),
         ("{% for i in range(9) %}{% if i == 2 %}{% break %}{% endif %}{{ i }}{% endfor %}", "01"),
+        ("{{ [1, 2] | map('string') | tojson }}", '["1", "2"]'),
+        ("{% set n = namespace(a=[]) %}{% set _ = n.a.append(1) %}{{ n.a }}", "[1]"),
         ("{{ strftime_now('%Y')[:2] }}", str(datetime.now().year)[:2]),
     ],
 )
@@ -52,6 +54,7 @@ def test_templates_have_what_hugging_face_gives_them_and_bos_comes_once(template
         ("{{ raise_exception('No greetings.') }}", "No greetings."),
         ("{{ messages.__class__.__mro__ }}", "unsafe"),
         ("{{ messages.append(1) }}", "unsafe"),
+        ("{% set n = namespace(a=messages) %}{{ n.a.append(1) }}", "unsafe"),
         ("{% macro f() %}{{ f() }}{% endmacro %}{{ f() }}", "recursion"),
     ],
 )

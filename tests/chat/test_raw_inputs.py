@@ -7,6 +7,7 @@ import pytest
 from caravan.chat.request import ChatError, ChatRequest, Constraint, Named
 from tests.chat.helpers import allows, babble, chat_model, parse, tool
 from tests.chat.test_tool_formats import (
+    ANSWER_HEADERS,
     ASK,
     NO_THINKING,
     TOOLS,
@@ -45,8 +46,11 @@ def test_an_input_is_held_to_its_grammar_and_all_else_is_free(template, vocabula
         (("get", {"days": 99, "unlisted": "any"}), True),
     ]:
         turn = models_turn(model, vocabulary, [call])
+        if model.format_name == "python" and call[0] == "edit":  # it must use JSON's quotes here
+            text = json.dumps(call[1]["input"], ensure_ascii=False)
+            turn = f"<|tool_call_start|>[edit(input={text})]<|tool_call_end|>"
         assert allows(prepared.grammar, turn, vocabulary) == is_allowed, turn
-    header = "<|channel|>final<|message|>" if model.format_name == "harmony" else ""
+    header = ANSWER_HEADERS.get(model.format_name, "")
     assert allows(prepared.grammar, f"{header}No edit is needed.", vocabulary)
 
 

@@ -37,9 +37,16 @@ FORMATS = {
     "google-gemma-4-31B-it": "gemma",
     "google-gemma-2-2b-it": "generic",
     "microsoft-Phi-3.5-mini-instruct": "generic",
-    "moonshotai-Kimi-K2": "unrecognised",
+    "moonshotai-Kimi-K2": "json",
+    "GLM-4.7-Flash": "tagged",
+    "LFM2.5-8B-A1B": "python",
+    "meetkai-functionary-medium-v3.2": "unrecognised",
 }
-TURN_ENDS = ("</s>", "<|im_end|>", "<|eot_id|>", "<|call|>", "<|tool_response>", "<end_of_turn>")
+TURN_ENDS = (
+    *("</s>", "<|im_end|>", "<|eot_id|>", "<|call|>"),
+    *("<|tool_response>", "<end_of_turn>", "<|observation|>"),
+)
+ANSWER_HEADERS = {"harmony": "<|channel|>final<|message|>", "unrecognised": "all\n"}
 ONE_CALL_A_TURN = ("llama3", "harmony")
 
 WEATHER = {
@@ -158,7 +165,7 @@ def test_without_parallel_calls_there_is_one(template):
 @both_vocabularies
 def test_beside_a_schema_or_a_strict_tool_the_model_may_call_or_answer(template, vocabulary):
     model = chat_model(template, vocabulary)
-    header = "<|channel|>final<|message|>" if model.format_name == "harmony" else ""
+    header = ANSWER_HEADERS.get(model.format_name, "")
     call = models_turn(model, vocabulary, [GET])
     schema = Constraint("json_schema", {"properties": {"name": {"type": "string"}}}, "format")
     strict = [tool("get", WEATHER, strict=True)]
@@ -260,7 +267,7 @@ def test_only_an_unrecognised_format_is_warned_of(caplog):
     with caplog.at_level(logging.WARNING):
         ChatModel(ADDED_TAGS, real_template("google-gemma-2-2b-it"))
         assert not caplog.records
-        ChatModel(ADDED_TAGS, real_template("moonshotai-Kimi-K2"))
+        ChatModel(ADDED_TAGS, real_template("meetkai-functionary-medium-v3.2"))
     assert "unrecognised" in caplog.text
 
 

@@ -5,15 +5,17 @@ from functools import cache
 from benchmarks.llama_source import llama_cpp_source
 from caravan.llama.model import Model
 
+_source = cache(llama_cpp_source)
+
 
 def template_names():
-    return sorted(path.stem for path in (llama_cpp_source() / "models/templates").glob("*.jinja"))
+    return sorted(path.stem for path in (_source() / "models/templates").glob("*.jinja"))
 
 
 def real_template(name):
-    return (llama_cpp_source() / f"models/templates/{name}.jinja").read_text(encoding="utf-8")
+    return (_source() / f"models/templates/{name}.jinja").read_text(encoding="utf-8")
 
 
 @cache
 def real_vocabulary(name):
-    return Model(llama_cpp_source() / f"models/ggml-vocab-{name}.gguf", vocab_only=True).vocabulary
+    return Model(_source() / f"models/ggml-vocab-{name}.gguf", vocab_only=True).vocabulary

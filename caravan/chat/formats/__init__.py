@@ -1,1 +1,1 @@
-"""Tool-call formats. One file holds one format's markers, grammar and parser."""
+"""Tool-call formats as data, with the one parser and the one grammar builder that follow it."""

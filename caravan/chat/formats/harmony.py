@@ -7,12 +7,14 @@
 
 import re
 
-from caravan.chat.formats.common import ToolFormat, Tools
-from caravan.chat.formats.json_calls import (
-    read_arguments,
-)
+from caravan.chat.formats.arguments.json_text import read_json_arguments
+from caravan.chat.formats.call_grammar import CallsGrammar, Tools
+from caravan.chat.formats.common import ToolFormat
+from caravan.chat.formats.patterns import NAME_SLOT
+from caravan.chat.formats.reply import Layout
+from caravan.chat.formats.syntax import CallSyntax
 from caravan.chat.grammar.lark import Lark, either
-from caravan.chat.output.layout import Layout
+from caravan.chat.output.layout import AnswerTags, ThinkTags
 from caravan.chat.output.parser import ReplyBuilder
 from caravan.chat.output.reader import Reader, Reading, discard
 
@@ -38,7 +40,7 @@ def _read_reply(layout: Layout, reader: Reader, reply: ReplyBuilder) -> Reading[
             return
         if recipient and reply.tools and (recipient[1] or recipient[2] in reply.tools):
             reply.call(recipient[2])
-            yield from read_arguments(reader, reply.arguments)
+            yield from read_json_arguments(reader, reply.arguments)
             yield from reader.until(_ENDS, discard)
         elif recipient or _ANALYSIS.search(header):
             yield from reader.until(_ENDS, reply.reasoning)
@@ -46,25 +48,28 @@ def _read_reply(layout: Layout, reader: Reader, reply: ReplyBuilder) -> Reading[
             yield from reader.until(answer_ends, reply.content)
 
 
-def _grammar(lark: Lark, tools: Tools, parallel: bool) -> str:
-    """A call ends the model's turn, so there is only ever one."""
+def _grammar(lark: Lark, syntax: CallSyntax, tools: Tools, parallel: bool) -> CallsGrammar:
+    """The recipient may come before the channel or after it."""
     calls = []
     for name, schema in tools.items():
-        headers = [
-            lark.markup(f"<|channel|>commentary to=functions.{name} <|constrain|>json<|message|>"),
-            lark.markup(f" to=functions.{name}<|channel|>commentary json<|message|>"),
-        ]
-        calls.append(f"{either(headers)} {lark.json(schema)}")
-    return either(calls)
+        heads = [one.head.replace(NAME_SLOT, name) for one in (syntax, *syntax.variants)]
+        calls.append(f"{either(list(map(lark.markup, heads)))} {lark.json(schema)}")
+    call = lark.rule(either(calls))
+    more = f"({lark.markup(syntax.joint)} {call})*" if parallel and syntax.joint else ""
+    return CallsGrammar("", f"{call} {more}")
 
 
+HARMONY_THINKING = ThinkTags("<|channel|>analysis<|message|>", "<|end|>", gap="<|start|>assistant")
+HARMONY_ANSWER = AnswerTags("<|channel|>final<|message|>", ends=("<|end|>",), restart="<|start|>")
 HARMONY = ToolFormat(
     "harmony",
-    r"to=functions\.probe_tool ?<\|channel\|>commentary",
-    None,
-    _grammar,
-    markers="<|start|> <|channel|> <|constrain|> <|message|> <|end|>",
-    answer_header="<|channel|>final<|message|>",
+    CallSyntax(
+        "<|channel|>commentary to=functions.«name» <|constrain|>json<|message|>",
+        variants=(
+            CallSyntax(" to=functions.«name»<|channel|>commentary json<|message|>"),
+            CallSyntax(" to=functions.«name»<|channel|>commentary <|constrain|> json<|message|>"),
+        ),
+    ),
     read=_read_reply,
-    calls_exclude_content=True,
+    grammar=_grammar,
 )

@@ -1,6 +1,7 @@
 """Builds a Lark grammar rule by rule, for one vocabulary."""
 
 import json
+import re
 import time
 
 from llguidance import regex_to_lark
@@ -11,6 +12,9 @@ from caravan.chat.grammar.values import Schema
 from caravan.chat.tokenizer import PromptTokenizer
 
 ANY_TEXT = "/(?s:.*)/"
+# llguidance's lexer is greedy and never backs up, so where two literals compete, neither may be the
+# beginning of the other. Markup is therefore always cut at the same places: at blanks and tags.
+_LEXEME = re.compile(r"<?[^\s<>]+>?|.", re.DOTALL)
 
 
 class Lark:
@@ -44,39 +48,49 @@ class Lark:
 
     def markup(self, text: str) -> str:
         """A format's own text, in which a control token is that token. For other text, `quote`."""
-        parts = self._tokenizer.split(text)
-        return " ".join(
-            f"<[{self._tokenizer.control[part]}]>" if index % 2 else quote(part)
-            for index, part in enumerate(parts)
-            if part
-        )
+        lexemes = []
+        for index, part in enumerate(self._tokenizer.split(text)):
+            if index % 2:
+                lexemes.append(f"<[{self._tokenizer.control[part]}]>")
+            else:
+                lexemes += map(quote, _LEXEME.findall(part))
+        return " ".join(lexemes)
+
+    def optional(self, text: str) -> str:
+        """Markup that may be left out."""
+        return f"({self.markup(text)})?" if text else ""
 
     def text_then(self, text: str, marker: str) -> str:
         """Fixed text and the marker that ends it, as one literal where they can be."""
-        if marker in self._tokenizer.control:
-            return f"{quote(text)} {self.markup(marker)}"
-        return quote(text + marker)
+        plain, rest = self._before_control(marker)
+        return f"{quote(text + plain)} {self.markup(rest)}"
 
     def json(self, schema: Schema) -> str:
         return self.rule(json_grammar(schema))
 
-    def text_through(self, marker: str, schema: Schema | None = None, lead: str = "") -> str:
-        """Any text up to and including `marker`.
+    def text_through(
+        self, marker: str, schema: Schema | None = None, lead: str = "", without: str = ""
+    ) -> str:
+        """Any text up to and including `marker`, with none of the characters of `without`.
 
         If a string's schema restricts it, the text meets that and is followed by `lead`.
         """
-        limits = _string_limits(schema or {})
-        if marker in self._tokenizer.control:
-            text = self._terminal(" & ".join(limits) or ANY_TEXT)
-            return f"{text} {self.markup(lead + marker)}"
+        limits = string_limits(schema or {})
+        lead = lead if limits else ""
+        limits += [f"/[^{re.escape(without)}]*/"] if without else []
+        plain, rest = self._before_control(marker)
+        if rest:
+            text = f"({' & '.join(limits) or ANY_TEXT})"
+            ending = quote(lead + plain) if lead + plain else ""
+            return f"{self.terminal(f'{text} {ending}')} {self.markup(rest)}"
         if not limits:
             return self.rule(f"{ANY_TEXT} {quote(marker)}", "[lazy]")
         limits.append(f"~({ANY_TEXT} {quote(marker)} {ANY_TEXT})")
-        return self.rule(f"{self._terminal(' & '.join(limits))} {quote(lead + marker)}", "[lazy]")
+        return self.rule(f"{self.terminal(' & '.join(limits))} {quote(lead + marker)}", "[lazy]")
 
     def tokens_through(self, marker: str, most_tokens: int) -> str:
         """Any text up to and including `marker`, which is forced after `most_tokens`."""
-        if marker in self._tokenizer.control:
+        if self._before_control(marker)[1]:
             return f"{self.rule(ANY_TEXT, f'[max_tokens={most_tokens}]')} {self.markup(marker)}"
         unmarked = f"{ANY_TEXT} & ~({ANY_TEXT} {quote(marker)} {ANY_TEXT})"
         options = [f"{self.rule(unmarked, f'[max_tokens={most_tokens}]')} {quote(marker)}"]
@@ -86,16 +100,28 @@ class Lark:
             options.append(self.rule(f"{ANY_TEXT} {quote(marker)}", attribute))
         return either(options)
 
-    def before_any_text(self, marker: str) -> str:
-        """A marker, after any blanks, that is not to be read as the beginning of free text."""
-        if len(self._tokenizer.split(marker)) > 1:
+    def exactly(self, marker: str) -> str:
+        """A marker that may stand where `text_through` also looks for it, which would else win."""
+        if self._before_control(marker)[1]:
             return self.markup(marker)
+        return self.rule(quote(marker), "[lazy]")
+
+    def before_any_text(self, marker: str, lead: str) -> str:
+        """A marker, after blanks, that is not to be read as the beginning of free text."""
+        if self._before_control(marker)[1]:
+            return f"{self.optional(lead)} {self.markup(marker)}"
         return self.rule(rf"/\s*/ {quote(marker)}", "[lazy]")
 
-    def _terminal(self, body: str) -> str:
-        name = self.new_name().upper()
-        self.define(name, body)
-        return name
+    def _before_control(self, marker: str) -> tuple[str, str]:
+        """A marker's text before its first control token, and the rest."""
+        plain = self._tokenizer.split(marker)[0]
+        return plain, marker[len(plain) :]
+
+    def terminal(self, body: str) -> str:
+        if (key := f"terminal {body}") not in self._names:
+            self._names[key] = self.new_name().upper()
+            self.define(self._names[key], body)
+        return self._names[key]
 
 
 def quote(text: str) -> str:
@@ -113,7 +139,7 @@ def bounds(schema: Schema, low_key: str, high_key: str) -> tuple[int, int | None
     return low if isinstance(low, int) else 0, high if isinstance(high, int) else None
 
 
-def _string_limits(schema: Schema) -> list[str]:
+def string_limits(schema: Schema) -> list[str]:
     limits = []
     low, high = bounds(schema, "minLength", "maxLength")
     if low or high is not None:

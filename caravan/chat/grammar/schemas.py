@@ -23,6 +23,16 @@ def json_grammar(schema: Schema) -> str:
     return f"%json {json.dumps(schema | {_OPTIONS: options})}"
 
 
+def in_style(schema: Schema, comma: str, colon: str, is_ascii: bool) -> Schema:
+    """The schema for JSON with these separators. A line break in one allows any indentation."""
+    style: dict[str, Any] = {"item_separator": comma, "key_separator": colon}
+    if "\n" in comma:
+        style = {"item_separator": ",", "key_separator": ":", "whitespace_flexible": True}
+    if is_ascii:
+        style["json_allow_general_unicode_escapes"] = True
+    return schema | {_OPTIONS: schema.get(_OPTIONS, {}) | style}
+
+
 def part_of(root: Schema, part: Schema) -> Schema:
     """A part of a schema as a schema of its own, with its references still valid."""
     part = part | {_OPTIONS: root.get(_OPTIONS, {})}

@@ -5,6 +5,8 @@ from typing import Any, NoReturn
 
 Schema = dict[str, Any]
 
+ANY_VALUE = {"type": ["string", "number", "boolean", "null", "array", "object"]}
+
 _MAX_VISITS = 2000  # references may loop, or multiply
 _PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}  # as Jinja prints them
 _TYPE_NAMES = {
@@ -58,6 +60,18 @@ def properties(schema: Schema) -> dict[str, tuple[Any, bool]]:
     required = [key for key in listed if isinstance(key, str)] if isinstance(listed, list) else []
     result = {key: (value, False) for key, value in named.items() if value is not False}
     return result | {key: (named.get(key, {}), True) for key in required}
+
+
+def object_variants(root: Schema) -> list[Schema]:
+    return [one for one in alternatives(root, root) if one.get("type") == "object"]
+
+
+def property_schemas(key: str, variants: list[Schema], root: Schema) -> list[Schema]:
+    """What the first of an object's variants that has this property allows in it."""
+    for variant in variants:
+        if isinstance(listed := variant.get("properties"), dict) and key in listed:
+            return alternatives(listed[key], root)
+    return [{}]
 
 
 def type_name(value: Any) -> str:

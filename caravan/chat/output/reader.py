@@ -1,7 +1,8 @@
 """Lets a parser read text that has not all arrived, as straight-line code.
 
 A parser is a generator. Each reading method yields while the text so far cannot decide its answer,
-so the answer never depends on where the chunks were cut. No text is scanned twice.
+so the answer never depends on where the chunks were cut. Text is scanned again only after an
+`attempt` that fails, and never because another chunk came.
 """
 
 import re
@@ -14,8 +15,8 @@ Reading = Generator[None, None, _T]
 Sink = Callable[[str], None]
 
 _BLANKS = re.compile(r"\s*")
-_STRING_BODY = re.compile(r'[^"\\]*')
-_INSIDE_BRACKETS = re.compile(r'[^"{}\[\]<]*')
+_STRING_BODIES = {quote: re.compile(rf"[^{quote}\\]*") for quote in "\"'"}
+_INSIDE_BRACKETS = {quotes: re.compile(rf"[^{quotes}{{}}\[\]<]*") for quotes in ('"', "\"'")}
 _SCALAR = re.compile(r"[\w.+-]*")
 
 
@@ -24,7 +25,8 @@ class Reader:
         self._text = ""
         self._at = 0
         self._ended = False
-        self._recorded: list[str] = []
+        self._attempts = 0  # how many are under way, one inside another
+        self._recorded: list[str] = []  # what they have read
 
     def add(self, text: str) -> None:
         self._text = self._text[self._at :] + text
@@ -33,11 +35,38 @@ class Reader:
     def end(self) -> None:
         self._ended = True
 
-    def recorded(self) -> str:
-        """The text read since the last call, for giving back what was not a tool call after all."""
-        text = "".join(self._recorded)
-        self._recorded.clear()
-        return text
+    def attempt(self, reading: Reading[_T], keep: bool = True) -> Reading[_T]:
+        """Runs a reading, and gives back all that it read unless its result is true and kept."""
+        mark = len(self._recorded)
+        self._attempts += 1
+        result = yield from reading
+        self._attempts -= 1
+        if not (result and keep):
+            self.unread("".join(self._recorded[mark:]))
+            del self._recorded[mark:]
+        elif not self._attempts:
+            self._recorded.clear()
+        return result
+
+    def unread(self, text: str) -> None:
+        """Gives back the text that was read last."""
+        if len(text) <= self._at:
+            self._at -= len(text)
+        else:
+            self._text, self._at = text + self._text[self._at :], 0
+
+    def sees(self, *literals: str) -> Reading[str]:
+        """The first of `literals` that comes next, left unread; empty if none does."""
+        return self.attempt(self.take(*literals), keep=False)
+
+    def take_after_blanks(self, *literals: str) -> Reading[str]:
+        """Like `take`, but past any blanks, which stay unread if none of `literals` follows."""
+
+        def reading() -> Reading[str]:
+            yield from self.blanks()
+            return (yield from self.take(*literals))
+
+        return self.attempt(reading())
 
     def peek(self) -> Reading[str]:
         """The next character, left unread; empty at the end."""
@@ -80,28 +109,29 @@ class Reader:
         sink(self._read_to(found.start()))
         return self._read_to(found.end())
 
-    def json_value(self, sink: Sink) -> Reading[None]:
+    def json_value(self, sink: Sink, quotes: str = '"') -> Reading[None]:
         """Passes on one JSON value as it is written. It finds the value's end and checks no more.
 
         A `<` outside a string ends it too: the model left out a bracket and went on to a tag.
+        With both kinds of `quotes`, it finds the end of a Python literal.
         """
         depth = 0
         while (character := (yield from self.peek())) not in ("", "<"):
-            if character == '"':
-                yield from self._copy_string(sink)
+            if character in quotes:
+                yield from self._copy_string(sink, character)
             elif character in "{[" or (depth and character in "}]"):
                 depth += 1 if character in "{[" else -1
                 sink(self._read_to(self._at + 1))
             else:
-                yield from self._copy_span(_INSIDE_BRACKETS if depth else _SCALAR, sink)
+                yield from self._copy_span(_INSIDE_BRACKETS[quotes] if depth else _SCALAR, sink)
             if depth == 0:
                 return
 
-    def _copy_string(self, sink: Sink) -> Reading[None]:
+    def _copy_string(self, sink: Sink, quote: str) -> Reading[None]:
         sink(self._read_to(self._at + 1))
         while True:
-            yield from self._copy_span(_STRING_BODY, sink)
-            stop = yield from self.take('"', "\\")
+            yield from self._copy_span(_STRING_BODIES[quote], sink)
+            stop = yield from self.take(quote, "\\")
             sink(stop)
             if stop != "\\" or not (yield from self.peek()):
                 return
@@ -126,7 +156,8 @@ class Reader:
     def _read_to(self, end: int) -> str:
         text = self._text[self._at : end]
         self._at = end
-        self._recorded.append(text)
+        if self._attempts:
+            self._recorded.append(text)
         return text
 
 

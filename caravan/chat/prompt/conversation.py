@@ -10,9 +10,10 @@ from collections.abc import Sequence
 from itertools import takewhile
 from typing import Any
 
+from caravan.chat.formats.arguments.literals import LiteralArguments
 from caravan.chat.output.layout import Start
 from caravan.chat.prompt.capabilities import Capabilities
-from caravan.chat.prompt.tools import as_plain_text
+from caravan.chat.prompt.tools import with_calls_as_text, with_results_as_text, with_tools_as_text
 from caravan.chat.request import ChatError, Message, Tool
 from caravan.chat.tokenizer import CURSOR
 
@@ -40,16 +41,17 @@ def normalised(messages: Sequence[Message], capabilities: Capabilities) -> list[
 def fitted(
     messages: list[Message], tools: Sequence[Tool], capabilities: Capabilities
 ) -> list[Message]:
-    if not capabilities.format.is_native:
-        messages = as_plain_text(messages, tools)
+    form = capabilities.format
+    if not form.shows_calls:
+        messages = with_calls_as_text(messages, form.syntax)
     elif not capabilities.several_calls:
         messages = _one_call_each(messages)
+    if not form.is_native:
+        messages = with_results_as_text(messages)
+    if tools and not form.shows_tools:
+        messages = with_tools_as_text(messages, tools, form.syntax)
     result = _in_turn(messages, capabilities, keep_first=capabilities.first_system)
-    if (
-        capabilities.format.is_native
-        and not capabilities.system_after_result
-        and result[-1]["role"] != "user"
-    ):
+    if form.is_native and not capabilities.system_after_result and result[-1]["role"] != "user":
         # Such a template writes the system message into a final user message, or nowhere.
         return _in_turn(messages, capabilities, keep_first=False)
     return result
@@ -68,7 +70,8 @@ def _add_reasoning(message: Message, reasoning: str, capabilities: Capabilities)
         reasoning = "\n\n".join(filter(None, [reasoning, message["content"]]))
         message["content"] = ""
     if reasoning or capabilities.needs_reasoning:
-        message["reasoning_content"] = message["thinking"] = reasoning  # gpt-oss reads the second
+        # gpt-oss reads the second, and Solar the third.
+        message.update(dict.fromkeys(("reasoning_content", "thinking", "reasoning"), reasoning))
 
 
 def _call(call: dict[str, Any], capabilities: Capabilities) -> dict[str, Any]:
@@ -82,6 +85,8 @@ def _call(call: dict[str, Any], capabilities: Capabilities) -> dict[str, Any]:
     if not isinstance(arguments, dict):
         # The model may have written it. A refusal would end the conversation for good.
         arguments = {"invalid_arguments": text}
+    if isinstance(notation := capabilities.format.syntax.arguments, LiteralArguments):
+        arguments = notation.escaped(arguments)
     function = {"name": call["function"]["name"], "arguments": arguments}
     return {"id": _call_id(call.get("id"), capabilities), "type": "function", "function": function}
 
@@ -181,12 +186,19 @@ def render_prompt(
     text = capabilities.template.render(
         {**variables, "messages": messages, "add_generation_prompt": True}
     )
-    if capabilities.tags is not None:
-        if text.rstrip().endswith(capabilities.tags.open):
-            return text, "thinking"
-        if text.rstrip().endswith(capabilities.tags.close):
-            return text, "thought"
-    return text, "may_think"
+    return text, _start(text.rstrip(), capabilities.after_prompt(text))
+
+
+def _start(prompt: str, capabilities: Capabilities) -> Start:
+    tags, answer = capabilities.tags, capabilities.answer
+    if answer.header and prompt.endswith(answer.header):
+        return "answering"
+    if tags and prompt.endswith(tags.open):
+        return "thinking"
+    # A tag that ends every message ends the user's too, and says nothing about thinking.
+    if tags and prompt.endswith(tags.close) and tags.close not in answer.ends:
+        return "thought"
+    return "may_think"
 
 
 def _continue(
@@ -202,7 +214,7 @@ def _continue(
         text, start = render_prompt(earlier, variables, capabilities, continues=False)
         if thought is None or tags is None:
             return text, start
-        return text + ("" if start == "thinking" else tags.open) + thought, "thinking"
+        return text + ("" if start == "thinking" else tags.lead + tags.open) + thought, "thinking"
     # The cursor also keeps the template from trimming blanks at the end of the message.
     messages = [*earlier, last | {"content": content + CURSOR}]
     text = capabilities.template.render(

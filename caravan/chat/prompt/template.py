@@ -5,6 +5,7 @@ import threading
 import time
 from collections.abc import Mapping
 from datetime import datetime
+from types import GeneratorType
 from typing import Any, NoReturn
 
 from jinja2 import TemplateError, TemplateSyntaxError, nodes, pass_context
@@ -27,6 +28,14 @@ CHATML = (
 _deadline = threading.local()  # of the rendering on each thread
 
 
+class SlowTemplateError(ChatError):
+    """Rendering ran out of time, so another try would only cost as much again."""
+
+
+class _OutOfTimeError(TemplateError):
+    pass
+
+
 class Template:
     def __init__(self, source: str, variables: Mapping[str, Any]) -> None:
         self.source = source.removeprefix("\ufeff")
@@ -34,10 +43,13 @@ class Template:
         environment = _Sandbox(
             trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag]
         )
-        environment.filters.update(tojson=_to_json, from_json=json.loads, check_time=_check_time)
+        environment.filters.update(
+            tojson=_to_json, from_json=json.loads, check_time=_check_time, own_list=_own_list
+        )
         environment.globals.update(raise_exception=_raise_exception, strftime_now=_strftime_now)
         try:
-            self._template = environment.from_string(_timed(environment.parse(self.source)))
+            tree = _with_own_lists(environment.parse(self.source))
+            self._template = environment.from_string(_timed(tree))
         except TemplateSyntaxError as error:
             raise UserError(
                 f"the chat template is not valid Jinja: line {error.lineno}: {error.message}"
@@ -52,7 +64,8 @@ class Template:
         except Exception as error:
             cause = str(error)[:500].encode(errors="ignore").decode()
             message = f"the model's chat template refuses this conversation: {cause}"
-            raise ChatError(message, "messages") from None
+            kind = SlowTemplateError if isinstance(error, _OutOfTimeError) else ChatError
+            raise kind(message, "messages") from None
 
 
 def _timed(tree: nodes.Template) -> nodes.Template:
@@ -70,8 +83,24 @@ def _timed(tree: nodes.Template) -> nodes.Template:
 def _check_time(*_: object) -> None:
     if time.monotonic() >= _deadline.look_s:  # the cheaper clock, and never the slower one
         if (left_s := _deadline.cpu_s - time.thread_time()) <= 0:
-            raise TemplateError(f"it takes over the limit of {CPU_LIMIT_S:g} s to render")
+            raise _OutOfTimeError(f"it takes over the limit of {CPU_LIMIT_S:g} s to render")
         _deadline.look_s = time.monotonic() + left_s
+
+
+class _OwnList(list[Any]):
+    """A list that a template made, and so may change. Kimi's keep a queue of call ids in one."""
+
+
+def _with_own_lists(tree: nodes.Template) -> nodes.Template:
+    for keyword in list(tree.find_all(nodes.Keyword)):
+        if isinstance(keyword.value, nodes.List):
+            keyword.value = nodes.Filter(keyword.value, "own_list", [], [], None, None)
+    return tree
+
+
+@pass_context  # so that each rendering gets a new list
+def _own_list(_: object, items: list[Any]) -> _OwnList:
+    return _OwnList(items)
 
 
 class _Sandbox(ImmutableSandboxedEnvironment):
@@ -79,6 +108,8 @@ class _Sandbox(ImmutableSandboxedEnvironment):
         # Templates keep their loops' state in namespaces, on which the general check is very slow.
         if type(obj) is Namespace:
             return not attr.startswith("_")
+        if type(obj) is _OwnList and attr in ("append", "pop"):
+            return True
         return super().is_safe_attribute(obj, attr, value)
 
 
@@ -100,6 +131,7 @@ def _to_json(
     sort_keys: bool = False,
 ) -> str:
     """Jinja's own filter sorts keys and escapes HTML, which no model was trained on."""
+    value = list(value) if isinstance(value, GeneratorType) else value  # as `map` returns
     return json.dumps(
         value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys
     )

@@ -3,6 +3,9 @@
 import json
 from collections.abc import Sequence
 
+from caravan.chat.formats.call_writer import write_calls
+from caravan.chat.formats.syntax import CallSyntax
+from caravan.chat.grammar.values import alternatives, properties
 from caravan.chat.output.layout import NAME
 from caravan.chat.request import ChatError, ChatRequest, Message, Named, Tool
 
@@ -13,9 +16,8 @@ You can call these functions:
 </tools>
 
 To call one, reply with its name and the values of its arguments, in this form:
-<tool_call>
-{{"name": "function_name", "arguments": {{"argument_name": "value"}}}}
-</tool_call>"""
+{example}"""
+_EXAMPLE = {"name": "function_name", "arguments": {"argument_name": "value"}}
 
 
 def offered_tools(request: ChatRequest) -> list[Tool]:
@@ -34,8 +36,33 @@ def offered_tools(request: ChatRequest) -> list[Tool]:
     return [] if choice == "none" else tools
 
 
-def as_plain_text(messages: Sequence[Message], tools: Sequence[Tool]) -> list[Message]:
-    """The conversation with its tools, calls and results in the text of ordinary messages."""
+def simplified(tool: Tool) -> Tool:
+    """The tool for a template that fails on its schema, as many do on a union or a missing keyword.
+
+    Each parameter gets one type, and its own schema as its description.
+    """
+    schema = tool["function"]["parameters"]
+    listed, required = {}, []
+    for key, (part, is_required) in properties(schema).items():
+        kinds = [one.get("type") for one in alternatives(part, schema)]
+        kind = next((kind for kind in kinds if kind not in (None, "null")), "string")
+        listed[key] = {"type": kind, "description": json.dumps(part, ensure_ascii=False)}
+        listed[key] |= {"additionalProperties": {}} if kind == "object" else {}
+        required += [key] if is_required else []
+    parameters = {"type": "object", "properties": listed, "required": required}
+    return tool | {"function": tool["function"] | {"parameters": parameters}}
+
+
+def with_calls_as_text(messages: Sequence[Message], syntax: CallSyntax) -> list[Message]:
+    plain = []
+    for given in messages:
+        message = dict(given)
+        calls = write_calls(syntax, [call["function"] for call in message.pop("tool_calls", ())])
+        plain.append(message | {"content": "\n".join(filter(None, [message["content"], calls]))})
+    return plain
+
+
+def with_results_as_text(messages: Sequence[Message]) -> list[Message]:
     plain: list[Message] = []
     follows_result = False
     for message in messages:
@@ -46,21 +73,20 @@ def as_plain_text(messages: Sequence[Message], tools: Sequence[Tool]) -> list[Me
             else:
                 plain.append({"role": "user", "content": result})
         else:
-            message = dict(message)
-            calls = [
-                f"<tool_call>\n{json.dumps(call['function'], ensure_ascii=False)}\n</tool_call>"
-                for call in message.pop("tool_calls", ())
-            ]
-            plain.append(
-                message | {"content": "\n".join(filter(None, [message["content"], *calls]))}
-            )
+            plain.append(message)
         follows_result = message["role"] == "tool"
-    if tools:
-        listed = "\n".join(json.dumps(tool, ensure_ascii=False) for tool in tools)
-        system = [plain.pop(0)["content"]] if plain[0]["role"] == "system" else []
-        text = "\n\n".join([*system, _INSTRUCTIONS.format(tools=listed)])
-        plain.insert(0, {"role": "system", "content": text})
     return plain
+
+
+def with_tools_as_text(
+    messages: Sequence[Message], tools: Sequence[Tool], syntax: CallSyntax
+) -> list[Message]:
+    """The conversation with a system message that describes the tools, and how to call one."""
+    rest = list(messages)
+    system = [rest.pop(0)["content"]] if rest[0]["role"] == "system" else []
+    listed = "\n".join(json.dumps(tool, ensure_ascii=False) for tool in tools)
+    instructions = _INSTRUCTIONS.format(tools=listed, example=write_calls(syntax, [_EXAMPLE]))
+    return [{"role": "system", "content": "\n\n".join([*system, instructions])}, *rest]
 
 
 def _complete(tool: Tool, field: str) -> Tool:

@@ -3,13 +3,10 @@ from functools import partial
 
 import pytest
 
-from caravan.chat.formats.gemma import GEMMA
 from caravan.chat.formats.harmony import HARMONY
-from caravan.chat.formats.hermes import HERMES
-from caravan.chat.formats.llama3 import LLAMA3
-from caravan.chat.formats.mistral import MISTRAL
-from caravan.chat.formats.qwen_xml import QWEN_XML
-from caravan.chat.output.layout import Layout, ThinkTags
+from caravan.chat.formats.registry import GEMMA, HERMES, LLAMA3, MISTRAL, QWEN_XML
+from caravan.chat.formats.reply import Layout
+from caravan.chat.output.layout import ThinkTags
 from caravan.chat.output.parser import (
     CallArguments,
     CallStart,
@@ -18,6 +15,18 @@ from caravan.chat.output.parser import (
     ReplyParser,
     merged,
 )
+from caravan.chat.prompt.capabilities import probe
+from caravan.chat.prompt.template import Template
+from tests.support.templates import real_template
+
+
+def format_of(template):
+    return probe(Template(real_template(template), {"bos_token": "", "eos_token": ""})).format
+
+
+GLM, KIMI, SEED = map(format_of, ["GLM-4.6", "moonshotai-Kimi-K2", "ByteDance-Seed-OSS"])
+LFM, DSML, NESTED = map(format_of, ["LFM2.5-8B-A1B", "deepseek-ai-DeepSeek-V4", "MiniMax-M3"])
+M3 = "]<]minimax[>["
 
 THINK = ThinkTags("<think>", "</think>", "\n\n")
 TOOLS = {
@@ -48,6 +57,10 @@ def call(arguments, index=0, name="f"):
 def xml(**values):
     parameters = "".join(f"<parameter={k}>\n{v}\n</parameter>\n" for k, v in values.items())
     return f"<tool_call>\n<function=f>\n{parameters}</function>\n</tool_call>"
+
+
+def pythonic(arguments):
+    return f"<|tool_call_start|>[f({arguments})]<|tool_call_end|>"
 
 
 def as_content(form, text):
@@ -115,6 +128,45 @@ CASES = [
     (HARMONY, "<|channel|>final<|message|> Hi\n", [Content(" Hi\n")]),
     (HARMONY, "<|channel|>fin", []),
     as_content(HARMONY, "No header."),
+    as_content(GLM, "Write <tool_call> and then a name."),
+    (
+        GLM,
+        "<tool_call>f<arg_key>n</arg_key> <arg_value>1</arg_value></tool_call>",
+        call('{"n": 1}'),
+    ),
+    (GLM, "<tool_call>f\n<arg_key>n</arg_key>\n<arg_value>1</arg_value>", call('{"n": 1')),
+    (GLM, "<tool_call>f\n<arg_key>n", call("{")),
+    (
+        KIMI,
+        "<|tool_calls_section_begin|> <|tool_call_begin|> functions.a.b:c:12 "
+        "<|tool_call_argument_begin|> {} <|tool_call_end|> <|tool_calls_section_end|>Done.",
+        [*call("{}", name="a.b:c"), Content("Done.")],
+    ),
+    (
+        SEED,
+        "<seed:tool_call><function=f><parameter=o>{'a': '</parameter>'}</parameter>"
+        "<parameter=x>['a', None]</parameter><parameter=y>[1] See.</parameter></function>",
+        call('{"o": {"a": "</parameter>"}, "x": ["a", null], "y": "[1] See."}'),
+    ),
+    (
+        DSML,
+        (
+            '<|DSML|tool_calls><|DSML|invoke name="f">'
+            '<|DSML|parameter name="x" string="true">1</|DSML|parameter>'
+            '<|DSML|parameter name="y" string="false">1</|DSML|parameter></|DSML|invoke>'
+        ).replace("|", "\uff5c"),
+        call('{"x": "1", "y": 1}'),
+    ),
+    (LFM, pythonic("s='it's (so), isn't it', n=1"), call('{"s": "it\'s (so), isn\'t it", "n": 1}')),
+    (LFM, pythonic(r's="\n\x41\U0001f642\d\u12"'), call(r'{"s": "\n\u0041🙂\\d\\u12"}')),
+    (LFM, pythonic("o={'a': (1, None)}, w = True,"), call('{"o": {"a": [1, null]}, "w": true}')),
+    (LFM, "<|tool_call_start|>[f(s='cut", call('{"s": "cut')),
+    as_content(LFM, "<|tool_call_start|>[1, 2]"),
+    (
+        NESTED,
+        f'{M3}<tool_call>{M3}<invoke name="f">{M3}<o>{M3}<item>1{M3}</item>{M3}</o>{M3}<s>cut',
+        call('{"o": {"item": 1}, "s": "cut'),
+    ),
 ]
 
 
@@ -150,6 +202,9 @@ def test_any_text_parses_the_same_however_it_is_cut():
         (QWEN_XML, "<tool_call>\n<function=f>\n<parameter=s>\nx"),
         (GEMMA, '<|tool_call>call:f{s:<|"|>'),
         (HARMONY, '<|channel|>commentary to=functions.f<|message|>{"s": "'),
+        (GLM, "<tool_call>f<arg_key>s</arg_key><arg_value>x"),
+        (LFM, "<|tool_call_start|>[f(s='"),
+        (NESTED, f'{M3}<tool_call>{M3}<invoke name="f">{M3}<s>x'),
     ],
 )
 def test_arguments_stream_as_they_arrive(form, opening):
@@ -180,6 +235,9 @@ def test_thinking_that_the_prompt_opened_is_reasoning():
         (QWEN_XML, "<function=f><parameter=o>", "[1,"),
         (GEMMA, "<|tool_call>call:f{a:", "["),
         (HARMONY, "", "<|channel|>"),
+        (GLM, "", "<tool_call>f "),
+        (LFM, "<|tool_call_start|>[f(s='", "', "),
+        (NESTED, f'{M3}<tool_call>{M3}<invoke name="f">', f"{M3}<a>"),
     ],
 )
 def test_no_text_waits_to_be_scanned_again(form, opening, unit):

@@ -1,0 +1,48 @@
+"""Arguments as a JSON object."""
+
+import json
+from dataclasses import dataclass
+
+from caravan.chat.grammar.lark import Lark
+from caravan.chat.grammar.schemas import in_style
+from caravan.chat.grammar.values import Schema
+from caravan.chat.output.reader import Reader, Reading, Sink
+
+
+@dataclass(frozen=True)
+class JsonArguments:
+    comma: str = ", "
+    colon: str = ": "
+    is_ascii: bool = False  # the template writes every other character as an escape
+    start = "{"
+    markup = ""
+
+    def read(
+        self, reader: Reader, sink: Sink, schema: Schema, ends: tuple[str, ...]
+    ) -> Reading[None]:
+        return read_json_arguments(reader, sink)
+
+    def grammar(self, lark: Lark, root: Schema) -> str:
+        return lark.json(in_style(root, self.comma, self.colon, self.is_ascii))
+
+
+def read_json_arguments(reader: Reader, sink: Sink) -> Reading[None]:
+    yield from reader.blanks()
+    first = yield from reader.peek()
+    if first == "{":
+        yield from reader.json_value(sink)
+    elif first:
+        # Models that learned from OpenAI's replies put the object inside a string.
+        sink((yield from read_json_string(reader)) or "{}")
+
+
+def read_json_string(reader: Reader) -> Reading[str]:
+    """Reads any JSON value. The result is empty unless that is a string."""
+    parts: list[str] = []
+    yield from reader.json_value(parts.append)
+    text = "".join(parts)
+    try:
+        value: str = json.loads(text, strict=False) if text.startswith('"') else ""
+    except ValueError:
+        return ""
+    return value.encode(errors="replace").decode()

@@ -1,0 +1,82 @@
+"""Strings between Python's quotes."""
+
+import re
+import sys
+
+from caravan.chat.grammar.lark import Lark, bounds, either, quote, string_limits
+from caravan.chat.grammar.values import Schema, quoted
+from caravan.chat.output.reader import Reader, Reading, Sink, discard
+
+_ESCAPES = {"n": "\n", "t": "\t", "r": "\r", "b": "\b", "f": "\f", "/": "/"}
+_ESCAPES |= {same: same for same in "\\'\""}
+_HEX_DIGITS = {"x": 2, "u": 4, "U": 8}
+# A pattern with any of these may allow a quote or a backslash.
+_MAY_NEED_ESCAPES = re.compile(r"""[.'"\\]|\[\^|^[^^]|[^$]$""")
+_KEYWORD = re.compile(r"[\w.$-]*")
+
+
+def read_python_string(reader: Reader, sink: Sink, is_argument: bool) -> Reading[bool]:
+    """Passes a string on as JSON, if one comes next.
+
+    Templates write an argument without escaping it, and models learn that. So a quote ends an
+    argument only where the call can go on.
+    """
+    if not (mark := (yield from reader.take("'", '"'))):
+        return False
+    sink('"')
+    while stop := (yield from reader.until((mark, "\\"), lambda text: sink(quoted(text)[1:-1]))):
+        if stop == "\\":
+            sink((yield from reader.attempt(_read_escape(reader))) or "\\\\")
+        elif is_argument and not (yield from reader.attempt(_call_goes_on(reader), keep=False)):
+            sink(quoted(mark)[1:-1])
+        else:
+            sink('"')
+            break
+    return True
+
+
+def _read_escape(reader: Reader) -> Reading[str]:
+    """What follows a backslash, as JSON; empty if it is no escape."""
+    letter = yield from reader.take(*_ESCAPES, *_HEX_DIGITS)
+    if letter not in _HEX_DIGITS:
+        return quoted(_ESCAPES.get(letter, ""))[1:-1]
+    digits = ""
+    for _ in range(_HEX_DIGITS[letter]):
+        digits += yield from reader.take(*"0123456789abcdefABCDEF")
+    if len(digits) < _HEX_DIGITS[letter] or int(digits, 16) > sys.maxunicode:
+        return ""
+    # A code of four digits may be half of a surrogate pair, which only JSON's escape can hold.
+    code = int(digits, 16)
+    return f"\\u{code:04x}" if code <= 0xFFFF else chr(code)
+
+
+def _call_goes_on(reader: Reader) -> Reading[bool]:
+    """Whether another argument or the end of the call comes next."""
+    has_comma = yield from reader.take_after_blanks(",")
+    if (yield from reader.take_after_blanks(")")):
+        yield from reader.blanks()
+        return (yield from reader.peek()) in ("", ",", "]", "<")
+    yield from reader.blanks()
+    if not has_comma:
+        return not (yield from reader.peek())
+    if mark := (yield from reader.take("'", '"')):
+        yield from reader.until((mark,), discard)
+    else:
+        yield from reader.span(_KEYWORD)
+    return bool((yield from reader.take_after_blanks("=")))
+
+
+def python_string_grammar(lark: Lark, schema: Schema, as_json: str) -> str:
+    """A `pattern` can see through escapes only in JSON's spelling, which is valid Python too."""
+    pattern = schema.get("pattern")
+    low, high = bounds(schema, "minLength", "maxLength")
+    options = [as_json] if isinstance(pattern, str) else []
+    if isinstance(pattern, str) and _MAY_NEED_ESCAPES.search(pattern):
+        return as_json
+    for mark in "'\"":
+        character = rf"[^{mark}\\]|\\[\\'\x22\/ntrbf]|\\(u00|x)[0-9a-f]{{2}}"
+        body = f"/({character}){{{low},{'' if high is None else high}}}/"
+        if isinstance(pattern, str):
+            body = " & ".join([*string_limits(schema), rf"/[^{mark}\\]*/"])
+        options.append(lark.terminal(f"{quote(mark)} ({body}) {quote(mark)}"))
+    return either(options)

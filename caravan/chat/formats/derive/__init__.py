@@ -1,0 +1,1 @@
+"""Finds how a model writes, by comparing turns that its template renders."""

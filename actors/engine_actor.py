@@ -85,6 +85,8 @@ class EngineActor(OwnedActor, Generic[S]):
             parallel=limits.parallel,
             pool=self._spec.pool,
             weights=limits.weights,
+            memory=limits.memory.name,
+            mtp=limits.has_head,
             offload=limits.offload,
             draft_bytes=limits.draft_bytes,
             kernels=limits.kernels,

@@ -66,6 +66,8 @@ def sampling_ratio(logits: Logits, settings: Sampling, repeats: int) -> tuple[fl
 class _Device:
     """Fills a batch as the real backend does, and adds a GPU's time to the engine's clock."""
 
+    head = None
+
     def __init__(self, logits: Logits) -> None:
         self.limits = Limits(
             cells=1 << 16,

@@ -8,6 +8,8 @@ import numpy as np
 from msgspec import Struct
 from numpy.typing import NDArray
 
+from caravan.cluster.memory_policy import MemoryPolicy
+
 Logits = NDArray[np.float32]
 Floats = NDArray[np.float64]
 Ints = NDArray[np.int64]
@@ -55,16 +57,15 @@ class Limits(Struct, frozen=True, kw_only=True):
     output_rows: int
     vocabulary_size: int
     end_tokens: frozenset[int]
-    # False for sliding-window and recurrent memory, which keeps no full history. It can neither
-    # share nor drop part of a sequence, so only a whole saved state is of use again.
-    rewindable: bool = True
+    memory: MemoryPolicy = MemoryPolicy()
     branches: int = 0  # in one decode; each takes a sequence id beyond `sequence_ids`
     bytes_per_cell: int = 0
     fingerprint: str = ""  # equal where one backend can restore what another saved
     weights: str = ""  # fingerprints of the model alone, and of its vocabulary
     vocabulary: str = ""
     micro_batch_tokens: int = 0  # on a GPU, the most that it computes at once
-    offload: str = ""  # these four are only passed on to `ReplicaStatus`
+    has_head: bool = False  # these five are only passed on to `ReplicaStatus`
+    offload: str = ""
     draft_bytes: int | None = None
     kernels: str = ""
     kernels_reason: str = ""
@@ -73,6 +74,9 @@ class Limits(Struct, frozen=True, kw_only=True):
 class Backend(Protocol):
     @property
     def limits(self) -> Limits: ...
+
+    @property
+    def head(self) -> "Head | None": ...
 
     def decode(self, entries: list[BatchEntry]) -> Logits:
         """The entries' output rows in order, ours to change until the next decode.
@@ -85,9 +89,21 @@ class Backend(Protocol):
 
     def compile_grammar(self, source: str) -> "Grammar": ...
 
-    def share(self, source: int, destination: int, n_tokens: int) -> None: ...
+    def share(self, source: int, destination: int, n_tokens: int) -> None:
+        """Memory without history needs `resume` next, unless that is all of the source."""
 
-    def truncate(self, seq_id: int, n_tokens: int) -> None: ...
+    def truncate(self, seq_id: int, n_tokens: int) -> None:
+        """Memory without history goes back to zero, or as far as `MemoryPolicy` says."""
+
+    def checkpoint(self, seq_id: int) -> Bytes:
+        """The sequence's window or state, without its full-attention cells."""
+
+    def resume(self, seq_id: int, n_tokens: int, checkpoint: Bytes) -> None:
+        """Go back to where a checkpoint was taken. It fails as `restore` does."""
+
+    def bookmark(self, seq_id: int) -> None: ...
+
+    def end_bookmark(self, seq_id: int, *, go_back: bool) -> None: ...
 
     def graft(self, seq_id: int, branch: int | None) -> None:
         """Drop the last decode's branches, but for one that becomes the sequence's next token."""
@@ -96,6 +112,20 @@ class Backend(Protocol):
 
     def restore(self, seq_id: int, state: Bytes) -> None:
         """A state that it cannot use raises ValueError, and leaves the sequence empty."""
+
+
+class Head(Protocol):
+    """A model's own multi-token prediction (MTP) head, which guesses from its hidden states."""
+
+    @property
+    def most_tokens(self) -> int:
+        """That one sequence can decode between two resets."""
+
+    def decode(self, tokens: dict[int, int]) -> Logits:
+        """A row for each sequence id, after one more token: first the model's, then guesses."""
+
+    def reset(self) -> None:
+        """Forget those tokens. Nothing else may happen to the backend before this."""
 
 
 class Grammar(Protocol):

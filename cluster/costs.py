@@ -36,6 +36,7 @@ class BatchShape(NamedTuple):
     cells: ArrayLike = 0  # cached cells of the batch's sequences
     pairs: ArrayLike = 0  # (token, cell) pairs attended
     masked: ArrayLike = 0  # pairs that are only masked, as in a batch of unequal runs
+    decodes: ArrayLike = 1  # into which it is cut, as runs of unequal length are for a state
 
 
 def shape_of(entries: Sequence[BatchEntry]) -> BatchShape:
@@ -73,9 +74,10 @@ _INTERPOLATION = np.transpose(
 
 
 def _features(shape: BatchShape) -> Floats:
+    *sizes, decodes = shape
     tokens = np.atleast_1d(shape.tokens)
     rows = np.empty((len(tokens), len(_PRIOR_MEAN)))
-    for column, values in enumerate((1.0, *shape)):
+    for column, values in enumerate((decodes, *sizes)):
         rows[:, column] = values
     rows[:, len(_SLOPES) :] = _INTERPOLATION[np.minimum(tokens, _KNOT_TOKENS[-1])]
     return rows

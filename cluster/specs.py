@@ -42,6 +42,9 @@ class EngineSpec:
     ctx_size: int | None = None
     kv_cells: int | None = None
     parallel: int | None = None
+    speculation: Literal["auto", "off"] | int = "auto"  # these three are a target's
+    drafter: str | None = None  # "module:name" of a DraftModel, or of what makes one
+    has_draft_pool: bool = False
     model_options: dict[str, Any] = field(default_factory=dict)  # for Model(...)
     context_options: dict[str, Any] = field(default_factory=dict)  # for Context(...)
 
@@ -49,18 +52,8 @@ class EngineSpec:
 @dataclass(frozen=True, kw_only=True)
 class TargetSpec(EngineSpec):
     task: Task = "generate"
-    speculation: Literal["auto", "off"] | int = "auto"
-    drafter: str | None = None  # "module:name" of a DraftModel, or of what makes one
-    has_draft_pool: bool = False
     inter_token_ms: float | None = None
     ram_cache_mb: int | None = None
-
-    @property
-    def speculative_setting(self) -> str | None:
-        """One that asks for speculation in so many words, which the default does not."""
-        if self.has_draft_pool or self.drafter:
-            return "draft" if self.has_draft_pool else "drafter"
-        return "speculation" if self.speculation not in ("auto", "off", 0) else None
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -4,6 +4,8 @@ from typing import Literal
 
 from msgspec import Struct
 
+from caravan.cluster.memory_policy import MemoryName
+
 Role = Literal["target", "draft"]
 
 
@@ -45,6 +47,8 @@ class ReplicaStatus(Totals):
     preemptions: int = 0
     pool: str = ""  # its deployment's name in Serve
     weights: str = ""  # a fingerprint of the model that it has loaded
+    memory: MemoryName = "attention"
+    mtp: bool = False  # whether a target drafts with its model's own head
     kernels: str = ""  # on the CPU: the instruction set of Caravan's, or "stock" for llama.cpp's
     kernels_reason: str = ""
     offload: str = ""  # what was left on the host for want of room on the GPU, in words

@@ -15,6 +15,8 @@ from caravan.cluster.specs import EngineSpec
 from caravan.cluster.speculation.draft_engine import DraftEngine
 from caravan.cluster.speculation.messages import DraftRequest
 
+_CHECKPOINTS = 32  # a draft has a RAM tier only for these
+
 _decode = msgpack.Decoder(DraftRequest).decode
 
 
@@ -40,10 +42,13 @@ class DraftActor(EngineActor[EngineSpec]):
         yield await self.draft(request)
 
     def _load(self) -> Limits:
+        # Here and not at the top: whoever creates or calls this actor need not load llama.cpp.
+        from caravan.llama.sizing import ram_tier_bytes
+
         backend = self._open_backend()
-        if not backend.limits.rewindable:
-            raise ValueError("a sliding-window or recurrent model cannot take back its drafts")
-        self._engine = DraftEngine(backend, clock_ms)
+        memory = backend.limits.memory
+        ram_bytes = min(_CHECKPOINTS * memory.checkpoint_bytes, ram_tier_bytes(self._spec))
+        self._engine = DraftEngine(backend, clock_ms, ram_bytes)
         warm_up(backend, self._engine.costs, clock_ms)
         return backend.limits
 

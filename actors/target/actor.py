@@ -150,11 +150,6 @@ class TargetActor(EngineActor[TargetSpec]):
         from caravan.llama.sizing import ram_tier_bytes
 
         spec = self._spec
-        if spec.speculative_setting and not backend.limits.rewindable:
-            raise ValueError(
-                f"{spec.speculative_setting} cannot be set: "
-                "a sliding-window or recurrent model cannot take back guessed tokens"
-            )
         ram_bytes = ram_tier_bytes(spec) if spec.ram_cache_mb is None else spec.ram_cache_mb << 20
         engine = Engine(
             backend,

@@ -23,6 +23,10 @@ _COLUMNS = (
     *("MODEL", "ROLE", "REPLICAS", "GPUS", "THREADS", "CONTEXT", "PARALLEL", "KV CELLS"),
     *("WEIGHTS", "KV", "ON GPU", "ON HOST", "KERNELS"),
 )
+_CHECKPOINTS = {
+    "window": "shares prefixes through checkpoints of its sliding window",
+    "state": "shares prefixes through checkpoints of its recurrent state",
+}
 _MOST_GPUS = 256
 
 
@@ -65,6 +69,11 @@ def run(arguments: argparse.Namespace) -> None:
         )
         print(table(_COLUMNS, [_row(pool) for pool in plan.pools]))
         print("\nSizes are for each replica.")
+        for pool in plan.pools:
+            if pool.memory != "attention":
+                print(one_line(f"A {pool.role} of {pool.model} {_CHECKPOINTS[pool.memory]}."))
+            if pool.mtp:
+                print(one_line(f"A target of {pool.model} drafts with the model's MTP head."))
         for warning in plan.warnings:
             print(one_line(f"Warning: {warning}"))
         for problem in plan.problems:

@@ -2,70 +2,89 @@
 
 import logging
 import math
-from collections.abc import Sequence
+import re
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
-from caravan.cluster.backend import BatchEntry, Grammar, Limits, Logits
+from msgspec.structs import replace
+
+from caravan.cluster.backend import BatchEntry, Bytes, Grammar, Limits, Logits
 from caravan.cluster.specs import EngineSpec, Task
 from caravan.cluster.status import Role
 from caravan.llama.batch import LlamaBatch
-from caravan.llama.context import Context
 from caravan.llama.devices import gpus_given
+from caravan.llama.engine_context import EngineContext, EngineModel, join_states, split_states
 from caravan.llama.errors import LoadError
 from caravan.llama.fitting import Card, Fit, Room, fit
 from caravan.llama.grammar import GrammarCompiler
 from caravan.llama.host import share_of_memory_bytes
 from caravan.llama.kernels import choose_kernels, fits_packed
 from caravan.llama.library import on_warning
-from caravan.llama.model import Model
+from caravan.llama.mtp import MtpHead
+from caravan.llama.sequences import Sequences, WholeWindows, WindowsAndStates
 from caravan.llama.sizing import FEWEST_CELLS, Sizes
+
+# About what we chose ourselves: a whole window cache, a head left out, or one that shares a cache.
+_EXPECTED_WARNING = re.compile("full-size SWA cache|has unused tensor|sharing with layer")
 
 logger = logging.getLogger(__name__)
 
 
 class LlamaBackend:
+    model: EngineModel
+    context: EngineContext
+    head: MtpHead | None
+
     def __init__(self, spec: EngineSpec, task: Task = "generate", role: Role = "target") -> None:
+        who = f"a {role} of {spec.model}"
         room = find_room(spec)
         found = fit(spec, task, role, room)
-        who = f"a {role} of {spec.model}"
-        on_warning(partial(_pass_on_warning, who, found))
-        self.model = Model(spec.path, **_model_options(spec, found, room))
-        context, sizes = _open_context(self.model, spec, found, who)
-        self.context = context
+        sizes = None
+        if found.head and found.head != Path(spec.path):
+            try:
+                sizes = self._load(spec, found, room, who)
+            except LoadError as error:
+                logger.warning("Warning: %s goes without its MTP head: %s", who, error)
+                found = fit(spec, task, role, room, may_use_head=False)
+        sizes = sizes or self._load(spec, found, room, who)
+        context = self.context
+        self.limits = _limits_of(context, found, sizes)
         for warning in found.warnings_for(sizes):
             logger.warning("Warning: %s %s", who, warning)
         logger.info(
             "%s: a %s has a context of %s tokens, with parallel %d in %s cells",
-            *(spec.model, role, f"{sizes.ctx_size:,}", sizes.parallel, f"{context.n_ctx:,}"),
+            *(spec.model, role, f"{sizes.ctx_size:,}"),
+            *(self.limits.parallel, f"{context.n_ctx:,}"),
         )
-        options = context.options
-        self.limits = Limits(
-            cells=context.n_ctx,
-            sequence_ids=context.n_seq_max - sizes.branches,
-            ctx_size=sizes.ctx_size,
-            parallel=sizes.parallel,
-            batch_tokens=context.n_batch,
-            output_rows=min(options.n_outputs_max, context.n_batch),
-            vocabulary_size=self.model.vocabulary.size,
-            end_tokens=self.model.vocabulary.end_tokens,
-            rewindable=self.model.memory_kind == "attention",
-            branches=sizes.branches,
-            bytes_per_cell=found.cell_bytes,
-            micro_batch_tokens=context.n_ubatch if found.gpus else 0,
-            fingerprint=context.fingerprint,
-            weights=self.model.fingerprint,
-            vocabulary=self.model.vocabulary.fingerprint,
-            offload=found.offload,
-            draft_bytes=found.draft_bytes,
-            kernels=self.model.kernels.name,
-            kernels_reason=self.model.kernels.reason,
-        )
+        memory = self.limits.memory
+        self._sequences = Sequences(context)
+        if not memory.keeps_history:
+            spare_ids = range(sizes.sequence_ids, context.n_seq_max)
+            self._sequences = WindowsAndStates(context, memory, spare_ids)
+        elif self.model.window_tokens and task == "generate":
+            self._sequences = WholeWindows(context)
         self._batch = LlamaBatch(context.n_batch, 1 + sizes.branches)
         self._branch_ids: list[int] = []
-        self.share, self.truncate = context.share, context.truncate
-        self.save, self.restore, self.embed = context.save, context.restore, context.embed
+        self._bookmarks: dict[int, int] = {}
+        self.embed = context.embed
+
+    def _load(self, spec: EngineSpec, found: Fit, room: Room, who: str) -> Sizes:
+        on_warning(partial(_pass_on_warning, who, found))
+        path, chosen = Path(spec.path), _model_options(spec, found, room)
+        sidecar = None
+        if found.head and found.head != path:
+            sidecar = EngineModel(found.head, **chosen, load_mtp=True)
+        model = EngineModel(path, **chosen, load_mtp=found.head == path)
+
+        def open_contexts(sizes: Sizes) -> None:
+            context = EngineContext(model, **sizes.options)
+            self.head = MtpHead(sidecar or model, context, sizes.options) if found.head else None
+            self.model, self.context = model, context
+
+        return _shrinking(open_contexts, spec, found, who)
 
     def decode(self, entries: list[BatchEntry]) -> Logits:
         self._batch.clear()
@@ -75,7 +94,62 @@ class LlamaBackend:
             else:
                 tokens, rows = entry.input_tokens, entry.output_rows
                 self._batch.extend(tokens, entry.cached_len, entry.seq_id, rows)
-        return self.context.decode_batch(self._batch)
+        logits = self.context.decode_batch(self._batch)
+        self._sequences.decoded(entries)
+        if self.head:
+            self.head.follow(entries)
+        return logits
+
+    def share(self, source: int, destination: int, n_tokens: int) -> None:
+        self._sequences.share(source, destination, n_tokens)
+        if self.head:
+            self.head.share(source, destination, n_tokens)
+
+    def truncate(self, seq_id: int, n_tokens: int) -> None:
+        self._sequences.truncate(seq_id, n_tokens)
+        if self.head:
+            self.head.truncate(seq_id, n_tokens)
+
+    def save(self, seq_id: int) -> Bytes:
+        state = self._sequences.save(seq_id)
+        return join_states([state, *self.head.save(seq_id)]) if self.head else state
+
+    def restore(self, seq_id: int, state: Bytes) -> None:
+        with self._emptied_on_failure(seq_id):
+            own, *of_head = split_states(state) if self.head else [state]
+            self._sequences.restore(seq_id, own)
+            if self.head:
+                last_row, cells = of_head
+                self.head.restore(seq_id, last_row, cells)
+
+    def checkpoint(self, seq_id: int) -> Bytes:
+        state = self.context.save_partial(seq_id)
+        return join_states([state, self.head.last_row(seq_id)]) if self.head else state
+
+    def resume(self, seq_id: int, n_tokens: int, checkpoint: Bytes) -> None:
+        with self._emptied_on_failure(seq_id):
+            parts = split_states(checkpoint) if self.head else [checkpoint]
+            self._sequences.resume(seq_id, n_tokens, parts[0])
+            if self.head:
+                self.head.resume(seq_id, n_tokens, parts[-1])
+
+    def bookmark(self, seq_id: int) -> None:
+        self._bookmarks[seq_id] = self.context.length(seq_id)
+        self._sequences.bookmark(seq_id)
+
+    def end_bookmark(self, seq_id: int, *, go_back: bool) -> None:
+        n_tokens = self._bookmarks.pop(seq_id)
+        self._sequences.end_bookmark(seq_id, n_tokens if go_back else None)
+        if self.head and go_back:
+            self.head.truncate(seq_id, n_tokens)
+
+    @contextmanager
+    def _emptied_on_failure(self, seq_id: int) -> Iterator[None]:
+        try:
+            yield
+        except ValueError:
+            self.truncate(seq_id, 0)
+            raise
 
     def _add_tree(self, entry: BatchEntry) -> None:
         """Each branch is a sequence of its own, which shares every token before it."""
@@ -83,7 +157,7 @@ class LlamaBackend:
         self._branch_ids = list(range(first_id, first_id + len(entry.branches)))
         branches = list(zip(self._branch_ids, entry.branches, strict=True))
         for branch_id in self._branch_ids:
-            self.context.share(entry.seq_id, branch_id, entry.cached_len)
+            self.context.tag(entry.seq_id, branch_id, 0, entry.cached_len)
         first_output = entry.cached_len + len(entry.input_tokens) - entry.output_rows
         for position, token in enumerate(entry.input_tokens, entry.cached_len):
             sharing = [branch_id for branch_id, branch in branches if position < branch.position]
@@ -94,9 +168,9 @@ class LlamaBackend:
     def graft(self, seq_id: int, branch: int | None) -> None:
         if branch is not None:
             source = self._branch_ids[branch]
-            self.context.share(source, seq_id, self.context.position_range(source)[1] + 1)
+            self.share(source, seq_id, self.context.length(source))
         for branch_id in self._branch_ids:
-            self.context.truncate(branch_id, 0)
+            self.context.cut(branch_id, 0)
 
     def compile_grammar(self, source: str) -> Grammar:
         return self._grammars.compile(source)
@@ -104,6 +178,42 @@ class LlamaBackend:
     @cached_property
     def _grammars(self) -> GrammarCompiler:
         return GrammarCompiler(self.model.vocabulary)
+
+
+def _limits_of(context: EngineContext, found: Fit, sizes: Sizes) -> Limits:
+    model, memory, types = context.model, sizes.memory, found.rules.cache_types
+    if not memory.keeps_history:
+        memory = replace(
+            memory,
+            snapshots=context.snapshots,
+            checkpoint_bytes=found.outline.checkpoint_bytes(*types),
+            control_tokens=frozenset(model.vocabulary.special_tokens.values()),
+        )
+    # A later micro-batch could recycle a window's cell, or move a state, that a rollback needs.
+    is_whole = model.memory_kind in ("attention", "none")
+    batch_tokens = context.n_batch if is_whole else context.n_ubatch
+    return Limits(
+        cells=context.n_ctx,
+        sequence_ids=sizes.sequence_ids,
+        ctx_size=sizes.ctx_size,
+        parallel=min(sizes.parallel, batch_tokens),
+        batch_tokens=batch_tokens,
+        output_rows=min(context.options.n_outputs_max, batch_tokens),
+        vocabulary_size=model.vocabulary.size,
+        end_tokens=model.vocabulary.end_tokens,
+        memory=memory,
+        branches=sizes.branches,
+        bytes_per_cell=found.outline.cell_bytes(*types, swa_full=not memory.window_tokens),
+        micro_batch_tokens=context.n_ubatch if found.gpus else 0,
+        fingerprint=f"{context.fingerprint} {memory.name}{' mtp' if found.head else ''}",
+        weights=model.fingerprint,
+        vocabulary=model.vocabulary.fingerprint,
+        has_head=bool(found.head),
+        offload=found.offload,
+        draft_bytes=found.draft_bytes,
+        kernels=model.kernels.name,
+        kernels_reason=model.kernels.reason,
+    )
 
 
 def find_room(spec: EngineSpec) -> Room:
@@ -114,8 +224,9 @@ def find_room(spec: EngineSpec) -> Room:
 
 
 def _pass_on_warning(who: str, found: Fit, warning: str) -> None:
-    """llama.cpp takes a cache that many sequences share for one sequence's context."""
-    if "training context overflow" not in warning or found.rules.is_stretched:
+    # llama.cpp takes a cache that many sequences share for one sequence's context.
+    is_wrong = "training context overflow" in warning and not found.rules.is_stretched
+    if not (is_wrong or _EXPECTED_WARNING.search(warning)):
         logger.warning("Warning from llama.cpp, for %s: %s", who, warning)
 
 
@@ -128,12 +239,13 @@ def _model_options(spec: EngineSpec, found: Fit, room: Room) -> dict[str, Any]:
     return options
 
 
-def _open_context(model: Model, spec: EngineSpec, found: Fit, who: str) -> tuple[Context, Sizes]:
+def _shrinking(make: Callable[[Sizes], None], spec: EngineSpec, found: Fit, who: str) -> Sizes:
     """Another program may have taken memory since it was measured, so this tries smaller ones."""
     rules, sizes = found.rules, found.sizes
     while True:
         try:
-            return Context(model, **sizes.options), sizes
+            make(sizes)
+            return sizes
         except LoadError as error:
             parallel = sizes.parallel
             if not (spec.parallel or rules.ids_are_free):

@@ -6,6 +6,7 @@ In order of importance: a usable context, all layers on the GPU, a long context,
 import math
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
@@ -14,9 +15,10 @@ from typing import Any, NamedTuple
 from caravan.cluster.specs import EngineSpec, Task
 from caravan.cluster.status import Role
 from caravan.llama.devices import Device
-from caravan.llama.errors import OptionError
+from caravan.llama.errors import LoadError, OptionError
+from caravan.llama.heads import locate_head
 from caravan.llama.offload import Offload, offloads
-from caravan.llama.options import ContextOptions, ModelOptions
+from caravan.llama.options import EngineModelOptions
 from caravan.llama.outline import Footprint, Outline, Use
 from caravan.llama.sizing import FEWEST_CELLS, SizeRules, Sizes
 
@@ -62,7 +64,8 @@ class Fit:
     footprint: Footprint
     available_bytes: list[int]  # of each of `gpus`
     weight_bytes: int
-    cell_bytes: int
+    outline: Outline
+    head: Path | None  # the file with the MTP head that it drafts with
     offload: str
     warnings_for: Callable[[Sizes], list[str]]
     draft_bytes: int | None = None  # what it leaves on its card for each of its drafts
@@ -72,8 +75,11 @@ class Fit:
         return self.warnings_for(self.sizes)
 
 
-def fit(spec: EngineSpec, task: Task, role: Role, room: Room) -> Fit:
+def fit(spec: EngineSpec, task: Task, role: Role, room: Room, may_use_head: bool = True) -> Fit:
     if spec.draft is None or not room.cards:
+        with suppress(LoadError):  # if the fault is not the head's, it comes again below
+            if may_use_head and (found := _with_head(spec, task, role, room)):
+                return found
         return _Fitter(spec, task, role, room).fit()
     # Its drafts' part of the card is theirs for as long as the target has all that it wants.
     alone = _Fitter(spec, task, role, room)
@@ -94,6 +100,19 @@ def fit(spec: EngineSpec, task: Task, role: Role, room: Room) -> Fit:
             found = shared.fit()
             return replace(found, draft_bytes=need(min(found.sizes.options["n_ctx"], most_cells)))
     return replace(_Fitter(pooled, task, role, room).fit(), draft_bytes=0)
+
+
+def _with_head(spec: EngineSpec, task: Task, role: Role, room: Room) -> Fit | None:
+    """A head is used unless another drafter is set, or it leaves the model short of memory."""
+    is_unwanted = spec.speculation in ("off", 0) or spec.has_draft_pool or spec.drafter
+    if is_unwanted or (task, role) != ("generate", "target"):
+        return None
+    if (head := locate_head(Path(spec.path))) is None:
+        return None
+    fitter = _Fitter(spec, task, role, room, head=head)
+    if room.cards and not fitter.holds(fitter.rules.usable_tokens):
+        return None
+    return None if (found := fitter.fit()).warnings else found
 
 
 def _draft_need(draft: EngineSpec, room: Room) -> Callable[[int], int]:
@@ -118,11 +137,12 @@ class _Fitter:
         role: Role,
         room: Room,
         left_for_others: Callable[[int], _Left] = lambda cells: _Left(),
+        head: Path | None = None,
     ) -> None:
-        self._spec, self._role, self._room = spec, role, room
+        self._spec, self._role, self._room, self._head = spec, role, room, head
         self._left_for_others = left_for_others
         self._lay_out(_NO_LAYERS if spec.gpu_bytes == 0 else Offload({}), room.cards)
-        self.rules = SizeRules(spec, self._outline, task, role)
+        self.rules = SizeRules(spec, self._outline, task, role, has_head=bool(head))
         self._fewest_parallel = self.rules.most_parallel
         if not (spec.parallel or self.rules.ids_are_free):
             self._fewest_parallel = 1
@@ -146,7 +166,8 @@ class _Fitter:
             self.measure(sizes),
             self.available_bytes,
             self._outline.size_bytes,
-            self._outline.cell_bytes(*self.rules.cache_types),
+            self._outline,
+            self._head,
             self._offload.description,
             self._warnings,
         )
@@ -158,7 +179,7 @@ class _Fitter:
     def measure(self, sizes: Sizes) -> Footprint:
         key = repr(sizes.options)
         if key not in self._measured:
-            self._measured[key] = self._outline.measure(ContextOptions.from_mapping(sizes.options))
+            self._measured[key] = self._outline.measure(sizes.options, self._head_outline)
         found = self._measured[key]
         return self._shared_out(found) if self._splits_tensors else found
 
@@ -198,7 +219,12 @@ class _Fitter:
             options if cards else options | {"split_mode": "layer"}
         )
         gpus = [card.device for card in self._cards]
-        self._outline = Outline(Path(self._spec.path), ModelOptions(**self._model_options), gpus)
+        path, head = Path(self._spec.path), self._head
+        chosen = EngineModelOptions(**self._model_options, load_mtp=bool(head))
+        self._outline = Outline(path, replace(chosen, load_mtp=head == path), gpus)
+        self._head_outline = self._outline if head else None
+        if head and head != path:
+            self._head_outline = Outline(head, chosen, gpus)
         self._measured: dict[str, Footprint] = {}
 
     def _sizes(self, cells: int, parallel: int) -> Sizes:

@@ -24,9 +24,11 @@ _SEAL_BYTES = 16
 class Memory(Owner):
     """The half of `Context` that manages sequences. Calls from several threads take turns."""
 
+    _options_type = ContextOptions
+
     def __init__(self, model: Model, **options: Any) -> None:
         self.model = model
-        self.options = round_for_pooling(model, ContextOptions.from_mapping(options))
+        self.options = round_for_pooling(model, self._options_type.from_mapping(options))
         self._lock = threading.RLock()
         model._lend(self)
         if model.options.vocab_only:
@@ -109,28 +111,36 @@ class Memory(Owner):
 
     def save(self, seq_id: int) -> NDArray[np.uint8]:
         """The sequence's state, for `restore` in any context with the same fingerprint."""
-        with self._lock:
-            context = self._hold_sequence(seq_id)
-            data = np.empty(self.state_bytes(seq_id), np.uint8)
-            state = data[:-_SEAL_BYTES]
-            forget_errors()
-            size = lib.llama_state_seq_get_data(context.pointer, _bytes(state), len(state), seq_id)
-            if not size or size != len(state):
-                raise SequenceError(explain(f"cannot save sequence {seq_id}"))
-        data[-_SEAL_BYTES:] = np.frombuffer(self._seal(state), np.uint8)
-        return data
+        return self._save(seq_id, 0)
 
     def restore(self, seq_id: int, data: NDArray[np.uint8] | bytes) -> None:
         """Replace the sequence with a saved one. If that does not fit, it is left empty."""
+        self._restore(seq_id, data, 0)
+
+    def _save(self, seq_id: int, flags: int) -> NDArray[np.uint8]:
+        with self._lock:
+            context = self._hold_sequence(seq_id)
+            size = lib.llama_state_seq_get_size_ext(context.pointer, seq_id, flags)
+            data = np.empty(size + _SEAL_BYTES, np.uint8)
+            forget_errors()
+            get = lib.llama_state_seq_get_data_ext
+            if not size or get(context.pointer, _bytes(data), size, seq_id, flags) != size:
+                raise SequenceError(explain(f"cannot save sequence {seq_id}"))
+        data[size:] = np.frombuffer(self._seal(data[:size]), np.uint8)
+        return data
+
+    def _restore(self, seq_id: int, data: NDArray[np.uint8] | bytes, flags: int) -> None:
         whole = np.frombuffer(data, np.uint8)
         state = whole[:-_SEAL_BYTES]
         if whole[-_SEAL_BYTES:].tobytes() != self._seal(state):
             raise SequenceError("the saved state is damaged, or from another model or options")
         with self._lock:
             context = self._hold_sequence(seq_id)
-            self.truncate(seq_id, 0)
+            if not flags:
+                self.truncate(seq_id, 0)
             forget_errors()
-            if not lib.llama_state_seq_set_data(context.pointer, _bytes(state), len(state), seq_id):
+            put = lib.llama_state_seq_set_data_ext
+            if not put(context.pointer, _bytes(state), len(state), seq_id, flags):
                 self.truncate(seq_id, 0)
                 raise SequenceError(explain(f"cannot restore sequence {seq_id}"))
 

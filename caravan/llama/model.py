@@ -22,9 +22,11 @@ from caravan.llama.weights import Weights
 class Model(Weights):
     """Takes the fields of `ModelOptions`. Closing it closes its contexts and its vocabulary."""
 
+    _options_type = ModelOptions
+
     def __init__(self, path: str | os.PathLike[str], **options: Any) -> None:
         self._dependants: weakref.WeakSet[Owner] = weakref.WeakSet()
-        self.options = chosen = ModelOptions.from_mapping(options)
+        self.options = chosen = self._options_type.from_mapping(options)
         path = Path(path).expanduser().absolute()
         if not path.is_file():
             raise LoadError(f"cannot load {path}: no such file")

@@ -128,6 +128,20 @@ class ContextOptions(_Options):
             raise OptionError(f"type_v {self.type_v} needs flash_attn, which is disabled")
 
 
+@dataclass(frozen=True, kw_only=True)
+class EngineModelOptions(ModelOptions):
+    load_mtp: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class EngineContextOptions(ContextOptions):
+    """With those that only Caravan's own engines set."""
+
+    n_rs_seq: int = 0  # snapshots of each recurrent state
+    ctx_type: int = 0
+    ctx_other: int = 0  # the address of the context that a head guesses for
+
+
 def checked(name: str, value: object, kind: Any) -> Any:
     """The value as that type, or an OptionError."""
     try:

@@ -12,8 +12,10 @@ from caravan.llama.compatibility import open_context, round_for_pooling
 from caravan.llama.devices import Device
 from caravan.llama.gguf_file import read_gguf
 from caravan.llama.header import Header, read_header
+from caravan.llama.heads import head_options
 from caravan.llama.library import ggml, initialise, lib, quietly
-from caravan.llama.options import CacheType, ContextOptions, ModelOptions
+from caravan.llama.native import Native
+from caravan.llama.options import CacheType, EngineContextOptions, ModelOptions
 from caravan.llama.params import model_params
 from caravan.llama.weights import Weights
 
@@ -50,36 +52,61 @@ class Outline(Weights):
             super().__init__(path, params)
         self.layers = self._number("block_count")
 
-    def measure(self, options: ContextOptions) -> Footprint:
+    def measure(self, options: dict[str, Any], head: "Outline | None" = None) -> Footprint:
+        """`head` is the outline with the model's MTP head, which may be this one."""
         with quietly():
-            context = open_context(self, round_for_pooling(self, options))
+            contexts = [self._open(options)]
+            if head:
+                contexts.append(head._open(head_options(options, head, contexts[0].pointer)))
         places = {gpu.pointer: [0, 0, 0] for gpu in self.gpus}
         host = [0, 0, 0]
-        for buffer_type, *sizes in _breakdown(context.pointer):
-            on_host = ggml("ggml_backend_buft_is_host", c_bool, c_void_p)(buffer_type)
-            device = ggml("ggml_backend_buft_get_device", c_void_p, c_void_p)(buffer_type)
-            totals = host if on_host else places.get(device, host)
-            totals[:] = map(sum, zip(totals, sizes, strict=True))
+        for context in contexts:
+            for buffer_type, *sizes in _breakdown(context.pointer):
+                if head is self and context is not contexts[0]:
+                    sizes[0] = 0  # the same weights
+                on_host = ggml("ggml_backend_buft_is_host", c_bool, c_void_p)(buffer_type)
+                device = ggml("ggml_backend_buft_get_device", c_void_p, c_void_p)(buffer_type)
+                totals = host if on_host else places.get(device, host)
+                totals[:] = map(sum, zip(totals, sizes, strict=True))
         return Footprint(Use(*host), [Use(*totals) for totals in places.values()])
 
-    def cell_bytes(self, type_k: CacheType, type_v: CacheType) -> int:
-        small, large = (self._cache_bytes(n * CELL_PADDING, 1, type_k, type_v) for n in (1, 2))
+    def cell_bytes(self, type_k: CacheType, type_v: CacheType, swa_full: bool = True) -> int:
+        """Without `swa_full`, of the layers that have no window."""
+        first = CELL_PADDING if swa_full else self.window_tokens + 4 * CELL_PADDING
+        small, large = (
+            self._cache_bytes(cells, 1, type_k, type_v, swa_full)
+            for cells in (first, first + CELL_PADDING)
+        )
         return (large - small) // CELL_PADDING
 
     def state_bytes(self) -> int:
-        one, two = (self._cache_bytes(CELL_PADDING, ids, "f16", "f16") for ids in (1, 2))
+        one, two = (self._cache_bytes(CELL_PADDING, ids, "f16", "f16", True) for ids in (1, 2))
         return two - one
+
+    def checkpoint_bytes(self, type_k: CacheType, type_v: CacheType) -> int:
+        """Of one sequence's window and recurrent state."""
+        size = self.state_bytes() if self.memory_kind == "recurrent" else 0
+        if self.window_tokens:
+            whole, outside = (self.cell_bytes(type_k, type_v, full) for full in (True, False))
+            size += self.window_tokens * (whole - outside)
+        return size
+
+    def _open(self, options: dict[str, Any]) -> Native:
+        chosen = EngineContextOptions.from_mapping(options)
+        return open_context(self, round_for_pooling(self, chosen))
 
     @property
     def _header(self) -> Header:
         self._facts.header = self._facts.header or read_header(self.path)
         return self._facts.header
 
-    def _measure_cache(self, cells: int, ids: int, type_k: CacheType, type_v: CacheType) -> int:
+    def _measure_cache(
+        self, cells: int, ids: int, type_k: CacheType, type_v: CacheType, swa_full: bool
+    ) -> int:
         if self.memory_kind == "none":
             return 0
-        options = ContextOptions(n_ctx=cells, n_seq_max=ids, type_k=type_k, type_v=type_v)
-        host, gpus = self.measure(options)
+        sizes = {"n_ctx": cells, "n_seq_max": ids, "swa_full": swa_full}
+        host, gpus = self.measure(sizes | {"type_k": type_k, "type_v": type_v})
         return sum(use.cache_bytes for use in (host, *gpus))
 
 

@@ -15,6 +15,7 @@ from caravan.llama.options import (
     AttentionType,
     CacheType,
     ContextOptions,
+    EngineModelOptions,
     LoadMode,
     ModelOptions,
     PoolingType,
@@ -61,6 +62,7 @@ def model_params(options: ModelOptions, gpus: Sequence[Device]) -> Any:
     params.gpus = (ctypes.c_void_p * (len(gpus) + 1))(*(gpu.pointer for gpu in gpus))
     params.devices = ctypes.addressof(params.gpus)
     params.vocab_only = options.vocab_only
+    params.load_mtp = isinstance(options, EngineModelOptions) and options.load_mtp
     params.n_gpu_layers = options.n_gpu_layers
     params.main_gpu = options.main_gpu
     params.split_mode = _numbered(SplitMode, 0)[options.split_mode]

@@ -4,13 +4,14 @@ import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from caravan.cluster.memory_policy import MemoryPolicy
 from caravan.cluster.specs import EngineSpec, Task
 from caravan.cluster.status import Role
 from caravan.llama.compatibility import MOST_SEPARATE_CACHES
 from caravan.llama.devices import Device
 from caravan.llama.errors import OptionError
 from caravan.llama.host import share_of_memory_bytes
-from caravan.llama.options import MAX_SEQUENCES
+from caravan.llama.options import MAX_SEQUENCES, ContextOptions
 from caravan.llama.outline import CELL_PADDING
 from caravan.llama.weights import COMPRESSING_ARCHITECTURES, Weights
 
@@ -18,6 +19,9 @@ FEWEST_CELLS = 512
 _USABLE_TOKENS = 4096  # layers leave a GPU before a context gets shorter than this
 _BRANCHES = 2
 _IDS_PER_SEAT = 4  # a finished sequence keeps its id for as long as it stays cached
+# Each snapshot and each bookmark takes the memory of one more recurrent state.
+_USUAL_SNAPSHOTS, _MOST_SNAPSHOTS = 3, 7
+_SEATS_PER_BOOKMARK, _FEWEST_BOOKMARKS = 4, 2
 _BATCH_TOKENS = 2048
 _LONGEST_EMBEDDING_TOKENS = 8192  # an encoder's buffers grow with the square of this
 # The most cells that a cache gets unasked, unless one sequence needs more.
@@ -36,13 +40,20 @@ class Sizes(NamedTuple):
     ctx_size: int
     parallel: int
     branches: int = 0
+    sequence_ids: int = 0  # the engine's; the context has more, for branches, twins and bookmarks
+    memory: MemoryPolicy = MemoryPolicy()
 
 
 class SizeRules:
     """For one replica's settings and model. It knows nothing of bytes."""
 
-    def __init__(self, spec: EngineSpec, model: Weights, task: Task, role: Role) -> None:
+    def __init__(
+        self, spec: EngineSpec, model: Weights, task: Task, role: Role, has_head: bool = False
+    ) -> None:
         self._spec, self._task, self._role = spec, task, role
+        self._has_head = has_head
+        self._window_tokens = model.window_tokens
+        self._has_state = model.memory_kind == "recurrent"
         self._given = given = {"n_threads": spec.threads} | spec.context_options
         _check(spec, model, task, given)
         self.longest_tokens = spec.ctx_size or model.n_ctx_train or _HOST_CELLS
@@ -95,18 +106,53 @@ class SizeRules:
                 "kv_cells, n_batch and n_outputs_max"
             )
         parallel = min(parallel, most_ids)
-        ids = min(most_ids, _IDS_PER_SEAT * parallel + 16) if self.ids_are_free else parallel
+        memory = self._memory(cells, parallel, most_ids)
+        has_twins = bool(self._window_tokens) and memory.keeps_history
+        most_own = (most_ids - 1) // 2 if has_twins else most_ids
+        ids, spare_ids, branches = parallel, 0, 0
+        if memory.keeps_history and not self._unshared:
+            ids = min(most_own, _IDS_PER_SEAT * parallel + 16)
+            if self._role == "target" and not self._has_head:
+                branches = min(_BRANCHES, ids - parallel)
+        if has_twins:
+            spare_ids = ids + 1
+        elif not (self._window_tokens or self._unshared):
+            spare_ids = min(memory.bookmarks, most_ids - ids)
         options = {
             "n_ctx": cells,
             "n_batch": batch_tokens,
-            "n_seq_max": ids,
-            "n_outputs_max": min(batch_tokens, max(ids, _IDS_PER_SEAT * parallel, 64)),
+            "n_seq_max": ids + spare_ids,
+            "n_outputs_max": min(batch_tokens, max(ids + spare_ids, _IDS_PER_SEAT * parallel, 64)),
             "swa_full": False,
         }
         options |= given | {"kv_unified": not self._unshared}
+        options |= {"swa_full": True} if has_twins else {}
+        options |= {"n_rs_seq": memory.snapshots} if memory.snapshots else {}
         ctx_size = min(self.longest_tokens, cells // parallel if self._unshared else cells)
-        branches = 0 if self._role == "draft" else min(_BRANCHES, ids - parallel)
-        return Sizes(options, ctx_size, parallel, branches)
+        return Sizes(options, ctx_size, parallel, branches, ids - branches, memory)
+
+    def _memory(self, cells: int, parallel: int, most_ids: int) -> MemoryPolicy:
+        window, is_draft = self._window_tokens, self._role == "draft"
+        # llama.cpp gives each sequence id a window, but never more cells than the whole cache has.
+        is_capped = window * parallel + self._given.get("n_ubatch", ContextOptions.n_ubatch) > cells
+        # A draft takes back tokens from several decodes ago, and its cache is small.
+        is_whole = is_capped or self._given.get("swa_full", is_draft)
+        if not self._has_state and (not window or (is_whole and 2 * parallel < most_ids)):
+            return MemoryPolicy()
+        spec, snapshots, bookmarks = self._spec, 0, parallel if is_draft else 0
+        if self._has_state and not is_draft and spec.speculation not in ("off", 0):
+            if isinstance(spec.speculation, int):
+                snapshots = min(spec.speculation, _MOST_SNAPSHOTS)
+            elif self._has_head or spec.has_draft_pool or spec.drafter:
+                snapshots = _USUAL_SNAPSHOTS
+            bookmarks = min(parallel, max(_FEWEST_BOOKMARKS, parallel // _SEATS_PER_BOOKMARK))
+        return MemoryPolicy(
+            window_tokens=window,
+            has_state=self._has_state,
+            snapshots=0 if self._unshared else snapshots,
+            bookmarks=bookmarks,
+            shares=self._unshared or not (window and is_capped),
+        )
 
     def _for_encoder(self, cells: int, parallel: int) -> Sizes:
         """An input is pooled in one micro-batch, so that is what limits its length."""
@@ -122,7 +168,7 @@ class SizeRules:
         if longest < (ctx_size := self._spec.ctx_size or 0):
             raise OptionError(f"ctx_size {ctx_size} is above n_batch, n_ubatch or n_outputs_max")
         parallel = min(parallel, longest, MAX_SEQUENCES)
-        return Sizes(options | {"n_seq_max": parallel}, longest, parallel)
+        return Sizes(options | {"n_seq_max": parallel}, longest, parallel, 0, parallel)
 
 
 def ram_tier_bytes(spec: EngineSpec) -> int:

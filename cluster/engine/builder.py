@@ -1,6 +1,7 @@
 """The batch builder: running sequences first, then prefill within the inter-token target."""
 
 import math
+from itertools import groupby
 from typing import NamedTuple
 
 import numpy as np
@@ -21,19 +22,12 @@ _MAX_DECODE_STEP_TOKENS = 64  # more pending tokens than this are prefilled in c
 _NEW_STREAM_TOKENS = 6  # a stream with no more output than this has only just begun
 # Shorter prompts overtake a long one until it has waited this many times what it has left to do.
 _OVERTAKING_RATIO = 8.0
-# Templates render the start of a reply differently once it is history, so a checkpoint at the
-# very end of a prompt would miss the next turn.
-_CHECKPOINT_MARGIN_TOKENS = 8
 
 
 class BatchItem(NamedTuple):
     sequence: SequenceState
     entry: BatchEntry
     draft: Draft
-
-
-def checkpoint_at(sequence: SequenceState) -> int:
-    return sequence.prompt_tokens - _CHECKPOINT_MARGIN_TOKENS
 
 
 def _item(
@@ -67,8 +61,17 @@ class BatchBuilder:
     def plan(
         self, stepping: list[SequenceState], drafts: list[Draft], prefilling: list[SequenceState]
     ) -> list[list[BatchItem]]:
-        """The decodes of one step. In llama.cpp's kernels unequal runs attend over each other's
-        cells, masked, so prefill gets a decode of its own when that is quicker."""
+        """The decodes of one step."""
+        batches = self._batches(stepping, drafts, prefilling)
+        if self._limits.memory.has_state:
+            return [runs for batch in batches for runs in _equal_runs(batch)]
+        return batches
+
+    def _batches(
+        self, stepping: list[SequenceState], drafts: list[Draft], prefilling: list[SequenceState]
+    ) -> list[list[BatchItem]]:
+        """In llama.cpp's kernels unequal runs attend over each other's cells, masked, so prefill
+        gets a decode of its own when that is quicker."""
         steps = [
             _item(s, BatchKind.DECODE_STEP, s.pending, 1 + len(draft.tokens), draft)
             for s, draft in zip(stepping, drafts, strict=True)
@@ -83,6 +86,8 @@ class BatchBuilder:
         steps_ms = self._time_ms(steps)
         apart_budget, joined_budget = self._prefill_budgets(queue, steps, steps_ms)
         apart = self._chunks(queue, apart_budget, [])
+        if self._limits.memory.has_state:
+            return [steps, apart]
         joined = self._chunks(queue, joined_budget, steps)
         # The two may prefill unequal numbers of tokens, so the difference is priced in.
         apart_ms = steps_ms + self._time_ms(apart) + (_tokens(joined) - _tokens(apart)) * token_ms
@@ -128,9 +133,8 @@ class BatchBuilder:
         for sequence in queue:
             if budget <= 0 or rows <= 0:
                 break
-            size = min(sequence.pending, budget)
-            if not self._limits.rewindable and sequence.cached < checkpoint_at(sequence):
-                size = min(size, checkpoint_at(sequence) - sequence.cached)
+            assert sequence.slot is not None
+            size = sequence.slot.until_stop(min(sequence.pending, budget))
             if sequence.scoring_prompt:
                 size = outputs = min(size, rows)
             else:
@@ -139,6 +143,15 @@ class BatchBuilder:
             budget -= size
             rows -= outputs
         return chunks
+
+
+def _equal_runs(batch: list[BatchItem]) -> list[list[BatchItem]]:
+    """Recurrent layers take a pass over the weights for each length of run anyway.
+
+    A later pass may move a state without its snapshots, so each is committed before the next.
+    """
+    items = sorted(batch, key=lambda item: (item.entry.n_tokens, item.entry.seq_id))
+    return [list(runs) for _, runs in groupby(items, lambda item: item.entry.n_tokens)]
 
 
 def _burst_tokens(steps: list[BatchItem], queue: list[SequenceState]) -> int:

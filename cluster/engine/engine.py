@@ -6,19 +6,20 @@ from msgspec.structs import asdict, replace
 
 from caravan.cluster.backend import Backend, BatchKind, Clock, Grammar, Logits
 from caravan.cluster.costs import CostCurve
-from caravan.cluster.engine.builder import BatchBuilder, BatchItem, checkpoint_at
+from caravan.cluster.engine.builder import BatchBuilder, BatchItem
 from caravan.cluster.engine.next_token import take_forced
 from caravan.cluster.engine.protocol import Emit, TargetEngine, failure, refusal, settings_refusal
 from caravan.cluster.engine.scheduler import Scheduler
 from caravan.cluster.engine.verifier import NOTHING_KEPT, Verdict, verify
 from caravan.cluster.kv.cache import KvCache
-from caravan.cluster.kv.prefixes import Prefix
+from caravan.cluster.kv.prefixes import BLOCK_TOKENS, Prefix, resume_mark
 from caravan.cluster.kv.ram_tier import SavedState
 from caravan.cluster.messages import GUESSED, Sequence
 from caravan.cluster.routing.messages import Report
 from caravan.cluster.sampling.row import logprob
 from caravan.cluster.sequence import SequenceState
 from caravan.cluster.speculation.client import DraftClient
+from caravan.cluster.speculation.head import HeadClient
 from caravan.cluster.speculation.proposals import NO_DRAFT, Draft
 from caravan.cluster.speculation.speculator import Speculator
 from caravan.cluster.status import ReplicaStatus, Totals
@@ -54,11 +55,13 @@ class Engine(TargetEngine):
         self.scheduler = Scheduler(self.cache, limits)
         self._builder = BatchBuilder(limits, self.costs, inter_token_ms)
         self.speculator: Speculator | None = None
-        if speculation not in ("off", 0) and limits.rewindable:
+        if speculation not in ("off", 0):
             gamma = speculation if isinstance(speculation, int) else None
             self.speculator = Speculator(limits, self.costs, gamma, inter_token_ms, clock_ms)
         self.totals = Totals()
         self.sequences: dict[str, SequenceState] = {}
+        if backend.head:
+            self.use_drafter(HeadClient(backend.head, self.sequences, limits, clock_ms))
         self._unstarted: dict[str, _Unstarted] = {}
         self._announced: dict[str, list[int]] = {}
 
@@ -110,15 +113,22 @@ class Engine(TargetEngine):
         sequence = SequenceState(request, self.limits, arrived_ms, grammar, offered)
         self.sequences[request.id] = sequence
         self.scheduler.add(sequence)
-        # The router should send this prefix here from now on, not only once it is computed.
-        self._announced[request.id] = sequence.hashes.copy()
-        self.cache.block_index.add(sequence.hashes)
+        self._announce(sequence)
         try:
             take_forced(sequence, self.limits.end_tokens)
         except ValueError as error:
             sequence.fail(str(error))
         if sequence.finish:
             self._publish([sequence])
+
+    def _announce(self, sequence: SequenceState) -> None:
+        """The router should send this prefix here from now on, not only once it is computed."""
+        hashes = sequence.hashes.copy()
+        if not self.limits.memory.keeps_history:  # a follower can fork off what is still to come
+            hashes += map(resume_mark, sequence.hashes[sequence.cached // BLOCK_TOKENS + 1 :])
+        self.cache.block_index.add(hashes)
+        self.cache.block_index.remove(self._announced.get(sequence.request.id, ()))
+        self._announced[sequence.request.id] = hashes
 
     def cancel(self, sequence_id: str) -> None:
         self._unstarted.pop(sequence_id, None)
@@ -150,6 +160,7 @@ class Engine(TargetEngine):
             step_ms=self.costs.step_ms(),
             token_ms=self.costs.prefill_token_ms(),
             bytes_per_cell=self.limits.bytes_per_cell,
+            checkpoint_bytes=self.limits.memory.checkpoint_bytes,
             fingerprint=self.limits.fingerprint,
         )
 
@@ -171,7 +182,11 @@ class Engine(TargetEngine):
         stepping, prefilling = self._builder.split(self.scheduler.running)
         started_ms, made = self._clock_ms(), self.totals.generated_tokens
         drafts = self._propose(stepping, prompts_wait=bool(prefilling))
+        memory = self.limits.memory
         for batch in self._builder.plan(stepping, drafts, prefilling):
+            for sequence, entry, draft in batch:
+                if draft.tokens and sequence.slot and memory.needs_bookmark(entry.n_tokens):
+                    self.cache.bookmark(sequence.slot)
             self._commit(batch, self.cache.decode([item.entry for item in batch]))
             self.totals.steps += 1
         if self.speculator and stepping and not prefilling:
@@ -207,8 +222,9 @@ class Engine(TargetEngine):
                 advanced.append(sequence)
             assert sequence.slot is not None
             self.cache.record(sequence.slot, entry, known + verdict.accepted, verdict.branch)
-            if not self.limits.rewindable and sequence.cached == checkpoint_at(sequence):
-                self.cache.checkpoint(sequence.slot)
+            self.cache.end_bookmark(sequence.slot)
+            if entry.kind is BatchKind.PREFILL_CHUNK and not self.limits.memory.keeps_history:
+                self._announce(sequence)
         if advanced:
             self._publish(advanced)
 

@@ -3,7 +3,7 @@
 from bisect import insort
 
 from caravan.cluster.backend import Limits
-from caravan.cluster.kv.cache import KvCache
+from caravan.cluster.kv.cache import KvCache, Slot
 from caravan.cluster.kv.prefixes import reusable
 from caravan.cluster.sequence import SequenceState
 
@@ -70,6 +70,7 @@ class Scheduler:
                 return
             self.waiting.remove(sequence)
             sequence.slot = self._cache.acquire(sequence.salt, match)
+            self._cache.plan_checkpoints(sequence.slot, sequence.request.prompt, match)
             sequence.offered = None
             if sequence.cached_tokens is None:
                 sequence.cached_tokens = min(sequence.cached, sequence.prompt_tokens)
@@ -80,10 +81,23 @@ class Scheduler:
         """Have the sequence wait for a running one that is about to compute its prefix."""
         sequence.leader = None
         limit = sequence.reusable_tokens
-        if not self._limits.rewindable or n_cached == limit:
+        memory = self._limits.memory
+        if not memory.shares or n_cached == limit:
             return False
         enough = min(limit, n_cached + _WORTH_WAITING_TOKENS)
         for other in self.running:
-            if not other.generating and (common := reusable(other, sequence, limit)) >= enough:
+            common = 0 if other.generating else reusable(other, sequence, limit)
+            if common >= enough and (memory.keeps_history or other.cached < common):
                 sequence.leader, sequence.fork_at, enough = other, common, common + 1
+        if sequence.leader and sequence.leader.slot and not memory.keeps_history:
+            _stop_for(sequence, sequence.leader.slot)
         return sequence.leader is not None
+
+
+def _stop_for(follower: SequenceState, slot: Slot) -> None:
+    """Memory without history forks only at its end, so a chunk of the leader's ends there."""
+    slack = 0 if follower.fork_at == follower.reusable_tokens else _WORTH_WAITING_TOKENS
+    if near := [stop for stop in slot.stops if 0 <= follower.fork_at - stop <= slack]:
+        follower.fork_at = near[-1]
+    else:
+        insort(slot.stops, follower.fork_at)

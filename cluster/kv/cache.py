@@ -1,15 +1,19 @@
 """The KV cache: which prefixes it holds, how they are reused, and what gives way."""
 
+import math
+from copy import copy
 from typing import NamedTuple
 
 from caravan.cluster.backend import Backend, BatchEntry, Clock, Logits
 from caravan.cluster.costs import CostCurve, shape_of
+from caravan.cluster.kv.checkpoints import choose_checkpoints
 from caravan.cluster.kv.ledger import Ledger
-from caravan.cluster.kv.prefixes import BlockIndex, P, Prefix, PrefixTree, reusable
-from caravan.cluster.kv.ram_tier import RamTier, SavedState
+from caravan.cluster.kv.prefixes import BlockIndex, Prefix, PrefixTree, resume_mark, reusable
+from caravan.cluster.kv.ram_tier import Checkpoint, RamTier, SavedState
 
 # Saving is a bet that the prefix returns, so it may cost only this part of what it would spare.
-_SAVE_ODDS = 0.2
+_SAVE_ODDS, _CHECKPOINT_ODDS = 0.2, 0.5
+_LEAST_CHECKPOINT_GAIN_TOKENS = 32  # a checkpoint also cuts a chunk of prefill in two
 
 
 class Slot(Prefix):
@@ -18,11 +22,19 @@ class Slot(Prefix):
     def __init__(self, seq_id: int, salt: str, tokens: list[int]) -> None:
         super().__init__(salt, tokens)
         self.seq_id = seq_id
+        self.stops: list[int] = []  # in order, the lengths at which it is to take a checkpoint
+        self.bookmark: int | None = None  # the length that it can go back to
+
+    def until_stop(self, n_tokens: int) -> int:
+        """How many of so many tokens the next decode may have."""
+        return min(n_tokens, self.stops[0] - len(self.tokens)) if self.stops else n_tokens
 
 
 class Match(NamedTuple):
     source: Slot | SavedState | None
     n_tokens: int
+    checkpoint: SavedState | None = None  # at `n_tokens`, if the source cannot go back there
+    common_tokens: int = 0  # that it has in common with the prompt, usable or not
 
 
 class KvCache:
@@ -31,13 +43,14 @@ class KvCache:
     def __init__(self, backend: Backend, costs: CostCurve, ram_bytes: int, clock_ms: Clock) -> None:
         self._backend = backend
         self._limits = backend.limits
+        self._memory = self._limits.memory
         self._costs = costs
         self._clock_ms = clock_ms
         self.ledger = Ledger(self._limits.cells, self._limits.sequence_ids)
         self.block_index = BlockIndex()
-        self.ram = RamTier(ram_bytes, self.block_index)
+        self.ram = RamTier(ram_bytes, self.block_index, self._memory.keeps_history)
         self._tree: PrefixTree[Slot] = PrefixTree(self.block_index)
-        self._idle: dict[Slot, None] = {}  # least recently used first
+        self._idle: dict[Slot, list[int]] = {}  # least recently used first, with its resume marks
         self._copy_bytes_per_ms = 1e6
 
     @property
@@ -56,19 +69,23 @@ class KvCache:
 
     def match(self, prompt: Prefix, limit: int, offered: SavedState | None = None) -> Match:
         """The quickest way to the KV of up to `limit` of the prompt's tokens."""
-        best = Match(*self._find(self._tree, prompt, limit))
-        saved, n_saved = self._find(self.ram.tree, prompt, limit)
+        best = self._find(self._tree, prompt, limit)
+        if not (self._memory.shares or best.source in self._idle):
+            best = Match(None, 0)
+        saved = self._find(self.ram.tree, prompt, limit)
+        best = best._replace(common_tokens=max(best.common_tokens, saved.common_tokens))
         if offered is not None and offered.fingerprint == self._limits.fingerprint:
-            n_offered = reusable(offered, prompt, limit)
-            if n_offered > n_saved and (
-                self._limits.rewindable or n_offered == len(offered.tokens)
-            ):
-                saved, n_saved = offered, n_offered
-        if saved is None or len(saved.tokens) > self.available_cells:
+            end = offered.checkpoint or offered
+            n_offered = reusable(end, prompt, limit)
+            is_usable = self._memory.keeps_history or n_offered == len(end.tokens)
+            if is_usable and n_offered > saved.n_tokens:
+                saved = Match(offered, n_offered, offered.checkpoint)
+        source = saved.source
+        if not isinstance(source, SavedState) or len(source.tokens) > self.available_cells:
             return best
-        spared_ms = (n_saved - best.n_tokens) * self._costs.prefill_token_ms()
-        pays = spared_ms > saved.state.nbytes / self._copy_bytes_per_ms
-        return Match(saved, n_saved) if pays else best
+        spared_ms = (saved.n_tokens - best.n_tokens) * self._costs.prefill_token_ms()
+        pays = spared_ms > source.state.nbytes / self._copy_bytes_per_ms
+        return saved._replace(common_tokens=best.common_tokens) if pays else best
 
     def already_pinned(self, match: Match) -> int:
         """How many of the match's cells cost nothing, because running sequences hold them."""
@@ -78,16 +95,15 @@ class KvCache:
 
     def acquire(self, salt: str, match: Match) -> Slot:
         """A pinned slot that holds what a fresh `match` found. Needs an id that is not pinned."""
-        source, n_tokens = match
+        source, n_tokens, checkpoint, _ = match
         if isinstance(source, Slot) and source in self._idle:
-            del self._idle[source]
-            if n_tokens == len(source.tokens) or not (self.ledger.free_ids or self._idle):
+            self._wake(source)
+            if self._goes_on_in_place(source, n_tokens):
                 self._offload(source, n_tokens)
                 self.ledger.pin(source.seq_id)
-                self.rewind(source, n_tokens)
-                return source
+                return self._go_back(source, n_tokens, checkpoint)
             self._free_an_id()
-            self._idle[source] = None
+            self._rest(source)
         else:
             if isinstance(source, SavedState):
                 self.ram.touch(source)  # before evictions can push it out
@@ -101,8 +117,17 @@ class KvCache:
             tokens = source.tokens if source and self._restore(seq_id, source) else []
             slot = Slot(seq_id, salt, tokens)
         self._tree.add(slot, slot.hashes)
-        self.rewind(slot, n_tokens)
-        return slot
+        return self._go_back(slot, n_tokens, checkpoint)
+
+    def plan_checkpoints(self, slot: Slot, prompt: list[int], match: Match) -> None:
+        """For a slot that is about to read the rest of this prompt."""
+        memory = self._memory
+        if not memory.keeps_history and memory.checkpoint_bytes < self.ram.capacity_bytes:
+            copy_ms = memory.checkpoint_bytes / self._copy_bytes_per_ms
+            gain = math.ceil(copy_ms / (_CHECKPOINT_ODDS * self._costs.prefill_token_ms()))
+            gain = max(gain, _LEAST_CHECKPOINT_GAIN_TOKENS)
+            cached, branch = len(slot.tokens), match.common_tokens
+            slot.stops = choose_checkpoints(prompt, memory.control_tokens, cached, branch, gain)
 
     def make_room(self, cells: int) -> None:
         """Evict idle slots until `cells`, at most `available_cells`, are free."""
@@ -118,10 +143,16 @@ class KvCache:
         return logits
 
     def record(self, slot: Slot, entry: BatchEntry, n_kept: int, branch: int | None = None) -> None:
-        """After a decode: keep the first tokens and maybe a branch, and roll the others back."""
-        slot.tokens += entry.input_tokens[:n_kept]
+        """After a decode: keep the first tokens and maybe a branch, and roll the others back.
+
+        A slot with a bookmark keeps all of the tokens or none.
+        """
         if n_kept < len(entry.input_tokens):
-            self._backend.truncate(slot.seq_id, len(slot.tokens))
+            if slot.bookmark is not None:
+                self.end_bookmark(slot, go_back=True)
+                return
+            self._backend.truncate(slot.seq_id, len(slot.tokens) + n_kept)
+        slot.tokens += entry.input_tokens[:n_kept]
         if entry.branches:
             self._backend.graft(slot.seq_id, branch)
             if branch is not None:
@@ -129,36 +160,101 @@ class KvCache:
         self.ledger.grow(slot.seq_id, len(slot.tokens) - entry.cached_len)
         if hashes := slot.rehash():
             self._tree.add(slot, hashes)
+        if slot.stops and slot.stops[0] == len(slot.tokens):
+            del slot.stops[0]
+            self._checkpoint(slot)
+
+    def bookmark(self, slot: Slot) -> None:
+        self.end_bookmark(slot)
+        self._backend.bookmark(slot.seq_id)
+        slot.bookmark = len(slot.tokens)
+
+    def end_bookmark(self, slot: Slot, *, go_back: bool = False) -> None:
+        if slot.bookmark is not None:
+            self._backend.end_bookmark(slot.seq_id, go_back=go_back)
+            self._cut(slot, slot.bookmark if go_back else len(slot.tokens))
+            slot.bookmark = None
 
     def rewind(self, slot: Slot, n_tokens: int) -> None:
+        """Memory without history goes further back: to its bookmark, or else to the start."""
         if n_tokens < len(slot.tokens):
-            self._tree.remove(slot, slot.cut(n_tokens))
-            self.ledger.truncate(slot.seq_id, n_tokens)
-            self._backend.truncate(slot.seq_id, n_tokens)
+            self.end_bookmark(slot, go_back=True)
+        if n_tokens < len(slot.tokens):
+            self._cut(slot, n_tokens if self._memory.keeps_history else 0)
+            self._backend.truncate(slot.seq_id, len(slot.tokens))
 
     def release(self, slot: Slot) -> None:
+        self.end_bookmark(slot, go_back=True)
+        slot.stops = []
         self.ledger.unpin(slot.seq_id)
-        self._idle[slot] = None
+        self._rest(slot)
         if not slot.tokens:
             self._evict(slot)
 
-    def checkpoint(self, slot: Slot) -> None:
-        """Save a state that memory which cannot rewind is about to move past."""
-        held = self.ram.tree.longest_whole(slot, len(slot.tokens))[1]
-        if held < len(slot.tokens) and self._fits_ram(slot):
-            self.ram.put(self._save(slot))
-
     def export(self, prompt: Prefix) -> SavedState | None:
         """The state that would spare another replica most of this prompt."""
-        source = self.match(prompt, len(prompt.tokens) - 1).source
-        return self._save(source) if isinstance(source, Slot) else source
+        source, _, checkpoint, _ = self.match(prompt, len(prompt.tokens) - 1)
+        saved = self._save(source) if isinstance(source, Slot) else copy(source)
+        if saved is not None:
+            saved.checkpoint = checkpoint
+        return saved
 
-    def _find(self, tree: PrefixTree[P], prompt: Prefix, limit: int) -> tuple[P | None, int]:
-        if self._limits.rewindable:
-            return tree.longest(prompt, limit)
-        found, n_tokens = tree.longest_whole(prompt, limit)
-        busy = isinstance(found, Slot) and found not in self._idle
-        return (None, 0) if busy else (found, n_tokens)
+    def _find(
+        self, tree: PrefixTree[Slot] | PrefixTree[SavedState], prompt: Prefix, limit: int
+    ) -> Match:
+        source, common = tree.longest(prompt, limit)
+        if self._memory.keeps_history or not common:
+            return Match(source, common, None, common)
+        checkpoint, n_tokens = self.ram.checkpoints.longest_whole(prompt, common)
+        whole, n_whole = tree.longest_whole(prompt, common, max(1, n_tokens))
+        if whole or not checkpoint:
+            return Match(whole, n_whole, None, common)
+        return Match(source, n_tokens, checkpoint, common)
+
+    def _goes_on_in_place(self, source: Slot, n_tokens: int) -> bool:
+        """Whether to cut an idle slot short, and not to fork it."""
+        n_lost = len(source.tokens) - n_tokens
+        if not (n_lost and self._memory.shares and (self.ledger.free_ids or self._idle)):
+            return True
+        if self.ledger.free_ids or self._memory.keeps_history:
+            return False
+        oldest = next(iter(self._idle))  # ids are scarce here, and a fork would take this one's
+        return n_lost < len(oldest.tokens) - self.ledger.shared_length(oldest.seq_id)
+
+    def _go_back(self, slot: Slot, n_tokens: int, checkpoint: SavedState | None) -> Slot:
+        if checkpoint is None or not slot.tokens:
+            self.rewind(slot, n_tokens)
+            return slot
+        try:
+            self._backend.resume(slot.seq_id, n_tokens, checkpoint.state)
+        except ValueError:
+            self.ram.drop(checkpoint)
+            n_tokens = 0
+        else:
+            self.ram.put(checkpoint)
+        self._cut(slot, n_tokens)
+        return slot
+
+    def _cut(self, slot: Slot, n_tokens: int) -> None:
+        self._tree.remove(slot, slot.cut(n_tokens))
+        self.ledger.truncate(slot.seq_id, n_tokens)
+
+    def _rest(self, slot: Slot) -> None:
+        self._idle[slot] = [] if self._memory.keeps_history else [resume_mark(slot.hashes[-1])]
+        self.block_index.add(self._idle[slot])
+
+    def _wake(self, slot: Slot) -> None:
+        self.block_index.remove(self._idle.pop(slot))
+
+    def _checkpoint(self, slot: Slot) -> None:
+        length = len(slot.tokens)
+        if held := self.ram.checkpoints.longest_whole(slot, length, length)[0]:
+            self.ram.touch(held)
+        elif self._memory.checkpoint_bytes < self.ram.capacity_bytes:
+            started_ms = self._clock_ms()
+            state = self._backend.checkpoint(slot.seq_id)
+            self._time_copy(state.nbytes, started_ms)
+            self.ram.put(Checkpoint(slot, state, self._limits.fingerprint))
 
     def _restore(self, seq_id: int, saved: SavedState) -> bool:
         self.make_room(len(saved.tokens))
@@ -178,25 +274,30 @@ class KvCache:
 
     def _evict(self, slot: Slot) -> None:
         self._offload(slot, 0)
-        del self._idle[slot]
+        self._wake(slot)
         self._tree.remove(slot, slot.hashes)
         self.ledger.close(slot.seq_id)
         self._backend.truncate(slot.seq_id, 0)
 
     def _offload(self, slot: Slot, n_staying: int) -> None:
         """Save a slot that is about to lose all but its first tokens, if that is a good bet."""
-        if n_staying == len(slot.tokens) or not self._fits_ram(slot):
+        size_bytes = len(slot.tokens) * self._limits.bytes_per_cell + self._memory.checkpoint_bytes
+        if n_staying == len(slot.tokens) or size_bytes >= self.ram.capacity_bytes:
             return
-        older, n_older = self._find(self.ram.tree, slot, len(slot.tokens))
-        n_lost = len(slot.tokens) - max(n_staying, n_older, self.ledger.shared_length(slot.seq_id))
-        copy_ms = len(slot.tokens) * self._limits.bytes_per_cell / self._copy_bytes_per_ms
+        older, n_older, _, _ = self._find(self.ram.tree, slot, len(slot.tokens))
+        n_lost = len(slot.tokens) - max(n_staying, n_older, self._shared_tokens(slot))
+        copy_ms = size_bytes / self._copy_bytes_per_ms
         if n_lost and copy_ms <= _SAVE_ODDS * n_lost * self._costs.prefill_token_ms():
-            if older is not None and self._limits.rewindable and n_older == len(older.tokens):
+            if isinstance(older, SavedState) and n_older == len(older.tokens):
                 self.ram.drop(older)
             self.ram.put(self._save(slot))
 
-    def _fits_ram(self, slot: Slot) -> bool:
-        return len(slot.tokens) * self._limits.bytes_per_cell < self.ram.capacity_bytes
+    def _shared_tokens(self, slot: Slot) -> int:
+        """How much of it other slots could give."""
+        shared = self.ledger.shared_length(slot.seq_id)
+        if self._memory.keeps_history:
+            return shared
+        return self.ram.checkpoints.longest_whole(slot, shared)[1]
 
     def _save(self, slot: Slot) -> SavedState:
         started_ms = self._clock_ms()

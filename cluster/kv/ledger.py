@@ -1,10 +1,12 @@
 """An exact count of the KV cache's cells and sequence ids.
 
 llama.cpp has no free-cell query. The ledger mirrors what each operation does to physical cells:
-decoding and restoring fill new ones, and only a fork shares them.
+decoding and restoring fill new ones, and only a fork shares them. A sliding window's cells and a
+recurrent state are never shared: they come and go with the sequence's id.
 """
 
 from bisect import bisect_left
+from heapq import heappop, heappush
 
 
 class Ledger:
@@ -13,7 +15,7 @@ class Ledger:
         self.pinned_cells = 0  # held by a running sequence
         self.shared_cells = 0  # held by several of them
         self._free = list(range(cells))
-        self._free_ids = list(reversed(range(sequence_ids)))
+        self._free_ids = list(range(sequence_ids))  # a heap, so that those in use are consecutive
         self._holders = [0] * cells
         self._pins = [0] * cells
         self._cells: dict[int, list[int]] = {}
@@ -29,7 +31,7 @@ class Ledger:
 
     def open(self) -> int:
         """A new sequence id, empty and pinned."""
-        seq_id = self._free_ids.pop()
+        seq_id = heappop(self._free_ids)
         self._cells[seq_id] = []
         self._pinned.add(seq_id)
         return seq_id
@@ -38,7 +40,7 @@ class Ledger:
         self.truncate(seq_id, 0)
         self._pinned.discard(seq_id)
         del self._cells[seq_id]
-        self._free_ids.append(seq_id)
+        heappush(self._free_ids, seq_id)
 
     def grow(self, seq_id: int, n_cells: int) -> None:
         """Give a pinned sequence new cells."""

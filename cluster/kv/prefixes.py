@@ -27,6 +27,11 @@ def _digest(data: bytes) -> int:
     return int.from_bytes(blake2b(data, digest_size=8).digest(), "little")
 
 
+def resume_mark(block: int) -> int:
+    """Published beside a block's hash by memory without history, if it can go on from there."""
+    return block ^ 1
+
+
 class Prefix:
     """Tokens under a cache salt. `hashes[i]` names the salt and the first i whole blocks."""
 
@@ -123,14 +128,15 @@ class PrefixTree(Generic[P]):
         length = reusable(best, prompt, limit)
         return (best, length) if length else (None, 0)
 
-    def longest_whole(self, prompt: Prefix, limit: int) -> tuple[P | None, int]:
-        """The longest member that is itself a prefix of the prompt's first `limit` tokens."""
-        for depth in reversed(range(min(len(prompt.hashes), limit // BLOCK_TOKENS + 1))):
+    def longest_whole(self, prompt: Prefix, limit: int, least: int = 1) -> tuple[P | None, int]:
+        """The longest member that is a prefix of the prompt, of `least` to `limit` tokens."""
+        deepest = min(len(prompt.hashes) - 1, limit // BLOCK_TOKENS)
+        for depth in range(deepest, least // BLOCK_TOKENS - 1, -1):
             whole = [
                 member
                 for member in self._members.get(prompt.hashes[depth], ())
                 if len(member.hashes) == depth + 1
-                and reusable(member, prompt, limit) == len(member.tokens) > 0
+                and reusable(member, prompt, limit) == len(member.tokens) >= least
             ]
             if whole:
                 best = max(whole, key=lambda member: len(member.tokens))

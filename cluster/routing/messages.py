@@ -29,6 +29,7 @@ class Report(Struct):
     step_ms: float = 0.0
     token_ms: float = 0.0
     bytes_per_cell: int = 0
+    checkpoint_bytes: int = 0
     fingerprint: str = ""
     isolating: bool = False  # runs a sequence alone, so nothing else may come
 

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from caravan.cluster.backend import Floats
-from caravan.cluster.kv.prefixes import BLOCK_TOKENS
+from caravan.cluster.kv.prefixes import BLOCK_TOKENS, resume_mark
 from caravan.cluster.routing.messages import Assignment, Policy, Report, RouteRequest
 from caravan.cluster.status import ReplicaStatus
 
@@ -49,6 +49,7 @@ class Pool:
         self._holders: dict[int, int] = {}  # block hash -> a bit for each target that has it
         self._reservations: dict[str, _Reservation] = {}  # oldest first
         self._turn = -1
+        self._without_history = 0  # a bit for each target that goes on only from its resume marks
 
     @property
     def known_blocks(self) -> int:
@@ -203,6 +204,8 @@ class Pool:
     def _reserve(self, request: RouteRequest, target: _Target, cached: int, now_ms: float) -> None:
         """Count the request's load and blocks as the target's, until it reports them itself."""
         hashes = request.hashes[cached // BLOCK_TOKENS :] if self._policy == "kv" else []
+        if target.bit & self._without_history:
+            hashes += list(map(resume_mark, hashes))
         self._announce(target, hashes)
         sequences = target.report.status.parallel if request.alone else request.sequences
         prefill = request.prompt_tokens - cached
@@ -226,6 +229,17 @@ class Pool:
             depth = bisect_left(hashes, True, depth + 1, key=some_lack)
             cached[self._unpack(holders)] = depth * BLOCK_TOKENS
             holders &= holders_of(hashes[depth], 0) if depth < len(hashes) else 0
+        return self._cut_to_marks(cached, hashes) if self._without_history else cached
+
+    def _cut_to_marks(self, cached: Floats, hashes: list[int]) -> Floats:
+        left, holders_of = self._without_history, self._holders.get
+        deepest = int(cached.max()) // BLOCK_TOKENS
+        cached[self._unpack(left)] = 0
+        for depth in range(deepest, 0, -1):
+            block = hashes[depth - 1]
+            if found := left & holders_of(resume_mark(block), 0) & holders_of(block, 0):
+                cached[self._unpack(found)] = depth * BLOCK_TOKENS
+                left ^= found
         return cached
 
     def _unpack(self, bits: int) -> NDArray[np.bool_]:
@@ -235,7 +249,9 @@ class Pool:
 
     def _fetch_ms(self, request: RouteRequest, donor: _Target, held_tokens: float) -> Floats:
         """Each target's time to have the prompt's KV, if the donor sends what it holds."""
-        move_ms = held_tokens * donor.report.bytes_per_cell / _MOVE_BYTES_PER_MS
+        # A whole state ends in a window or a recurrent state, and a checkpoint may come with it.
+        size_bytes = held_tokens * donor.report.bytes_per_cell + 2 * donor.report.checkpoint_bytes
+        move_ms = size_bytes / _MOVE_BYTES_PER_MS
         move_ms += _MOVE_OVERHEAD_MS + donor.report.step_ms
         rest_ms = (request.prompt_tokens - held_tokens) * self._table[_TOKEN_MS]
         compatible = self._table[_FINGERPRINT] == self._table[_FINGERPRINT, donor.column]
@@ -248,6 +264,8 @@ class Pool:
             self._reserved = np.pad(self._reserved, ((0, 0), (0, 1)))
         target = self._targets[report.status.id] = _Target(self._columns.index(None), report)
         self._columns[target.column] = target
+        self._without_history &= ~target.bit
+        self._without_history |= target.bit * (report.status.memory != "attention")
         return target
 
     def _announce(self, target: _Target, hashes: list[int]) -> None:

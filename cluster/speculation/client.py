@@ -97,7 +97,7 @@ class DraftClient:
         start_info = None
         if not start:
             start_info = SequenceStart(sequence.sampling, sequence.salt, sequence.prompt_tokens)
-        return DraftItem(key, start, sequence.tokens[start:] + assumed, start_info)
+        return DraftItem(key, start, sequence.tokens[start:] + assumed, start_info, len(assumed))
 
     def send(self, request: DraftRequest, expected_ms: float | None = None) -> None:
         """Without `expected_ms`, nobody will wait for the reply."""

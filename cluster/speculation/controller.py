@@ -12,10 +12,12 @@ from numpy.typing import NDArray
 
 from caravan.cluster.backend import Floats, Ints
 from caravan.cluster.costs import BatchShape, CostCurve
+from caravan.cluster.memory_policy import MemoryPolicy
 
 _OPTIMISM = 0.3  # standard deviations, so that untried batch sizes get tried
 _EVERY_SIZE_BELOW = 36
 _SMOOTHING = 0.04
+_OWN_DECODE_CHANCE = 0.25  # after a miss; otherwise guesses make the runs equal again
 _SEARCH_SHARE = 0.01  # of plain steps' time, for looking for guesses that do not repay it
 _LONGEST_PAUSE_STEPS = 15
 # A plain step follows this many speculative ones, then this many times more, up to the second.
@@ -33,12 +35,14 @@ class StepLoad(NamedTuple):
     budget_tokens: int  # of guesses
     plain_ms: float = 0.0  # its predicted time
     budget_ms: float = 0.0  # the most that it may take with guesses, drafting included
+    decodes: int = 1
 
     def shape(self, extra_tokens: Ints, ragged: NDArray[np.bool_] | bool) -> BatchShape:
         tokens = self.tokens + extra_tokens
         pairs = tokens * (self.cells / self.sequences)
         masked = (tokens * self.cells - pairs) * ragged
-        return BatchShape(tokens, self.sequences + extra_tokens, self.cells, pairs, masked)
+        outputs = self.sequences + extra_tokens
+        return BatchShape(tokens, outputs, self.cells, pairs, masked, self.decodes)
 
 
 class DraftCosts(NamedTuple):
@@ -69,8 +73,8 @@ class VerifyPlan(NamedTuple):
 
 
 class GammaController:
-    def __init__(self, costs: CostCurve) -> None:
-        self._costs = costs
+    def __init__(self, costs: CostCurve, memory: MemoryPolicy) -> None:
+        self._costs, self._memory = costs, memory
         self._plain_ms_average = self._elapsed_ms_average = 1.0
         self._loss_ms = 0.0
         self._run_steps, self._longest_run_steps = 0, _RUN_GROWTH  # with no plain one among them
@@ -109,6 +113,8 @@ class GammaController:
         has. `acceptance` is what each can expect of a drafted token.
         """
         depth = min(held_chances.shape[1], load.budget_tokens // load.sequences)
+        if self._memory.has_state and load.sequences > self._memory.bookmarks:
+            depth = min(depth, self._memory.snapshots)
         if depth < 1:
             return None
         gammas = np.arange(depth + 1)
@@ -119,6 +125,9 @@ class GammaController:
         if depth < 1:
             return None
         gammas, times = gammas[: depth + 1], times[: depth + 1]
+        if self._memory.has_state:
+            hits = acceptance ** gammas[:, None]
+            times = times + self._going_back_ms(1, gammas[:, None], hits, hits.cumsum(axis=0) - 1)
         prices = rate * (times - times[0]) / load.sequences  # of each gamma, for one sequence
 
         held = (held_chances[:, :depth].cumsum(axis=1) - prices[1:]).max(axis=1, initial=0.0)
@@ -176,3 +185,47 @@ class GammaController:
         own = np.bincount(taken[taken < chances.size] % n, minlength=n)
         branches = taken[taken >= chances.size] - chances.size
         return VerifyPlan(own.tolist(), branches.tolist(), *expected_ms)
+
+    def plan_equal_runs(self, load: StepLoad, chances: Floats, pending: Ints) -> VerifyPlan:
+        """The same for recurrent layers, where each length of run is a decode.
+
+        So it tries each length, for the sequences that have the guesses to reach it.
+        """
+        memory = self._memory
+        rows, counts = np.arange(load.sequences), np.count_nonzero(chances, axis=1)
+        lengths = np.arange(1, (pending + counts).max() + 1)[:, None]  # the first guesses nothing
+        gammas = lengths - pending
+        gammas[(gammas < 0) | (gammas > counts)] = 0
+        padded = np.pad(chances, ((0, 0), (1, 0)))
+        gains = padded.cumsum(axis=1)[rows, gammas]
+        bookmarked = lengths > memory.snapshots + 1
+        has_bookmark = (-gains).argsort(axis=1).argsort(axis=1) < memory.bookmarks
+        gammas[bookmarked & ~has_bookmark] = 0
+        gains[gammas == 0] = 0
+
+        runs = np.sort(pending + gammas, axis=1)
+        decodes = 1 + np.count_nonzero(np.diff(runs, axis=1), axis=1)
+        shape = load.shape(gammas.sum(axis=1), False)._replace(decodes=decodes)
+        times = self._costs.predict_ms(shape, _OPTIMISM)
+        later_ms = self._going_back_ms(pending, gammas, padded[rows, gammas], gains)
+        savings_ms = gains.sum(axis=1) / self._tokens_per_ms(load, times[0]) - later_ms
+        savings_ms -= times - times[0]
+        too_much = (times > load.budget_ms) | (gammas.sum(axis=1) > load.budget_tokens)
+        savings_ms[1:][too_much[1:]] = -np.inf
+        best = int(savings_ms.argmax())
+        return VerifyPlan(gammas[best].tolist(), [], times[best], times[0], savings_ms[best])
+
+    def _going_back_ms(
+        self, pending: Ints | int, gammas: Ints, hits: Floats, gains: Floats
+    ) -> Floats:
+        """What returns to bookmarks should add to the next step, for each row of choices.
+
+        It decodes again whatever was right, maybe in a run of its own length. `hits` are the chances
+        that all of a sequence's guesses are right, and `gains` how many should be.
+        """
+        bookmarked = (gammas > 0) & (pending + gammas > self._memory.snapshots + 1)
+        misses = bookmarked * (1 - hits)
+        tokens = (misses * pending + bookmarked * (gains - gammas * hits)).sum(axis=1)
+        decodes = _OWN_DECODE_CHANCE * np.minimum(misses.sum(axis=1), hits.shape[1] - 1)
+        later_ms: Floats = tokens * self._costs.prefill_token_ms() + decodes * self._costs.step_ms()
+        return later_ms

@@ -1,16 +1,10 @@
 """The drafter's side: a llama.cpp draft model. All its state can be rebuilt from requests."""
 
-import math
-
-import numpy as np
-
 from caravan.cluster.backend import Backend, BatchEntry, BatchKind, Clock, Logits
 from caravan.cluster.costs import CostCurve
 from caravan.cluster.kv.cache import KvCache, Slot
 from caravan.cluster.kv.prefixes import Prefix, common_length
-from caravan.cluster.sampling.row import confidence
-from caravan.cluster.sampling.sampler import adjust, sample
-from caravan.cluster.speculation.acceptance import probability_bin
+from caravan.cluster.speculation.guessing import goes_on, guess
 from caravan.cluster.speculation.messages import (
     MAX_INLINE_CATCH_UP_TOKENS,
     DraftItem,
@@ -27,6 +21,7 @@ class _DraftSequence:
     def __init__(self, start_info: SequenceStart) -> None:
         self.start_info = start_info
         self.tokens: list[int] = []
+        self.sure_tokens = 0  # the first so many, which the target will not take back
         self.slot: Slot | None = None
         self.used_ms = 0.0
 
@@ -44,24 +39,18 @@ class _DraftCall:
         self.active: list[tuple[_DraftSequence, SequenceDraft]] = []
 
     def goes_on(self, depth: int) -> bool:
-        if depth >= len(self.request.min_acceptance_by_depth) or not self.active:
-            return False
-        chances = self.request.chances
-        total = sum(
-            math.prod(chances[probability_bin(p)] for _, p in drafted.guesses)
-            for _, drafted in self.active
-        )
-        return total >= self.request.min_acceptance_by_depth[depth] * len(self.active)
+        return goes_on(self.request, [drafted for _, drafted in self.active], depth)
 
 
 class DraftEngine:
     """Drafts for the sequences of several targets in shared decodes and a shared cache."""
 
-    def __init__(self, backend: Backend, clock_ms: Clock) -> None:
+    def __init__(self, backend: Backend, clock_ms: Clock, ram_bytes: int = 0) -> None:
+        """`ram_bytes` are for the checkpoints of memory without history."""
         self._limits = backend.limits
         self._clock_ms = clock_ms
         self.costs = CostCurve()
-        self.cache = KvCache(backend, self.costs, 0, clock_ms)
+        self.cache = KvCache(backend, self.costs, ram_bytes, clock_ms)
         self.sequences: dict[tuple[str, str], _DraftSequence] = {}  # least recently used first
         self.served = self.drafted_tokens = self.steps = 0
 
@@ -122,7 +111,14 @@ class DraftEngine:
         sequence.used_ms = self._clock_ms()
         last = self._limits.vocabulary_size - 1  # the target's may be padded further
         sequence.tokens[item.start :] = [min(token, last) for token in item.tokens]
+        sequence.sure_tokens = len(sequence.tokens) - item.assumed_tokens
         if sequence.slot is not None:
+            if sequence.slot.bookmark == len(sequence.tokens):
+                # Asked again at the same place, it could get its logits only by starting afresh.
+                self.cache.end_bookmark(sequence.slot, go_back=True)
+                self.cache.bookmark(sequence.slot)
+                drafted.backlog_tokens = 1
+                return 0
             agreed = min(item.start, len(sequence.slot.tokens))
             agreed = common_length(sequence.slot.tokens, sequence.tokens, agreed)
             self.cache.rewind(sequence.slot, min(agreed, len(sequence.tokens) - 1))
@@ -131,16 +127,30 @@ class DraftEngine:
         if self._reserve(sequence, len(call.request.min_acceptance_by_depth), busy):
             fair_share = max(1, self._limits.batch_tokens // self._limits.parallel)
             inline_tokens = min(MAX_INLINE_CATCH_UP_TOKENS, fair_share)
-            while sequence.pending > inline_tokens and decoded < budget:
+            while not self._is_ready(sequence, inline_tokens) and decoded < budget:
                 size = min(sequence.pending - 1, budget - decoded, self._limits.batch_tokens)
+                size = self._next_run(sequence, size)
                 self._decode([(sequence, size)], BatchKind.PREFILL_CHUNK)
                 decoded += size
                 busy[sequence] -= size
-            if sequence.pending <= inline_tokens:
+            if self._is_ready(sequence, inline_tokens):
                 call.active.append((sequence, drafted))
                 return decoded
         drafted.backlog_tokens, drafted.refused = sequence.pending, sequence not in busy
         return decoded
+
+    def _is_ready(self, sequence: _DraftSequence, inline_tokens: int) -> bool:
+        """Whether the first draft decode can take all that it has yet to read."""
+        pending = sequence.pending
+        return pending <= inline_tokens and self._next_run(sequence, pending) == pending
+
+    def _next_run(self, sequence: _DraftSequence, n_tokens: int) -> int:
+        """Memory without history ends a run where it takes a checkpoint or a bookmark."""
+        assert sequence.slot is not None
+        sure = sequence.sure_tokens - len(sequence.slot.tokens)
+        if self._limits.memory.keeps_history or sure <= 0:
+            return n_tokens
+        return sequence.slot.until_stop(min(n_tokens, sure))
 
     def _reserve(
         self, sequence: _DraftSequence, depth: int, busy: dict[_DraftSequence, int]
@@ -156,8 +166,10 @@ class DraftEngine:
             if len(holding) >= self._limits.sequence_ids:
                 self._release(spare.pop())
             prefix = Prefix(sequence.start_info.salt, sequence.tokens)
-            match = self.cache.match(prefix, len(sequence.tokens) - 1)
+            match = self.cache.match(prefix, min(sequence.sure_tokens, len(sequence.tokens) - 1))
             sequence.slot = self.cache.acquire(prefix.salt, match)
+            prompt = sequence.tokens[: sequence.start_info.prompt_tokens]
+            self.cache.plan_checkpoints(sequence.slot, prompt, match)
         needed = sequence.pending + depth
         while needed + sum(busy.values()) > self.cache.available_cells:
             if not spare:
@@ -180,30 +192,18 @@ class DraftEngine:
     def _guess(
         self, sequence: _DraftSequence, drafted: SequenceDraft, row: Logits, runner_up: bool
     ) -> bool:
-        """Sample as the target will, noise and all. Returns whether more can follow."""
-        settings, position = sequence.start_info.sampling, len(sequence.tokens)
-        if settings.logit_bias.tokens.max(initial=0) >= len(row):
-            return False
-        adjust(row, settings, sequence.tokens, sequence.start_info.prompt_tokens)
-        try:
-            token = sample(row, settings, position)
-            probability = confidence(row, token)
-            if runner_up:
-                row[token] = -np.inf
-                second = sample(row, settings, position)
-                drafted.runners_up.append((second, (1 - probability) * confidence(row, second)))
-        except ValueError:
-            return False
-        drafted.guesses.append((token, probability))
-        sequence.tokens.append(token)
-        self.drafted_tokens += 1
-        return token not in self._limits.end_tokens
+        """Returns whether more can follow."""
+        guessed = guess(row, sequence.start_info, sequence.tokens, drafted, runner_up)
+        self.drafted_tokens += guessed
+        return guessed and sequence.tokens[-1] not in self._limits.end_tokens
 
     def _decode(self, batch: list[tuple[_DraftSequence, int]], kind: BatchKind) -> Logits:
         slots, entries = [], []
         for sequence, size in batch:
             assert sequence.slot is not None
             cached = len(sequence.slot.tokens)
+            if cached == sequence.sure_tokens and not self._limits.memory.keeps_history:
+                self.cache.bookmark(sequence.slot)
             tokens = sequence.tokens[cached : cached + size]
             rows = int(kind is BatchKind.DECODE_STEP)
             slots.append(sequence.slot)

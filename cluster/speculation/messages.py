@@ -23,6 +23,7 @@ class DraftItem(Struct, array_like=True):
     start: int  # `tokens` replace whatever the drafter has from here on
     tokens: list[int]
     start_info: SequenceStart | None = None
+    assumed_tokens: int = 0  # the last so many are guesses that the target is still verifying
 
 
 class DraftRequest(Struct, array_like=True):

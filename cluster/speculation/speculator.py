@@ -4,6 +4,7 @@ import numpy as np
 
 from caravan.cluster.backend import Branch, Clock, Floats, Limits
 from caravan.cluster.costs import DEFAULT_INTER_TOKEN_MS, CostCurve
+from caravan.cluster.memory_policy import MemoryPolicy
 from caravan.cluster.sampling.sampler import is_greedy
 from caravan.cluster.sequence import SequenceState
 from caravan.cluster.speculation.acceptance import Acceptance, Proposal
@@ -33,7 +34,7 @@ class Speculator:
     ) -> None:
         """A `gamma` fixes what the controller would otherwise choose."""
         self.client: DraftClient | None = None
-        self.controller = GammaController(costs)
+        self.controller = GammaController(costs, limits.memory)
         self._requester = DraftRequester(costs, self.controller, gamma, self._wants_runners_up)
         self._limits = limits
         self._costs = costs
@@ -81,7 +82,7 @@ class Speculator:
         batch = [self._proposals_of(sequence) for sequence in sequences]
         best, chances = self._gather(batch, load, depth, prompts_wait)
         branches = self._branches(*best[0]) if len(batch) == 1 else []
-        plan = self._plan(load, chances, [chance for chance, _ in branches], started_ms)
+        plan = self._plan(sequences, load, chances, [chance for chance, _ in branches], started_ms)
         self._plain_token_ms = float(plan.plain_ms) / len(batch)
         chosen = tuple(branches[index][1] for index in plan.branches)
         drafts = [
@@ -105,12 +106,16 @@ class Speculator:
             self._collect()
             return 0
         shortest = min(len(sequence.tokens) for sequence in sequences)  # each is cut to its room
-        return min(self._gamma or MAX_AUTO_GAMMA, self._limits.ctx_size - shortest, budget_tokens)
+        depth = min(self._gamma or MAX_AUTO_GAMMA, self._limits.ctx_size - shortest, budget_tokens)
+        memory = self._limits.memory
+        return min(depth, memory.snapshots) if memory.has_state and not memory.bookmarks else depth
 
     def _load_of(self, sequences: list[SequenceState], budget_tokens: int) -> StepLoad:
         pending = [sequence.pending for sequence in sequences]
         cells = sum(sequence.cached for sequence in sequences)
         load = StepLoad(len(pending), sum(pending), cells, len(set(pending)) > 1, budget_tokens)
+        if self._limits.memory.has_state:
+            load = load._replace(ragged=False, decodes=len(set(pending)))
         plain_ms = float(self._costs.predict_ms(load.shape(np.zeros(1, np.int64), load.ragged))[0])
         usual_ms = max(DEFAULT_INTER_TOKEN_MS, _LONGEST_STEP_RATIO * plain_ms)
         budget_ms = max(self._inter_token_ms or usual_ms, _SHORTEST_LIMIT_RATIO * plain_ms)
@@ -133,15 +138,26 @@ class Speculator:
         return best, chances
 
     def _plan(
-        self, load: StepLoad, chances: Floats, branch_chances: list[float], started_ms: float
+        self,
+        sequences: list[SequenceState],
+        load: StepLoad,
+        chances: Floats,
+        branch_chances: list[float],
+        started_ms: float,
     ) -> VerifyPlan:
         """How many guesses to verify, and whether looking for them is worth its time."""
+        memory = self._limits.memory
         if self._gamma:
             share = load.budget_tokens // load.sequences
-            gammas = np.minimum(np.count_nonzero(chances, axis=1), share)
-            return VerifyPlan(gammas.tolist(), [], np.inf, load.plain_ms)
+            gammas = np.minimum(np.count_nonzero(chances, axis=1), share).tolist()
+            gammas = _within_reach(gammas, sequences, memory) if memory.has_state else gammas
+            return VerifyPlan(gammas, [], np.inf, load.plain_ms)
         left = load._replace(budget_ms=load.budget_ms - self._waited_ms)
-        plan = self.controller.plan_verify(left, chances, branch_chances)
+        if memory.has_state:
+            pending = np.array([sequence.pending for sequence in sequences])
+            plan = self.controller.plan_equal_runs(left, chances, pending)
+        else:
+            plan = self.controller.plan_verify(left, chances, branch_chances)
         client, search_ms = self.client, self._clock_ms() - started_ms - self._waited_ms
         if client and not client.link.shares_device and (self._priming or not client.free):
             search_ms = 0.0  # the drafts that it has asked for pay in later steps
@@ -176,6 +192,24 @@ class Speculator:
         for drafted in replies:
             if drafted.id in self._proposals:
                 self._proposals[drafted.id].receive(drafted, self._limits.vocabulary_size)
+
+
+def _within_reach(
+    gammas: list[int], sequences: list[SequenceState], memory: MemoryPolicy
+) -> list[int]:
+    """Cuts a fixed gamma to what a state can take back.
+
+    A sequence that has just returned to a bookmark gets none, or its run would grow with each miss.
+    """
+    bookmarks, cut = memory.bookmarks, []
+    for gamma, sequence in zip(gammas, sequences, strict=True):
+        if gamma and memory.needs_bookmark(sequence.pending + gamma):
+            if bookmarks and sequence.pending == 1:
+                bookmarks -= 1
+            else:
+                gamma = max(0, memory.snapshots + 1 - sequence.pending)
+        cut.append(gamma)
+    return cut
 
 
 def _best_of(

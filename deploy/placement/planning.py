@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
+from caravan.cluster.memory_policy import MemoryName
 from caravan.cluster.specs import EngineSpec, Task
 from caravan.cluster.status import Role
 from caravan.config.pools import PoolConfig
@@ -42,6 +43,8 @@ class PoolPlan:
     kv_bytes: int
     gpu_bytes: int  # weights, cache and buffers, on all of its cards together
     host_bytes: int
+    memory: MemoryName
+    mtp: bool  # whether it drafts with its model's own head
     kernels: str
     offload: str  # what is left on the host for want of room on the GPU, in words
 
@@ -104,7 +107,14 @@ def _fit_pools(
 
     left: list[int] = []
     for pool in model.targets:
-        spec = spec_of(pool, ctx_size=pool.config.ctx_size)
+        config = pool.config
+        spec = spec_of(
+            pool,
+            ctx_size=config.ctx_size,
+            speculation=config.speculation,
+            drafter=config.drafter,
+            has_draft_pool=config.draft is not None,
+        )
         if beside := model.draft_beside(pool):
             spec = replace(spec, draft=spec_of(beside), draft_replicas=beside.replicas)
         found = fit(spec, task, "target", room_of(spec))
@@ -132,6 +142,8 @@ def _pool_plan(name: str, role: Role, pool: PoolPlacement[PoolConfig], found: Fi
         kv_bytes=sum(use.cache_bytes for use in (host, *gpus)),
         gpu_bytes=sum(DRIVER_BYTES + sum(use) for use in gpus),
         host_bytes=sum(map(sum, (host, *unified))),
+        memory=found.sizes.memory.name,
+        mtp=bool(found.head),
         kernels=choose_kernels(pool.config.kernels or "auto").name,
         offload=found.offload,
     )

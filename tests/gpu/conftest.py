@@ -3,11 +3,15 @@
 They download nothing but llama.cpp's source.
 """
 
+import gc
+import time
+
 import pytest
 
 from benchmarks.random_model import SHAPES, write_random_model
 from caravan.llama.devices import list_gpus
 from tests.support.rpc_gpus import RpcGpus
+from tests.support.server import wait_until
 
 
 @pytest.fixture(scope="session")
@@ -30,6 +34,15 @@ def two_gpus(gpus):
 @pytest.fixture
 def taken(gpus):
     """The bytes of each card that have been taken since the test began."""
+    gc.collect()
+
+    def settled():
+        """An earlier test's processes may still be giving theirs back."""
+        earlier = [gpu.memory().free_bytes for gpu in gpus]
+        time.sleep(1)
+        return earlier == [gpu.memory().free_bytes for gpu in gpus]
+
+    wait_until(settled)
     before = [gpu.memory().free_bytes for gpu in gpus]
     return lambda: [was - gpu.memory().free_bytes for was, gpu in zip(before, gpus, strict=True)]
 

@@ -1,18 +1,15 @@
 """The engine on real llama.cpp, with tiny models of every kind of memory."""
 
-import os
-
 import numpy as np
 import pytest
 
 from caravan import BatchEntry, BatchKind, Context
-from caravan.actors.target.actor import TargetActor
 from caravan.cluster.backend import Branch
 from caravan.cluster.engine.embedding import EmbeddingEngine
 from caravan.cluster.kv.prefixes import Prefix
 from caravan.cluster.messages import Sequence
 from caravan.cluster.sampling.settings import Sampling
-from caravan.cluster.specs import EngineSpec, TargetSpec
+from caravan.cluster.specs import EngineSpec
 from caravan.cluster.speculation.draft_engine import DraftEngine
 from caravan.llama.backend import LlamaBackend
 from caravan.llama.errors import ContextFullError, OptionError
@@ -42,31 +39,38 @@ class Backend(LlamaBackend):
         spec = EngineSpec(id="t", router="r", model="m", path=path, threads=1, **sizes)
         super().__init__(spec, task, "draft" if drafts else "target")
         self.clock, self._step_ms = Clock(), step_ms
+        self.decoded_tokens = 0
 
     def decode(self, entries):
-        self.clock.now_ms += self._step_ms * (1 + 0.02 * sum(e.n_tokens for e in entries))
+        self.decoded_tokens += (n_tokens := sum(entry.n_tokens for entry in entries))
+        self.clock.now_ms += self._step_ms * (1 + 0.02 * n_tokens)
         return super().decode(entries)
 
 
 def request(name, prompt, max_tokens=12):
-    return Sequence(name, prompt, max_tokens, Sampling(seed=len(name)), ignore_eos=True, logprobs=0)
+    sampling = Sampling(seed=len(name))
+    return Sequence(name, prompt, max_tokens, sampling, ignore_eos=True, logprobs=0)
 
 
 def run_checked(harness, *requests):
-    """Every token's logprob must be that of a cold context that reads the same tokens."""
     outputs = harness.run(*requests)
+    assert list(map(len, outputs)) == [each.max_tokens for each in requests]
+    check_logprobs(harness, requests)
+    return outputs
+
+
+def check_logprobs(harness, requests):
+    """Every token's logprob must be that of a cold context that reads the same tokens."""
     with Context(harness.backend.model, n_threads=1) as cold:
-        for each, output in zip(requests, outputs, strict=True):
-            assert len(output) == each.max_tokens
+        for each in requests:
             cold.clear()
             expected, unread = [], each.prompt
-            for token in output:
+            for token in harness.outputs[each.id]:
                 logits = cold.decode(unread).astype(np.float64)
                 expected.append(logits[token] - np.logaddexp.reduce(logits))
                 unread = [token]
             ours = [lp.value for event in harness.events[each.id] for lp in event.logprobs]
             assert ours == pytest.approx(expected, abs=TOLERANCE)
-    return outputs
 
 
 def test_the_ledger_knows_the_last_free_cell(models):
@@ -221,22 +225,3 @@ def test_embeddings_are_batched_across_requests_as_far_as_they_fit(tmp_path, opt
     for event, tokens in zip(events, inputs, strict=True):
         alone = backend.embed([tokens])[0]
         assert np.frombuffer(event.embedding, np.float32) == pytest.approx(alone, abs=0.05)
-
-
-@pytest.mark.parametrize("kind", ["window", "recurrent"])
-@pytest.mark.parametrize(
-    ("name", "setting"),
-    [
-        ("draft", {"has_draft_pool": True}),
-        ("drafter", {"drafter": "some:Drafter"}),
-        ("speculation", {"speculation": 3}),
-    ],
-)
-def test_a_target_that_cannot_speculate_refuses_to_be_told_to(
-    models, monkeypatch, kind, name, setting
-):
-    monkeypatch.setattr(os, "environ", os.environ.copy())  # an actor hides the GPUs in it
-    spec = {"id": "t", "router": "r", "model": "m", "path": models[kind], "threads": 1}
-    assert not TargetActor(TargetSpec(**spec, kv_cells=512))._load().rewindable
-    with pytest.raises(ValueError, match=f"^{name} cannot be set"):
-        TargetActor(TargetSpec(**spec, **setting, kv_cells=512))._load()

@@ -12,7 +12,8 @@ def cheap_cost(shape):
 
 def draft_engine(script=None, cost=cheap_cost, **limits):
     backend = ScriptedBackend(script or Script(blur=1.0), cost=cost, **limits)
-    return DraftEngine(backend, backend.clock), backend
+    ram_bytes = 0 if backend.limits.memory.keeps_history else 1 << 20
+    return DraftEngine(backend, backend.clock, ram_bytes), backend
 
 
 def link_engine(harness, engine, backend, name="target", **options):

@@ -5,15 +5,26 @@ back or restoring changes the output. Whatever llama.cpp would refuse or abort o
 """
 
 import numpy as np
+from msgspec.structs import replace
 
 from caravan.cluster.backend import Limits
 from caravan.cluster.costs import shape_of
 from caravan.cluster.engine.engine import Engine
+from caravan.cluster.memory_policy import MemoryPolicy
 from caravan.cluster.sampling.sampler import adjust, sample
 from caravan.cluster.speculation.client import DrafterError
 
 END = 0
 _ROWS = 509
+BETWEEN_MESSAGES = 63
+_CHECKPOINTS = {"checkpoint_bytes": 8, "control_tokens": frozenset({BETWEEN_MESSAGES})}
+MEMORIES = {
+    "attention": MemoryPolicy(),
+    "window": MemoryPolicy(window_tokens=16, **_CHECKPOINTS),
+    "unshared window": MemoryPolicy(window_tokens=16, shares=False, **_CHECKPOINTS),
+    "state": MemoryPolicy(has_state=True, bookmarks=2, **_CHECKPOINTS),
+    "snapshots": MemoryPolicy(has_state=True, snapshots=3, bookmarks=2, **_CHECKPOINTS),
+}
 
 
 class Clock:
@@ -75,6 +86,8 @@ class _Cell:
 
 
 class ScriptedBackend:
+    head = None
+
     def __init__(self, script=None, clock=None, cost=linear_cost, **limits):
         self.script = script or Script()
         self.clock = clock or Clock()
@@ -93,10 +106,14 @@ class ScriptedBackend:
         self.limits = Limits(
             vocabulary_size=self.script.vocabulary, end_tokens=frozenset({END}), **defaults | limits
         )
+        if not self.limits.memory.keeps_history:
+            self.limits = replace(self.limits, branches=0)
         self.sequences = [[] for _ in range(self.limits.sequence_ids)]
         self.used_cells = self.decoded_tokens = self.restores = self.grafts = 0
         self.last_batch = []
         self._branches = []
+        # For memory without history: how far each sequence can go back, and which cannot go on.
+        self._reach, self._unresumed, self.bookmarks = {}, set(), {}
 
     def decode(self, entries):
         shape, limits = shape_of(entries), self.limits
@@ -105,7 +122,18 @@ class ScriptedBackend:
         assert self.used_cells + shape.tokens <= limits.cells
         assert len({entry.seq_id for entry in entries}) == len(entries)
         assert not self._branches
-        rows = []
+        assert not self._unresumed
+        memory, rows = limits.memory, []
+        assert (
+            not memory.has_state
+            or len({entry.n_tokens for entry in entries}) == 1
+            or not any(entry.output_rows > 1 for entry in entries)
+        )
+        self._reach = {
+            entry.seq_id: entry.cached_len + 1
+            for entry in entries
+            if not memory.needs_bookmark(entry.n_tokens)
+        }
         for entry in entries:
             cells = self.sequences[entry.seq_id]
             assert entry.cached_len == len(cells)
@@ -128,17 +156,33 @@ class ScriptedBackend:
         self.clock.now_ms += elapsed_ms
 
     def share(self, source, destination, n_tokens):
-        assert self.limits.rewindable
+        assert self.limits.memory.shares
         assert not self.sequences[destination]
         assert n_tokens <= len(self.sequences[source])
         self.sequences[destination] = self.sequences[source][:n_tokens]
         self._hold(self.sequences[destination], 1)
+        if n_tokens < len(self.sequences[source]) and not self.limits.memory.keeps_history:
+            self._unresumed.add(destination)
 
     def truncate(self, seq_id, n_tokens):
-        cells = self.sequences[seq_id]
-        assert self.limits.rewindable or n_tokens in (0, len(cells))
-        self._hold(cells[n_tokens:], -1)
-        del cells[n_tokens:]
+        reach = self._reach.pop(seq_id, len(self.sequences[seq_id]))
+        assert self.limits.memory.keeps_history or n_tokens == 0 or n_tokens >= reach
+        self._cut(seq_id, n_tokens)
+
+    def checkpoint(self, seq_id):
+        return self.save(seq_id)[-8:].copy()
+
+    def resume(self, seq_id, n_tokens, checkpoint):
+        self._cut(seq_id, n_tokens)
+        assert self.checkpoint(seq_id).tolist() == checkpoint.tolist()
+
+    def bookmark(self, seq_id):
+        self.bookmarks[seq_id] = len(self.sequences[seq_id])
+        assert len(self.bookmarks) <= self.limits.memory.bookmarks
+
+    def end_bookmark(self, seq_id, *, go_back):
+        n_tokens = self.bookmarks.pop(seq_id)
+        self._cut(seq_id, n_tokens if go_back else len(self.sequences[seq_id]))
 
     def graft(self, seq_id, branch):
         if branch is not None:
@@ -158,6 +202,11 @@ class ScriptedBackend:
         self._hold(self.sequences[seq_id], 1)
         assert self.used_cells <= self.limits.cells
         self.restores += 1
+
+    def _cut(self, seq_id, n_tokens):
+        self._unresumed.discard(seq_id)
+        self._hold(self.sequences[seq_id][n_tokens:], -1)
+        del self.sequences[seq_id][n_tokens:]
 
     def _fill(self, before, token):
         assert 0 <= token < self.limits.vocabulary_size

@@ -127,6 +127,9 @@ def _targets(targets: list[ReplicaStatus]) -> Iterator[Metric]:
     yield _gauge("kv_cache_cells", "Cells by their use.", [*labels, "state"], cells)
     ram: Rows = {(t.model, t.id): t.ram_cache_bytes for t in cached}
     yield _gauge("ram_cache_bytes", "Prefixes kept in host memory.", labels, ram)
+    memory: Rows = {(t.model, t.id, t.memory, str(t.mtp).lower()): 1 for t in cached}
+    meaning = "Its kind of memory, and whether it drafts with an MTP head."
+    yield _gauge("replica_memory_info", meaning, [*labels, "memory", "mtp"], memory)
     gamma: Rows = {(t.model, t.id): t.gamma if t.running else 0 for t in cached}
     yield _gauge("spec_decode_gamma", "Drafted tokens per sequence and step.", labels, gamma)
 

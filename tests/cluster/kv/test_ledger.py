@@ -5,12 +5,13 @@ from collections import Counter
 from hypothesis import HealthCheck, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
+from msgspec.structs import replace
 
 from caravan.cluster.messages import Sequence
 from caravan.cluster.sampling.settings import Sampling
 from caravan.cluster.status import ReplicaStatus
 from tests.support.drafting import draft_engine, link_engine
-from tests.support.scripted import Harness, ScriptedBackend
+from tests.support.scripted import MEMORIES, Harness, ScriptedBackend
 
 IDENTITY = ReplicaStatus("t", "target", "m", "node", 1, "cpu")
 CELLS = 160
@@ -18,19 +19,22 @@ CELLS = 160
 
 class Target(RuleBasedStateMachine):
     @initialize(
-        rewindable=st.sampled_from([True, True, False]),
+        memory=st.sampled_from(["attention", *MEMORIES]),
+        draft_memory=st.sampled_from(["attention", "state"]),
         ram_bytes=st.sampled_from([0, 9000, 1 << 20]),
         speculation=st.sampled_from(["auto", "off", 3]),
         shares_device=st.booleans(),
         ids=st.sampled_from([4, 9]),
     )
-    def start(self, rewindable, ram_bytes, speculation, shares_device, ids):
+    def start(self, memory, draft_memory, ram_bytes, speculation, shares_device, ids):
         self.backend = ScriptedBackend(
-            cells=CELLS, sequence_ids=ids, parallel=4, batch_tokens=48, rewindable=rewindable
+            cells=CELLS, sequence_ids=ids, parallel=4, batch_tokens=48, memory=MEMORIES[memory]
         )
         self.harness = Harness(self.backend, speculation=speculation, ram_bytes=ram_bytes)
         self.engine = self.harness.engine
-        self.drafter, self.draft_backend = draft_engine(cells=140, sequence_ids=3)
+        self.drafter, self.draft_backend = draft_engine(
+            cells=140, sequence_ids=3, memory=replace(MEMORIES[draft_memory], bookmarks=3)
+        )
         if self.engine.speculator:
             link_engine(self.harness, self.drafter, self.draft_backend, shares_device=shares_device)
         self.requests, self.published = [], set()
@@ -106,6 +110,7 @@ class Target(RuleBasedStateMachine):
         self.harness.run(most_steps=5000)
         assert unfinished <= self.harness.finished.keys()
         assert self.engine.cache.ledger.pinned_cells == 0
+        assert not self.backend.bookmarks
         for request in self.requests:
             output = self.harness.outputs[request.id]
             expected = self.backend.script.continuation(request, CELLS)
@@ -115,7 +120,7 @@ class Target(RuleBasedStateMachine):
 
 TestTarget = Target.TestCase
 TestTarget.settings = settings(
-    max_examples=60,
+    max_examples=120,
     stateful_step_count=20,
     derandomize=True,
     deadline=None,

@@ -88,16 +88,6 @@ def test_kv_from_another_replica_needs_the_same_fingerprint(fingerprint, cached)
     assert taker.cached_tokens("b") == cached
 
 
-def test_memory_that_cannot_rewind_still_reuses_earlier_turns():
-    harness = plain(1 << 20, rewindable=False)
-    (reply,) = run_checked(harness, request("first", SYSTEM))
-    run_checked(harness, request("continued", [*SYSTEM, *reply, 9]))
-    run_checked(harness, request("rewritten", [*SYSTEM[:-3], 9, 9, 9, 9]))
-    run_checked(harness, request("forked", [*SYSTEM[:100], 9]))
-    cached = [harness.cached_tokens(name) for name in ("continued", "rewritten", "forked")]
-    assert cached == [203 + 5, 203 - 8, 0]
-
-
 def test_prompt_logprobs_are_whole_whatever_is_cached():
     harness = plain(output_rows=20)
     for name in "ab":

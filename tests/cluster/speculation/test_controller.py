@@ -10,7 +10,7 @@ from caravan.cluster.sampling.settings import Sampling
 from caravan.cluster.speculation.lookup import Lookup
 from caravan.cluster.speculation.messages import DraftItem, DraftRequest, SequenceStart
 from tests.support.drafting import draft_engine, link_engine, link_plugin
-from tests.support.scripted import Harness, Script, ScriptedBackend
+from tests.support.scripted import MEMORIES, Harness, Script, ScriptedBackend
 
 TARGET = Script(vocabulary=512, habit=0)
 GOOD, USELESS = Script(vocabulary=512, habit=0, blur=0.5), Script(vocabulary=512, blur=50)
@@ -34,8 +34,9 @@ def compute_bound(shape):
     return 2 + 10 * shape.tokens
 
 
-def target(cost, speculation="auto", drafter=GOOD, **link):
-    harness = Harness(ScriptedBackend(TARGET, cost=cost), speculation=speculation)
+def target(cost, speculation="auto", drafter=GOOD, memory="attention", **link):
+    backend = ScriptedBackend(TARGET, cost=cost, memory=MEMORIES[memory])
+    harness = Harness(backend, speculation=speculation)
     if speculation != "off":
         engine = draft_engine(drafter, lambda shape: 0.1 * cost(shape))
         harness.link = link_engine(harness, *engine, **link)
@@ -66,6 +67,18 @@ def test_auto_is_as_good_as_the_best_fixed_gamma(cost):
     fixed = min(time_ms(warmed(target(cost, gamma))) for gamma in (1, 2, 3, 5, 7))
     assert time_ms(warmed(target(cost))) < 1.03 * fixed
     assert fixed < time_ms(warmed(target(cost, "off"))) / 1.1
+
+
+@pytest.mark.parametrize("cost", [ramp, flat])
+@pytest.mark.parametrize("memory", ["state", "snapshots"])
+@pytest.mark.parametrize("streams", [1, 2, 8])
+def test_auto_prices_what_a_state_takes_to_go_back(cost, memory, streams):
+    def run(speculation):
+        return time_ms(warmed(target(cost, speculation, memory=memory)), streams, tokens=120)
+
+    auto, off = run("auto"), run("off")
+    assert auto < 1.05 * min(off, *map(run, (1, 3, 7)))
+    assert streams > 1 or auto < off / 1.2
 
 
 @pytest.mark.parametrize(("inter_token_ms", "longest_ms"), [(None, 100), (50, 50), (400, 400)])

@@ -8,7 +8,7 @@ from caravan import DraftModel, SimpleDraftModel
 from caravan.cluster.messages import Origin, Sequence
 from caravan.cluster.sampling.settings import LogitBias, Sampling
 from tests.support.drafting import draft_engine, link_engine, link_plugin
-from tests.support.scripted import END, Harness, Script, ScriptedBackend
+from tests.support.scripted import END, MEMORIES, Harness, Script, ScriptedBackend
 from tests.support.statistics import assert_follows, distribution
 
 SETTINGS = [
@@ -74,6 +74,20 @@ def test_a_seed_gives_the_same_tokens(drafter, speculation):
     assert harness.engine.totals.rejected_prediction_tokens > 0
     if drafter in ("good", "overlapped"):
         assert origins(harness).count(Origin.DRAFT) > 100
+    assert harness.run(*requests) == expected
+
+
+@pytest.mark.parametrize("drafter", ["lookup", "good", "overlapped", "simple", "hostile"])
+@pytest.mark.parametrize("memory", ["window", "state", "snapshots"])
+@pytest.mark.parametrize("speculation", ["auto", 4])
+def test_memory_without_history_speculates_with_every_drafter(drafter, memory, speculation):
+    harness = speculating(drafter, speculation, memory=MEMORIES[memory])
+    requests = [
+        Sequence(str(n), [n + 1, 2], 60, replace(s, seed=n)) for n, s in enumerate(SETTINGS)
+    ]
+    expected = [harness.backend.script.continuation(request) for request in requests]
+    assert [harness.run(request)[0] for request in requests] == expected
+    assert harness.engine.totals.rejected_prediction_tokens > 0
     assert harness.run(*requests) == expected
 
 

@@ -3,6 +3,7 @@
 import { byId, counted, element, whole } from "./dom.js";
 
 const NODE_ID_CHARACTERS = 8;
+const MEMORIES = { window: "sliding window", state: "recurrent state" };
 
 function cells(replica) {
   if (!replica.kv_total_cells) return element("div", "muted", "no KV cache");
@@ -23,7 +24,8 @@ function cells(replica) {
 
 function row(replica, severalModels) {
   const cpu = ["cpu", counted(replica.threads, "thread"), replica.kernels && `${replica.kernels} kernels`];
-  const device = (replica.device === "cpu" ? cpu : [replica.device, replica.offload]).filter(Boolean).join(", ");
+  const place = replica.device === "cpu" ? cpu : [replica.device, replica.offload];
+  const device = [...place, MEMORIES[replica.memory], replica.mtp && "MTP head"].filter(Boolean).join(", ");
   const about = element("div", "muted", severalModels ? `${replica.model} · ${device}` : device);
   about.title = replica.kernels_reason;
   const load =

@@ -1,0 +1,76 @@
+"""A model and a context with the unguarded calls that an engine's backend needs."""
+
+import numpy as np
+
+from caravan.cluster.backend import Bytes, Logits
+from caravan.llama.context import Context
+from caravan.llama.errors import DecodeError, SequenceError
+from caravan.llama.library import explain, forget_errors, lib
+from caravan.llama.model import Model
+from caravan.llama.options import EngineContextOptions, EngineModelOptions
+
+
+class EngineModel(Model):
+    _options_type = EngineModelOptions
+
+
+class EngineContext(Context):
+    _options_type = EngineContextOptions
+
+    @property
+    def pointer(self) -> int:
+        return self._hold().pointer
+
+    @property
+    def snapshots(self) -> int:
+        """llama.cpp silently gives none to an architecture that cannot keep them."""
+        return int(lib.llama_n_rs_seq(self.pointer))
+
+    def length(self, seq_id: int) -> int:
+        return int(lib.llama_memory_seq_pos_max(self._memory, seq_id)) + 1
+
+    def tag(self, source: int, destination: int, start: int, end: int) -> None:
+        """Adds these cells of a unified cache to `destination`, with the state at any range."""
+        lib.llama_memory_seq_cp(self._memory, source, destination, start, end)
+
+    def cut(self, seq_id: int, n_tokens: int) -> None:
+        """This succeeds even where a window no longer has the cells before the cut."""
+        if not lib.llama_memory_seq_rm(self._memory, seq_id, n_tokens, -1):
+            raise SequenceError(f"sequence {seq_id} cannot go back to {n_tokens} tokens")
+
+    def save_partial(self, seq_id: int) -> Bytes:
+        """Only the window and the recurrent state."""
+        return self._save(seq_id, lib.LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY)
+
+    def restore_partial(self, seq_id: int, data: Bytes) -> None:
+        self._restore(seq_id, data, lib.LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY)
+
+    def hidden_rows(self, n_rows: int, width: int) -> Logits:
+        """A copy of what the last decode left for an MTP head."""
+        rows = lib.llama_get_embeddings_nextn(self.pointer)
+        return np.ctypeslib.as_array(rows, (n_rows, width)).copy()
+
+    def process(self, batch: int, n_outputs: int) -> Logits:
+        """Decodes a `llama_batch_ext`. The logits are a view, as from `decode_batch`."""
+        forget_errors()
+        with self._kernels:
+            if status := lib.llama_process(self.pointer, lib.LLAMA_PROCESS_TYPE_DECODE, batch):
+                raise DecodeError(explain(f"llama.cpp could not decode (status {status})"))
+        if not n_outputs:
+            return np.empty((0, self._vocabulary_size), np.float32)
+        logits = lib.llama_get_logits(self.pointer)
+        return np.ctypeslib.as_array(logits, (n_outputs, self._vocabulary_size))
+
+
+def join_states(parts: list[Bytes]) -> Bytes:
+    sizes = np.array([len(parts), *map(len, parts)], np.int64)
+    return np.concatenate([sizes.view(np.uint8), *parts])
+
+
+def split_states(data: Bytes) -> list[Bytes]:
+    """Each part has a seal of its own, which shows any damage to these sizes too."""
+    count = int(data[:8].view(np.int64)[0])
+    if not 0 < count < len(data) // 8:
+        raise SequenceError("the saved state is damaged")
+    start = 8 * (1 + count)
+    return np.split(data[start:], data[8:start].view(np.int64).cumsum()[:-1])

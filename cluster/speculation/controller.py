@@ -220,8 +220,8 @@ class GammaController:
     ) -> Floats:
         """What returns to bookmarks should add to the next step, for each row of choices.
 
-        It decodes again whatever was right, maybe in a run of its own length. `hits` are the chances
-        that all of a sequence's guesses are right, and `gains` how many should be.
+        It decodes again whatever was right, maybe in a run of its own length. `hits` are the
+        chances that all of a sequence's guesses are right, and `gains` how many should be.
         """
         bookmarked = (gammas > 0) & (pending + gammas > self._memory.snapshots + 1)
         misses = bookmarked * (1 - hits)

@@ -85,7 +85,7 @@ def test_an_alias_overrides_only_what_it_sets(client, gateway, prompt_text, name
 
 
 def test_an_unrecognised_tool_format_is_warned_of_by_its_models_name(small_model, tmp_path, caplog):
-    (tmp_path / "t").write_text(real_template("moonshotai-Kimi-K2"), encoding="utf-8")
+    (tmp_path / "t").write_text(real_template("meetkai-functionary-medium-v3.2"), encoding="utf-8")
     ServedModel.load(ModelConfig(model="kimi", chat_template=str(tmp_path / "t")), small_model)
     assert "template of kimi is unrecognised" in caplog.text
 

@@ -323,6 +323,11 @@ class _Fitter:
                 f"does not fit on its GPU, so it runs more slowly, with {self._offload.description}"
                 ": choose a smaller quantisation, or give it more GPUs"
             )
+        if spec.context_options.get("swa_full") and sizes.memory.name == "window":
+            found.append(
+                "gains nothing from swa_full, which needs two sequence ids for each of `parallel`: "
+                "keep that under half of 256, n_batch and n_outputs_max"
+            )
         # A draft with a short context only stops guessing early.
         is_short = sizes.ctx_size < min(_SHORT_TOKENS, trained / 4) and self._role == "target"
         if is_short and not spec.kv_cells:

@@ -21,7 +21,23 @@ def locate_head(path: Path) -> Path | None:
     """The file that holds a model's head: its own, or a sidecar."""
     if read_gguf(path).metadata.get("general.architecture") not in _ARCHITECTURES:
         return None
-    return find_head(path) if head_architecture(path) else path
+    head = find_head(path) if head_architecture(path) else path
+    return head if head and _can_be_built(head) else None
+
+
+def _can_be_built(path: Path) -> bool:
+    """llama.cpp would abort on any other."""
+    metadata = read_gguf(path).metadata
+    architecture = str(metadata.get("general.architecture"))
+
+    def setting(key: str) -> object:
+        return metadata.get(f"{architecture}.{key}")
+
+    if architecture in ("deepseek2", "deepseek32", "glm-dsa") and (
+        not setting("attention.key_length_mla") or setting("attention.temperature_scale")
+    ):
+        return False
+    return architecture == ASSISTANT_ARCHITECTURE or setting("nextn_predict_layers") == 1
 
 
 def head_options(options: dict[str, Any], head: Weights, model_context: int) -> dict[str, Any]:

@@ -82,8 +82,8 @@ class MtpHead:
             followed, before = self._followed[entry.seq_id], self._last(entry.seq_id)
             for token, hidden in zip(entry.input_tokens, rows, strict=False):
                 followed.unread.append(_Input(token, before))
-                before = hidden
-            followed.last = before.copy()
+                before = hidden.copy()  # a view would keep the whole batch's rows alive
+            followed.last = before
 
     def share(self, source: int, destination: int, n_tokens: int) -> None:
         self._catch_up([source])

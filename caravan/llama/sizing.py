@@ -106,7 +106,7 @@ class SizeRules:
                 "kv_cells, n_batch and n_outputs_max"
             )
         parallel = min(parallel, most_ids)
-        memory = self._memory(cells, parallel, most_ids)
+        memory = self._memory(cells, parallel, most_ids, batch_tokens)
         has_twins = bool(self._window_tokens) and memory.keeps_history
         most_own = (most_ids - 1) // 2 if has_twins else most_ids
         ids, spare_ids, branches = parallel, 0, 0
@@ -131,10 +131,11 @@ class SizeRules:
         ctx_size = min(self.longest_tokens, cells // parallel if self._unshared else cells)
         return Sizes(options, ctx_size, parallel, branches, ids - branches, memory)
 
-    def _memory(self, cells: int, parallel: int, most_ids: int) -> MemoryPolicy:
+    def _memory(self, cells: int, parallel: int, most_ids: int, batch_tokens: int) -> MemoryPolicy:
         window, is_draft = self._window_tokens, self._role == "draft"
         # llama.cpp gives each sequence id a window, but never more cells than the whole cache has.
-        is_capped = window * parallel + self._given.get("n_ubatch", ContextOptions.n_ubatch) > cells
+        micro_batch_tokens = self._given.get("n_ubatch", ContextOptions.n_ubatch)
+        is_capped = window * parallel + micro_batch_tokens > cells
         # A draft takes back tokens from several decodes ago, and its cache is small.
         is_whole = is_capped or self._given.get("swa_full", is_draft)
         if not self._has_state and (not window or (is_whole and 2 * parallel < most_ids)):
@@ -145,6 +146,8 @@ class SizeRules:
                 snapshots = min(spec.speculation, _MOST_SNAPSHOTS)
             elif self._has_head or spec.has_draft_pool or spec.drafter:
                 snapshots = _USUAL_SNAPSHOTS
+            # With more, llama.cpp aborts.
+            snapshots = max(0, min(snapshots, micro_batch_tokens - 2, batch_tokens - 2))
             bookmarks = min(parallel, max(_FEWEST_BOOKMARKS, parallel // _SEATS_PER_BOOKMARK))
         return MemoryPolicy(
             window_tokens=window,

@@ -204,6 +204,8 @@ class Engine(TargetEngine):
             self.limits.output_rows - len(stepping),
             self.limits.batch_tokens - sum(sequence.pending for sequence in stepping),
         )
+        # A head that attends over our cells asks for free ones, though it writes none.
+        self.cache.make_room(len(stepping))
         drafts = self.speculator.propose(stepping, budget_tokens, prompts_wait)
         gamma = sum(len(draft.tokens) for draft in drafts) / len(drafts)
         self.totals.gamma += 0.1 * (gamma - self.totals.gamma)

@@ -123,9 +123,7 @@ class KvCache:
         """For a slot that is about to read the rest of this prompt."""
         memory = self._memory
         if not memory.keeps_history and memory.checkpoint_bytes < self.ram.capacity_bytes:
-            copy_ms = memory.checkpoint_bytes / self._copy_bytes_per_ms
-            gain = math.ceil(copy_ms / (_CHECKPOINT_ODDS * self._costs.prefill_token_ms()))
-            gain = max(gain, _LEAST_CHECKPOINT_GAIN_TOKENS)
+            gain = self._checkpoint_gain_tokens()
             cached, branch = len(slot.tokens), match.common_tokens
             slot.stops = choose_checkpoints(prompt, memory.control_tokens, cached, branch, gain)
 
@@ -246,10 +244,18 @@ class KvCache:
     def _wake(self, slot: Slot) -> None:
         self.block_index.remove(self._idle.pop(slot))
 
+    def _checkpoint_gain_tokens(self) -> int:
+        """The fewest that a checkpoint must spare."""
+        copy_ms = self._memory.checkpoint_bytes / self._copy_bytes_per_ms
+        tokens = math.ceil(copy_ms / (_CHECKPOINT_ODDS * self._costs.prefill_token_ms()))
+        return max(tokens, _LEAST_CHECKPOINT_GAIN_TOKENS)
+
     def _checkpoint(self, slot: Slot) -> None:
         length = len(slot.tokens)
-        if held := self.ram.checkpoints.longest_whole(slot, length, length)[0]:
-            self.ram.touch(held)
+        earlier, n_earlier = self.ram.checkpoints.longest_whole(slot, length)
+        if length - n_earlier < self._checkpoint_gain_tokens():
+            if earlier:
+                self.ram.touch(earlier)
         elif self._memory.checkpoint_bytes < self.ram.capacity_bytes:
             started_ms = self._clock_ms()
             state = self._backend.checkpoint(slot.seq_id)

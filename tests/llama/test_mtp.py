@@ -6,12 +6,14 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from gguf import GGUFReader
 from msgspec.structs import replace
 
 from caravan import LlamaBatch
 from caravan.cluster.kv.prefixes import Prefix
 from caravan.cluster.messages import Origin
 from caravan.llama.engine_context import EngineContext, EngineModel
+from caravan.llama.heads import locate_head
 from caravan.llama.library import lib
 from caravan.llama.sidecars import head_beside
 from tests.llama.test_backend import TEXT, Backend, request, run_checked
@@ -144,3 +146,23 @@ def test_a_damaged_sidecar_does_not_keep_the_model_from_serving(with_sidecar):
     harness = Harness(Backend(path))
     run_checked(harness, request("r", TEXT[:40]))
     assert harness.backend.head is None
+
+
+@pytest.mark.parametrize("sizes", [{}, SMALL_WINDOWS])
+def test_an_assistant_drafts_while_idle_prefixes_fill_the_cache(with_sidecar, sizes):
+    harness = Harness(Backend(with_sidecar("gemma4"), **sizes), speculation=2)
+    for start in range(0, 1800, 150):
+        run_checked(harness, request("r", TEXT[start:][:100], 90))
+
+
+def test_a_head_that_llama_cpp_cannot_build_is_left_out(tiny_path, tmp_path):
+    path = shutil.copy(tiny_path("glm-mtp"), tmp_path / "two.gguf")
+    assert locate_head(path) == path
+    field = GGUFReader(path, "r+").fields["glm4moe.nextn_predict_layers"]
+    field.parts[field.data[0]][0] = 2
+    assert locate_head(path) is None
+
+
+def test_snapshots_give_way_to_a_small_micro_batch(tiny_path):
+    backend = Backend(str(tiny_path("qwen35-mtp")), context_options={"n_ubatch": 4})
+    run_checked(Harness(backend), request("r", TEXT[:40]))

@@ -115,3 +115,9 @@ def test_the_router_counts_only_on_what_a_target_can_give(target, prompt, expect
     run_checked(harness, asked)
     assert first.cached_tokens == expected == harness.cached_tokens("b") // 32 * 32
     assert second.cached_tokens == len(prompt) // 32 * 32  # it would follow the first
+
+
+def test_a_short_common_prefix_is_forked_without_a_checkpoint(target):
+    harness = target()
+    run_checked(harness, *(request(f"r{n}", SYSTEM[:20] + [n] * 5) for n in (1, 2)))
+    assert (harness.cached_tokens("r2"), harness.engine.cache.ram.used_bytes) == (20, 0)

@@ -37,6 +37,11 @@ class Sequence(Struct, omit_defaults=True):
     alone: bool = False  # suspected of crashing targets, so it gets no batch-mates
 
     @property
+    def cache_key(self) -> str:
+        """Sequences share KV only under one key."""
+        return self.cache_salt
+
+    @property
     def shared_priority(self) -> int:
         """Among all that a target has. A tenant may give way to others, but not pass them."""
         return max(self.priority, 0) if self.tenant else self.priority

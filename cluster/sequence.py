@@ -27,7 +27,7 @@ class SequenceState(Prefix):
         grammar: Grammar | None = None,
         offered: SavedState | None = None,
     ) -> None:
-        super().__init__(request.cache_salt, request.prompt + request.output)
+        super().__init__(request.cache_key, request.prompt + request.output)
         self.request = request
         self.grammar = grammar  # already advanced over `request.output`
         self.offered = offered  # KV from another replica

@@ -1,13 +1,23 @@
 """What an actor is told when it is created."""
 
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from caravan.cluster.routing.contexts import FixedPool
 from caravan.cluster.routing.messages import Policy
 from caravan.cluster.routing.scaling import ScaledPool
 
 Task = Literal["generate", "embed", "rerank"]
+
+
+class AdapterSpec(NamedTuple):
+    name: str
+    path: str  # a GGUF adapter on this node
+
+
+class DiskCacheSpec(NamedTuple):
+    path: str
+    size_bytes: int
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -18,6 +28,7 @@ class Runtime:
     gpus: int | None = None  # each machine's, for a backend that llama.cpp cannot count them for
     stall_s: float = 20.0  # a step may always take this long, and longer where steps are slow
     restarts_controller: bool = False  # a Serve that hangs is ours alone, so it may be ended
+    disk_cache: DiskCacheSpec | None = None
     keep_alive_s: float | None = None  # in place of the HTTP server's, for silent streams
 
 
@@ -45,6 +56,8 @@ class EngineSpec:
     speculation: Literal["auto", "off"] | int = "auto"  # these three are a target's
     drafter: str | None = None  # "module:name" of a DraftModel, or of what makes one
     has_draft_pool: bool = False
+    adapters: tuple[AdapterSpec, ...] = ()
+    most_cells: int | None = None  # for a model that shares its device with others, in turns
     model_options: dict[str, Any] = field(default_factory=dict)  # for Model(...)
     context_options: dict[str, Any] = field(default_factory=dict)  # for Context(...)
 

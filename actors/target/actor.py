@@ -170,7 +170,7 @@ class TargetActor(EngineActor[TargetSpec]):
             async with asyncio.timeout(_FETCH_TIMEOUT_S):
                 tokens = sequence.prompt + sequence.output
                 return await (await find(donor)).call(
-                    TargetActor.export, sequence.cache_salt, tokens
+                    TargetActor.export, sequence.cache_key, tokens
                 )
         return None
 

@@ -41,6 +41,8 @@ CLUSTER_FLAGS = {
     "router.policy": ("--policy", "POLICY", "kv, least-loaded or round-robin (default: kv)"),
     "access.api_key_file": ("--api-key-file", "FILE", "keys that clients may use, one on a line"),
     "access.cors_origins": ("--cors-origins", "URL,...", "web pages that may call (default: none)"),
+    "disk_cache.path": ("--disk-cache", "DIR", "keep prefixes there too, across restarts"),
+    "disk_cache.size_mb": ("--disk-cache-mb", "MIB", "its size on each machine (default: 10240)"),
     "logs.format": ("--log-format", "text|json", "default: text"),
 }
 # What llama-server takes to mean "choose for me".
@@ -104,7 +106,10 @@ def read_config(arguments: argparse.Namespace) -> "Config":
         if (key, value) not in _AUTOMATIC:
             section = settings["models"][0] if key in MODEL_FLAGS else settings
             parent, _, name = key.rpartition(".")
-            (section.setdefault(parent, {}) if parent else section)[name] = value
+            if parent:
+                section[parent] = section.get(parent) or {}
+                section = section[parent]
+            section[name] = value
     flags |= llama_flags.apply_flags(arguments, settings)
 
     def locate(path: KeyPath) -> str:

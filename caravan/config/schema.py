@@ -55,9 +55,19 @@ class AliasConfig(Section):
         return {"name": value} if isinstance(value, str | int | float) else value
 
 
+class AdapterConfig(Section):
+    """A LoRA adapter on a model's replicas. Requests ask for it as a model, by its name."""
+
+    name: Text
+    model: Text  # a GGUF adapter, a PEFT folder or a Hugging Face repository
+    revision: Text | None = None
+    scale: Number = 1.0
+
+
 class ModelConfig(PoolConfig):
     name: str = ""
     aliases: list[AliasConfig] = []
+    adapters: list[AdapterConfig] = []
     task: Annotated[Literal["auto", Task], AnyCase] = "auto"
     chat_template: Text | None = None
     chat_template_kwargs: dict[str, Any] = {}
@@ -69,6 +79,15 @@ class ModelConfig(PoolConfig):
     ram_cache_mb: Annotated[Integer, Field(ge=0)] | None = None
     draft: DraftConfig | None = None
     extra_pools: list[ExtraPoolConfig] = []
+
+    @property
+    def names(self) -> list[str]:
+        """All that a request may call it."""
+        return [
+            self.name,
+            *(alias.name for alias in self.aliases),
+            *(a.name for a in self.adapters),
+        ]
 
     def target_pools(self) -> list[Self]:
         """The model as each of its pools of targets runs it, its own pool first."""
@@ -84,7 +103,7 @@ class ModelConfig(PoolConfig):
         """The path of a setting that only generation has a use for, if this model has none."""
         if self.task not in ("embed", "rerank"):
             return None
-        for name in ("draft", "drafter", "inter_token_ms", "ram_cache_mb"):
+        for name in ("draft", "drafter", "inter_token_ms", "ram_cache_mb", "adapters"):
             if getattr(self, name):
                 return (name,)
         if isinstance(self.speculation, int):
@@ -188,6 +207,13 @@ class LogsConfig(Section):
     requests: bool = True  # one line for each
 
 
+class DiskCacheConfig(Section):
+    """Each machine has its own, which all of its replicas share."""
+
+    path: Text
+    size_mb: Count = 10_240
+
+
 class Config(Section):
     host: Text = "127.0.0.1"
     port: Annotated[Integer, Field(ge=1, le=65535)] = 8000
@@ -196,13 +222,14 @@ class Config(Section):
     router: RouterConfig = RouterConfig()
     access: AccessConfig = Field(default_factory=AccessConfig)
     logs: LogsConfig = LogsConfig()
+    disk_cache: DiskCacheConfig | None = None
     models: Annotated[list[ModelConfig], Field(min_length=1)]
 
     @model_validator(mode="after")
     def _check_names(self) -> Self:
         seen: Counter[str] = Counter()
         for index, model in enumerate(self.models):
-            seen.update((model.name, *(alias.name for alias in model.aliases)))
+            seen.update(model.names)
             name, uses = seen.most_common(1)[0]
             if uses > 1:
                 raise SettingError(f"uses the name {name!r} a second time", "models", index)

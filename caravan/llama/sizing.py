@@ -58,6 +58,8 @@ class SizeRules:
         _check(spec, model, task, given)
         self.longest_tokens = spec.ctx_size or model.n_ctx_train or _HOST_CELLS
         self.is_stretched = self.longest_tokens > model.n_ctx_train
+        if spec.most_cells and not (spec.ctx_size or spec.kv_cells):
+            self.longest_tokens = min(self.longest_tokens, spec.most_cells)
         usual_parallel = 64 if spec.gpus or role == "draft" else 32
         self.most_parallel = spec.parallel or MOST_SEPARATE_CACHES.get(
             model.architecture, usual_parallel
@@ -88,6 +90,7 @@ class SizeRules:
             most = _HOST_CELLS
         elif gpus[0].backend == "CUDA" and any(t.startswith("q") for t in self.cache_types):
             most = _QUANTISED_CUDA_CELLS
+        most = min(most, self._spec.most_cells or most)
         return max(one, min(self.cells_for(self.longest_tokens * parallel, 1), most))
 
     @property

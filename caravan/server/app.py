@@ -15,6 +15,7 @@ from starlette.responses import Response
 
 from caravan.cluster.gateway import Gateway, RefusedError
 from caravan.config.schema import AccessConfig, Config, LogsConfig
+from caravan.server.catalog import Catalog
 from caravan.server.dashboard.shell import shell_routes
 from caravan.server.dialects.endpoints import ENDPOINTS
 from caravan.server.errors import ApiError, Json
@@ -24,7 +25,7 @@ from caravan.server.http.openapi import with_endpoints, with_keys
 from caravan.server.http.recording import RecordingMiddleware
 from caravan.server.http.status_routes import monitoring_routes, status_routes
 from caravan.server.http.transport import answer_post, error_response
-from caravan.server.models import Catalog, ServedModel
+from caravan.server.models import ServedModel
 from caravan.server.monitoring.record import log_json, log_text
 from caravan.server.monitoring.recorder import Observer, Recorder
 from caravan.server.monitoring.spans import Spans, wanted_exporters

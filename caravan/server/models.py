@@ -14,11 +14,8 @@ from caravan.config.schema import AliasConfig, ModelConfig, SamplingDefaults
 from caravan.errors import UserError
 from caravan.llama.model import Model
 from caravan.llama.vocabulary import Vocabulary
-from caravan.server.errors import ApiError
 from caravan.server.pairs import PairEncoder
 from caravan.store.inspect import inspect_model
-
-_PURPOSES = {"generate": "text generation", "embed": "embeddings", "rerank": "reranking"}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,12 +23,17 @@ class ServedModel:
     name: str
     # The model as each alias presents it. Its `name` stays, since the replicas go by that.
     aliases: "dict[str, ServedModel]" = field(default_factory=dict)
+    generation: str = ""  # what its replicas go by, if that is not its name
     task: Task = "generate"
     vocabulary: Vocabulary
     expected_context_tokens: int  # until a replica says what it has
     chat: ChatModel | None = None  # every model that generates has one
     sampling: dict[str, Any]  # fields of `Sampling`, for requests that leave them out
     pairs: PairEncoder | None = None  # every reranker has one
+
+    @property
+    def key(self) -> str:
+        return self.generation or self.name
 
     @cached_property
     def piece(self) -> Callable[..., bytes]:
@@ -96,34 +98,3 @@ def _load_chat(config: ModelConfig, model: Model) -> ChatModel:
         tool_template = None
     kwargs = config.chat_template_kwargs
     return ChatModel(model.vocabulary, template, tool_template, kwargs, config.name)
-
-
-class Catalog:
-    """Finds the model that a request means."""
-
-    def __init__(self, models: list[ServedModel]) -> None:
-        self.models = models
-        self.by_name: dict[str, ServedModel] = {}
-        for model in models:
-            self.by_name |= {model.name: model} | model.aliases
-
-    def find(self, name: str, task: Task | None = None) -> ServedModel:
-        model = self.by_name.get(name) or self._implied(name, task)
-        if task and model.task != task:
-            raise ApiError(
-                f"The model {model.name} is for {_PURPOSES[model.task]}, not {_PURPOSES[task]}",
-                "model",
-            )
-        return model
-
-    def _implied(self, name: str, task: Task | None) -> ServedModel:
-        if len(self.models) == 1:
-            return self.models[0]
-        if not name:  # llama-server's clients send none
-            return next((model for model in self.models if model.task == task), self.models[0])
-        raise ApiError(
-            f"The model {name[:200]!r} does not exist. Served here: {', '.join(self.by_name)}",
-            "model",
-            status=404,
-            code="model_not_found",
-        )

@@ -8,6 +8,7 @@ from time import monotonic
 from typing import Any
 
 from caravan.cluster.gateway import Gateway
+from caravan.server.catalog import Catalog
 from caravan.server.dialects.body import check_size, parse
 from caravan.server.dialects.endpoints import ENDPOINTS, JobEndpoint, LocalEndpoint
 from caravan.server.dialects.fields import GenerationBody
@@ -15,7 +16,6 @@ from caravan.server.errors import ApiError
 from caravan.server.generation.generation import Generation
 from caravan.server.generation.job import Tenant
 from caravan.server.generation.writers import Formatter, StreamWriter, encode, write_whole
-from caravan.server.models import Catalog
 from caravan.server.monitoring.record import RequestRecord
 from caravan.server.monitoring.recorder import Recorder
 
@@ -57,7 +57,7 @@ class Service:
         try:
             # A model's first replica may take minutes to load, and a stream owes heartbeats.
             async with asyncio.timeout(_CONTEXT_WAIT_S if streams else None):
-                context_tokens, guessed = await self._gateway.context_tokens(model.name), False
+                context_tokens, guessed = await self._gateway.context_tokens(model.key), False
         except TimeoutError:
             context_tokens, guessed = model.expected_context_tokens, True
         finally:

@@ -87,7 +87,7 @@ class RouteRequest(Struct):
         cls, request_id: str, model: str, sequences: list[Sequence], admitted: bool = False
     ) -> "RouteRequest":
         first = max(sequences, key=lambda sequence: len(sequence.prompt))
-        prefix = Prefix(first.cache_salt, first.prompt + first.output)
+        prefix = Prefix(first.cache_key, first.prompt + first.output)
         return cls(
             id=request_id,
             model=model,

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from caravan.cluster.memory_policy import MemoryName
-from caravan.cluster.specs import EngineSpec, Task
+from caravan.cluster.specs import AdapterSpec, EngineSpec, Task
 from caravan.cluster.status import Role
 from caravan.config.pools import PoolConfig
 from caravan.config.schema import Config
@@ -113,6 +113,7 @@ def _fit_pools(
             ctx_size=config.ctx_size,
             speculation=config.speculation,
             drafter=config.drafter,
+            adapters=tuple(AdapterSpec(a.name, a.model) for a in config.adapters),
             has_draft_pool=config.draft is not None,
         )
         if beside := model.draft_beside(pool):

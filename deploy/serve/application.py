@@ -1,6 +1,7 @@
 """The Serve application: an ingress, a router, and a pool of targets and of drafts per model."""
 
 import dataclasses
+import os
 import re
 from typing import Any
 
@@ -10,7 +11,7 @@ from ray.serve import Application
 
 from caravan.cluster.routing.contexts import FixedPool
 from caravan.cluster.routing.scaling import ScaledPool
-from caravan.cluster.specs import Runtime
+from caravan.cluster.specs import DiskCacheSpec, Runtime
 from caravan.cluster.status import Role
 from caravan.config.entry import read_settings
 from caravan.config.pools import PoolConfig
@@ -74,6 +75,9 @@ def assemble(
     config: Config, placements: list[ModelPlacement], runtime: Runtime, *, listen: bool
 ) -> Application:
     """With `listen`, the ingress takes the config's host and port itself, on the caller's node."""
+    if disk := config.disk_cache:
+        spec = DiskCacheSpec(os.path.abspath(os.path.expanduser(disk.path)), disk.size_mb << 20)
+        runtime = dataclasses.replace(runtime, disk_cache=spec)
     parts, scaled, fixed = [], [], []
     names: set[str] = set()
 

@@ -13,7 +13,7 @@ from ray import serve
 from caravan.actors.draft.actor import DraftActor
 from caravan.actors.router.actor import RouterActor
 from caravan.actors.target.actor import TargetActor
-from caravan.cluster.specs import EngineSpec, Runtime, TargetSpec
+from caravan.cluster.specs import AdapterSpec, EngineSpec, Runtime, TargetSpec
 from caravan.cluster.status import ClusterStatus, ReplicaStatus, Role
 from caravan.config.pools import PoolConfig
 from caravan.config.schema import ModelConfig
@@ -53,6 +53,7 @@ class TargetReplica(ActorOwner):
                 speculation=config.speculation,
                 drafter=config.drafter,
                 has_draft_pool=config.draft is not None,
+                adapters=tuple(AdapterSpec(a.name, a.model) for a in config.adapters),
                 inter_token_ms=config.inter_token_ms,
                 ram_cache_mb=config.ram_cache_mb,
             )

@@ -40,10 +40,10 @@ class Generation:
         running = {choice.sequence.id: choice for choice in self.choices}
         record.submitted_s, record.generates = time.monotonic(), job.model.task == "generate"
         try:
-            with closing(self._gateway.start(job.model.name, self._sequences)) as run:
+            with closing(self._gateway.start(job.model.key, self._sequences)) as run:
                 record.placements = run.placements
                 if self.context_is_guessed:
-                    context_tokens = await self._gateway.context_tokens(job.model.name)
+                    context_tokens = await self._gateway.context_tokens(job.model.key)
                     job.room_after(max(job.prompts, key=len), context_tokens)
                 await run.placed()
                 while running:

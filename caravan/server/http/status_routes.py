@@ -11,10 +11,11 @@ from caravan.cluster.gateway import Gateway, RefusedError, UnavailableError
 from caravan.cluster.monitoring.messages import Snapshot
 from caravan.cluster.status import ClusterStatus, ReplicaStatus
 from caravan.config.schema import Config, RouterConfig
+from caravan.server.catalog import Catalog
 from caravan.server.errors import Json
 from caravan.server.generation.writers import encode
 from caravan.server.http.transport import json_response
-from caravan.server.models import Catalog, ServedModel
+from caravan.server.models import ServedModel
 from caravan.server.monitoring.health import ModelHealth, health_of
 from caravan.server.monitoring.metrics import Exposition
 from caravan.server.monitoring.recorder import Recorder

@@ -49,6 +49,10 @@ class Worker:
     def post(self, task: Callable[[], object]) -> None:
         self._posted.put(task)
 
+    def wake(self) -> None:
+        """Have it take a turn soon."""
+        self.post(lambda: None)
+
     async def call(self, task: Callable[[], T]) -> T:
         """Like `post`, but the result, or the failure, is the caller's."""
         future: Future[T] = Future()

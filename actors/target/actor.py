@@ -12,6 +12,7 @@ from caravan.actors.draft.actor import DraftActor
 from caravan.actors.draft.links import ActorLink, PluginLink, load_drafter
 from caravan.actors.engine_actor import EngineActor
 from caravan.actors.handle import UNREACHABLE, find
+from caravan.actors.target.disk_tier import DiskTier
 from caravan.actors.target.model_files import ModelFiles
 from caravan.actors.target.settings import SharedSettings
 from caravan.actors.worker import clock_ms
@@ -35,6 +36,8 @@ _LONGEST_INPUT_S = 600.0
 _FINISH_BEFORE_MOVING_S = 1.0
 _LEND_KV_S = 1.0  # after a move, so that the next target may fetch the KV and not compute it
 _DRAIN_POLL_S = 0.05
+_FLUSH_S = 0.5  # A model that is waking may be waiting for this one's room.
+_FLUSH_POLL_S = 0.01
 
 
 class TargetActor(EngineActor[TargetSpec]):
@@ -44,6 +47,7 @@ class TargetActor(EngineActor[TargetSpec]):
     def __init__(self, spec: TargetSpec) -> None:
         super().__init__(spec)
         self._outbox = Outbox()
+        self._disk: DiskTier | None = None
         self._drafter_id: str | None = None
         self._peer_context_tokens = 0
         self._settings: SettingsCache[SharedSettings] = SettingsCache()
@@ -78,6 +82,8 @@ class TargetActor(EngineActor[TargetSpec]):
             self._settings.put(request, shared := SharedSettings(settings, self._backend))
         sequences, grammar = await shared.unpack(payload)
         offered = await self._fetch(donor, sequences[0]) if donor else None
+        if self._disk and self._identity.state == "ready":
+            offered = await self._disk.fetch(sequences[0], offered)
         if self._identity.state != "ready":
             return False
         keys = [(sequence.id, sequence.attempt) for sequence in sequences]
@@ -115,7 +121,14 @@ class TargetActor(EngineActor[TargetSpec]):
                 self._outbox.deliver([Progress(*key, finish="moved") for key in keys])
                 self._cancel(keys)
                 linger_s = _LEND_KV_S
-        await asyncio.sleep(linger_s)
+        await asyncio.gather(asyncio.sleep(linger_s), self._flush_disk())
+
+    async def _flush_disk(self) -> None:
+        """An idle engine writes what is left of its own accord, so this only waits for it."""
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(_FLUSH_S):
+                while self._disk and not await self._worker.call(self._disk.is_flushed):
+                    await asyncio.sleep(_FLUSH_POLL_S)
 
     def _answer_locally(self, request: bytes) -> AsyncIterator[bytes]:
         return self.events(request.decode())
@@ -163,6 +176,8 @@ class TargetActor(EngineActor[TargetSpec]):
         if spec.drafter and engine.speculator:
             link = PluginLink(load_drafter(spec.drafter))
             engine.use_drafter(DraftClient(spec.id, link, clock_ms))
+        if disk := spec.runtime.disk_cache:
+            self._disk = DiskTier(disk, engine, clock_ms, self._worker.wake)
         return engine
 
     async def _fetch(self, donor: str, sequence: Sequence) -> SavedState | None:
@@ -247,10 +262,12 @@ class TargetActor(EngineActor[TargetSpec]):
         if self._changed or self._received or self._report_is_stale():
             self._changed = False
             self._publish()
-        return self._engine.busy
+        has_more_to_write = self._disk is not None and self._disk.step()
+        return self._engine.busy or has_more_to_write
 
     def _report(self, snapshot: bool) -> Report:
         report = self._engine.report(self._identity, snapshot)
+        report.status.disk_cache_bytes = self._disk.used_bytes if self._disk else 0
         report.isolating = self._attempts.get(self._suspect[0]) == self._suspect[1]
         report.received, self._received = self._received, []
         return report

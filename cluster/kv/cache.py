@@ -3,6 +3,7 @@
 import math
 from copy import copy
 from typing import NamedTuple
+from weakref import WeakKeyDictionary
 
 from caravan.cluster.backend import Backend, BatchEntry, Clock, Logits
 from caravan.cluster.costs import CostCurve, shape_of
@@ -22,6 +23,7 @@ class Slot(Prefix):
     def __init__(self, seq_id: int, salt: str, tokens: list[int]) -> None:
         super().__init__(salt, tokens)
         self.seq_id = seq_id
+        self.prompt_tokens = 0  # of the last sequence that ran in it
         self.stops: list[int] = []  # in order, the lengths at which it is to take a checkpoint
         self.bookmark: int | None = None  # the length that it can go back to
 
@@ -52,6 +54,9 @@ class KvCache:
         self._tree: PrefixTree[Slot] = PrefixTree(self.block_index)
         self._idle: dict[Slot, list[int]] = {}  # least recently used first, with its resume marks
         self._copy_bytes_per_ms = 1e6
+        # A disk tier has yet to see these ended sequences. Each has its prompt's length.
+        # The keys are weak, so a state that leaves the RAM tier leaves this too.
+        self.unsaved: WeakKeyDictionary[Slot | SavedState, int] = WeakKeyDictionary()
 
     @property
     def available_cells(self) -> int:
@@ -100,6 +105,7 @@ class KvCache:
             self._wake(source)
             if self._goes_on_in_place(source, n_tokens):
                 self._offload(source, n_tokens)
+                self.unsaved.pop(source, None)
                 self.ledger.pin(source.seq_id)
                 return self._go_back(source, n_tokens, checkpoint)
             self._free_an_id()
@@ -121,7 +127,7 @@ class KvCache:
 
     def plan_checkpoints(self, slot: Slot, prompt: list[int], match: Match) -> None:
         """For a slot that is about to read the rest of this prompt."""
-        memory = self._memory
+        memory, slot.prompt_tokens = self._memory, len(prompt)
         if not memory.keeps_history and memory.checkpoint_bytes < self.ram.capacity_bytes:
             gain = self._checkpoint_gain_tokens()
             cached, branch = len(slot.tokens), match.common_tokens
@@ -186,16 +192,39 @@ class KvCache:
         slot.stops = []
         self.ledger.unpin(slot.seq_id)
         self._rest(slot)
+        self.unsaved[slot] = min(slot.prompt_tokens, len(slot.tokens))
         if not slot.tokens:
             self._evict(slot)
 
     def export(self, prompt: Prefix) -> SavedState | None:
         """The state that would spare another replica most of this prompt."""
         source, _, checkpoint, _ = self.match(prompt, len(prompt.tokens) - 1)
-        saved = self._save(source) if isinstance(source, Slot) else copy(source)
+        saved = self.save(source) if isinstance(source, Slot) else copy(source)
         if saved is not None:
             saved.checkpoint = checkpoint
         return saved
+
+    def save(self, slot: Slot) -> SavedState:
+        started_ms = self._clock_ms()
+        state = self._backend.save(slot.seq_id)
+        self._time_copy(state.nbytes, started_ms)
+        return SavedState(slot, state, self._limits.fingerprint)
+
+    def state_bytes(self, prefix: Prefix) -> int:
+        return len(prefix.tokens) * self._limits.bytes_per_cell + self._memory.checkpoint_bytes
+
+    def copy_ms(self, source: Slot | SavedState) -> float:
+        """How long it should take to get its state into host memory."""
+        return self.state_bytes(source) / self._copy_bytes_per_ms if isinstance(source, Slot) else 0
+
+    def checkpoints_along(self, prefix: Prefix) -> list[SavedState]:
+        """Those before its end, the last one first."""
+        found: list[SavedState] = []
+        n_tokens = len(prefix.tokens)
+        while n_tokens:
+            checkpoint, n_tokens = self.ram.checkpoints.longest_whole(prefix, n_tokens - 1)
+            found += [checkpoint] if checkpoint else []
+        return found
 
     def _find(
         self, tree: PrefixTree[Slot] | PrefixTree[SavedState], prompt: Prefix, limit: int
@@ -280,6 +309,7 @@ class KvCache:
 
     def _evict(self, slot: Slot) -> None:
         self._offload(slot, 0)
+        self.unsaved.pop(slot, None)
         self._wake(slot)
         self._tree.remove(slot, slot.hashes)
         self.ledger.close(slot.seq_id)
@@ -287,16 +317,17 @@ class KvCache:
 
     def _offload(self, slot: Slot, n_staying: int) -> None:
         """Save a slot that is about to lose all but its first tokens, if that is a good bet."""
-        size_bytes = len(slot.tokens) * self._limits.bytes_per_cell + self._memory.checkpoint_bytes
+        size_bytes = self.state_bytes(slot)
         if n_staying == len(slot.tokens) or size_bytes >= self.ram.capacity_bytes:
             return
         older, n_older, _, _ = self._find(self.ram.tree, slot, len(slot.tokens))
         n_lost = len(slot.tokens) - max(n_staying, n_older, self._shared_tokens(slot))
-        copy_ms = size_bytes / self._copy_bytes_per_ms
-        if n_lost and copy_ms <= _SAVE_ODDS * n_lost * self._costs.prefill_token_ms():
+        if n_lost and self.copy_ms(slot) <= _SAVE_ODDS * n_lost * self._costs.prefill_token_ms():
             if isinstance(older, SavedState) and n_older == len(older.tokens):
                 self.ram.drop(older)
-            self.ram.put(self._save(slot))
+            self.ram.put(saved := self.save(slot))
+            if slot in self.unsaved:
+                self.unsaved[saved] = self.unsaved[slot]
 
     def _shared_tokens(self, slot: Slot) -> int:
         """How much of it other slots could give."""
@@ -304,12 +335,6 @@ class KvCache:
         if self._memory.keeps_history:
             return shared
         return self.ram.checkpoints.longest_whole(slot, shared)[1]
-
-    def _save(self, slot: Slot) -> SavedState:
-        started_ms = self._clock_ms()
-        state = self._backend.save(slot.seq_id)
-        self._time_copy(state.nbytes, started_ms)
-        return SavedState(slot, state, self._limits.fingerprint)
 
     def _time_copy(self, size_bytes: int, started_ms: float) -> None:
         elapsed_ms = self._clock_ms() - started_ms

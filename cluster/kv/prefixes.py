@@ -1,7 +1,7 @@
 """Token prefixes, named by chained block hashes so that a router can know them without tokens."""
 
 from array import array
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from hashlib import blake2b
 from itertools import islice
 from typing import Generic, TypeVar
@@ -11,7 +11,7 @@ BLOCK_TOKENS = 32
 _MOST_COMPARED = 256
 
 
-def common_length(a: list[int], b: list[int], start: int = 0) -> int:
+def common_length(a: Sequence[int], b: Sequence[int], start: int = 0) -> int:
     """The length of the common prefix, given that it is at least `start`."""
     low, high = start, min(len(a), len(b))
     while low < high:
@@ -65,6 +65,9 @@ class BlockIndex:
     def __init__(self) -> None:
         self._counts: dict[int, int] = {}
         self._changed: set[int] = set()  # present where the last `changes` had them absent, or not
+
+    def __contains__(self, block: int) -> bool:
+        return block in self._counts
 
     def add(self, hashes: Iterable[int]) -> None:
         for block in hashes:

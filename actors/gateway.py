@@ -118,6 +118,10 @@ class RayGateway:
             raise UnavailableError(cause)
         return self._contexts[model]
 
+    def forget(self, model: str) -> None:
+        self._contexts.pop(model, None)
+        self._refreshes.pop(model, None)
+
     async def status(self) -> ClusterStatus:
         return _decode_status(await _promptly(self._router.call_once(RouterActor.status)))
 

@@ -5,6 +5,7 @@ from typing import Any, Literal, NamedTuple
 
 from caravan.cluster.routing.contexts import FixedPool
 from caravan.cluster.routing.messages import Policy
+from caravan.cluster.routing.residency import UNLIMITED, Amount
 from caravan.cluster.routing.scaling import ScaledPool
 
 Task = Literal["generate", "embed", "rerank"]
@@ -70,6 +71,18 @@ class TargetSpec(EngineSpec):
 
 
 @dataclass(frozen=True, kw_only=True)
+class RoutedModel:
+    """One version of a model. While it is being swapped, a name has two."""
+
+    key: str  # what its replicas and requests go by
+    name: str
+    need: Amount  # of a pinned model's replicas, or of one replica in each pool of any other
+    pinned: bool
+    retired: bool = False  # it only finishes the requests that were made of it
+    adapters: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True, kw_only=True)
 class RouterSpec:
     name: str
     policy: Policy = "kv"
@@ -77,3 +90,7 @@ class RouterSpec:
     queue_timeout_s: float = 600.0
     scaled: tuple[ScaledPool, ...] = ()
     fixed: tuple[FixedPool, ...] = ()  # the other pools of targets
+    models: tuple[RoutedModel, ...] = ()
+    capacity: Amount = UNLIMITED
+    can_grow: bool = False  # an autoscaler may add nodes
+    registry: tuple[str, int] = ("", 0)  # the id and version of the one that this follows

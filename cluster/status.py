@@ -81,6 +81,15 @@ class PoolStatus(Struct):
     ctx_size: int = 0  # as configured, or as a replica last had it
 
 
+class ModelStatus(Struct):
+    """`waiting` is for another model's room, and `evicted` is asleep since it gave up its own."""
+
+    name: str
+    state: Literal["ready", "loading", "waiting", "asleep", "evicted", "unloading"]
+    pinned: bool
+    adapters: list[str] = []
+
+
 class ClusterStatus(Struct):
     replicas: list[ReplicaStatus]
     queued: dict[str, int]  # requests that wait in the router, by model
@@ -88,3 +97,4 @@ class ClusterStatus(Struct):
     queue_wait_ms: dict[str, float] = {}  # of the request that has waited longest, by model
     scaling: list[PoolStatus] = []
     context_tokens: dict[str, int] = {}  # by model, counting pools that restart or sleep
+    models: list[ModelStatus] = []

@@ -10,9 +10,12 @@ from functools import partial
 from typing import NamedTuple
 
 from msgspec import msgpack
+from msgspec.structs import replace
 
 from caravan.actors.handle import OwnedActor
 from caravan.actors.router.demand import Demand
+from caravan.actors.router.followers import Followers, Following
+from caravan.actors.router.roster import Roster
 from caravan.actors.worker import clock_ms
 from caravan.cluster.monitoring.messages import Event, EventKind, MonitorCall
 from caravan.cluster.monitoring.monitor import Monitor
@@ -33,6 +36,8 @@ _SETTLING_MS = 2 * HEARTBEAT_MS  # by then every target has found a restarted ro
 # `queue_timeout_s` sheds new work. A request under way may have to wait for a model to load.
 _ADMITTED_TIMEOUT_S = 600.0
 _LONGEST_RETRY_AFTER_S = 60  # OpenAI's and Anthropic's clients ignore a longer one
+_START_POLL_S = 0.05
+_UNLOADED = Refusal("the model has been unloaded")
 
 logger = logging.getLogger(__name__)
 
@@ -63,6 +68,8 @@ class RouterActor(OwnedActor):
         self._epoch_s = time.time() - time.monotonic()
         self._monitor = Monitor(self._time_s())
         self._demand = Demand(spec.scaled, partial(self._note, "scaling"))
+        self._roster = Roster(spec, self._demand)
+        self._followers = Followers(spec.registry)
         # Calls that wait for a model's first target, and the news that ends their wait.
         self._wakers: Counter[str] = Counter()
         self._started: defaultdict[str, asyncio.Event] = defaultdict(asyncio.Event)
@@ -77,9 +84,60 @@ class RouterActor(OwnedActor):
     async def drain(self, timeout_s: float) -> None:
         """Whoever waits here asks the next router."""
 
+    async def reconfigure(self, spec: RouterSpec) -> None:
+        """Follows a change to the set of models."""
+        self._spec = spec
+        self._demand.follow(spec.scaled)
+        self._contexts.follow(spec.fixed, clock_ms())
+        self._roster.follow(spec)
+        self._followers.announce(spec.registry)
+        for request in [w.request for w in self._waiting.values()]:
+            if request.model not in self._roster:
+                self._dismiss(request.model, request.id, msgpack.encode(_UNLOADED))
+        for model in [model for model in self._started if model not in self._roster]:
+            self._release_wakers(model)
+        self._take_turns()
+
+    async def follow(self, following: Following) -> bool:
+        return await self._followers.follow(following)
+
+    async def followers(self, version: int) -> list[Following] | None:
+        return self._followers.at(version)
+
+    async def has_room(self) -> bool:
+        """For the pinned models that have yet to start."""
+        self._take_turns()
+        return not self._roster.residency.crowded
+
+    async def start(self, model: str) -> str:
+        """Wakes a model, and waits for it. Returns why it cannot start, if it cannot."""
+        deadline_ms = clock_ms() + 1000 * self._spec.queue_timeout_s
+        self._wakers[model] += 1
+        try:
+            while not self._router.context_tokens(model) or self._demand[model].asleep:
+                for failure in self._failures.current():
+                    if (failure.model, failure.role) == (model, "target"):
+                        return failure.cause
+                if model not in self._roster:
+                    return _UNLOADED.reason
+                if clock_ms() > deadline_ms:
+                    return f"no replica started within {self._spec.queue_timeout_s:g} s"
+                self._wake(model)
+                await asyncio.sleep(_START_POLL_S)
+        finally:
+            self._wakers[model] -= 1
+        return ""
+
+    async def loading(self, model: str) -> None:
+        """A target has its device."""
+        self._roster.loading.add(model)
+
     async def assign(self, payload: bytes, ingress: str) -> bytes:
         """Waits while no target has room. Returns an Assignment, a Refusal or ASK_AGAIN."""
         request = _decode_request(payload)
+        if request.model not in self._roster:
+            return msgpack.encode(_UNLOADED)
+        self._roster.residency.use(request.model, clock_ms())
         if request.output_tokens and request.prompt_tokens < self._expected_tokens(request.model):
             # A target that it fills would end the reply, while a longer pool may only be away.
             request.prompt_tokens += 1
@@ -128,10 +186,13 @@ class RouterActor(OwnedActor):
         self._note_weights(report.status)
         self._contexts.observe(report.status, clock_ms(), is_new=report.number == 1)
         instructions = self._router.report(report, clock_ms())
-        self._monitor.observe(report.status)
+        self._monitor.observe(
+            replace(report.status, model=self._roster.name_of(report.status.model))
+        )
         self._demand.observe(report)
         if report.status.role == "target" and report.status.state == "ready":
             self._release_wakers(report.status.model)
+            self._roster.loading.discard(report.status.model)
         self._answer(self._router.dispatch(report.status.model, clock_ms()))
         return msgpack.encode(instructions)
 
@@ -140,6 +201,7 @@ class RouterActor(OwnedActor):
         if planned:
             self._monitor.expect_stop(actor_id)
         self._router.forget(actor_id)
+        self._take_turns()
 
     async def failed_to_start(self, role: Role, model: str, pool: str, cause: str) -> float:
         """Returns the seconds that the replica should wait before another takes its place."""
@@ -159,6 +221,8 @@ class RouterActor(OwnedActor):
         def known() -> int:
             return max(self._router.context_tokens(model), self._expected_tokens(model))
 
+        if model not in self._roster:
+            return _UNLOADED
         if known() or not self._demand[model].on_demand:
             return known()
         timeout_s = self._spec.queue_timeout_s
@@ -188,7 +252,7 @@ class RouterActor(OwnedActor):
         return self._epoch_s + time.monotonic()
 
     def _note(self, kind: EventKind, model: str, detail: str) -> None:
-        self._monitor.note(Event(kind, model, detail=detail), self._time_s())
+        self._monitor.note(Event(kind, self._roster.name_of(model), detail=detail), self._time_s())
 
     def _expected_tokens(self, model: str) -> int:
         """The longest context of its pools, counting those that sleep or restart."""
@@ -234,11 +298,29 @@ class RouterActor(OwnedActor):
         status.queue_wait_ms = dict.fromkeys(status.queued, 0.0)
         for waiting in reversed(self._waiting.values()):  # the oldest comes last
             status.queue_wait_ms[waiting.request.model] = now_ms - waiting.since_ms
-        return status
+        return self._roster.named(status)
 
     def _wake(self, model: str) -> None:
         """Spares the first request the wait for the next round of decisions."""
-        if self._demand[model].asleep and not self._router.context_tokens(model):
+        if self._roster.takes_turns(model):
+            if model not in self._roster.residency.waiting and self._demand[model].asleep:
+                self._take_turns()
+        elif self._demand[model].asleep and not self._router.context_tokens(model):
+            self._scale(model)
+
+    def _take_turns(self) -> None:
+        status = self._router.status()
+        status.failures = self._failures.current()
+        wanted = {
+            model for model, count in (self._wakers + Counter(status.queued)).items() if count
+        }
+        woken, evicted = self._roster.decide(status, wanted)
+        for model in evicted:
+            self._note("scaling", model, "evicted, to make room")
+            self._roster.loading.discard(model)
+            self._failures.drop(model)
+            self._demand.evict(model)
+        for model in woken:
             self._scale(model)
 
     def _release_wakers(self, model: str) -> None:
@@ -278,5 +360,12 @@ class RouterActor(OwnedActor):
                     if waiting.ingress == ingress:
                         self._dismiss(waiting.request.model, request_id)
             for model in self._demand.models:
-                self._scale(model)
+                if not (self._roster.takes_turns(model) and self._demand[model].asleep):
+                    self._scale(model)
+            self._take_turns()
             self._monitor.tick(self._status(), self._time_s())
+            for model in self._roster.forget_departed(self._router.status().replicas):
+                self._router.drop(model)
+                self._failures.drop(model)
+                for by_model in (self._weights, self._last_expected, self._wakers):
+                    by_model.pop(model, None)

@@ -16,14 +16,22 @@ _UNKNOWN_POOL_S = 1.0
 class Demand:
     def __init__(self, pools: Iterable[ScaledPool], on_change: Callable[[str, str], None]) -> None:
         """`on_change` takes a model, and what has changed in words."""
-        self._pools = {pool.name: pool for pool in pools}
-        self._scalers = {
-            model: Scaler([pool for pool in self._pools.values() if pool.model == model])
-            for model in dict.fromkeys(pool.model for pool in self._pools.values())
-        }
-        self._changed = {name: asyncio.Event() for name in self._pools}
+        self._scalers: dict[str, Scaler] = {}
+        self._changed: dict[str, asyncio.Event] = {}
         self._adopted: set[str] = set()
         self._on_change = on_change
+        self.follow(pools)
+
+    def follow(self, pools: Iterable[ScaledPool]) -> None:
+        """Models may come and go, but one that stays keeps its pools."""
+        self._pools = {pool.name: pool for pool in pools}
+        self._scalers = {
+            model: self._scalers.get(model)
+            or Scaler([pool for pool in self._pools.values() if pool.model == model])
+            for model in dict.fromkeys(pool.model for pool in self._pools.values())
+        }
+        self._changed = {name: self._changed.get(name) or asyncio.Event() for name in self._pools}
+        self._adopted &= self._pools.keys()
 
     @property
     def models(self) -> Iterable[str]:
@@ -41,9 +49,16 @@ class Demand:
             scaler.observe(report, clock_ms())
 
     def decide(self, model: str, replicas: list[ReplicaStatus], backlog: Backlog) -> None:
+        own = [replica for replica in replicas if replica.model == model]
+        self._change(model, lambda scaler: scaler.decide(own, backlog, clock_ms()))
+
+    def evict(self, model: str) -> None:
+        self._change(model, Scaler.sleep)
+
+    def _change(self, model: str, change: Callable[[Scaler], None]) -> None:
         scaler = self._scalers[model]
         before = scaler.status()
-        scaler.decide([r for r in replicas if r.model == model], backlog, clock_ms())
+        change(scaler)
         for old, new in zip(before, scaler.status(), strict=True):
             if new.wanted != old.wanted:
                 self._changed[new.name].set()

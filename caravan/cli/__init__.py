@@ -12,13 +12,30 @@ from collections.abc import Sequence
 from importlib.metadata import version
 from typing import NoReturn
 
-from caravan.cli import batch, bench, chat, doctor, join, models, plan, pull, serve, status
+from caravan.cli import (
+    batch,
+    bench,
+    chat,
+    doctor,
+    join,
+    load,
+    models,
+    plan,
+    pull,
+    reload,
+    serve,
+    status,
+    unload,
+)
 from caravan.cli.llama_flags import Refuse
 from caravan.cli.logs import log_to_terminal
 from caravan.errors import UserError
 from caravan.terminal import one_line
 
-_COMMANDS = (serve, plan, join, chat, batch, status, pull, models, doctor, bench)
+_COMMANDS = (
+    *(serve, plan, join, load, unload, reload),
+    *(chat, batch, status, pull, models, doctor, bench),
+)
 _EXAMPLES = """examples:
   caravan serve HuggingFaceTB/SmolLM2-360M-Instruct
   caravan chat "Hello!"
@@ -31,6 +48,7 @@ _OTHER_NAMES = {
     "list": "models",
     "ls": "models",
     "rm": "models remove",
+    "stop": "unload",
 }
 
 

@@ -6,11 +6,11 @@ from typing import TYPE_CHECKING, Any
 
 from caravan.cli import llama_flags
 from caravan.cli.options import hide_values
-from caravan.config.keys import KEYS_VARIABLE, keys_in_list
+from caravan.config.keys import ADMIN_KEYS_VARIABLE, KEYS_VARIABLE, keys_in_list
 from caravan.errors import UserError
 
 if TYPE_CHECKING:
-    from caravan.config.schema import Config
+    from caravan.config.schema import Config, ModelConfig
 
 # The setting that each flag fills, its spellings (llama-server's among them), value and help.
 MODEL_FLAGS = {
@@ -40,6 +40,9 @@ CLUSTER_FLAGS = {
     "port": ("--port", "PORT", "default: 8000"),
     "router.policy": ("--policy", "POLICY", "kv, least-loaded or round-robin (default: kv)"),
     "access.api_key_file": ("--api-key-file", "FILE", "keys that clients may use, one on a line"),
+    "access.admin_key_file": ("--admin-key-file", "FILE", "keys that may load and unload models"),
+    "models_dir": ("--models-dir", "DIR", "its GGUF files are loaded when a request names one"),
+    "max_loaded_models": ("--max-loaded-models --models-max", "N", "default: as many as fit"),
     "access.cors_origins": ("--cors-origins", "URL,...", "web pages that may call (default: none)"),
     "disk_cache.path": ("--disk-cache", "DIR", "keep prefixes there too, across restarts"),
     "disk_cache.size_mb": ("--disk-cache-mb", "MIB", "its size on each machine (default: 10240)"),
@@ -50,31 +53,49 @@ _AUTOMATIC = {("ctx_size", "0"), ("threads", "-1"), ("parallel", "-1"), ("n_gpu_
 
 
 def add_config_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--config", metavar="FILE", type=Path, help="a YAML file of settings")
+    add("--offline", action="store_true", help="download nothing")
+    add("--cached-models", action="store_true", help="load any cached model that a request names")
+    for flag, purpose, variable in (
+        ("--api-key", "that clients may use", KEYS_VARIABLE),
+        ("--admin-key", "that may load and unload models", ADMIN_KEYS_VARIABLE),
+    ):
+        description = f"keys {purpose}; also read from {variable}"
+        add(flag, action="append", default=[], metavar="KEY,...", help=description)
+    add_model_arguments(parser)
+    _add_group(parser, "the cluster", CLUSTER_FLAGS)
+
+
+def add_model_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "source",
         nargs="?",
         metavar="MODEL",
         help="a GGUF file, a folder of safetensors, or a Hugging Face org/repo[:QUANT]",
     )
-    parser.add_argument("--config", metavar="FILE", type=Path, help="a YAML file of settings")
-    parser.add_argument("--offline", action="store_true", help="download nothing")
-    parser.add_argument(
-        "--api-key",
-        action="append",
-        default=[],
-        metavar="KEY,...",
-        help=f"keys that clients may use; also read from {KEYS_VARIABLE}",
-    )
-    for title, flags in (("the model", MODEL_FLAGS), ("the cluster", CLUSTER_FLAGS)):
-        group = parser.add_argument_group(title)
-        for setting, (spellings, value, description) in flags.items():
-            group.add_argument(*spellings.split(), dest=setting, metavar=value, help=description)
+    _add_group(parser, "the model", MODEL_FLAGS)
     llama_flags.add_flags(parser)
 
 
-def read_config(arguments: argparse.Namespace) -> "Config":
-    if arguments.api_key:
-        hide_values("--api-key")  # before the slow imports
+def _add_group(
+    parser: argparse.ArgumentParser, title: str, flags: dict[str, tuple[str, str, str]]
+) -> None:
+    group = parser.add_argument_group(title)
+    for setting, (spellings, value, description) in flags.items():
+        group.add_argument(*spellings.split(), dest=setting, metavar=value, help=description)
+
+
+def read_model(arguments: argparse.Namespace) -> "ModelConfig":
+    """For a parser that has only `add_model_arguments`."""
+    nothing = dict.fromkeys([*CLUSTER_FLAGS, "config", "offline", "cached_models"])
+    keys: dict[str, list[str]] = {"api_key": [], "admin_key": []}
+    return read_config(argparse.Namespace(**vars(arguments) | nothing | keys)).models[0]
+
+
+def read_config(arguments: argparse.Namespace, *, may_be_empty: bool = False) -> "Config":
+    for flag in ("--api-key", "--admin-key"):
+        hide_values(flag)  # before the slow imports
 
     from caravan.config.entry import read_settings
     from caravan.config.errors import KeyPath, dotted
@@ -93,15 +114,17 @@ def read_config(arguments: argparse.Namespace) -> "Config":
         if clash := next((key for key in given if key in MODEL_FLAGS), None):
             what = "MODEL" if clash == "model" else flags[clash]
             raise UserError(f"{what} does not go with --config: set {clash} in the file")
-        settings = read_settings({"config": arguments.config}).model_dump()
+        in_file = read_settings({"config": arguments.config})
+        settings = in_file.model_dump()
+    elif may_be_empty and not (given.keys() & MODEL_FLAGS.keys() or arguments.llama_flags):
+        settings = {"models": []}
     elif "model" not in given:
         raise UserError("name a model, as in `caravan serve model.gguf`, or give --config FILE")
     elif "draft.replicas" in given and "draft.model" not in given:
         raise UserError("--draft-replicas needs --draft")
     else:
         settings = {"models": [{}]}
-    if arguments.offline:
-        settings["offline"] = True
+    settings |= {name: True for name in ("offline", "cached_models") if getattr(arguments, name)}
     for key, value in given.items():
         if (key, value) not in _AUTOMATIC:
             section = settings["models"][0] if key in MODEL_FLAGS else settings
@@ -118,4 +141,10 @@ def read_config(arguments: argparse.Namespace) -> "Config":
     config = read_settings(settings, locate)
     for keys in arguments.api_key:
         config.access.add_keys(keys_in_list(keys, "--api-key"))
+    for keys in arguments.admin_key:
+        config.access.add_keys(keys_in_list(keys, "--admin-key"), admin=True)
+    if arguments.config:
+        config.origin.file, config.origin.said = in_file.origin.file, in_file.origin.said
+    if config.models_dir and not Path(config.models_dir).expanduser().is_dir():
+        raise UserError(f"models_dir {config.models_dir} is not a folder")
     return config

@@ -1,8 +1,10 @@
 """`caravan models`: what the model cache holds."""
 
 import argparse
+import sys
 from dataclasses import asdict
 
+from caravan.deploy.in_use import is_in_use
 from caravan.errors import UserError
 from caravan.store.cache import CachedModel, cache_dir, list_cached, list_unfinished, remove_cached
 from caravan.terminal import count, one_line, print_json, size, table
@@ -49,10 +51,15 @@ def _list() -> None:
 
 def _remove(names: list[str], *, as_json: bool) -> None:
     removed: list[CachedModel] = []
+    served = {model.path for model in list_cached() if is_in_use(model.path)}
     try:
         for name in dict.fromkeys(names):
             removed += remove_cached(name)
     finally:  # say what has gone even if a later name is mistyped
+        for model in removed:
+            if model.path in served:
+                warning = f"{model.name} is being served, and will fail when it next has to load"
+                print(one_line(f"Warning: {warning}: `caravan unload` it"), file=sys.stderr)
         if as_json:
             _print_as_json(removed)
         else:

@@ -5,12 +5,15 @@ import contextlib
 import ctypes
 import math
 import os
+import sys
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 from urllib.parse import urlsplit
 
-from caravan.config.keys import KEYS_VARIABLE, keys_in_list
+from caravan.config.keys import ADMIN_KEYS_VARIABLE, KEYS_VARIABLE, keys_in_list
 from caravan.deploy.sdk.connection import Connection
+from caravan.terminal import one_line
 
 _DEFAULT_URL = "http://127.0.0.1:8000"
 
@@ -27,6 +30,26 @@ def connect(arguments: argparse.Namespace) -> Connection:
         return Connection(arguments.url, _first_key(os.environ.get(KEYS_VARIABLE), KEYS_VARIABLE))
     hide_values("--api-key")
     return Connection(arguments.url, _first_key(arguments.api_key, "--api-key"))
+
+
+def add_admin_flags(parser: argparse.ArgumentParser) -> None:
+    server = parser.add_argument_group("the server")
+    server.add_argument("--url", type=url, default=_DEFAULT_URL, help=f"default: {_DEFAULT_URL}")
+    description = f"default: the first in {ADMIN_KEYS_VARIABLE}"
+    server.add_argument("--admin-key", metavar="KEY", help=description)
+
+
+def change_server(arguments: argparse.Namespace, path: str, body: dict[str, Any]) -> None:
+    """Shows the change's progress, and waits for its end."""
+    hide_values("--admin-key")
+    source = "--admin-key" if arguments.admin_key else ADMIN_KEYS_VARIABLE
+    key = _first_key(arguments.admin_key or os.environ.get(ADMIN_KEYS_VARIABLE), source)
+    shown = None
+    for event in Connection(arguments.url, key).events(path, body | {"stream": True}):
+        if "progress" not in event:
+            print(one_line(event["message"]))
+        elif event["progress"] != shown:
+            print(one_line(shown := event["progress"]), file=sys.stderr)
 
 
 def _first_key(keys: str | None, source: str) -> str | None:

@@ -74,6 +74,14 @@ def run(arguments: argparse.Namespace) -> None:
                 print(one_line(f"A {pool.role} of {pool.model} {_CHECKPOINTS[pool.memory]}."))
             if pool.mtp:
                 print(one_line(f"A target of {pool.model} drafts with the model's MTP head."))
+        for names in plan.together:
+            print(
+                one_line(
+                    f"Can be awake together: {', '.join(names)}"
+                    if names[1:]
+                    else f"Can be awake only alone: {names[0]}"
+                )
+            )
         for warning in plan.warnings:
             print(one_line(f"Warning: {warning}"))
         for problem in plan.problems:

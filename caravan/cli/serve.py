@@ -26,6 +26,7 @@ EXAMPLES = """
   caravan serve model.gguf
   caravan serve HuggingFaceTB/SmolLM2-360M-Instruct --draft HuggingFaceTB/SmolLM2-135M-Instruct
   caravan serve --config caravan.yaml --port 8080
+  caravan serve --models-dir ~/models
   caravan serve model.gguf --cluster
   caravan serve -m model.gguf -c 8192 -fa on -ctk q8_0
 
@@ -36,7 +37,7 @@ logger = logging.getLogger(__name__)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.usage = "caravan serve (MODEL | --config FILE) [options]"
+    parser.usage = "caravan serve [MODEL | --config FILE] [options]"
     add_config_arguments(parser)
     machines = parser.add_argument_group("several machines")
     machines.add_argument(
@@ -57,7 +58,7 @@ def run(arguments: argparse.Namespace, runtime: "Runtime | None" = None) -> None
 
 
 def _choose_cluster(arguments: argparse.Namespace, runtime: "Runtime | None") -> "Serving":
-    config = read_config(arguments)
+    config = read_config(arguments, may_be_empty=True)
     use_format(config.logs.format)
 
     from caravan.deploy.launch.local import LocalCluster
@@ -97,8 +98,7 @@ def _announce(cluster: "Serving") -> None:
             "Warning: whoever can reach %s can use this server. Guard it with --api-key.",
             config.host,
         )
-    model = config.models[0]
-    if model.task == "generate":
+    if config.models and (model := config.models[0]).task == "generate":
         chat = {"model": model.name, "messages": [{"role": "user", "content": "Hello!"}]}
         body = shlex.quote(json.dumps(chat))
         example = f"{url}/v1/chat/completions -H 'Content-Type: application/json' -d {body}"
@@ -106,7 +106,9 @@ def _announce(cluster: "Serving") -> None:
         example = f"{url}/v1/models"
     if config.access.key_digests:
         example += f' -H "Authorization: Bearer ${KEYS_VARIABLE}"'
-    print(f"Serving at {url}/v1\nDashboard: {url}/\nTry: curl {example}", flush=True)
+    is_empty = not (config.models or config.models_dir or config.cached_models)
+    hint = f"caravan load MODEL --url {url}" if is_empty else f"curl {example}"
+    print(f"Serving at {url}/v1\nDashboard: {url}/\nTry: {hint}", flush=True)
 
 
 def _is_loopback(host: str) -> bool:

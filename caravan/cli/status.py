@@ -13,7 +13,7 @@ from caravan.cli import options
 from caravan.deploy.sdk.calls import Json
 from caravan.deploy.sdk.connection import Connection
 from caravan.errors import ClusterError, UserError
-from caravan.terminal import count, one_line, print_json, table
+from caravan.terminal import count, one_line, print_json, size, table
 
 if TYPE_CHECKING:
     from caravan.cluster.status import ClusterStatus, ReplicaStatus
@@ -140,6 +140,17 @@ def _report(
     for model, group in itertools.groupby(replicas, lambda replica: replica.model):
         lines += ["", one_line(model), _table(list(group), rates)]
     notes = shortfalls + [
+        f"{model.name}: {model.state}"
+        + (f", with the adapters {', '.join(model.adapters)}" if model.adapters else "")
+        for model in status.models
+        if model.adapters or model.state not in ("ready", "loading" if shortfalls else "")
+    ]
+    notes += [
+        f"{target.id}: {size(target.disk_cache_bytes)} of prefixes on its machine's disk"
+        for target in targets
+        if target.disk_cache_bytes
+    ]
+    notes += [
         f"{model}: {count(queued, 'request')} in the router's queue,"
         f" the oldest for {status.queue_wait_ms.get(model, 0) / 1000:.1f} s"
         for model, queued in status.queued.items()

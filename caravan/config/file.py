@@ -16,13 +16,15 @@ _MAX_VALUES = 100_000  # aliases can make a small file stand for a vast one
 _MAX_DEPTH = 32
 _VERBATIM = "chat_template_kwargs"  # its keys and values are the template's business
 _LABELS = "node_labels"  # Ray compares their names and values as written
-_PATH_KEYS = {"model", "chat_template", "api_key_file"}
+_PATH_KEYS = {"model", "chat_template", "api_key_file", "admin_key_file", "models_dir", "path"}
 _TEXT_KEYS = {*_PATH_KEYS, "name", "aliases", "revision", "host", "accelerator_type"}
 
 
 def load_config(file: Path) -> Config:
     reader = _Reader(file)
-    return validate(reader.read(), reader.locate)
+    config = validate(reader.read(), reader.locate)
+    config.origin.said, config.origin.file = config.model_copy(deep=True), file.absolute()
+    return config
 
 
 class _Reader:

@@ -9,6 +9,7 @@ from caravan.config.text_files import encoding_of, read_small
 from caravan.errors import UserError
 
 KEYS_VARIABLE = "CARAVAN_API_KEY"
+ADMIN_KEYS_VARIABLE = "CARAVAN_ADMIN_KEY"  # whoever has one can load and unload models
 TOKEN_VARIABLE = "CARAVAN_CLUSTER_TOKEN"  # whoever has it can run code on every machine
 
 _MAX_KEY_CHARS = 1024
@@ -31,9 +32,9 @@ def keys_in_list(text: str, source: str) -> frozenset[bytes]:
     return frozenset(_checked(key, source) for key in keys)
 
 
-def keys_in_environment() -> frozenset[bytes]:
-    text = os.environ.get(KEYS_VARIABLE)
-    return frozenset() if text is None else keys_in_list(text, KEYS_VARIABLE)
+def keys_in_environment(variable: str = KEYS_VARIABLE) -> frozenset[bytes]:
+    text = os.environ.get(variable)
+    return frozenset() if text is None else keys_in_list(text, variable)
 
 
 def keys_in_file(file: str) -> frozenset[bytes]:

@@ -6,6 +6,7 @@ import os
 import re
 from collections import Counter
 from collections.abc import Iterator
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -15,7 +16,7 @@ from caravan.cluster.routing.messages import Policy
 from caravan.cluster.sampling.settings import TUNABLES
 from caravan.cluster.specs import RouterSpec, Task
 from caravan.config.fields import AnyCase, Count, Integer, Number, Section, SettingError, Text
-from caravan.config.keys import keys_in_environment, keys_in_file
+from caravan.config.keys import ADMIN_KEYS_VARIABLE, keys_in_environment, keys_in_file
 from caravan.config.pools import MAX_REPLICAS, DraftConfig, ExtraPoolConfig, PoolConfig
 from caravan.llama.options import MAX_TOKENS
 
@@ -89,6 +90,11 @@ class ModelConfig(PoolConfig):
             *(a.name for a in self.adapters),
         ]
 
+    @property
+    def sleeps(self) -> bool:
+        """Whether it may have no target at all. Any other model is pinned."""
+        return all(pool.scaling and not pool.scaling.min for pool in self.target_pools())
+
     def target_pools(self) -> list[Self]:
         """The model as each of its pools of targets runs it, its own pool first."""
         pools = [self]
@@ -136,7 +142,7 @@ class ModelConfig(PoolConfig):
 
     @model_validator(mode="after")
     def _complete(self) -> Self:
-        self.name = self.name or _name_of(self.model)
+        self.name = self.name or name_of(self.model)
         if self.ctx_size and self.kv_cells and self.ctx_size > self.kv_cells:
             raise SettingError(f"cannot exceed kv_cells ({self.kv_cells})", "ctx_size")
         if (embeddings := self.context.pop("embeddings", None)) is not None:
@@ -170,14 +176,32 @@ class AccessConfig(Section):
     concurrent_requests: Count | None = None
     share_cache: bool = False
     cors_origins: list[str] = []
-    _digests: frozenset[bytes] = PrivateAttr(frozenset())
+    admin_key_file: Text | None = None
+    _given: frozenset[bytes] = PrivateAttr(frozenset())  # by flags and variables
+    _given_admin: frozenset[bytes] = PrivateAttr(frozenset())
+    _in_files: tuple[frozenset[bytes], ...] = PrivateAttr((frozenset(), frozenset()))
 
     @property
     def key_digests(self) -> frozenset[bytes]:
-        return self._digests
+        return self._given | self._in_files[0]
 
-    def add_keys(self, digests: frozenset[bytes]) -> None:
-        self._digests |= digests
+    @property
+    def admin_digests(self) -> frozenset[bytes]:
+        return self._given_admin | self._in_files[1]
+
+    def add_keys(self, digests: frozenset[bytes], *, admin: bool = False) -> None:
+        if admin:
+            self._given_admin |= digests
+        else:
+            self._given |= digests
+
+    def add_keys_in_environment(self) -> None:
+        self.add_keys(keys_in_environment())
+        self.add_keys(keys_in_environment(ADMIN_KEYS_VARIABLE), admin=True)
+
+    def read_key_files(self) -> None:
+        files = self.api_key_file, self.admin_key_file
+        self._in_files = tuple(keys_in_file(file) if file else frozenset() for file in files)
 
     @field_validator("cors_origins", mode="before")
     @classmethod
@@ -196,9 +220,8 @@ class AccessConfig(Section):
     @model_validator(mode="after")
     def _read_keys(self) -> Self:
         """Here and not in the ingress, whose node may have neither the file nor the variable."""
-        self.add_keys(keys_in_environment())
-        if self.api_key_file:
-            self.add_keys(keys_in_file(self.api_key_file))
+        self.add_keys_in_environment()
+        self.read_key_files()
         return self
 
 
@@ -214,6 +237,14 @@ class DiskCacheConfig(Section):
     size_mb: Count = 10_240
 
 
+@dataclass
+class ConfigOrigin:
+    """The file that a config was read from, and what that said then, for `caravan reload`."""
+
+    file: Path | None = field(default=None, compare=False)
+    said: "Config | None" = field(default=None, compare=False)
+
+
 class Config(Section):
     host: Text = "127.0.0.1"
     port: Annotated[Integer, Field(ge=1, le=65535)] = 8000
@@ -223,7 +254,15 @@ class Config(Section):
     access: AccessConfig = Field(default_factory=AccessConfig)
     logs: LogsConfig = LogsConfig()
     disk_cache: DiskCacheConfig | None = None
-    models: Annotated[list[ModelConfig], Field(min_length=1)]
+    models_dir: Text | None = None  # its models are loaded when a request names one
+    cached_models: bool = False  # and so are those in the model cache
+    max_loaded_models: Count | None = None
+    models: list[ModelConfig]
+    _origin: ConfigOrigin = PrivateAttr(default_factory=ConfigOrigin)
+
+    @property
+    def origin(self) -> ConfigOrigin:
+        return self._origin
 
     @model_validator(mode="after")
     def _check_names(self) -> Self:
@@ -236,7 +275,7 @@ class Config(Section):
         return self
 
 
-def _name_of(source: str) -> str:
+def name_of(source: str) -> str:
     """A file or folder gives its own name; a hub repository is known by its whole id."""
     path = Path(os.path.expanduser(source))
     if path.suffix.lower() == ".gguf":

@@ -14,12 +14,14 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from caravan.cluster.gateway import Gateway, RefusedError
+from caravan.config.changes import Registrar
 from caravan.config.schema import AccessConfig, Config, LogsConfig
 from caravan.server.catalog import Catalog
 from caravan.server.dashboard.shell import shell_routes
 from caravan.server.dialects.endpoints import ENDPOINTS
 from caravan.server.errors import ApiError, Json
 from caravan.server.http.access import AccessMiddleware
+from caravan.server.http.admin_routes import admin_routes
 from caravan.server.http.bodies import BodyReader
 from caravan.server.http.openapi import with_endpoints, with_keys
 from caravan.server.http.recording import RecordingMiddleware
@@ -42,6 +44,7 @@ def create_app(
     *,
     behind_serve: bool = False,
     keep_alive_s: float | None = None,
+    registrar: Registrar | None = None,
 ) -> FastAPI:
     """`config` says how to log, and what the cluster should consist of."""
     access = access or AccessConfig()
@@ -64,20 +67,22 @@ def create_app(
         static_url="/docs/static",
         swagger_ui_parameters={"validatorUrl": None},  # it would send the spec to swagger.io
     )
-    catalog = Catalog(models)
+    catalog = app.state.catalog = Catalog(models, access, config, registrar)
+    app.state.recorder = recorder
     service = app.state.service = Service(catalog, gateway, recorder)
     bodies = BodyReader()
     for endpoint in ENDPOINTS:
         handler = partial(answer_post, service, bodies, endpoint, keep_alive_s)
         app.add_route(endpoint.path, handler, ["POST"], include_in_schema=False)
     app.include_router(status_routes(catalog, gateway))
-    app.include_router(monitoring_routes(catalog, recorder, config))
+    app.include_router(monitoring_routes(catalog, recorder))
+    app.include_router(admin_routes(catalog, bodies))
     shell = shell_routes()
     app.router.routes += shell
     for kind in (ApiError, RefusedError, HTTPException):
         app.add_exception_handler(kind, _on_error)
     shared = gateway if config and config.ingresses > 1 else None
-    app.add_middleware(AccessMiddleware, access, {route.path for route in shell}, shared)
+    app.add_middleware(AccessMiddleware, catalog, {route.path for route in shell}, shared)
     if access.cors_origins:  # outside the guard: a preflight has no key, and a page may read a 401
         app.add_middleware(
             CORSMiddleware,

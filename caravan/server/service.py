@@ -1,9 +1,9 @@
 """From a request's bytes to its reply, apart from HTTP: parse, find the model, plan, write."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Callable
+from collections.abc import AsyncGenerator, Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import aclosing
+from contextlib import aclosing, contextmanager
 from time import monotonic
 from typing import Any
 
@@ -47,21 +47,22 @@ class Service:
             threads, body = self._large, await in_thread(self._large, parse, data, endpoint.body)
         else:
             threads, body = self._ordinary, parse(data, endpoint.body)
+        if body.model not in self._catalog.by_name:
+            with _on_long_wait(on_long_wait):
+                await self._catalog.load_if_offered(body.model)
         model = self._catalog.find(body.model, endpoint.task)
-        record.model = model.name
+        record.model, record.model_key = model.name, model.key
         if isinstance(endpoint, LocalEndpoint):
             return await in_thread(threads, lambda: encode(endpoint.answer(body, model)))
 
         streams, asked_s = isinstance(body, GenerationBody) and body.stream, monotonic()
-        long_wait = asyncio.get_running_loop().call_later(_LONG_WAIT_S, on_long_wait)
         try:
             # A model's first replica may take minutes to load, and a stream owes heartbeats.
-            async with asyncio.timeout(_CONTEXT_WAIT_S if streams else None):
-                context_tokens, guessed = await self._gateway.context_tokens(model.key), False
+            with _on_long_wait(on_long_wait):
+                async with asyncio.timeout(_CONTEXT_WAIT_S if streams else None):
+                    context_tokens, guessed = await self._gateway.context_tokens(model.key), False
         except TimeoutError:
             context_tokens, guessed = model.expected_context_tokens, True
-        finally:
-            long_wait.cancel()
         record.waited_s = monotonic() - asked_s
 
         def plan() -> Formatter:
@@ -98,3 +99,12 @@ class Service:
                 known = record.fail(error)
                 record.status = known.status
                 raise known from None
+
+
+@contextmanager
+def _on_long_wait(act: Callable[[], None]) -> Iterator[None]:
+    timer = asyncio.get_running_loop().call_later(_LONG_WAIT_S, act)
+    try:
+        yield
+    finally:
+        timer.cancel()

@@ -17,9 +17,13 @@ class FixedPool:
 
 class ExpectedContexts:
     def __init__(self, pools: Iterable[FixedPool], now_ms: float) -> None:
+        self._seen_ms: dict[str, dict[int, float]] = {}  # by pool, and then by size
+        self.follow(pools, now_ms)
+
+    def follow(self, pools: Iterable[FixedPool], now_ms: float) -> None:
         self._pools = {pool.name: pool for pool in pools}
-        self._seen_ms = {  # by pool, and then by size
-            name: {pool.ctx_size: now_ms} if pool.ctx_size else {}
+        self._seen_ms = {
+            name: self._seen_ms.get(name, {pool.ctx_size: now_ms} if pool.ctx_size else {})
             for name, pool in self._pools.items()
         }
 

@@ -30,6 +30,9 @@ class StartFailures:
     def clear(self, pool: str) -> None:
         self._last.pop(pool, None)
 
+    def drop(self, model: str) -> None:
+        self._last = {pool: last for pool, last in self._last.items() if last[1].model != model}
+
     def expire(self, now_ms: float) -> None:
         self._last = {k: v for k, v in self._last.items() if now_ms - v[0] < _FORGET_AFTER_MS}
 

@@ -47,6 +47,13 @@ class Router:
             self._drafters.pop(actor_id, None)
             self.pools[status.model].remove(actor_id)
 
+    def drop(self, model: str) -> None:
+        """For one that has neither replicas nor requests any more."""
+        self.pools.pop(model, None)
+        self._queues.pop(model, None)
+        for role in ("target", "draft"):
+            self._ready.pop((model, role), None)
+
     def expire(self, now_ms: float) -> None:
         for actor_id, (heard_ms, _) in list(self._heard.items()):
             if now_ms - heard_ms < SILENCE_MS:

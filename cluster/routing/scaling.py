@@ -59,6 +59,10 @@ class _Pool:
     def may_take(self, prompt_tokens: int) -> bool:
         return not 0 < self.ctx_size < prompt_tokens
 
+    def reset(self) -> None:
+        self.wanted = self.spec.min
+        self._needed_ms.clear()
+
     def hold(self, replicas: int, now_ms: float) -> None:
         self.wanted = max(self.wanted, min(replicas, self.spec.max))
         self._needed_ms[self.wanted] = now_ms
@@ -112,6 +116,11 @@ class Scaler:
     def adopt(self, pool: str, replicas: int, now_ms: float) -> None:
         """A new router starts from what runs, so its restart stops no replica."""
         self._pools[pool].hold(replicas, now_ms)
+
+    def sleep(self) -> None:
+        """At once, whatever the delays."""
+        for pool in self._pools.values():
+            pool.reset()
 
     def status(self) -> list[PoolStatus]:
         return [pool.status() for pool in self._pools.values()]

@@ -9,9 +9,10 @@ from caravan.cluster.specs import Runtime
 from caravan.config.schema import Config
 from caravan.deploy.launch.serving import Serving, log_loading
 from caravan.deploy.launch.settings import DRIVER
-from caravan.deploy.placement.placement import place_on_cluster
+from caravan.deploy.placement.needs import Premises, place_in_turns
 from caravan.deploy.serve.preflight import with_local_files
 from caravan.errors import UserError
+from caravan.llama.host import available_memory_bytes
 
 _CONNECT_TIMEOUT_S = 5
 _CHECK_PERIOD_S = 10
@@ -53,7 +54,8 @@ class ExistingCluster(Serving):
             cause = "this machine is not one of its nodes" if stranger else cause_of(error)
             raise UserError(f"cannot use Ray at {address}: {cause}") from None
 
-        placements = place_on_cluster(self.config, cluster_machine(self._runtime))
+        premises = Premises(cluster_machine(self._runtime), available_memory_bytes(), can_grow=True)
+        placements = place_in_turns(self.config, premises)
         log_loading(placements)
         # Only one can listen there, so no two share a name.
         host = ray.util.get_node_ip_address()  # type: ignore[no-untyped-call]
@@ -63,7 +65,7 @@ class ExistingCluster(Serving):
             lambda: remove(self.application, stop_serve=ours, wait=self._drained)
         )
         serve.start(proxy_location="Disabled")  # of no effect on a Serve that runs
-        self._deploy(placements, alone=False)
+        self._deploy(placements, premises)
         self._check_due_s = time.monotonic() + _CHECK_PERIOD_S
 
     def check(self) -> None:

@@ -14,11 +14,13 @@ from caravan.deploy.launch.ray_node import RayNode, uses_public_api
 from caravan.deploy.launch.serving import Serving, log_loading
 from caravan.deploy.launch.versions import find_versions
 from caravan.deploy.placement.machine import find_machine, node_labels
-from caravan.deploy.placement.placement import check_fit, place, place_on_cluster, pools, spread
+from caravan.deploy.placement.needs import Premises, place_in_turns
+from caravan.deploy.placement.placement import check_fit, place, pools
 from caravan.deploy.ports import NodeAddress
 from caravan.deploy.ray_private.nursery import importing
 from caravan.deploy.serve.preflight import with_local_files
 from caravan.errors import UserError
+from caravan.llama.host import available_memory_bytes
 
 logger = logging.getLogger(__name__)
 
@@ -52,7 +54,7 @@ class LocalCluster(Serving):
             if self.config.port in endpoint.block:
                 raise UserError(f"--port is among the cluster's own ports, {endpoint.block_text}")
         self._ray = RayNode(self._cleanup, invitation.token if invitation else None)
-        machine = find_machine(self._runtime.gpus)
+        machine = find_machine(self._runtime.gpus, with_sizes=True)
         if not invitation:
             check_fit(place(self.config, machine), machine)  # before a download of many gigabytes
         elif any(pool.config.needs_gpu for pool in pools(place(self.config, machine))):
@@ -61,9 +63,8 @@ class LocalCluster(Serving):
             except UserError as error:
                 logger.warning("Warning: waiting for a machine with a GPU. On this one, %s", error)
         self.config = with_local_files(self.config)
-        placements = place(self.config, machine)
-        if invitation:
-            placements = spread(place_on_cluster(self.config, machine), machine.gpus)
+        premises = Premises(machine, available_memory_bytes(), alone=not invitation)
+        placements = place_in_turns(self.config, premises)
         log_loading(placements)
 
         with importing():
@@ -82,7 +83,7 @@ class LocalCluster(Serving):
             self._cleanup.enter_context(contextlib.closing(reception))
             invitation.announce()
         self._runtime = replace(self._runtime, restarts_controller=not uses_public_api())
-        self._deploy(placements, alone=not invitation)
+        self._deploy(placements, premises)
         if not uses_public_api():
             slow_serve_controller()
 

@@ -9,6 +9,7 @@ from abc import abstractmethod
 from caravan.cluster.specs import Runtime
 from caravan.config.schema import Config
 from caravan.deploy.launch.lifetime import Lifetime
+from caravan.deploy.placement.needs import Premises
 from caravan.deploy.placement.placement import ModelPlacement, describe
 from caravan.deploy.serve.preflight import check_listening, claim_files
 from caravan.deploy.sockets import reserve
@@ -69,26 +70,26 @@ class Serving(Lifetime):
         check_listening(self.config)
         self._cleanup.enter_context(reserve(self.config.host, self.config.port))
 
-    def _deploy(self, placements: list[ModelPlacement], *, alone: bool) -> None:
-        """Unless this machine is `alone`, replicas may wait for others that have yet to come."""
+    def _deploy(self, placements: list[ModelPlacement], premises: Premises) -> None:
+        """Unless this machine is alone, replicas may wait for others that have yet to come."""
         from ray import serve
 
         from caravan.deploy.ray_private.driver import is_deployed
         from caravan.deploy.serve.application import assemble
 
-        if not alone:
+        if not premises.alone:
             claim_files(self.config)
         failures = _StartFailures()
         logging.getLogger("caravan.start").addFilter(failures)
         try:
-            application = assemble(self.config, placements, self._runtime, listen=True)
+            application = assemble(self.config, placements, self._runtime, premises, listen=True)
             serve.run_many(
                 [serve.RunTarget(application, self.application, None)],
                 wait_for_ingress_deployment_creation=False,
                 wait_for_applications_running=False,
             )
             for polls in itertools.count():
-                if (is_deployed(self.application) or not alone) and self._is_healthy():
+                if (is_deployed(self.application) or not premises.alone) and self._is_healthy():
                     return
                 if failures.first:
                     raise UserError(failures.first)

@@ -18,7 +18,7 @@ LLAMA_PACKAGE = "llama-cpp-python"
 _LIST_GPUS = """
 import json
 from caravan.llama.devices import list_gpus
-print(json.dumps([[gpu.backend, gpu.splits_rows] for gpu in list_gpus()]))
+print(json.dumps([[g.backend, g.splits_rows, {size}] for g in list_gpus()]))
 """
 _GPU_BACKENDS = ("cuda", "hip", "metal", "musa", "opencl", "sycl", "vulkan")
 
@@ -29,6 +29,7 @@ class Machine:
     gpus: int  # those that this build of llama.cpp can use
     gpu_build: bool = False  # it could use one, if this machine had it
     without_row_split: str = ""  # the GPUs' backend, if `split_mode` cannot be row on it
+    card_bytes: int = 0  # of its smallest GPU, if that was asked
 
     def check_split(self, split_mode: str | None) -> None:
         if split_mode == "row" and self.without_row_split:
@@ -76,12 +77,13 @@ def ask_llama(code: str, timeout_s: float | None = None) -> str:
     return probe.stdout.splitlines()[-1]
 
 
-def find_machine(gpus: int | None = None) -> Machine:
-    found = json.loads(ask_llama(_LIST_GPUS)) if gpus is None else [("", True)] * gpus
-    without_row_split = next((backend for backend, splits_rows in found if not splits_rows), "")
-    return Machine(
-        physical_cpus(), len(found), bool(found) or _has_gpu_backend(), without_row_split
-    )
+def find_machine(gpus: int | None = None, *, with_sizes: bool = False) -> Machine:
+    """Asking for a card's size opens it, which takes time and some of its memory."""
+    code = _LIST_GPUS.format(size="g.memory().total_bytes" if with_sizes else 0)
+    found = json.loads(ask_llama(code)) if gpus is None else [("", True, 0)] * gpus
+    without_row_split = next((backend for backend, splits_rows, _ in found if not splits_rows), "")
+    gpu_build, card_bytes = bool(found) or _has_gpu_backend(), min((g[2] for g in found), default=0)
+    return Machine(physical_cpus(), len(found), gpu_build, without_row_split, card_bytes)
 
 
 def node_labels(machine: Machine) -> dict[str, str]:

@@ -47,6 +47,7 @@ class PoolPlacement(Generic[C]):
     # Where nodes differ: its part of a machine's cores, or of those that go with one GPU.
     node_share: float | None = None
     spread_gpus: float = 0.0  # more than `gpus`, where that keeps Ray from crowding one card
+    reserved_bytes: int = 0  # of a node's memory, in Ray
 
     @property
     def reserved_gpus(self) -> float:
@@ -90,6 +91,8 @@ class ModelPlacement:
     config: ModelConfig
     targets: list[TargetPool]
     draft: PoolPlacement[PoolConfig] | None
+    host_bytes: int | None = None  # for its fewest replicas, or one in each pool; once measured
+    by_need: bool = False  # it has what it needs, and not a share of the machine
 
     def draft_beside(self, pool: TargetPool) -> PoolPlacement[PoolConfig] | None:
         """The draft, if these targets choose how a card is divided between the two.

@@ -36,16 +36,18 @@ _POLL_S = 0.2
 class TargetReplica(ActorOwner):
     async def __init__(  # type: ignore[misc]
         self,
+        model: str,
         pool: PoolPlacement[ModelConfig],
         offline: bool,
         runtime: Runtime,
         beside: PoolPlacement[PoolConfig] | None = None,
     ) -> None:
         async def start() -> None:
+            await tell_router(RouterActor.loading, model)
             config = await asyncio.to_thread(on_this_node, pool.config, offline)
             assert config.task != "auto"
             spec = TargetSpec(
-                **_engine_fields("target", config.name, pool),
+                **_engine_fields("target", model, pool),
                 runtime=runtime,
                 path=config.model,
                 ctx_size=config.ctx_size,
@@ -64,7 +66,7 @@ class TargetReplica(ActorOwner):
                 spec = replace(spec, draft_is_loaded=bool(await _running(config.name, "draft")))
             await self.own(TargetActor, spec, spec.id, **await _engine_options(pool, runtime))
 
-        await _attempt(start, "target", pool.config.name, pool)
+        await _attempt(start, "target", model, pool)
 
 
 class DraftReplica(ActorOwner):
@@ -74,15 +76,15 @@ class DraftReplica(ActorOwner):
         pool: PoolPlacement[PoolConfig],
         offline: bool,
         runtime: Runtime,
-        beside_targets: bool = False,
+        beside_targets_of: str | None = None,
     ) -> None:
         async def start() -> None:
             path = await asyncio.to_thread(fetch, pool.config, offline)
             spec = EngineSpec(
                 **_engine_fields("draft", model, pool), path=str(path), runtime=runtime
             )
-            if beside_targets:
-                spec = replace(spec, gpu_bytes=await _left_by_targets(model))
+            if beside_targets_of:
+                spec = replace(spec, gpu_bytes=await _left_by_targets(beside_targets_of))
             await self.own(DraftActor, spec, spec.id, **await _engine_options(pool, runtime))
 
         await _attempt(start, "draft", model, pool)

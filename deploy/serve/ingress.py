@@ -6,29 +6,24 @@ import gc
 import logging
 import socket
 import threading
-import time
 from collections.abc import AsyncIterator, Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import uvicorn
 from fastapi import FastAPI
 from ray.serve.handle import DeploymentHandle
 
 from caravan.cluster.specs import Runtime
-from caravan.config.keys import keys_in_environment
 from caravan.config.schema import Config
 from caravan.deploy.ray_private.driver import end_hung_ingresses
+from caravan.deploy.registry.entries import Registry
+from caravan.deploy.registry.follower import RegistryFollower
 from caravan.deploy.sdk.handle import HandleMethods
-from caravan.deploy.serve.preflight import fetch, with_templates
 from caravan.deploy.serve.replicas import DRAIN_TIMEOUT_S, reporting_failure, router_name
 from caravan.deploy.sockets import PortInUseError, listen
-from caravan.errors import HubOutageError, UserError
-
-if TYPE_CHECKING:
-    from caravan.server.models import ServedModel
+from caravan.errors import UserError
 
 _IDLE_CONNECTION_S = 90  # longer than clients keep an idle connection, so that they close it first
-_HUB_RETRY_S = 5
 _FAILURE_BACKOFF_S = 5
 _FIRST_PORT_WAIT_S, _LONGEST_PORT_WAIT_S = 0.25, 30
 _HUNG_S = 1.0  # Serve has already found it silent for far longer
@@ -36,25 +31,22 @@ _HUNG_S = 1.0  # Serve has already found it silent for far longer
 logger = logging.getLogger(__name__)
 
 
-def _load_models(config: Config) -> "list[ServedModel]":
-    from caravan.server.models import ServedModel
-
-    while True:
-        try:
-            found = [(with_templates(m), fetch(m, config.offline)) for m in config.models]
-            return [ServedModel.load(model, path) for model, path in found]
-        except HubOutageError as error:  # Serve would give the whole application up
-            logger.warning("The API waits for the hub: %s", error)
-            time.sleep(_HUB_RETRY_S)
-
-
-async def _create_api(config: Config, runtime: Runtime, *, behind_serve: bool = False) -> FastAPI:
+async def _create_api(
+    registry: Registry,
+    runtime: Runtime,
+    parts: list["DeploymentHandle[Any]"],
+    *,
+    behind_serve: bool = False,
+) -> FastAPI:
+    """Of `parts`, only the router's is called. An application is what its ingress is bound to."""
     # Not at the top: whoever only builds the application has no use for these.
     from caravan.actors.gateway import RayGateway
     from caravan.server.app import create_app
 
-    models = await asyncio.to_thread(_load_models, config)
-    gateway = RayGateway(router_name())
+    follower, gateway = RegistryFollower(registry, parts[0]), RayGateway(router_name())
+    models, config = await follower.open(), follower.config
+    if behind_serve and not config.access.key_digests:
+        logger.warning("There is no API key: whoever can reach Serve's port can use it.")
     app = create_app(
         models,
         gateway,
@@ -62,25 +54,22 @@ async def _create_api(config: Config, runtime: Runtime, *, behind_serve: bool = 
         config,
         behind_serve=behind_serve,
         keep_alive_s=runtime.keep_alive_s,
+        registrar=follower,
     )
+    follower.follow(app, gateway)
     gc.freeze()  # a full collection stops every stream while it walks all that has been loaded
     return app
 
 
 class ProxiedIngress(HandleMethods):
     def __init__(
-        self, config: Config, runtime: Runtime, parts: list["DeploymentHandle[Any]"]
+        self, registry: Registry, runtime: Runtime, parts: list["DeploymentHandle[Any]"]
     ) -> None:
-        """`parts` is never called: an application consists of what its ingress is bound to."""
-        self._config, self._runtime = config, runtime
+        self._arguments = registry, runtime, parts
 
     async def __serve_build_asgi_app__(self) -> FastAPI:
         with reporting_failure("the API"):
-            # A pod's secret may be set only here, and not where the application was built.
-            self._config.access.add_keys(keys_in_environment())
-            if not self._config.access.key_digests:
-                logger.warning("There is no API key: whoever can reach Serve's port can use it.")
-            app = await _create_api(self._config, self._runtime, behind_serve=True)
+            app = await _create_api(*self._arguments, behind_serve=True)
             self._service = app.state.service
             return app
 
@@ -130,14 +119,14 @@ class ListeningIngress:
     _server: _Server | None = None
 
     async def __init__(  # type: ignore[misc]
-        self, config: Config, runtime: Runtime, parts: list["DeploymentHandle[Any]"]
+        self, registry: Registry, runtime: Runtime, parts: list["DeploymentHandle[Any]"]
     ) -> None:
         from caravan.deploy.serve.connection import HttpConnection, allow_connections
 
         async with _lingering_failure():
             allow_connections()
             settings = uvicorn.Config(
-                await _create_api(config, runtime),
+                await _create_api(registry, runtime, parts),
                 http=HttpConnection,
                 access_log=False,
                 log_config=None,
@@ -147,7 +136,7 @@ class ListeningIngress:
                 timeout_keep_alive=_IDLE_CONNECTION_S,
                 timeout_graceful_shutdown=DRAIN_TIMEOUT_S,
             )
-            listener = await _take_port(config)
+            listener = await _take_port(registry.config)
         self._server, self._thread = _Server(settings), threading.get_ident()
         self._serving = asyncio.create_task(self._server.serve([listener]))
 

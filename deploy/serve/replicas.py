@@ -24,13 +24,9 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 from caravan.actors.handle import NAMESPACE, UNREACHABLE, Handle, Method, OwnedActor, P, R, find
 from caravan.actors.router.actor import RouterActor
 from caravan.actors.router.client import ROUTER_NAME
-from caravan.cluster.routing.contexts import FixedPool
-from caravan.cluster.routing.scaling import ScaledPool
-from caravan.cluster.specs import EngineSpec, RouterSpec, Runtime
+from caravan.cluster.specs import EngineSpec
 from caravan.cluster.status import Role
-from caravan.config.schema import RouterConfig
 from caravan.deploy.logs import log_to_replica
-from caravan.deploy.serve.controller_watch import watch_controller
 from caravan.errors import UserError
 
 DRAIN_TIMEOUT_S = 300
@@ -127,14 +123,18 @@ class ActorOwner:
             self._actor = None
             try:
                 await tell_router(RouterActor.lost, self._name)
-                await _free(self._name)
+                await free_name(self._name)
                 if isinstance(spec, EngineSpec):
                     spec = dataclasses.replace(spec, id=f"{name}.{restarts}", draft_is_loaded=True)
                     await self._start(spec, spec.id)
                 else:
-                    await self._start(spec, name)
+                    await self._start(self._current(spec), name)
             except Exception as error:  # a new replica fetches the model again, and backs off
                 await self._exit(f"cannot start: {cause_of(error)}")
+
+    def _current(self, spec: object) -> object:
+        """What a restarted actor is told in place of its first spec."""
+        return spec
 
     def _end_process(self) -> None:
         with contextlib.suppress(psutil.NoSuchProcess):
@@ -177,32 +177,11 @@ async def _fault_before(
     return None
 
 
-class RouterReplica(ActorOwner):
-    async def __init__(  # type: ignore[misc]
-        self,
-        config: RouterConfig,
-        scaled: tuple[ScaledPool, ...],
-        fixed: tuple[FixedPool, ...],
-        runtime: Runtime,
-    ) -> None:
-        name = router_name()
-        with reporting_failure("the router"):
-            await _free(name)
-            spec = RouterSpec(name=name, scaled=scaled, fixed=fixed, **config.model_dump())
-            # On another node than its replica, the loss of either would take it away.
-            await self.own(RouterActor, spec, name, num_cpus=0, scheduling_strategy=this_node())
-        watch = watch_controller(
-            lambda message: tell_router(RouterActor.warn, message),
-            restarts=runtime.restarts_controller,
-        )
-        self._controller_watch = asyncio.create_task(watch)
-
-
 def this_node() -> NodeAffinitySchedulingStrategy:
     return NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
 
 
-async def _free(name: str) -> None:
+async def free_name(name: str) -> None:
     """The last actor may still hold the name. It has only soft state."""
     with contextlib.suppress(ValueError):  # no such actor
         while True:

@@ -11,6 +11,7 @@ import pytest
 import schemathesis
 
 from caravan.cluster.routing.allowance import Allowance, AllowanceCall
+from caravan.config.changes import Word
 from caravan.config.keys import keys_in_list
 from caravan.config.schema import AccessConfig, Config
 from caravan.server.app import create_app
@@ -278,3 +279,34 @@ def test_cors_lets_in_only_the_listed_pages_and_they_still_need_a_key(models, ga
         assert response.headers["access-control-allow-origin"] == PAGE["origin"]
     other = call(app, ANN | {"origin": "https://other.example"})
     assert "access-control-allow-origin" not in other.headers
+
+
+class Registrar:
+    async def apply(self, change):
+        yield Word("done", "")
+
+
+@pytest.mark.parametrize(
+    ("keys", "admin", "client", "headers", "status"),
+    [
+        (None, None, "127.0.0.1", {}, 200),
+        (None, None, "10.0.0.5", {}, 403),
+        (None, None, "127.0.0.1", {"origin": "http://localhost:3000"}, 403),
+        (None, None, "127.0.0.1", {"x-forwarded-for": "10.0.0.5"}, 403),
+        (None, None, "127.0.0.1", {"host": "llm.example"}, 403),
+        ("ann", None, "127.0.0.1", {"x-api-key": "ann"}, 403),
+        ("ann", "root", "127.0.0.1", {"x-api-key": "ann"}, 403),
+        (None, "root", "127.0.0.1", {}, 403),
+        ("ann", "root", "10.0.0.5", {"authorization": "Bearer root"}, 200),
+    ],
+)
+@pytest.mark.parametrize("path", ["/models/load", "/models/unload", "/reload"])
+def test_who_may_change_models(models, gateway, path, keys, admin, client, headers, status):
+    access = AccessConfig()
+    for key, is_admin in ((keys, False), (admin, True)):
+        access.add_keys(keys_in_list(key, "") if key else frozenset(), admin=is_admin)
+    app = create_app(models, gateway, access, registrar=Registrar())
+    http = httpx.AsyncClient(transport=httpx.ASGITransport(app, client=(client, 1)))
+    body = {} if path == "/reload" else {"model": "m"}
+    reply = asyncio.run(http.post(f"http://127.0.0.1{path}", json=body, headers=headers))
+    assert reply.status_code == status

@@ -159,7 +159,7 @@ def _obey(name, value, port, runtime):
 
     from caravan.config.schema import Config
     from caravan.deploy.placement.machine import find_machine
-    from caravan.deploy.placement.placement import place
+    from caravan.deploy.placement.needs import Premises
     from caravan.deploy.serve.application import assemble
 
     if name == "scale":
@@ -168,7 +168,8 @@ def _obey(name, value, port, runtime):
         ray.get(controller.update_deployment_replicas.remote(pool, value))
     else:
         config = Config.model_validate(value | {"port": port})
-        app = assemble(config, place(config, find_machine(runtime.gpus)), runtime, listen=True)
+        premises = Premises(find_machine(runtime.gpus), 1 << 40, alone=True)
+        app = assemble(config, premises.shares(config), runtime, premises, listen=True)
         target = serve.RunTarget(app, "caravan", None, external_scaler_enabled=True)
         serve.run_many([target], wait_for_applications_running=False)
 

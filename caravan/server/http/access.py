@@ -7,9 +7,12 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from caravan.cluster.gateway import Gateway
 from caravan.config.keys import digest
 from caravan.config.schema import AccessConfig
+from caravan.server.catalog import Catalog
 from caravan.server.errors import ApiError
+from caravan.server.generation.job import Tenant
+from caravan.server.http.admin_routes import ADMIN_PATHS
 from caravan.server.http.caller import Caller
-from caravan.server.http.origins import check_origin
+from caravan.server.http.origins import check_origin, is_local_program
 from caravan.server.http.transport import TENANT, error_response, route_path
 
 OPEN_PATH = "/health"
@@ -17,27 +20,41 @@ OPEN_PATH = "/health"
 
 class AccessMiddleware:
     def __init__(
-        self, app: ASGIApp, access: AccessConfig, open_pages: set[str], cluster: Gateway | None
+        self, app: ASGIApp, catalog: Catalog, open_pages: set[str], cluster: Gateway | None
     ) -> None:
         """With a `cluster`, the limits hold for all of its ingresses together."""
-        self._origins = access.cors_origins
-        self._app = app
+        self._app, self._catalog, self._cluster = app, catalog, cluster
         self._open_paths = {OPEN_PATH, *open_pages}
-        several = len(access.key_digests) > 1
-        self._callers = [
-            (key, Caller(digest(key).hex()[:32] if several else "", access, cluster))
-            for key in access.key_digests
-        ]
-        self._anyone = None if self._callers else Caller("", access, cluster)
-        self._counts_open = access.concurrent_requests is not None
+        self._access = catalog.access
+        self._callers: dict[bytes, Caller] = {}
+        self._follow(catalog.access)
+
+    def _follow(self, access: AccessConfig) -> None:
+        """A key that stays keeps its counts, unless the limits change."""
+        same = access.model_dump() == self._access.model_dump()
+        kept, several = self._callers if same else {}, len(access.key_digests) > 1
+        self._callers = {}
+        for key in access.key_digests or [b""]:
+            mark = digest(key).hex()[:32] if key else ""
+            tenant = Tenant(mark if several else "", "" if access.share_cache else mark)
+            self._callers[key] = kept.get(key) or Caller(tenant, access, self._cluster)
+            self._callers[key].tenant = tenant
+        self._access, self._anyone = access, self._callers.get(b"")
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http" or self._is_open(scope):
             return await self._app(scope, receive, send)
+        if self._catalog.access is not self._access:
+            self._follow(self._catalog.access)
+        if route_path(scope).rstrip("/") in ADMIN_PATHS:
+            refusal = self._admin_refusal(scope)
+            return await (error_response(refusal, scope) if refusal else self._app)(
+                scope, receive, send
+            )
         counted = scope["method"] == "POST"
         try:
             if self._anyone:
-                check_origin(scope, self._origins)
+                check_origin(scope, self._access.cors_origins)
             caller = self._anyone or self._identify(scope)
             scope[TENANT] = caller.tenant
             if counted:
@@ -58,20 +75,35 @@ class AccessMiddleware:
             await send(message)
 
         try:
-            return await self._app(scope, receive, send_and_end if self._counts_open else send)
+            counts_open = self._access.concurrent_requests is not None
+            return await self._app(scope, receive, send_and_end if counts_open else send)
         finally:
             await end()
 
     def _is_open(self, scope: Scope) -> bool:
         return scope["method"] != "POST" and route_path(scope) in self._open_paths
 
+    def _admin_refusal(self, scope: Scope) -> ApiError | None:
+        if admins := self._access.admin_digests:
+            offered = map(digest, _offered_keys(scope))
+            if any(compare_digest(known, key) for key in offered for known in admins):
+                return None
+            cause = "needs the server's admin key"
+        elif not self._anyone:
+            cause = "on a server with API keys needs an admin key: start it with --admin-key"
+        elif is_local_program(scope):
+            return None
+        else:
+            cause = "is for programs on the server's own machine, unless it has an --admin-key"
+        return ApiError(f"Changing models {cause}", status=403, code="admin_only")
+
     def _identify(self, scope: Scope) -> Caller:
         """Either header will do: Anthropic's clients may send a placeholder in the other."""
         offered = _offered_keys(scope)
         for key in map(digest, offered):
             # Digests are of one length, and all are compared, so the time tells nothing.
-            if found := [caller for known, caller in self._callers if compare_digest(known, key)]:
-                return found[0]
+            if found := [known for known in self._callers if compare_digest(known, key)]:
+                return self._callers[found[0]]
         raise ApiError(
             "The API key is not valid"
             if offered

@@ -19,8 +19,8 @@ _TELLING_S = 0.1
 class Caller:
     """With a `cluster`, the router keeps the count. While it is away, this ingress does."""
 
-    def __init__(self, name: str, access: AccessConfig, cluster: Gateway | None) -> None:
-        self.tenant = Tenant(name, "" if access.share_cache else name)
+    def __init__(self, tenant: Tenant, access: AccessConfig, cluster: Gateway | None) -> None:
+        self.tenant = tenant
         self._limits = access.requests_per_minute, access.concurrent_requests
         self._cluster = cluster if any(self._limits) else None
         self._shares_open = bool(cluster and access.concurrent_requests)

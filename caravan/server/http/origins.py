@@ -11,6 +11,11 @@ from starlette.types import Scope
 
 from caravan.server.errors import ApiError
 
+_OF_BROWSERS_AND_PROXIES = (
+    *(b"origin", b"referer", b"sec-fetch-site"),
+    *(b"forwarded", b"via", b"x-forwarded-for", b"x-real-ip"),
+)
+
 
 def check_origin(scope: Scope, listed: list[str]) -> None:
     headers = dict(scope["headers"])
@@ -36,6 +41,15 @@ def check_origin(scope: Scope, listed: list[str]) -> None:
             status=403,
             code="origin_not_allowed",
         )
+
+
+def is_local_program(scope: Scope) -> bool:
+    """Not a browser, and not someone whom a proxy on this machine has let in."""
+    headers = dict(scope["headers"])
+    host = headers.get(b"host", b"localhost").decode("latin-1").lower()
+    client = (scope.get("client") or ("",))[0]
+    is_direct = headers.keys().isdisjoint(_OF_BROWSERS_AND_PROXIES)
+    return is_direct and _is_loopback(client) and _is_this_machine(f"http://{host}", "localhost")
 
 
 def _is_this_machine(origin: str, address: str) -> bool:

@@ -1,6 +1,7 @@
 """The routes that describe the cluster: its models, health, replicas, metrics and history."""
 
 import time
+from collections.abc import Mapping
 from time import monotonic
 
 from fastapi import APIRouter
@@ -10,7 +11,7 @@ from starlette.responses import Response
 from caravan.cluster.gateway import Gateway, RefusedError, UnavailableError
 from caravan.cluster.monitoring.messages import Snapshot
 from caravan.cluster.status import ClusterStatus, ReplicaStatus
-from caravan.config.schema import Config, RouterConfig
+from caravan.config.schema import RouterConfig
 from caravan.server.catalog import Catalog
 from caravan.server.errors import Json
 from caravan.server.generation.writers import encode
@@ -25,7 +26,8 @@ def status_routes(catalog: Catalog, gateway: Gateway) -> APIRouter:
     router = APIRouter()
     created = int(time.time())
 
-    async def describe(models: dict[str, ServedModel]) -> list[Json]:
+    async def describe(models: Mapping[str, ServedModel | None]) -> list[Json]:
+        """None stands for a file that has yet to be asked for."""
         try:
             status = await gateway.status()
         except RefusedError:
@@ -34,14 +36,18 @@ def status_routes(catalog: Catalog, gateway: Gateway) -> APIRouter:
 
     @router.get("/v1/models", summary="List the models and their aliases")
     async def models() -> Response:
-        cards = await describe(catalog.by_name)
+        offered = {name: None for name in await catalog.offered() if name not in catalog.by_name}
+        cards = await describe(catalog.by_name | offered)
         return json_response({"object": "list", "data": cards, "has_more": False})
 
     @router.get("/v1/models/{name:path}", summary="Describe one model")
     async def model(name: str) -> Response:
         if not name:  # the list, with a trailing slash
             return await models()
-        return json_response((await describe({name: catalog.find(name)}))[0])
+        is_offered = name not in catalog.by_name and name in await catalog.offered()
+        return json_response(
+            (await describe({name: None if is_offered else catalog.find(name)}))[0]
+        )
 
     @router.get("/health", summary="200 once every model can serve, and 503 otherwise")
     async def health() -> Response:
@@ -67,17 +73,18 @@ def _on_demand(status: ClusterStatus) -> set[str]:
     return {pool.model for pool in status.scaling if pool.role == "target" and not pool.min}
 
 
-def _card(name: str, model: ServedModel, status: ClusterStatus, created: int) -> Json:
-    sizes = [t.ctx_size for t in _ready_targets(status) if t.model == model.name]
-    sizes += [p.ctx_size for p in status.scaling if (p.model, p.role) == (model.name, "target")]
-    context_tokens = max([*sizes, status.context_tokens.get(model.name, 0)]) or None
+def _card(name: str, model: ServedModel | None, status: ClusterStatus, created: int) -> Json:
+    root = model.name if model else name
+    sizes = [t.ctx_size for t in _ready_targets(status) if t.model == root]
+    sizes += [p.ctx_size for p in status.scaling if (p.model, p.role) == (root, "target")]
+    context_tokens = max([*sizes, status.context_tokens.get(root, 0)]) or None
     return {
         "id": name,
         "object": "model",
         "created": created,
         "owned_by": "caravan",
-        "root": model.name,
-        "task": model.task,
+        "root": root,
+        "task": model.task if model else None,
         "context_length": context_tokens,
         "max_model_len": context_tokens,
         # What Anthropic's clients expect of the same route.
@@ -93,12 +100,12 @@ _FRESH_S = 1.0  # however many dashboards are open
 _UNCACHED = {"cache-control": "no-store"}
 
 
-def monitoring_routes(catalog: Catalog, recorder: Recorder, config: Config | None) -> APIRouter:
+def monitoring_routes(catalog: Catalog, recorder: Recorder) -> APIRouter:
     router = APIRouter()
     page_data, stale_s = b"", 0.0
 
     def health(snapshot: Snapshot) -> dict[str, ModelHealth]:
-        return {m.name: health_of(m.name, snapshot.status, config) for m in catalog.models}
+        return {m.name: health_of(m.name, snapshot.status, catalog.config) for m in catalog.models}
 
     @router.get("/metrics", summary="The whole cluster, for Prometheus", response_class=Response)
     async def metrics() -> Response:
@@ -117,7 +124,7 @@ def monitoring_routes(catalog: Catalog, recorder: Recorder, config: Config | Non
             snapshot = await recorder.snapshot("history")
             page = {
                 "time_s": snapshot.time_s,
-                "policy": (config.router if config else RouterConfig()).policy,
+                "policy": (catalog.config.router if catalog.config else RouterConfig()).policy,
                 "models": [
                     {
                         "name": name,

@@ -127,6 +127,12 @@ def _targets(targets: list[ReplicaStatus]) -> Iterator[Metric]:
     yield _gauge("kv_cache_cells", "Cells by their use.", [*labels, "state"], cells)
     ram: Rows = {(t.model, t.id): t.ram_cache_bytes for t in cached}
     yield _gauge("ram_cache_bytes", "Prefixes kept in host memory.", labels, ram)
+    disk: Rows = {(t.model, t.id): t.disk_cache_bytes for t in cached}
+    yield _gauge("disk_cache_bytes", "Prefixes on its machine's disk.", labels, disk)
+    switches = CounterMetricFamily(_PREFIX + "adapter_switches", "Of LoRA adapters.", labels=labels)
+    for target in cached:
+        switches.add_metric([target.model, target.id], target.adapter_switches)
+    yield switches
     memory: Rows = {(t.model, t.id, t.memory, str(t.mtp).lower()): 1 for t in cached}
     meaning = "Its kind of memory, and whether it drafts with an MTP head."
     yield _gauge("replica_memory_info", meaning, [*labels, "memory", "mtp"], memory)

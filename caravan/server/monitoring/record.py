@@ -38,6 +38,7 @@ class RequestRecord:
     error: str = ""  # a code, never a message
     error_status: int = 0  # differs from `status` when a stream has already begun
     model: str = ""
+    model_key: str = ""  # which version of it
     finish: str = ""  # "stop", "length", "abort" or "error", once a run has ended
     placements: list[Placement] = field(default_factory=list)  # the run's own list
     prompt_tokens: int = 0

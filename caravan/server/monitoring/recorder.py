@@ -56,6 +56,11 @@ class Recorder:
             for observe in self._observers:
                 observe(record)
 
+    @property
+    def models_in_use(self) -> set[str]:
+        """The keys of those that open requests have chosen."""
+        return {record.model_key for record in self._open if record.model_key}
+
     def end(self, record: RequestRecord) -> None:
         """Counts the request, once. Call it early to have that done before the last write."""
         if record.ended_s:

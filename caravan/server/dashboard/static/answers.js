@@ -27,6 +27,10 @@ export function showHealth({ models, status }) {
     answer("health", inState("down").length ? "bad" : "warn", verdict, ailing.map(shortfall).join("; "));
     return verdict;
   }
+  if (!models.length) {
+    answer("health", "", "Empty", "No model is loaded. `caravan load MODEL` adds one.");
+    return "Empty";
+  }
   if (inState("asleep").length === models.length) {
     answer("health", "", "Asleep", "Scaled to zero. A request starts a replica.");
     return "Asleep";

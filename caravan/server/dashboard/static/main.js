@@ -26,11 +26,12 @@ function show(data) {
   }
   const model = data.models[choice.selectedIndex];
   document.title = `${showHealth(data)} · Caravan`;
+  showReplicas(data);
+  showEvents(data);
+  if (!model) return;
   showCache(model, data.status);
   showSpeculation(model);
-  showReplicas(data);
   showCharts(model);
-  showEvents(data);
   offerChat(model, data.policy);
 }
 

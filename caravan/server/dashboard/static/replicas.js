@@ -19,13 +19,14 @@ function cells(replica) {
   }
   const words = parts.map(([name, count]) => `${whole(count)} ${name}`);
   if (replica.ram_cache_bytes) words.push(`${whole(replica.ram_cache_bytes / 2 ** 20)} MiB in RAM`);
+  if (replica.disk_cache_bytes) words.push(`${whole(replica.disk_cache_bytes / 2 ** 20)} MiB on disk`);
   return element("div", "", bar, element("div", "muted", words.join(" · ")));
 }
 
 function row(replica, severalModels) {
   const cpu = ["cpu", counted(replica.threads, "thread"), replica.kernels && `${replica.kernels} kernels`];
   const place = replica.device === "cpu" ? cpu : [replica.device, replica.offload];
-  const device = [...place, MEMORIES[replica.memory], replica.mtp && "MTP head"].filter(Boolean).join(", ");
+  const device = [...place, MEMORIES[replica.memory], replica.mtp && "MTP head", replica.adapter].filter(Boolean).join(", ");
   const about = element("div", "muted", severalModels ? `${replica.model} · ${device}` : device);
   about.title = replica.kernels_reason;
   const load =
@@ -46,6 +47,10 @@ export function showReplicas({ models, status }) {
   const parts = status.failures.map(({ cause, attempts }) =>
     element("p", "failure", `${cause} (${counted(attempts, "attempt")})`),
   );
+  for (const { name, state, adapters } of status.models ?? []) {
+    const withAdapters = adapters.length ? `, with the adapters ${adapters.join(", ")}` : "";
+    if (state !== "ready" || withAdapters) parts.push(element("p", "muted", `${name}: ${state}${withAdapters}`));
+  }
   for (const node of new Set(status.replicas.map((replica) => replica.node))) {
     const rows = status.replicas.filter((r) => r.node === node).map((r) => row(r, models.length > 1));
     parts.push(element("h3", "", `Node ${node.slice(0, NODE_ID_CHARACTERS)}`), element("ul", "", ...rows));

@@ -1,0 +1,110 @@
+"""The router actor's list of models: their names, and which of them are in memory."""
+
+from collections import defaultdict
+from collections.abc import Collection
+from typing import TypeVar
+
+from msgspec.structs import replace
+
+from caravan.actors.router.demand import Demand
+from caravan.actors.worker import clock_ms
+from caravan.cluster.routing.residency import Amount, Claim, Residency
+from caravan.cluster.specs import RoutedModel, RouterSpec
+from caravan.cluster.status import ClusterStatus, ModelStatus, ReplicaStatus
+
+Size = TypeVar("Size", int, float)
+
+
+class Roster:
+    def __init__(self, spec: RouterSpec, demand: Demand) -> None:
+        self.residency = Residency()
+        self.loading: set[str] = set()  # a target has its device, and has yet to report
+        self._demand = demand
+        self._models: dict[str, RoutedModel] = {}
+        self.follow(spec)
+
+    def follow(self, spec: RouterSpec) -> None:
+        """A model that has left the spec is kept until its replicas have gone."""
+        self._spec = spec
+        self._listed = {model.key for model in spec.models}
+        self._models |= {model.key: model for model in spec.models}
+
+    def __contains__(self, key: str) -> bool:
+        return key in self._listed or not self._spec.registry[1]
+
+    def name_of(self, key: str) -> str:
+        return self._models[key].name if key in self._models else key
+
+    def takes_turns(self, key: str) -> bool:
+        return key in self._models and not self._models[key].pinned
+
+    def forget_departed(self, replicas: list[ReplicaStatus]) -> list[str]:
+        gone = self._models.keys() - self._listed - {replica.model for replica in replicas}
+        for key in gone:
+            del self._models[key]
+        self.loading &= self._listed
+        return list(gone)
+
+    def decide(self, status: ClusterStatus, wanted: Collection[str]) -> tuple[list[str], list[str]]:
+        """The models to wake, and those to evict. `status` has keys, as for all of these."""
+        replicas: defaultdict[str, list[ReplicaStatus]] = defaultdict(list)
+        for replica in status.replicas:
+            replicas[replica.model].append(replica)
+        failing = {failure.model for failure in status.failures}
+
+        def claim(model: RoutedModel) -> Claim:
+            key, own = model.key, replicas[model.key]
+            loaded = key in failing or any(map(_serves, own))
+            awake = not (model.retired if model.pinned else self._demand[key].asleep)
+            copies = max(1, sum(replica.role == "target" for replica in own))
+            gpus, host_bytes, models = model.need
+            return Claim(
+                model.need if model.pinned else Amount(gpus * copies, host_bytes * copies, models),
+                model.pinned,
+                awake=awake and key in self._listed,
+                present=bool(own) or (model.pinned and key in self._listed),
+                placed=loaded or key in self.loading,
+                loaded=loaded,
+                busy=key in wanted
+                or any(r.running or r.waiting for r in own if r.role == "target"),
+                wanted=key in wanted and key in self._listed,
+            )
+
+        claims = {key: claim(model) for key, model in self._models.items()}
+        return self.residency.decide(claims, self._spec.capacity, self._spec.can_grow, clock_ms())
+
+    def named(self, status: ClusterStatus) -> ClusterStatus:
+        """For the world, which knows models by their names."""
+        name, ready = self.name_of, {r.model for r in status.replicas if _serves(r)}
+        queued: defaultdict[str, int] = defaultdict(int)
+        for key, count in status.queued.items():
+            queued[name(key)] += count
+
+        def largest(by_key: dict[str, Size]) -> dict[str, Size]:
+            return {name(key): by_key[key] for key in sorted(by_key, key=by_key.__getitem__)}
+
+        return ClusterStatus(
+            [replace(replica, model=name(replica.model)) for replica in status.replicas],
+            dict(queued),
+            [replace(failure, model=name(failure.model)) for failure in status.failures],
+            largest(status.queue_wait_ms),
+            [replace(pool, model=name(pool.model)) for pool in status.scaling],
+            largest(status.context_tokens),
+            [self._status_of(model, model.key in ready) for model in self._spec.models],
+        )
+
+    def _status_of(self, model: RoutedModel, is_ready: bool) -> ModelStatus:
+        status, key = ModelStatus(model.name, "loading", model.pinned, [*model.adapters]), model.key
+        if model.retired:
+            status.state = "unloading"
+        elif key in self.residency.waiting:
+            status.state = "waiting"
+        elif not model.pinned and self._demand[key].asleep:
+            status.state = "evicted" if key in self.residency.evicted else "asleep"
+        elif is_ready:
+            status.state = "ready"
+        return status
+
+
+def _serves(replica: ReplicaStatus) -> bool:
+    return replica.role == "target" and replica.state == "ready"

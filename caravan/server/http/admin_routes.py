@@ -1,0 +1,85 @@
+"""The routes that load and unload models. `AccessMiddleware` guards them."""
+
+from collections.abc import AsyncIterator
+
+import msgspec
+from fastapi import APIRouter
+from starlette.requests import Request
+from starlette.responses import Response, StreamingResponse
+
+from caravan.config.changes import Change, LoadModel, Reload, UnloadModel, Word
+from caravan.server.catalog import Catalog
+from caravan.server.errors import ApiError, Json
+from caravan.server.generation.writers import encode
+from caravan.server.http.bodies import BodyReader
+from caravan.server.http.transport import json_response
+
+ADMIN_PATHS = LOAD_PATH, UNLOAD_PATH, RELOAD_PATH = "/models/load", "/models/unload", "/reload"
+
+
+def admin_routes(catalog: Catalog, bodies: BodyReader) -> APIRouter:
+    router = APIRouter()
+
+    async def read(request: Request, *known: str) -> tuple[Json, bool]:
+        """The body, and whether it asks for a stream. With `known`, those are its only fields."""
+        async with bodies.read(request) as (data, _):
+            try:
+                body = msgspec.json.decode(data or b"{}", type=Json)
+            except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
+                raise ApiError(f"The body should be a JSON object: {error}") from None
+        if not isinstance(streams := body.pop("stream", False), bool):
+            raise ApiError("should be true or false", "stream")
+        if known and (unknown := sorted(body.keys() - set(known))):
+            raise ApiError("is not a field of this route", unknown[0][:200])
+        return body, streams
+
+    async def answer(change: Change, streams: bool) -> Response:
+        if catalog.registrar is None:
+            raise ApiError("This server's models cannot be changed", status=501)
+        words = catalog.registrar.apply(change)
+        if streams:
+            return StreamingResponse(_events(words), media_type="text/event-stream")
+        return json_response(_outcome([word async for word in words][-1]))
+
+    @router.post(LOAD_PATH, summary="Load a model, or swap the one of that name")
+    async def load(request: Request) -> Response:
+        body, streams = await read(request)
+        name = _model_in(body)
+        if name not in catalog.by_name and (path := (await catalog.offered()).get(name)):
+            body = {"name": name} | body | {"model": str(path)}
+        return await answer(LoadModel(body), streams)
+
+    @router.post(UNLOAD_PATH, summary="Unload a model or an adapter, after its requests")
+    async def unload(request: Request) -> Response:
+        body, streams = await read(request, "model")
+        return await answer(UnloadModel(_model_in(body)), streams)
+
+    @router.post(RELOAD_PATH, summary="Apply the edited config file and key files")
+    async def reload(request: Request) -> Response:
+        return await answer(Reload(), (await read(request, "stream"))[1])
+
+    return router
+
+
+def _model_in(body: Json) -> str:
+    if not (isinstance(name := body.get("model"), str) and name.strip()):
+        raise ApiError("is required, as text", "model")
+    return name
+
+
+def _outcome(last: Word) -> Json:
+    if last.kind == "unknown":
+        raise ApiError(last.text, status=404, code="model_not_found")
+    if last.kind != "done":
+        raise ApiError(last.text)
+    return {"success": True, "message": last.text}
+
+
+async def _events(words: AsyncIterator[Word]) -> AsyncIterator[bytes]:
+    async for word in words:
+        try:
+            event = {"progress": word.text} if word.kind == "progress" else _outcome(word)
+        except ApiError as error:
+            event = error.for_openai()
+        yield b"data: %s\n\n" % encode(event)
+    yield b"data: [DONE]\n\n"

@@ -1,0 +1,140 @@
+"""Which models are in memory, when there is no room for all of them."""
+
+import math
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import NamedTuple
+
+# A model that has just woken is not idle: the request that woke it may still be on its way.
+_FIRST_REQUEST_MS = 500.0
+# A busy model keeps its room for the longer of these, so that most time goes to serving.
+_TURN_MS, _TURN_LOADS = 5000.0, 2.0
+_UNPLACED_MS = 10_000.0  # by then, room that the sums show must be spread over cards or machines
+
+
+class Amount(NamedTuple):
+    gpus: float = 0.0
+    host_bytes: float = 0.0
+    models: float = 0.0
+
+    def fits_in(self, room: "Amount") -> bool:
+        return all(ours <= theirs + 1e-6 for ours, theirs in zip(self, room, strict=True))
+
+    def less(self, other: "Amount") -> "Amount":
+        return Amount(*(max(0.0, ours - theirs) for ours, theirs in zip(self, other, strict=True)))
+
+
+UNLIMITED = Amount(math.inf, math.inf, math.inf)
+
+
+def total(amounts: Iterable[Amount]) -> Amount:
+    return Amount(*map(sum, zip(Amount(), *amounts, strict=True)))
+
+
+@dataclass(frozen=True)
+class Claim:
+    """One model, at one moment."""
+
+    need: Amount
+    pinned: bool = False
+    awake: bool = False  # it is meant to have replicas
+    present: bool = False  # it has some, if only until they have drained
+    placed: bool = False  # one of them has a device, and is loading or ready
+    loaded: bool = False  # or has failed to load
+    busy: bool = False  # it has requests, running or waiting
+    wanted: bool = False  # requests wait for it
+
+
+class Residency:
+    """Models wake in the order in which they were asked for, so none starves.
+
+    The idle model that was used least recently gives way at once. A busy one does once it has had
+    its turn, and finishes what it is running.
+    """
+
+    def __init__(self) -> None:
+        self.waiting: dict[str, None] = {}  # for room, oldest first
+        self.evicted: set[str] = set()
+        self.crowded = False  # more is in memory, or pinned and about to be, than fits
+        self._used_ms: dict[str, float] = {}
+        self._woken_ms: dict[str, float] = {}
+        self._loaded_ms: dict[str, float] = {}
+
+    def use(self, model: str, now_ms: float) -> None:
+        self._used_ms[model] = now_ms
+
+    def decide(
+        self, claims: Mapping[str, Claim], capacity: Amount, can_grow: bool, now_ms: float
+    ) -> tuple[list[str], list[str]]:
+        """The models to wake, and those to evict.
+
+        In a cluster that `can_grow` a model wakes without room too, since that asks for a node.
+        """
+        self._follow(claims, now_ms)
+        awake = {model for model, claim in claims.items() if claim.awake}
+        present = {model for model, claim in claims.items() if claim.present}
+        woken: list[str] = []
+        evicted: list[str] = []
+
+        def fit(models: set[str]) -> bool:
+            """One model may always run beside the pinned ones, as it would if it were pinned."""
+            needs = total(claims[model].need for model in models)
+            return sum(not claims[m].pinned for m in models) <= most_unchecked or needs.fits_in(
+                capacity
+            )
+
+        def give_way() -> bool:
+            if (victim := self._victim({m: claims[m] for m in awake}, now_ms)) is not None:
+                awake.remove(victim)
+                evicted.append(victim)
+            return victim is not None
+
+        # Room for a pinned model that is yet to start.
+        most_unchecked = int(all(c.placed for c in claims.values() if c.pinned and c.awake))
+        while not fit(awake) and give_way():
+            pass
+        self.crowded = not fit(awake | present) or (
+            not total(c.need for c in claims.values() if c.pinned).fits_in(capacity)
+            and any(c.pinned and not c.awake for c in claims.values())
+        )
+        is_first = True
+        for model in list(self.waiting):
+            while is_first and not fit(awake | {model}) and give_way():
+                pass
+            has_room = is_first and fit(awake | present | {model})
+            if has_room or (can_grow and model not in self.evicted):
+                awake.add(model)
+                woken.append(model)
+            is_first = has_room
+        for model in awake - {*woken}:
+            unplaced = not claims[model].placed and model in awake
+            if unplaced and now_ms - self._woken_ms[model] > _UNPLACED_MS and give_way():
+                self._woken_ms[model] = now_ms
+        self.evicted = (self.evicted | {*evicted}) - {*woken}
+        for model in woken:
+            del self.waiting[model]
+        return woken, evicted
+
+    def _follow(self, claims: Mapping[str, Claim], now_ms: float) -> None:
+        asking = [model for model, c in claims.items() if c.wanted and not (c.awake or c.pinned)]
+        self.waiting = dict.fromkeys([*(m for m in self.waiting if m in asking), *asking])
+        self.evicted &= claims.keys()
+        awake = [model for model, claim in claims.items() if claim.awake]
+        self._woken_ms = {model: self._woken_ms.get(model, now_ms) for model in awake}
+        self._loaded_ms = {m: self._loaded_ms.get(m, now_ms) for m in awake if claims[m].loaded}
+        self._used_ms = {
+            model: now_ms if claims[model].busy else self._used_ms.get(model, now_ms)
+            for model in awake
+        }
+
+    def _victim(self, awake: Mapping[str, Claim], now_ms: float) -> str | None:
+        def may_go(model: str) -> bool:
+            if awake[model].pinned or (loaded_ms := self._loaded_ms.get(model)) is None:
+                return False
+            turn_ms = max(_TURN_MS, _TURN_LOADS * (loaded_ms - self._woken_ms[model]))
+            return now_ms - loaded_ms >= (turn_ms if awake[model].busy else _FIRST_REQUEST_MS)
+
+        def rank(model: str) -> tuple[bool, float, float]:
+            return awake[model].busy, self._used_ms[model], self._loaded_ms[model]
+
+        return min(filter(may_go, awake), key=rank, default=None)

@@ -1,0 +1,196 @@
+"""Models that take turns get what they need, and not a share of the machine.
+
+A share would be lost to the others while its model sleeps.
+"""
+
+import math
+import os
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from itertools import combinations
+from typing import TYPE_CHECKING
+
+from caravan.cluster.routing.residency import Amount, total
+from caravan.cluster.specs import EngineSpec
+from caravan.config.pools import PoolConfig
+from caravan.config.schema import Config, ModelConfig
+from caravan.deploy.placement.machine import Machine
+from caravan.deploy.placement.placement import (
+    C,
+    ModelPlacement,
+    PoolPlacement,
+    place,
+    place_on_cluster,
+    pools,
+    spread,
+)
+from caravan.errors import UserError
+
+if TYPE_CHECKING:
+    from caravan.deploy.placement.pool_plans import PoolPlan
+    from caravan.llama.fitting import Card
+
+_MOST_CELLS = 32_768  # unless `ctx_size` or `kv_cells` asks for more
+_RAM_TIER_SHARE, _LARGEST_RAM_TIER_MB = 0.05, 1024
+_PROCESS_BYTES = 250_000_000  # of a replica and its actor, beside llama.cpp's buffers
+_LEAST_GPU = 0.1
+_GPU_MARGIN = 1.04  # a replica fills its share only so far
+_MOST_COMPARED, _MOST_SETS = 12, 20
+
+
+@dataclass(frozen=True)
+class Premises:
+    """What models are placed on, as seen from the machine that places them."""
+
+    machine: Machine
+    host_bytes: int
+    alone: bool = False  # no other machine can join
+    can_grow: bool = False  # it is someone else's cluster, which may have an autoscaler
+
+    def capacity(self, config: Config) -> Amount:
+        """Of this machine."""
+        return Amount(self.machine.gpus, self.host_bytes, config.max_loaded_models or math.inf)
+
+    def shares(self, config: Config) -> list[ModelPlacement]:
+        """With all of the machine divided among these models."""
+        if self.alone:
+            return place(config, self.machine)
+        placements = place_on_cluster(config, self.machine)
+        return placements if self.can_grow else spread(placements, self.machine.gpus)
+
+    def cards(self) -> "list[Card]":
+        """Stand-ins, since a real card may be too full to be opened."""
+        from caravan.llama.fitting import Card
+        from caravan.llama.stand_in import stand_ins
+
+        size = self.machine.card_bytes
+        return [Card(d, size, size) for d in stand_ins([size] * self.machine.gpus)] if size else []
+
+
+def need_of(model: ModelPlacement) -> Amount:
+    gpus = sum(pool.reserved_gpus * _counted(model, pool) for pool in pools([model]))
+    return Amount(gpus, model.host_bytes or 0, 1)
+
+
+def with_models(config: Config, models: Iterable[ModelConfig]) -> Config:
+    """Those that sleep count as one, since they take turns in what the pinned ones leave."""
+    models = list(models)
+    first = next((model for model in models if model.sleeps), None)
+    return config.model_copy(update={"models": [m for m in models if m is first or not m.sleeps]})
+
+
+def place_in_turns(
+    config: Config, premises: Premises, cards: "Sequence[Card] | None" = None
+) -> list[ModelPlacement]:
+    """For a config `with_local_files`."""
+    if sum(model.sleeps for model in config.models) < 2:
+        return premises.shares(config)
+    cards = premises.cards() if cards is None else cards
+    shares = premises.shares(with_models(config, config.models))
+    placed = {p.config.name: measured(p, premises, cards) for p in shares if not p.config.sleeps}
+    left = premises.capacity(config).less(total(map(need_of, placed.values())))
+    return [
+        placed.get(model.name) or by_need(model, config, premises, cards, left)
+        for model in config.models
+    ]
+
+
+def measured(model: ModelPlacement, premises: Premises, cards: "Sequence[Card]") -> ModelPlacement:
+    """A model with a share, and what it makes of that on the host."""
+    from caravan.llama.sizing import ram_tier_bytes
+
+    host_bytes = 0
+    for pool, plan in _plans(model, premises, cards, None):
+        size = plan.host_bytes + _PROCESS_BYTES
+        if isinstance(pool.config, ModelConfig) and pool.config.task == "generate":
+            spec = EngineSpec(id="", router="", model="", path="", **pool.engine_sizes())
+            usual = ram_tier_bytes(spec)
+            size += usual if (mb := pool.config.ram_cache_mb) is None else mb << 20
+        host_bytes += size * _counted(model, pool)
+    return replace(model, host_bytes=host_bytes)
+
+
+def by_need(
+    model: ModelConfig, config: Config, premises: Premises, cards: "Sequence[Card]", left: Amount
+) -> ModelPlacement:
+    """`left` is what the pinned models leave. The sizes are fixed, so the need is exact."""
+    counted = model.model_copy(update={"replicas": model.replicas or 1})
+    [alone] = premises.shares(with_models(config, [counted]))
+    gpu_scale = 1.0 if premises.can_grow else min(1.0, left.gpus) * (left.gpus >= _LEAST_GPU)
+
+    def offered(pool: PoolPlacement[C]) -> PoolPlacement[C]:
+        gpus = pool.config.gpus or math.floor(pool.gpus * gpu_scale * 1e4) / 1e4
+        if pool.config.needs_gpu and not gpus:
+            raise UserError(f"{model.name} needs a GPU, but none is left for it")
+        share = pool.memory_share * min(1.0, left.host_bytes / premises.host_bytes)
+        node_share = None if premises.alone else 1 / max(1, pool.replicas)
+        return replace(
+            pool, cpus=0, gpus=gpus, spread_gpus=0, memory_share=share, node_share=node_share
+        )
+
+    offer = ModelPlacement(
+        counted, [*map(offered, alone.targets)], alone.draft and offered(alone.draft)
+    )
+    plans = {id(pool): plan for pool, plan in _plans(offer, premises, cards, _MOST_CELLS)}
+    tier_mb = min(_LARGEST_RAM_TIER_MB, int(_RAM_TIER_SHARE * left.host_bytes) >> 20)
+    sizes: list[int] = []
+
+    def fixed(pool: PoolPlacement[C]) -> PoolPlacement[C]:
+        if (plan := plans.get(id(pool))) is None:
+            return pool
+        settings: dict[str, float] = {"kv_cells": plan.kv_cells, "parallel": plan.parallel}
+        size, gpus = plan.host_bytes + _PROCESS_BYTES, pool.gpus
+        if isinstance(pool.config, ModelConfig) and pool.config.task == "generate":
+            mb = tier_mb if pool.config.ram_cache_mb is None else pool.config.ram_cache_mb
+            settings["ram_cache_mb"], size = mb, size + (mb << 20)
+        if gpus and pool.config.gpus is None:
+            share = _GPU_MARGIN * plan.gpu_bytes / min(card.total_bytes for card in cards)
+            gpus = min(gpus + _lent_by_draft(offer, pool), math.ceil(share * 1e3) / 1e3)
+        sizes.append(size * _counted(offer, pool))
+        own = pool.config.model_copy(update=settings | {"gpus": gpus})
+        reserved_bytes = 0 if premises.alone else min(size, int(left.host_bytes))
+        return replace(pool, config=own, gpus=gpus, reserved_bytes=reserved_bytes)
+
+    targets, draft = [*map(fixed, offer.targets)], offer.draft and fixed(offer.draft)
+    return ModelPlacement(model, targets, draft, sum(sizes), by_need=True)
+
+
+def running_together(placements: list[ModelPlacement], capacity: Amount) -> list[list[str]]:
+    """The largest sets of sleeping models that fit beside the pinned ones."""
+    left = capacity.less(total(need_of(p) for p in placements if not p.config.sleeps))
+    needs = {p.config.name: need_of(p) for p in placements if p.config.sleeps}
+    found: list[list[str]] = []
+    for size in range(len(needs) if 2 <= len(needs) <= _MOST_COMPARED else 0, 0, -1):
+        for names in combinations(needs, size):
+            fits = size == 1 or total(needs[name] for name in names).fits_in(left)
+            if fits and not any(set(names) <= set(larger) for larger in found):
+                found.append(list(names))
+    return found[:_MOST_SETS]
+
+
+def _counted(model: ModelPlacement, pool: PoolPlacement[PoolConfig]) -> int:
+    return max(1, pool.fewest_replicas) if model.config.sleeps else pool.fewest_replicas
+
+
+def _lent_by_draft(model: ModelPlacement, pool: PoolPlacement[PoolConfig]) -> float:
+    """A target that needs more of a card than its share takes it from its draft's."""
+    beside = next((model.draft_beside(target) for target in model.targets if target is pool), None)
+    return beside.gpus if beside else 0.0
+
+
+def _plans(
+    model: ModelPlacement, premises: Premises, cards: "Sequence[Card]", most_cells: int | None
+) -> "list[tuple[PoolPlacement[PoolConfig], PoolPlan]]":
+    """None, if its files or the size of its GPUs are not known on this machine."""
+    from caravan.deploy.placement.pool_plans import fit_pools, pool_plan
+    from caravan.llama.errors import LoadError, OptionError
+    from caravan.llama.fitting import Room
+
+    if any(not os.path.isfile(p.config.model) or (p.gpus and not cards) for p in pools([model])):
+        return []
+    name, room = model.config.name, Room(premises.host_bytes, cards)
+    try:
+        fitted = fit_pools(model, room, most_cells)
+        return [(pool, pool_plan(name, role, pool, found)) for pool, role, found in fitted]
+    except (LoadError, OptionError) as error:
+        raise UserError(f"{name}: {error}") from None

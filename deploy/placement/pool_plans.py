@@ -1,0 +1,102 @@
+"""What each pool of a model would take, by the rules that its replicas size themselves by."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+from caravan.cluster.memory_policy import MemoryName
+from caravan.cluster.specs import AdapterSpec, EngineSpec, Task
+from caravan.cluster.status import Role
+from caravan.config.pools import PoolConfig
+from caravan.deploy.placement.placement import (
+    ModelPlacement,
+    PoolPlacement,
+)
+from caravan.llama.fitting import DRIVER_BYTES, Fit, Room, fit
+from caravan.llama.kernels import choose_kernels
+from caravan.llama.outline import CELL_PADDING
+
+
+@dataclass(frozen=True, kw_only=True)
+class PoolPlan:
+    """Sizes are for each replica."""
+
+    model: str
+    role: Role
+    min_replicas: int
+    max_replicas: int
+    gpus: float
+    threads: int
+    ctx_size: int
+    kv_cells: int
+    parallel: int
+    weight_bytes: int
+    kv_bytes: int
+    gpu_bytes: int  # weights, cache and buffers, on all of its cards together
+    host_bytes: int
+    memory: MemoryName
+    mtp: bool  # whether it drafts with its model's own head
+    kernels: str
+    offload: str  # what is left on the host for want of room on the GPU, in words
+
+
+def fit_pools(
+    model: ModelPlacement, room: Room, most_cells: int | None = None
+) -> Iterator[tuple[PoolPlacement[PoolConfig], Role, Fit]]:
+    """In the order in which the replicas size themselves: a draft gets what its targets leave."""
+    task: Task = "generate" if model.config.task == "auto" else model.config.task
+
+    def spec_of(pool: PoolPlacement[PoolConfig], **more: Any) -> EngineSpec:
+        name, path = model.config.name, pool.config.model
+        more["most_cells"] = most_cells
+        return EngineSpec(id="", router="", model=name, path=path, **pool.engine_sizes(), **more)
+
+    def room_of(spec: EngineSpec) -> Room:
+        # Ray may give it any of them, so these are the tightest.
+        cards = sorted(room.cards, key=lambda card: card.free_bytes)[: math.ceil(spec.gpus)]
+        return Room(int(spec.memory_share * room.host_bytes), () if spec.gpu_bytes == 0 else cards)
+
+    left: list[int] = []
+    for pool in model.targets:
+        config = pool.config
+        spec = spec_of(
+            pool,
+            ctx_size=config.ctx_size,
+            speculation=config.speculation,
+            drafter=config.drafter,
+            adapters=tuple(AdapterSpec(a.name, a.model) for a in config.adapters),
+            has_draft_pool=config.draft is not None,
+        )
+        if beside := model.draft_beside(pool):
+            spec = replace(spec, draft=spec_of(beside), draft_replicas=beside.replicas)
+        found = fit(spec, task, "target", room_of(spec))
+        left += [] if found.draft_bytes is None else [found.draft_bytes]
+        yield pool, "target", found
+    if model.draft:
+        spec = spec_of(model.draft, gpu_bytes=min(left, default=None))
+        yield model.draft, "draft", fit(spec, task, "draft", room_of(spec))
+
+
+def pool_plan(name: str, role: Role, pool: PoolPlacement[PoolConfig], found: Fit) -> PoolPlan:
+    host, gpus = found.footprint
+    unified = (use for gpu, use in zip(found.gpus, gpus, strict=True) if gpu.is_unified)
+    return PoolPlan(
+        model=name,
+        role=role,
+        min_replicas=pool.fewest_replicas,
+        max_replicas=pool.replicas,
+        gpus=pool.gpus,
+        threads=pool.threads,
+        ctx_size=found.sizes.ctx_size,
+        kv_cells=math.ceil(found.sizes.options["n_ctx"] / CELL_PADDING) * CELL_PADDING,
+        parallel=found.sizes.parallel,
+        weight_bytes=found.weight_bytes,
+        kv_bytes=sum(use.cache_bytes for use in (host, *gpus)),
+        gpu_bytes=sum(DRIVER_BYTES + sum(use) for use in gpus),
+        host_bytes=sum(map(sum, (host, *unified))),
+        memory=found.sizes.memory.name,
+        mtp=bool(found.head),
+        kernels=choose_kernels(pool.config.kernels or "auto").name,
+        offload=found.offload,
+    )

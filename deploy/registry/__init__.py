@@ -1,0 +1,1 @@
+"""The models that a cluster serves, which change while it runs."""

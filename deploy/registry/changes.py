@@ -1,0 +1,185 @@
+"""What a change comes to: the models that it adds, with their files and places, and what goes.
+
+Downloads and llama.cpp's measurements run here, so these functions get a process of their own.
+"""
+
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from caravan.cluster.routing.residency import Amount, total
+from caravan.config.changes import Change, LoadModel, UnloadModel
+from caravan.config.entry import read_settings
+from caravan.config.errors import KeyPath, dotted
+from caravan.config.file import load_config
+from caravan.config.pools import ScalingConfig
+from caravan.config.schema import Config, ModelConfig
+from caravan.deploy.placement.needs import Premises, by_need, measured, need_of, with_models
+from caravan.deploy.placement.placement import ModelPlacement, check_fit
+from caravan.deploy.registry.entries import Entry, Registry, stamp_of
+from caravan.deploy.serve.preflight import claim_files, with_local_files
+from caravan.errors import UserError
+from caravan.terminal import size
+
+# Such a model stays in memory until another needs its room.
+_ON_DEMAND = ScalingConfig(min=0, max=1, down_delay_s=1e9)
+_RELOADED = {"models", "access", "models_dir", "cached_models", "max_loaded_models"}
+
+
+class UnknownModelError(UserError):
+    pass
+
+
+@dataclass
+class Difference:
+    added: list[ModelConfig] = field(default_factory=list)  # each replaces the model of its name
+    removed: list[str] = field(default_factory=list)
+    woken: list[str] = field(default_factory=list)
+    config: Config | None = None  # after a reload
+
+
+def read_change(change: Change, registry: Registry) -> Difference:
+    """Quick, and changes nothing."""
+    if isinstance(change, LoadModel):
+        return _load(change, registry)
+    if isinstance(change, UnloadModel):
+        return _unload(change.name, registry)
+    return _reload(registry)
+
+
+def fetch_files(models: list[ModelConfig], config: Config, alone: bool) -> list[ModelConfig]:
+    local = with_local_files(config.model_copy(update={"models": models}))
+    if not alone:
+        claim_files(local)
+    return local.models
+
+
+def is_served(model: ModelConfig, registry: Registry) -> bool:
+    """As it is, given with its local files."""
+    entry = registry.listed.get(model.name)
+    now = model.model_dump(), stamp_of(model)
+    return entry is not None and (entry.config.model_dump(), entry.stamp) == now
+
+
+def place_added(
+    difference: Difference, registry: Registry, premises: Premises, capacity: Amount
+) -> tuple[list[Entry], list[Entry]]:
+    """The new entries, and the old ones with their needs. Those that stay keep their places."""
+    cards, config = premises.cards(), difference.config or registry.config
+    known = [
+        replace(entry, placement=measured(entry.placement, premises, cards))
+        for entry in registry.entries
+        if entry.placement.host_bytes is None
+    ]
+    listed = registry.with_entries(known).listed
+    leaving = {*difference.removed, *(model.name for model in difference.added)}
+    staying = [entry for name, entry in listed.items() if name not in leaving]
+    whole = [*(entry.config for entry in staying), *difference.added]
+    _check_names(whole)
+    shares = {p.config.name: p for p in premises.shares(with_models(config, whole))}
+    left = capacity.less(total(need_of(e.placement) for e in staying if not e.config.sleeps))
+    taken = {pool.name for entry in registry.entries for pool in entry.pools}
+    added = []
+    for model in sorted(difference.added, key=lambda model: model.sleeps):
+        # One from the file, or in the place of one that had a share, gets a share if there is room.
+        old, placement = listed.get(model.name), None
+        if not model.sleeps and (not old.placement.by_need if old else difference.config):
+            placement = _without_cores(measured(shares[model.name], premises, cards))
+        if placement is None or not (premises.can_grow or need_of(placement).fits_in(left)):
+            placement = by_need(model, config, premises, cards, left)
+        _check_room(
+            placement, left, premises, [e.config.name for e in staying if not e.config.sleeps]
+        )
+        left = left if model.sleeps else left.less(need_of(placement))
+        entry = Entry.of(f"{model.name}#{registry.version + 1}", placement, taken)
+        added.append(replace(entry, stage="staged", deployed=model.sleeps))
+    return added, known
+
+
+def _load(change: LoadModel, registry: Registry) -> Difference:
+    settings, listed = dict(change.settings), registry.listed
+    if served := listed.get(settings["model"]):
+        # Its settings are changed, and its adapters added to.
+        given = {name: value for name, value in settings.items() if name != "model"}
+        settings = served.config.model_dump(exclude_none=True) | given
+        if isinstance(adapters := given.get("adapters"), list):
+            names = [adapter.get("name") for adapter in adapters if isinstance(adapter, dict)]
+            kept = [a.model_dump() for a in served.config.adapters if a.name not in names]
+            settings["adapters"] = kept + adapters
+    model = _model_of(settings)
+    old = listed.get(model.name)
+    if change.for_request and old:
+        return Difference()
+    if model.replicas is None:
+        model.replicas = old.config.replicas if old else _ON_DEMAND
+    return Difference([model], woken=[] if change.for_request else [model.name])
+
+
+def _unload(name: str, registry: Registry) -> Difference:
+    if name in registry.listed:
+        return Difference(removed=[name])
+    for entry in registry.listed.values():
+        if name in entry.config.names:
+            rest = {
+                kind: [other for other in getattr(entry.config, kind) if other.name != name]
+                for kind in ("adapters", "aliases")
+            }
+            return Difference([entry.config.model_copy(update=rest)])
+    raise UnknownModelError(f"{name[:200]} is not loaded")
+
+
+def _reload(registry: Registry) -> Difference:
+    """The file is compared with what it said before, so flags and loaded models stay."""
+    config = registry.config.model_copy(deep=True)
+    difference, file, before = Difference(config=config), config.origin.file, config.origin.said
+    if file and before:
+        after = config.origin.said = load_config(file)
+        for section, old, new in (
+            (config, before, after),
+            (config.access, before.access, after.access),
+        ):
+            for name in type(section).model_fields:
+                if name not in ("models", "access") and getattr(old, name) != getattr(new, name):
+                    if name == "cors_origins" or (section is config and name not in _RELOADED):
+                        raise UserError(f"{file}: a change to {name} needs a restart")
+                    setattr(section, name, getattr(new, name))
+        gone = {model.name for model in before.models} - {model.name for model in after.models}
+        difference.added, difference.removed = after.models, sorted(gone & registry.listed.keys())
+    config.access.read_key_files()
+    return difference
+
+
+def _model_of(settings: dict[str, Any]) -> ModelConfig:
+    def locate(path: KeyPath) -> str:
+        return dotted(path[2:] or ("model",))
+
+    if isinstance(settings.get("draft"), str):
+        settings = settings | {"draft": {"model": settings["draft"]}}
+    return read_settings({"models": [settings]}, locate).models[0]
+
+
+def _check_names(models: list[ModelConfig]) -> None:
+    names = [name for model in models for name in model.names]
+    if twice := next((name for name in names if names.count(name) > 1), None):
+        raise UserError(f"the name {twice!r} is in use")
+
+
+def _without_cores(model: ModelPlacement) -> ModelPlacement:
+    """The models that were there first have reserved them all."""
+    return replace(model, targets=[replace(pool, cpus=0) for pool in model.targets])
+
+
+def _check_room(model: ModelPlacement, left: Amount, premises: Premises, pinned: list[str]) -> None:
+    if premises.alone:
+        check_fit([model], premises.machine)
+    need, name = need_of(model), model.config.name
+    if need.models > left.models:
+        lack = "max_loaded_models leaves no room for it"
+    elif premises.can_grow or need.fits_in(left):
+        return
+    elif need.gpus > left.gpus:
+        lack = f"it needs {need.gpus:g} GPUs, and {left.gpus:g} are left"
+    else:
+        needed, free = size(int(need.host_bytes)), size(int(left.host_bytes))
+        lack = f"it needs {needed} of memory, and {free} is left"
+    beside = f" beside the pinned {', '.join(pinned)}" if pinned else ""
+    raise UserError(f"{name} does not fit{beside}: {lack}")

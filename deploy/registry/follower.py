@@ -1,0 +1,136 @@
+"""An ingress's end of the registry: it keeps the catalog current, and passes changes on."""
+
+import asyncio
+import contextlib
+import logging
+import time
+import uuid
+from collections.abc import AsyncIterator
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, BinaryIO, NamedTuple
+
+from ray.exceptions import RayError
+from ray.serve.handle import DeploymentHandle
+
+from caravan.actors.handle import find
+from caravan.actors.router.actor import RouterActor
+from caravan.actors.router.client import RouterClient
+from caravan.actors.router.followers import Following
+from caravan.cluster.gateway import UnavailableError
+from caravan.config.changes import Change, Word
+from caravan.config.schema import Config
+from caravan.deploy.in_use import mark_in_use
+from caravan.deploy.registry.entries import Entry, Registry
+from caravan.deploy.serve.preflight import on_this_node, with_templates
+from caravan.deploy.serve.replicas import cause_of, router_name
+from caravan.errors import HubOutageError
+
+if TYPE_CHECKING:
+    from fastapi import FastAPI
+
+    from caravan.actors.gateway import RayGateway
+    from caravan.server.models import ServedModel
+
+_HUB_RETRY_S = 5
+_ALIVE_S = 2.0
+_SILENT_ROUTER_S = 10.0
+
+logger = logging.getLogger(__name__)
+
+
+class _Opened(NamedTuple):
+    model: "ServedModel"
+    mark: BinaryIO
+
+
+class RegistryFollower:
+    def __init__(self, first: Registry, keeper: "DeploymentHandle[Any]") -> None:
+        self._registry, self._keeper = first, keeper
+        self._router = RouterClient(partial(find, router_name()))
+        self._id = uuid.uuid4().hex
+        self._opened: dict[str, _Opened] = {}
+        self._fault = ""
+
+    @property
+    def config(self) -> Config:
+        models = [entry.config for entry in self._registry.listed.values()]
+        return self._registry.config.model_copy(update={"models": models})
+
+    async def open(self) -> "list[ServedModel]":
+        """The listed models of the latest version."""
+        registry = await asyncio.to_thread(self._registry.latest)
+        registry.config.access.add_keys_in_environment()  # a pod's secret may be set only here
+        self._fault = ""
+        for entry in registry.entries:
+            if entry.key not in self._opened and entry.stage != "retired":
+                try:
+                    self._opened[entry.key] = await asyncio.to_thread(_open, entry, registry.config)
+                except Exception as error:
+                    if entry.stage == "listed":
+                        raise
+                    self._fault = cause_of(error)
+        self._registry = registry
+        return [self._opened[entry.key].model for entry in registry.listed.values()]
+
+    def follow(self, app: "FastAPI", gateway: "RayGateway") -> None:
+        self._show(app, app.state.catalog.models)
+        self._following = asyncio.create_task(self._follow(app, gateway))
+
+    async def apply(self, change: Change) -> AsyncIterator[Word]:
+        try:
+            words: Any = self._keeper.options(stream=True).apply.remote(change)
+            async for word in words:
+                yield word
+        except RayError as error:
+            yield Word("refused", f"the change was interrupted: {cause_of(error)}")
+
+    async def _follow(self, app: "FastAPI", gateway: "RayGateway") -> None:
+        while True:
+            with contextlib.suppress(UnavailableError, TimeoutError):
+                async with asyncio.timeout(_SILENT_ROUTER_S):
+                    has_changed = await self._router.call(RouterActor.follow, self._position(app))
+                if has_changed:
+                    await self._update(app)
+            for key in self._opened.keys() - {entry.key for entry in self._registry.entries}:
+                self._opened.pop(key).mark.close()
+                gateway.forget(key)
+
+    async def _update(self, app: "FastAPI") -> None:
+        async def update() -> None:
+            self._show(app, await self.open())
+
+        updating = asyncio.create_task(update())
+        while not (await asyncio.wait([updating], timeout=_ALIVE_S))[0]:  # it may be downloading
+            self._router.tell(RouterActor.follow, self._position(app, updating=True))
+        if error := updating.exception():
+            logger.warning("Warning: the API cannot follow a change: %s", cause_of(error))
+            await asyncio.sleep(_HUB_RETRY_S)
+
+    def _show(self, app: "FastAPI", models: "list[ServedModel]") -> None:
+        config, takes_any_name = self.config, self._registry.takes_any_name
+        app.state.catalog.update(models, config.access, config, takes_any_name=takes_any_name)
+
+    def _position(self, app: "FastAPI", updating: bool = False) -> Following:
+        registry = self._registry
+        finishing = app.state.recorder.models_in_use - {e.key for e in registry.listed.values()}
+        return Following(
+            self._id, (registry.id, registry.version), [*finishing], self._fault, updating
+        )
+
+
+def _open(entry: Entry, config: Config) -> _Opened:
+    from caravan.server.models import ServedModel
+
+    while True:
+        try:
+            alone = with_templates(entry.config).model_copy(update={"draft": None})
+            local = on_this_node(alone, config.offline)
+            model = ServedModel.load(local, path := Path(local.model))
+            break
+        except HubOutageError as error:  # Serve would give the whole application up
+            logger.warning("The API waits for the hub: %s", error)
+            time.sleep(_HUB_RETRY_S)
+    aliases = {name: replace(alias, generation=entry.key) for name, alias in model.aliases.items()}
+    return _Opened(replace(model, generation=entry.key, aliases=aliases), mark_in_use(path))

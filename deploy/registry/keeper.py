@@ -1,0 +1,268 @@
+"""Applies changes to the registry, one at a time. It runs in the replica that owns the router."""
+
+import asyncio
+import logging
+from collections.abc import AsyncIterator, Callable
+from dataclasses import replace
+from functools import partial
+from typing import Any, TypeVar
+
+import ray
+from ray import serve
+
+from caravan.actors.handle import find
+from caravan.actors.router.actor import RouterActor
+from caravan.actors.router.client import RouterClient
+from caravan.actors.router.followers import Following
+from caravan.cluster.routing.residency import Amount, total
+from caravan.cluster.specs import RouterSpec, Runtime
+from caravan.config.changes import Change, Word
+from caravan.config.schema import Config
+from caravan.deploy.placement.needs import Premises, need_of
+from caravan.deploy.placement.placement import describe
+from caravan.deploy.ray_private.controller import set_pools
+from caravan.deploy.registry import changes
+from caravan.deploy.registry.entries import Entry, Registry
+from caravan.deploy.serve.deployments import pool_deployments
+from caravan.deploy.serve.replicas import cause_of, router_name, this_node
+from caravan.errors import UserError
+from caravan.store.cache import list_unfinished
+from caravan.terminal import size
+
+T = TypeVar("T")
+Say = Callable[[str], None]
+
+_POLL_S = 0.05
+_PROGRESS_S = 2.0
+_NODES_S = 10.0
+
+logger = logging.getLogger(__name__)
+
+
+class RegistryKeeper:
+    def __init__(self, first: Registry, premises: Premises, runtime: Runtime) -> None:
+        self._registry, self._premises, self._runtime = first.latest(), premises, runtime
+        self._router = RouterClient(partial(find, router_name()))
+        self._application = serve.get_replica_context().app_name
+        self._changing, self._writing = asyncio.Lock(), asyncio.Lock()
+        self._tasks: set[asyncio.Task[Any]] = set()
+        self.spec = self._spec_of(self._registry)
+
+    def start(self) -> None:
+        """Once the router runs. It ends what an earlier keeper had begun."""
+        self._run(self._recover())
+        if not self._premises.alone:
+            self._run(self._follow_nodes())
+
+    async def apply(self, change: Change) -> AsyncIterator[Word]:
+        said: asyncio.Queue[Word] = asyncio.Queue()
+        self._run(self._answer(change, said))
+        word = Word("progress", "Waiting for another change")
+        while word.kind == "progress":
+            try:
+                word = await asyncio.wait_for(said.get(), _PROGRESS_S)
+            except TimeoutError:  # the same again, as a heartbeat
+                fetched = sum(
+                    model.size_bytes for model in await asyncio.to_thread(list_unfinished)
+                )
+                if fetched and word.text.startswith("Fetching"):
+                    word = word._replace(text=f"Fetching: {size(fetched)} so far")
+            yield word
+
+    def _run(self, work: Any) -> None:
+        self._tasks.add(task := asyncio.create_task(work))
+        task.add_done_callback(self._tasks.discard)
+
+    async def _answer(self, change: Change, said: asyncio.Queue[Word]) -> None:
+        try:
+            word = Word(
+                "done", await self._apply(change, lambda t: said.put_nowait(Word("progress", t)))
+            )
+            logger.info("%s", word.text)
+        except Exception as error:
+            is_unknown = isinstance(error, changes.UnknownModelError)
+            word = Word("unknown" if is_unknown else "refused", cause_of(error))
+        said.put_nowait(word)
+
+    async def _apply(self, change: Change, say: Say) -> str:
+        """The files come first, outside the lock, so that a download holds up no other change."""
+        while True:
+            before = self._registry
+            difference = await asyncio.to_thread(changes.read_change, change, before)
+            asked = [model.model_copy(deep=True) for model in difference.added]
+            if asked:
+                say(f"Fetching {', '.join(model.name for model in asked)}")
+                arguments = asked, before.config, self._premises.alone
+                local = await _in_process(changes.fetch_files, *arguments)
+            async with self._changing:
+                difference = await asyncio.to_thread(changes.read_change, change, self._registry)
+                if difference.added == asked:  # no other change has altered what this one means
+                    local = local if asked else []
+                    difference.added = [
+                        m for m in local if not changes.is_served(m, self._registry)
+                    ]
+                    return await self._make(difference, say)
+
+    async def _make(self, difference: changes.Difference, say: Say) -> str:
+        added: list[Entry] = []
+        config = difference.config or self._registry.config
+        if difference.added:
+            arguments = difference, self._registry, self._premises_now(), self._capacity(config)
+            added, known = await _in_process(changes.place_added, *arguments)
+            await self._write(lambda r: r.with_entries([*added, *_remeasured(r, known)]))
+        names = {*difference.removed, *(entry.config.name for entry in added)}
+        old = [entry for name, entry in self._registry.listed.items() if name in names]
+        old_config = self._registry.config
+
+        def switch(registry: Registry) -> Registry:
+            keys = {entry.key for entry in added}
+            listed = [replace(e, stage="listed") for e in registry.entries if e.key in keys]
+            retired = [replace(entry, stage="retired") for entry in old]
+            return replace(registry.with_entries([*listed, *retired]), config=config)
+
+        try:
+            if faults := [one.fault for one in await self._followers() if one.fault]:
+                raise UserError(faults[0])
+            # The old versions serve until the new have started, unless they are in the way.
+            tried = [entry for entry in added if self._fits_beside_pinned(entry, config)]
+            await self._start(tried, difference.woken, say)
+            await self._write(switch)
+            await self._followers()
+            self._run(self._remove_when_finished(old))
+            await self._start(
+                [entry for entry in added if entry not in tried], difference.woken, say
+            )
+        except Exception:
+            await self._write(
+                lambda r: replace(r.with_entries(old, without=added), config=old_config)
+            )
+            await self._followers()
+            raise
+        await self._start(
+            [self._registry.listed[n] for n in difference.woken if n not in names],
+            difference.woken,
+            say,
+        )
+        return _summary(added, old, difference)
+
+    def _fits_beside_pinned(self, entry: Entry, config: Config) -> bool:
+        entries = (e for e in self._registry.entries if e.key == entry.key or not e.config.sleeps)
+        return total(need_of(e.placement) for e in entries).fits_in(self._capacity(config))
+
+    async def _start(self, entries: list[Entry], woken: list[str], say: Say) -> None:
+        """The pinned ones, and those that are to be woken."""
+        for entry in entries:
+            if entry.config.sleeps and entry.config.name not in woken:
+                continue
+            say(f"Loading {describe(entry.placement)}")
+            if not entry.deployed:
+                while not (
+                    self._premises.can_grow or await self._router.call(RouterActor.has_room)
+                ):
+                    await asyncio.sleep(_POLL_S)
+                await self._write(partial(_with_deployed, entry.key))
+            if cause := await self._router.call(RouterActor.start, entry.key):
+                raise UserError(cause.replace(entry.key, entry.config.name))
+
+    async def _remove_when_finished(self, entries: list[Entry]) -> None:
+        async def remove(key: str) -> None:
+            while any(key in one.finishing for one in await self._followers()):
+                await asyncio.sleep(4 * _POLL_S)
+            await self._write(
+                lambda r: r.with_entries(
+                    (), [e for e in r.entries if (e.key, e.stage) == (key, "retired")]
+                )
+            )
+
+        await asyncio.gather(*(remove(entry.key) for entry in entries))
+
+    async def _followers(self) -> list[Following]:
+        version = self._registry.version
+        while (said := await self._router.call(RouterActor.followers, version)) is None:
+            await asyncio.sleep(_POLL_S)
+        return said
+
+    async def _write(self, edit: Callable[[Registry], Registry]) -> None:
+        """Ray's store first, then the router, which must know a pool before Serve asks about it."""
+        async with self._writing:
+            registry = replace(edit(self._registry), version=self._registry.version + 1)
+            await asyncio.to_thread(registry.store)
+            self._registry = registry
+            await self._tell_router()
+            entries = [entry for entry in registry.entries if entry.deployed]
+            pools = [
+                d for e in entries for d in pool_deployments(e, registry.config, self._runtime)
+            ]
+            await asyncio.to_thread(set_pools, self._application, pools)
+
+    async def _tell_router(self) -> None:
+        self.spec = await asyncio.to_thread(self._spec_of, self._registry, self.spec.name)
+        await self._router.call(RouterActor.reconfigure, self.spec)
+
+    async def _recover(self) -> None:
+        if self._registry.version:
+            async with self._changing:
+                staged = [entry for entry in self._registry.entries if entry.stage == "staged"]
+                await self._write(lambda registry: registry.with_entries((), staged))
+                entries = self._registry.entries
+                self._run(self._remove_when_finished([e for e in entries if e.stage == "retired"]))
+                await self._start([e for e in entries if not e.deployed], [], logger.info)
+
+    async def _follow_nodes(self) -> None:
+        while True:
+            await asyncio.sleep(_NODES_S)
+            if any(entry.config.sleeps for entry in self._registry.entries):
+                async with self._writing:
+                    await self._tell_router()
+
+    def _spec_of(self, registry: Registry, name: str = "") -> RouterSpec:
+        capacity = self._capacity(registry.config)
+        return registry.router_spec(name or router_name(), capacity, self._premises.can_grow)
+
+    def _capacity(self, config: Config) -> Amount:
+        capacity = self._premises.capacity(config)
+        if self._premises.alone:
+            return capacity
+        nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]  # type: ignore[no-untyped-call]
+        workers = [node for node in nodes if node.get("CPU") or node.get("GPU")]
+        gpus, host_bytes = (
+            sum(node.get(name, 0) for node in workers) for name in ("GPU", "memory")
+        )
+        return capacity._replace(gpus=gpus, host_bytes=host_bytes)
+
+    def _premises_now(self) -> Premises:
+        """A cluster's GPUs may have come since the start, and their sizes are not known here."""
+        machine, gpus = self._premises.machine, int(self._capacity(self._registry.config).gpus)
+        return replace(self._premises, machine=replace(machine, gpus=max(gpus, machine.gpus)))
+
+
+async def _in_process(function: Callable[..., T], *arguments: Any) -> T:
+    """One that ends with the call, and so gives back all that it took."""
+    task: Any = ray.remote(max_calls=1, max_retries=0, num_cpus=0)(_call)
+    result: T = await task.options(scheduling_strategy=this_node()).remote(function, *arguments)
+    return result
+
+
+def _call(function: Callable[..., T], *arguments: Any) -> T:
+    return function(*arguments)
+
+
+def _remeasured(registry: Registry, known: list[Entry]) -> list[Entry]:
+    placements = {entry.key: entry.placement for entry in known}
+    return [
+        replace(e, placement=placements[e.key]) for e in registry.entries if e.key in placements
+    ]
+
+
+def _with_deployed(key: str, registry: Registry) -> Registry:
+    return registry.with_entries(
+        replace(e, deployed=True) for e in registry.entries if e.key == key
+    )
+
+
+def _summary(added: list[Entry], old: list[Entry], difference: changes.Difference) -> str:
+    before, after = ({entry.config.name for entry in entries} for entries in (old, added))
+    groups = {"Loaded": after - before, "Swapped": after & before, "Unloaded": before - after}
+    parts = [f"{verb} {', '.join(sorted(names))}." for verb, names in groups.items() if names]
+    parts += ["Read the keys again."] if difference.config else []
+    return " ".join(parts) or "It is loaded already."

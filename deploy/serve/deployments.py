@@ -1,0 +1,63 @@
+"""Our parts as Serve's deployments."""
+
+from typing import Any
+
+from ray import serve
+
+from caravan.cluster.specs import Runtime
+from caravan.config.pools import PoolConfig
+from caravan.config.schema import Config
+from caravan.deploy.autoscaling import autoscaling_config
+from caravan.deploy.placement.placement import PoolPlacement
+from caravan.deploy.registry.entries import Entry
+from caravan.deploy.serve.engine_replicas import DraftReplica, TargetReplica
+from caravan.deploy.serve.replicas import CHECK_TIMEOUT_S, DRAIN_TIMEOUT_S
+
+_EVERY_DEPLOYMENT: dict[str, Any] = {
+    "ray_actor_options": {"num_cpus": 0},
+    "health_check_period_s": 3,
+    "health_check_timeout_s": 2 * CHECK_TIMEOUT_S,
+    "graceful_shutdown_wait_loop_s": 0.1,
+    "graceful_shutdown_timeout_s": DRAIN_TIMEOUT_S + 10,
+    "logging_config": {"enable_access_log": False},
+}
+_TOKEN_BYTES = 1 << 20
+TOKEN_AMOUNT = 0.001
+
+
+def pool_deployments(entry: Entry, config: Config, runtime: Runtime) -> list[Any]:
+    model, bound = entry.placement, []
+    beside = list(map(model.draft_beside, model.targets))
+    for index, (name, role, pool) in enumerate(entry.pools):
+        common = entry.key, pool, config.offline, runtime
+        if role == "target":
+            replica = deployment(TargetReplica, name, **_pool_options(pool))
+            bound.append(replica.bind(*common, beside[index]))
+        else:
+            replica = deployment(DraftReplica, name, **_pool_options(pool))
+            bound.append(replica.bind(*common, model.config.name if any(beside) else None))
+    return bound
+
+
+def deployment(replica: Any, name: str, **options: Any) -> Any:
+    return serve.deployment(name=name, **(_EVERY_DEPLOYMENT | options))(replica)
+
+
+def _pool_options(pool: PoolPlacement[PoolConfig]) -> dict[str, Any]:
+    scaling = autoscaling_config(pool)
+    count = {"autoscaling_config": scaling} if scaling else {"num_replicas": pool.replicas}
+    labels = (pool.per_node or pool.config).label_selector
+    if pool.one_per_machine:  # which Serve cannot promise of placement groups
+        # The token amount keeps it off a head that offers no CPU.
+        actor = {"num_cpus": TOKEN_AMOUNT, "label_selector": labels}
+        return count | {"max_replicas_per_node": 1, "ray_actor_options": actor}
+    # The bundle keeps a replica's actor on the node that has its file. It may not be empty, so it
+    # holds a token amount of memory even for a draft that reserves nothing.
+    memory_bytes = max(_TOKEN_BYTES, pool.reserved_bytes)
+    bundle = {"CPU": pool.cpus, "GPU": pool.reserved_gpus, "memory": memory_bytes}
+    return {
+        **count,
+        **({"placement_group_bundle_label_selector": [labels]} if labels else {}),
+        "placement_group_bundles": [{name: amount for name, amount in bundle.items() if amount}],
+        "placement_group_strategy": "STRICT_PACK",
+    }

@@ -3,10 +3,9 @@
 import os
 import struct
 import zlib
-from typing import BinaryIO
+from io import BufferedReader
 
 import msgspec
-import numpy as np
 
 from caravan.cluster.backend import Bytes
 from caravan.cluster.kv.disk_index import DiskEntry, StoredPart, Turn
@@ -45,7 +44,7 @@ def encode_entry(fingerprint: str, turn: Turn, states: list[SavedState]) -> list
     return [memoryview(preamble + header), *payloads]
 
 
-def read_entry(file: BinaryIO, name: str, fingerprint: str) -> DiskEntry:
+def read_entry(file: BufferedReader, name: str, fingerprint: str) -> DiskEntry:
     """Reads only the header."""
     preamble = file.read(_PREAMBLE.size)
     if len(preamble) < _PREAMBLE.size or not preamble.startswith(_MAGIC):
@@ -69,11 +68,11 @@ def read_entry(file: BinaryIO, name: str, fingerprint: str) -> DiskEntry:
     return entry
 
 
-def read_part(file: BinaryIO, entry: DiskEntry, number: int) -> Bytes:
+def read_part(file: BufferedReader, entry: DiskEntry, number: int) -> Bytes:
     part = entry.parts[number]
     before_end = sum(later.size_bytes for later in entry.parts[number:])
     file.seek(max(0, os.fstat(file.fileno()).st_size - before_end))
-    data = np.fromfile(file, np.uint8, part.size_bytes)
-    if len(data) != part.size_bytes or zlib.crc32(data.data) != part.checksum:
+    data = part.new_buffer()
+    if file.readinto(data.data) != part.size_bytes or zlib.crc32(data.data) != part.checksum:
         raise DamagedEntryError("a state fails its checksum")
     return data

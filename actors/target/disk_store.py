@@ -15,8 +15,8 @@ import threading
 import time
 from collections.abc import Collection, Iterator
 from hashlib import sha256
+from io import BufferedReader
 from pathlib import Path
-from typing import BinaryIO
 
 from caravan.actors.target.disk_format import (
     DamagedEntryError,
@@ -182,7 +182,7 @@ class DiskStore:
             os.close(descriptor)
 
     @contextlib.contextmanager
-    def _opened(self, name: str) -> Iterator[BinaryIO]:
+    def _opened(self, name: str) -> Iterator[BufferedReader]:
         """A file that turns out to be damaged is removed."""
         with open(self._folder / name, "rb", opener=_open_privately) as file:
             if os.fstat(file.fileno()).st_uid != os.geteuid():

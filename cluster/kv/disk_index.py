@@ -13,6 +13,7 @@ from typing import NamedTuple
 import numpy as np
 from msgspec import Struct
 
+from caravan.cluster.backend import Bytes
 from caravan.cluster.kv.prefixes import Prefix, common_length
 
 _SALT_BYTES, _TOKEN_BYTES = 32, 4
@@ -56,6 +57,9 @@ class StoredPart(Struct, frozen=True, array_like=True):
     n_tokens: int
     size_bytes: int
     checksum: int
+
+    def new_buffer(self) -> Bytes:
+        return np.empty(self.size_bytes, np.uint8)
 
 
 class DiskEntry(Struct, frozen=True):

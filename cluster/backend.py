@@ -9,6 +9,7 @@ from msgspec import Struct
 from numpy.typing import NDArray
 
 from caravan.cluster.memory_policy import MemoryPolicy
+from caravan.cluster.messages import AdapterSet
 
 Logits = NDArray[np.float32]
 Floats = NDArray[np.float64]
@@ -63,6 +64,7 @@ class Limits(Struct, frozen=True, kw_only=True):
     fingerprint: str = ""  # equal where one backend can restore what another saved
     weights: str = ""  # fingerprints of the model alone, and of its vocabulary
     vocabulary: str = ""
+    adapters: dict[str, str] = {}  # the name of each LoRA adapter, by its fingerprint
     micro_batch_tokens: int = 0  # on a GPU, the most that it computes at once
     has_head: bool = False  # these five are only passed on to `ReplicaStatus`
     offload: str = ""
@@ -86,6 +88,9 @@ class Backend(Protocol):
 
     def embed(self, inputs: list[list[int]]) -> list[Logits]:
         """One pooled vector for each input. Only embedding and reranking models are asked."""
+
+    def use_adapters(self, adapters: AdapterSet) -> None:
+        """For all later decodes. The cache stays, and the next decode may take longer."""
 
     def compile_grammar(self, source: str) -> "Grammar": ...
 

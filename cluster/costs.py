@@ -4,7 +4,9 @@ Step time is linear in a batch's features, and a Kalman filter tracks the coeffi
 uncertain about shapes that it has not seen lately, which makes the gamma controller try them.
 """
 
+from collections import deque
 from collections.abc import Sequence
+from statistics import median_low
 from typing import NamedTuple
 
 import numpy as np
@@ -21,6 +23,7 @@ _KNOT_TOKENS = np.array([1, 2, 3, 4, 5, 6, 7, 8, 12, 16, 24, 32, 64])
 _PREFILL_TOKENS = 256
 _CALIBRATION_CHECKS = 8
 _MICRO_BATCH_TURNS = 3
+_SWITCHES_REMEMBERED = 9
 # The filter's standard deviations for one step, as fractions of: that step's time, the whole
 # machine's speed, and a coefficient's prior spread.
 MEASUREMENT_NOISE = 0.06
@@ -89,6 +92,13 @@ class CostCurve:
         self._calibration_checks = self._calibrated_tokens = 0
         self._last: Floats = _features(BatchShape(1, 1))[0]
         self._start(10.0)
+        self.switch_ms = 0.0  # what a change of adapters takes, by the median of the latest
+        self._switches_ms: deque[float] = deque(maxlen=_SWITCHES_REMEMBERED)
+        self._begun_switch_ms: float | None = None
+
+    def begin_switch(self, elapsed_ms: float) -> None:
+        """Adapters were changed in so much time. The next decode's delay is the rest of it."""
+        self._begun_switch_ms = elapsed_ms
 
     def predict_ms(self, shape: BatchShape, optimism: float = 0.0) -> Floats:
         """Expected times, less `optimism` standard deviations.
@@ -113,6 +123,11 @@ class CostCurve:
         return max(1e-4, float(shared + token + pair * (cached + _PREFILL_TOKENS // 2)))
 
     def observe(self, shape: BatchShape, elapsed_ms: float) -> None:
+        if self._begun_switch_ms is not None:
+            delay_ms = max(0.0, elapsed_ms - float(self.predict_ms(shape)[0]))
+            self._switches_ms.append(self._begun_switch_ms + delay_ms)
+            self.switch_ms, self._begun_switch_ms = median_low(self._switches_ms), None
+            return
         row = self._last = _features(shape)[0]
         elapsed_ms = max(elapsed_ms, 1e-3)
         if not self.observations or self._refutes_calibration(shape, elapsed_ms):

@@ -1,7 +1,8 @@
 """What passes between an ingress and a target."""
 
+from collections.abc import Iterable
 from enum import IntEnum
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from msgspec import Struct, field
 
@@ -10,6 +11,26 @@ from caravan.cluster.sampling.settings import Sampling
 FinishReason = Literal["stop", "length", "error", "moved"]
 # A level of priority is worth this much waiting, so that the lowest still gets its turn.
 PRIORITY_STEP_MS = 30_000.0
+
+
+class ScaledAdapter(NamedTuple):
+    fingerprint: str  # of a LoRA adapter's contents
+    scale: float
+
+
+AdapterSet = tuple[ScaledAdapter, ...]  # as `adapter_set` makes it; empty for the model alone
+
+
+def adapter_set(adapters: Iterable[tuple[str, float]]) -> AdapterSet:
+    """One spelling for all that change the weights alike: sorted, each once, and none at zero."""
+    scales: dict[str, float] = {}
+    for fingerprint, scale in adapters:
+        scales[fingerprint] = scales.get(fingerprint, 0.0) + scale
+    return tuple(ScaledAdapter(*pair) for pair in sorted(scales.items()) if pair[1])
+
+
+def adapter_key(adapters: AdapterSet) -> str:
+    return "+".join(f"{fingerprint}*{scale!r}" for fingerprint, scale in adapters)
 
 
 class Sequence(Struct, omit_defaults=True):
@@ -30,6 +51,7 @@ class Sequence(Struct, omit_defaults=True):
     priority: int = 0  # lower goes first
     tenant: str = ""  # tenants take turns in the router's queue
     cache_salt: str = ""  # sequences share cache and drafts only under one salt
+    adapters: AdapterSet = ()
     vocabulary: str = ""  # the fingerprint of the one that made the prompt, if it is known
     weights: str = ""  # the fingerprint of those that began the reply, which must also end it
     output: list[int] = []
@@ -38,7 +60,12 @@ class Sequence(Struct, omit_defaults=True):
 
     @property
     def cache_key(self) -> str:
-        """Sequences share KV only under one key."""
+        """Sequences share KV only under one key, which is the same in every run of the server.
+
+        A client chooses the salt, so one that begins as the keys with adapters do is wrapped too.
+        """
+        if self.adapters or self.cache_salt.startswith("|"):
+            return f"|{adapter_key(self.adapters)}|{self.cache_salt}"
         return self.cache_salt
 
     @property

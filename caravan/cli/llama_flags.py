@@ -1,10 +1,12 @@
 """The `llama-server` flags that `caravan serve` takes beside its own, and those that it refuses.
 
-They stay out of `--help`; docs/migrating.md lists them.
+All but `--lora` stay out of `--help`; docs/migrating.md lists them.
 """
 
 import argparse
 import json
+import math
+import os
 import re
 from collections.abc import Callable
 from typing import Any
@@ -107,6 +109,11 @@ SWITCHES: dict[str, tuple[str, object]] = {
     "--no-op-offload": ("context.op_offload", False),
     "--swa-full": ("context.swa_full", True),
 }
+# Each adds to the model's `adapters`: how its value is written, and its help.
+ADAPTER_FLAGS = {
+    "--lora": ("[NAME=]PATH", "a LoRA adapter to serve as NAME: a GGUF, PEFT folder or org/repo"),
+    "--lora-scaled": ("[NAME=]PATH:SCALE", argparse.SUPPRESS),
+}
 # They ask for what Caravan always does.
 ALWAYS = (
     "--jinja -cb --cont-batching -kvu --kv-unified --cache-prompt --no-context-shift --metrics"
@@ -117,7 +124,7 @@ REFUSED = {
     "-hff --hf-file": "name the quantisation, as in -hf org/repo:Q4_K_M",
     "-hft --hf-token": "set the variable HF_TOKEN",
     "-mu --model-url": "download the file, and give its path",
-    "--models-dir --models-preset --models-max": "list the models in a --config file",
+    "--models-preset": "list the models in a --config file",
     "-cl --cache-list": "run `caravan models`",
     "--list-devices": "run `caravan doctor`",
     "-dev --device -mg --main-gpu -devd --device-draft": (
@@ -130,7 +137,8 @@ REFUSED = {
         "start Caravan under taskset or numactl"
     ),
     "-fit --fit -fitc -fitt": "leave it out: the KV cache fits the memory, or is --kv-cells",
-    "--lora --lora-scaled --control-vector": "merge it into the weights, and serve the result",
+    "--control-vector": "merge it into the weights, and serve the result",
+    "--lora-init-without-apply": "leave it out: an adapter applies only when it is asked for",
     "-mm --mmproj -mmu --mmproj-url": "leave it out: Caravan serves text only",
     "--chat-template": "put the Jinja template in a file, and give --chat-template-file",
     "--no-jinja": "leave it out: chats always use a Jinja template",
@@ -189,6 +197,33 @@ class _Note(argparse.Action):
         arguments.llama_flags = {**arguments.llama_flags, setting: (flag, value)}
 
 
+class _AddAdapters(argparse.Action):
+    def __call__(
+        self, parser: argparse.ArgumentParser, arguments: Any, text: Any, flag: str | None = None
+    ) -> None:
+        try:
+            items = [text] if os.path.exists(text) else text.split(",")
+            added = [_adapter(item, is_scaled=flag == "--lora-scaled") for item in items]
+        except ValueError:
+            parser.error(f"{flag}: should be {self.metavar}, not {text!r}")
+        _, earlier = arguments.llama_flags.get("adapters", (flag, []))
+        arguments.llama_flags = {**arguments.llama_flags, "adapters": (flag, earlier + added)}
+
+
+def _adapter(text: str, is_scaled: bool) -> dict[str, Any]:
+    """Without a name, an adapter has that of its file, folder or repository."""
+    scale = "1"
+    if is_scaled:
+        text, _, scale = text.rpartition(":")
+    name, is_named, source = text.partition("=")
+    if not is_named or os.path.exists(text):
+        source = text
+        name = re.sub(r"(?i)\.gguf$", "", os.path.basename(os.path.abspath(source)))
+    if not (name and source and math.isfinite(float(scale))):
+        raise ValueError
+    return {"name": name, "model": source, "scale": float(scale)}
+
+
 def add_flags(parser: argparse.ArgumentParser) -> None:
     def add(spellings: str, **options: Any) -> None:
         options.setdefault("dest", "llama_unused")
@@ -202,6 +237,10 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
         add(spellings, action=_Note, const=meaning, nargs=nargs)
     for spellings, switch in SWITCHES.items():
         add(spellings, action=_Note, const=switch, nargs=0)
+    for flag, (value, description) in ADAPTER_FLAGS.items():
+        parser.add_argument(
+            flag, action=_AddAdapters, dest="llama_unused", metavar=value, help=description
+        )
     add(ALWAYS, action="store_true")
     for spellings, advice in REFUSED.items():
         add(spellings, action=Refuse, nargs="?", const=advice)

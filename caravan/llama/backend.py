@@ -12,8 +12,10 @@ from typing import Any
 from msgspec.structs import replace
 
 from caravan.cluster.backend import BatchEntry, Bytes, Grammar, Limits, Logits
+from caravan.cluster.messages import AdapterSet
 from caravan.cluster.specs import EngineSpec, Task
 from caravan.cluster.status import Role
+from caravan.llama.adapters import LoadedAdapters
 from caravan.llama.batch import LlamaBatch
 from caravan.llama.devices import gpus_given
 from caravan.llama.engine_context import EngineContext, EngineModel, join_states, split_states
@@ -51,7 +53,7 @@ class LlamaBackend:
                 found = fit(spec, task, role, room, may_use_head=False)
         sizes = sizes or self._load(spec, found, room, who)
         context = self.context
-        self.limits = _limits_of(context, found, sizes)
+        self.limits = replace(_limits_of(context, found, sizes), adapters=self._adapters.names)
         for warning in found.warnings_for(sizes):
             logger.warning("Warning: %s %s", who, warning)
         logger.info(
@@ -78,6 +80,7 @@ class LlamaBackend:
         if found.head and found.head != path:
             sidecar = EngineModel(found.head, **chosen, load_mtp=True)
         model = EngineModel(path, **chosen, load_mtp=found.head == path)
+        self._adapters = LoadedAdapters(model, spec.adapters)
 
         def open_contexts(sizes: Sizes) -> None:
             context = EngineContext(model, **sizes.options)
@@ -99,6 +102,10 @@ class LlamaBackend:
         if self.head:
             self.head.follow(entries)
         return logits
+
+    def use_adapters(self, adapters: AdapterSet) -> None:
+        """An MTP head goes without. It reads the adapted hidden states, and only guesses."""
+        self._adapters.activate(self.context, adapters)
 
     def share(self, source: int, destination: int, n_tokens: int) -> None:
         self._sequences.share(source, destination, n_tokens)

@@ -14,11 +14,12 @@ from typing import Any, NamedTuple
 
 from caravan.cluster.specs import EngineSpec, Task
 from caravan.cluster.status import Role
+from caravan.llama.adapter_file import adapter_needs
 from caravan.llama.devices import Device
 from caravan.llama.errors import LoadError, OptionError
 from caravan.llama.heads import locate_head
 from caravan.llama.offload import Offload, offloads
-from caravan.llama.options import EngineModelOptions
+from caravan.llama.options import ContextOptions, EngineModelOptions
 from caravan.llama.outline import Footprint, Outline, Use
 from caravan.llama.sizing import FEWEST_CELLS, SizeRules, Sizes
 
@@ -141,6 +142,7 @@ class _Fitter:
     ) -> None:
         self._spec, self._role, self._room, self._head = spec, role, room, head
         self._left_for_others = left_for_others
+        self._adapters = adapter_needs([Path(adapter.path) for adapter in spec.adapters])
         self._lay_out(_NO_LAYERS if spec.gpu_bytes == 0 else Offload({}), room.cards)
         self.rules = SizeRules(spec, self._outline, task, role, has_head=bool(head))
         self._fewest_parallel = self.rules.most_parallel
@@ -165,7 +167,7 @@ class _Fitter:
             [card.device for card in self._cards],
             self.measure(sizes),
             self.available_bytes,
-            self._outline.size_bytes,
+            self._outline.size_bytes + self._adapters.weight_bytes,
             self._outline,
             self._head,
             self._offload.description,
@@ -181,7 +183,28 @@ class _Fitter:
         if key not in self._measured:
             self._measured[key] = self._outline.measure(sizes.options, self._head_outline)
         found = self._measured[key]
-        return self._shared_out(found) if self._splits_tensors else found
+        found = self._shared_out(found) if self._splits_tensors else found
+        return self._with_adapters(found, sizes) if self._spec.adapters else found
+
+    def _with_adapters(self, found: Footprint, sizes: Sizes) -> Footprint:
+        """llama.cpp measures no adapters. Their matrices lie beside the model's own, so GPUs divide
+        them as they divide the weights. With layers on both, the GPUs and the host each count all.
+        """
+        needs, options = self._adapters, sizes.options
+        buffer_bytes = max(
+            needs.token_bytes * options.get("n_ubatch", ContextOptions.n_ubatch),
+            needs.output_bytes * options.get("n_outputs_max", 0),
+        )
+
+        def plus(use: Use, share: float) -> Use:
+            weight_bytes = use.weight_bytes + math.ceil(share * needs.weight_bytes)
+            return Use(weight_bytes, use.cache_bytes, use.buffer_bytes + buffer_bytes)
+
+        on_gpus = sum(use.weight_bytes for use in found.gpus)
+        layers = self._model_options.get("n_gpu_layers", -1)
+        is_divided = 0 <= layers <= self._outline.layers or self._model_options.get("n_cpu_moe")
+        host = plus(found.host, 1) if is_divided or not on_gpus else found.host
+        return Footprint(host, [plus(u, u.weight_bytes / max(1, on_gpus)) for u in found.gpus])
 
     def holds(self, tokens: int) -> bool:
         """Whether the GPUs hold such a context, with as few sequences as it may have."""

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from caravan.llama.errors import LoadError
 
-_STRING, _ARRAY = 8, 9
+FLOAT32_VALUE, _STRING, _ARRAY = 6, 8, 9
 _SCALAR_FORMATS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=True))
 _LENGTH = struct.Struct("<Q")
 _MAX_DIMENSIONS = 4
@@ -22,6 +22,7 @@ class Tensor(NamedTuple):
     kind: int  # a ggml type
     values: int
     offset: int  # in the file
+    shape: tuple[int, ...]  # in ggml's order, with the length of a row first
 
 
 @dataclass(frozen=True)
@@ -29,6 +30,7 @@ class GgufFile:
     metadata: dict[str, Any]  # An array is a tuple of numbers, or a list of bytes.
     tensors: dict[str, Tensor]
     size_bytes: int
+    value_types: dict[str, int]  # of the metadata, as GGUF numbers them
 
 
 def read_gguf(path: Path) -> GgufFile:
@@ -106,8 +108,7 @@ class _Cursor:
     def text(self) -> str:
         return self.strings(1)[0].decode(errors="replace")
 
-    def value(self) -> Any:
-        (kind,) = self.numbers("I")
+    def value(self, kind: int) -> Any:
         if kind == _STRING:
             return self.text()
         if kind != _ARRAY:
@@ -124,11 +125,13 @@ class _Cursor:
 def _parse(cursor: _Cursor) -> GgufFile:
     n_tensors, n_keys = cursor.numbers("QQ")
     metadata: dict[str, Any] = {}
+    value_types: dict[str, int] = {}
     for _ in range(n_keys):
         key = cursor.text()
         if not key:
             raise ValueError("a metadata key is empty")
-        metadata[key] = cursor.value()
+        (value_types[key],) = cursor.numbers("I")
+        metadata[key] = cursor.value(value_types[key])
 
     tensors: dict[str, Tensor] = {}
     for _ in range(n_tensors):
@@ -137,11 +140,11 @@ def _parse(cursor: _Cursor) -> GgufFile:
         if name in tensors or n_dimensions > _MAX_DIMENSIONS:
             raise ValueError("its tensor table is invalid")
         *shape, kind, offset = cursor.numbers(f"{n_dimensions}QIQ")
-        tensors[name] = Tensor(kind, math.prod(shape), offset)
+        tensors[name] = Tensor(kind, math.prod(shape), offset, tuple(shape))
 
     alignment = metadata.get("general.alignment", _DEFAULT_ALIGNMENT)
     if not isinstance(alignment, int) or alignment < 1:
         raise ValueError("its alignment is invalid")
     start = cursor.offset + -cursor.offset % alignment
     placed = {name: one._replace(offset=start + one.offset) for name, one in tensors.items()}
-    return GgufFile(metadata, placed, len(cursor.data))
+    return GgufFile(metadata, placed, len(cursor.data), value_types)

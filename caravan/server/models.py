@@ -8,10 +8,12 @@ from pathlib import Path
 from typing import Any, Self
 
 from caravan.chat.model import ChatModel
+from caravan.cluster.messages import AdapterSet, adapter_set
 from caravan.cluster.sampling.settings import TUNABLES
 from caravan.cluster.specs import Task
 from caravan.config.schema import AliasConfig, ModelConfig, SamplingDefaults
 from caravan.errors import UserError
+from caravan.llama.adapter_file import adapter_fingerprint
 from caravan.llama.model import Model
 from caravan.llama.vocabulary import Vocabulary
 from caravan.server.pairs import PairEncoder
@@ -21,7 +23,7 @@ from caravan.store.inspect import inspect_model
 @dataclass(frozen=True, kw_only=True)
 class ServedModel:
     name: str
-    # The model as each alias presents it. Its `name` stays, since the replicas go by that.
+    # The model as each alias or adapter presents it. Its `name` stays, for the replicas go by that.
     aliases: "dict[str, ServedModel]" = field(default_factory=dict)
     generation: str = ""  # what its replicas go by, if that is not its name
     task: Task = "generate"
@@ -30,6 +32,13 @@ class ServedModel:
     chat: ChatModel | None = None  # every model that generates has one
     sampling: dict[str, Any]  # fields of `Sampling`, for requests that leave them out
     pairs: PairEncoder | None = None  # every reranker has one
+    adapter_fingerprints: tuple[str, ...] = ()  # of all that the model has, by their ids in `lora`
+    adapter_name: str = ""  # the one that it was asked for by, if any
+    adapters: AdapterSet = ()  # for requests that leave `lora` out
+
+    @property
+    def reply_name(self) -> str:
+        return self.adapter_name or self.name
 
     @property
     def key(self) -> str:
@@ -56,9 +65,13 @@ class ServedModel:
             chat=_load_chat(config, model) if task == "generate" else None,
             sampling=sampling_defaults(config.sampling, model.metadata),
             pairs=PairEncoder(model.vocabulary, model.metadata) if task == "rerank" else None,
+            adapter_fingerprints=tuple(adapter_fingerprint(Path(a.model)) for a in config.adapters),
         )
         _ = model.vocabulary.fingerprint  # now, and not on the first request
         aliases = {alias.name: _as_alias(served, alias, config, model) for alias in config.aliases}
+        for adapter, fingerprint in zip(config.adapters, served.adapter_fingerprints, strict=True):
+            active = adapter_set([(fingerprint, adapter.scale)])
+            aliases[adapter.name] = replace(served, adapter_name=adapter.name, adapters=active)
         return replace(served, aliases=aliases)
 
 

@@ -33,7 +33,7 @@ def inspect_model(path: Path) -> Task:
     if architecture in SIDECAR_ARCHITECTURES or is_mtp_only(tensor_names):
         raise UserError(f"{path} is a draft head for another model; name that model's file instead")
     if metadata.get("general.type") == "adapter":
-        raise UserError(f"{path} is an adapter; merge it into its base model first")
+        raise UserError(f"{path} is an adapter; serve its base model, and give this with --lora")
     if not isinstance(architecture, str) or not tensor_names:
         raise UserError(f"{path} is a GGUF file but holds no model weights")
 
@@ -53,7 +53,7 @@ def warn_of_unfit_heads(model: Path) -> None:
 
 def check_draft(target: Path, draft: Path) -> None:
     """Raise UserError unless a token id means the same text to both models."""
-    ours, theirs = (_read_whole(shard_paths(path)[0]).metadata for path in (target, draft))
+    ours, theirs = (read_whole(shard_paths(path)[0]).metadata for path in (target, draft))
     tokens, drafted = (_unpadded(m.get("tokenizer.ggml.tokens", [])) for m in (ours, theirs))
     kind, draft_kind = (m.get("tokenizer.ggml.model") for m in (ours, theirs))
     if len(tokens) != len(drafted):
@@ -80,7 +80,7 @@ def _unpadded(tokens: list[bytes]) -> list[bytes]:
     return tokens[:length]
 
 
-def _read_whole(path: Path) -> GgufFile:
+def read_whole(path: Path) -> GgufFile:
     """One file's header, if the file is long enough to hold all of its tensors."""
     try:
         header = read_gguf(path)
@@ -102,7 +102,7 @@ def _end_of(tensor: Tensor) -> int:
 
 
 def _read_shards(path: Path) -> list[GgufFile]:
-    headers = [_read_whole(shard) for shard in shard_paths(path)]
+    headers = [read_whole(shard) for shard in shard_paths(path)]
     count = headers[0].metadata.get("split.count") or len(headers)
     if count != len(headers):
         raise UserError(

@@ -49,14 +49,31 @@ def resolve_model(
         if quant:
             raise UserError(f"{path} is a file: `:{quant}` applies to a folder or a repository")
         return _from_file(path)
-    # Repositories named like `org/Model.GGUF` exist, but a mistyped path is far more common.
-    if _REPOSITORY.fullmatch(name) and not name.endswith(".gguf"):
-        offline |= os.environ.get("HF_HUB_OFFLINE", "").upper() in ("1", "ON", "YES", "TRUE")
-        return _from_hub(name, quant or None, revision, offline, resume)
+    if names_repository(name):
+        return _from_hub(name, quant or None, revision, offline or hub_is_off(), resume)
     raise UserError(
         f"model not found: {source} (expected a GGUF file, a folder of safetensors "
         "or a Hugging Face org/repo[:QUANT])"
     )
+
+
+def names_repository(name: str) -> bool:
+    """Repositories named like `org/Model.GGUF` exist, but a mistyped path is far more common."""
+    return bool(_REPOSITORY.fullmatch(name)) and not name.endswith(".gguf")
+
+
+def hub_is_off() -> bool:
+    return os.environ.get("HF_HUB_OFFLINE", "").upper() in ("1", "ON", "YES", "TRUE")
+
+
+def shelf_of_folder(folder: Path, names: list[str]) -> Shelf:
+    """Its entries go out of date when one of these files changes."""
+    stamp, real = hashlib.sha256(), folder.resolve()  # the same by whichever link it is named
+    for file in sorted(real / name for name in names):
+        if file.suffix in _SOURCE_SUFFIXES:
+            status = file.stat()
+            stamp.update(os.fsencode(f"{file} {status.st_size} {status.st_mtime_ns}\n"))
+    return Shelf(str(real), stamp=stamp.hexdigest())
 
 
 def _from_file(path: Path) -> Path:
@@ -80,12 +97,7 @@ def _from_folder(folder: Path, quant: str | None) -> Path:
             raise _no_weights(str(folder), names)
         _, name = find_model(names, quant, str(folder), lambda name: _head_of(folder / name))
         return _from_file(folder / name)
-    stamp, real = hashlib.sha256(), folder.resolve()  # the same by whichever link it is named
-    for file in sorted(real / name for name in names):
-        if file.suffix in _SOURCE_SUFFIXES:
-            status = file.stat()
-            stamp.update(os.fsencode(f"{file} {status.st_size} {status.st_mtime_ns}\n"))
-    shelf = Shelf(str(real), stamp=stamp.hexdigest())
+    shelf = shelf_of_folder(folder, names)
     if cached := shelf.find(quant and canonical_quant(quant)):
         return cached
 

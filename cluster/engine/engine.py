@@ -10,12 +10,13 @@ from caravan.cluster.engine.builder import BatchBuilder, BatchItem
 from caravan.cluster.engine.next_token import take_forced
 from caravan.cluster.engine.protocol import Emit, TargetEngine, failure, refusal, settings_refusal
 from caravan.cluster.engine.scheduler import Scheduler
+from caravan.cluster.engine.slices import AdapterSlices
 from caravan.cluster.engine.verifier import NOTHING_KEPT, Verdict, verify
 from caravan.cluster.kv.cache import KvCache
 from caravan.cluster.kv.prefixes import BLOCK_TOKENS, Prefix, resume_mark
 from caravan.cluster.kv.ram_tier import SavedState
-from caravan.cluster.messages import GUESSED, Sequence
-from caravan.cluster.routing.messages import Report
+from caravan.cluster.messages import GUESSED, Sequence, adapter_key
+from caravan.cluster.routing.messages import AdapterReport, Report
 from caravan.cluster.sampling.row import logprob
 from caravan.cluster.sequence import SequenceState
 from caravan.cluster.speculation.client import DraftClient
@@ -54,6 +55,7 @@ class Engine(TargetEngine):
         self.cache = KvCache(backend, self.costs, ram_bytes, clock_ms)
         self.scheduler = Scheduler(self.cache, limits)
         self._builder = BatchBuilder(limits, self.costs, inter_token_ms)
+        self.slices = AdapterSlices(backend, self.costs, inter_token_ms, clock_ms)
         self.speculator: Speculator | None = None
         if speculation not in ("off", 0):
             gamma = speculation if isinstance(speculation, int) else None
@@ -149,6 +151,8 @@ class Engine(TargetEngine):
             running=len(running),
             waiting=len(waiting) + len(self._unstarted),
             preemptions=self.scheduler.preemptions,
+            adapter=self.slices.describe(),
+            adapter_switches=self.slices.switches,
         )
         queued = sum(s.pending - (s.fork_at if s.leader else 0) for s in waiting)
         return Report(
@@ -162,6 +166,16 @@ class Engine(TargetEngine):
             bytes_per_cell=self.limits.bytes_per_cell,
             checkpoint_bytes=self.limits.memory.checkpoint_bytes,
             fingerprint=self.limits.fingerprint,
+            adapters=self._adapter_report() if self.limits.adapters else None,
+        )
+
+    def _adapter_report(self) -> AdapterReport:
+        in_use = {sequence.request.adapters for sequence in self.sequences.values()}
+        return AdapterReport(
+            loaded=frozenset(self.limits.adapters),
+            active=adapter_key(self.slices.active),
+            in_use=frozenset(map(adapter_key, in_use)),
+            switch_ms=self.costs.switch_ms,
         )
 
     def export(self, prompt: Prefix) -> SavedState | None:
@@ -179,7 +193,8 @@ class Engine(TargetEngine):
                 self.speculator.rest()
             return
         self.scheduler.schedule(self._clock_ms())
-        stepping, prefilling = self._builder.split(self.scheduler.running)
+        switches = self.slices.switches
+        stepping, prefilling = self._builder.split(self.slices.choose(self.scheduler.running))
         started_ms, made = self._clock_ms(), self.totals.generated_tokens
         drafts = self._propose(stepping, prompts_wait=bool(prefilling))
         memory = self.limits.memory
@@ -189,7 +204,7 @@ class Engine(TargetEngine):
                     self.cache.bookmark(sequence.slot)
             self._commit(batch, self.cache.decode([item.entry for item in batch]))
             self.totals.steps += 1
-        if self.speculator and stepping and not prefilling:
+        if self.speculator and stepping and not prefilling and switches == self.slices.switches:
             elapsed_ms = self._clock_ms() - started_ms
             self.totals.decode_ms += elapsed_ms
             self.totals.plain_decode_ms += self.speculator.observe(

@@ -57,6 +57,8 @@ def settings_refusal(settings: Sequence, limits: Limits) -> str | None:
     """The same for what a request's sequences share."""
     if limits.vocabulary and settings.vocabulary not in ("", limits.vocabulary):
         return "the model's file was replaced by one with another vocabulary; restart Caravan"
+    if any(adapter.fingerprint not in limits.adapters for adapter in settings.adapters):
+        return "this request's adapter was removed, or its file was replaced"
     return _outside(limits, settings.prediction, settings.sampling.logit_bias.tokens.tolist())
 
 

@@ -6,7 +6,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from caravan.cluster.kv.prefixes import Prefix
-from caravan.cluster.messages import Sequence
+from caravan.cluster.messages import AdapterSet, Sequence
 from caravan.cluster.status import ReplicaStatus
 
 Policy = Literal["kv", "least-loaded", "round-robin"]
@@ -14,6 +14,15 @@ Policy = Literal["kv", "least-loaded", "round-robin"]
 # Most replies are far shorter than their `max_tokens`, and preemption covers the others.
 USUAL_OUTPUT_TOKENS = 128
 HEARTBEAT_MS = 1000.0  # an actor reports at least this often
+
+
+class AdapterReport(Struct):
+    """Of a target that has LoRA adapters. A set of them is named by its `adapter_key`."""
+
+    loaded: frozenset[str]  # fingerprints
+    active: str
+    in_use: frozenset[str]  # the sets of its sequences, which take turns
+    switch_ms: float
 
 
 class Report(Struct):
@@ -32,6 +41,7 @@ class Report(Struct):
     checkpoint_bytes: int = 0
     fingerprint: str = ""
     isolating: bool = False  # runs a sequence alone, so nothing else may come
+    adapters: AdapterReport | None = None
 
 
 class ReportQueue:
@@ -81,6 +91,7 @@ class RouteRequest(Struct):
     resumed: bool = False  # has lost its target
     alone: bool = False
     weights: str = ""
+    adapters: AdapterSet = ()
 
     @classmethod
     def of(
@@ -101,6 +112,7 @@ class RouteRequest(Struct):
             resumed=first.attempt > 0,
             alone=first.alone,
             weights=first.weights,
+            adapters=first.adapters,
         )
 
 

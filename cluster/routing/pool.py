@@ -1,6 +1,7 @@
 """One model's targets: what each holds, how busy it is, and which would serve a request soonest."""
 
 from bisect import bisect_left
+from collections import Counter
 from collections.abc import Iterable
 from itertools import filterfalse
 from typing import NamedTuple
@@ -11,6 +12,7 @@ from numpy.typing import NDArray
 
 from caravan.cluster.backend import Floats
 from caravan.cluster.kv.prefixes import BLOCK_TOKENS, resume_mark
+from caravan.cluster.messages import AdapterSet, adapter_key
 from caravan.cluster.routing.messages import Assignment, Policy, Report, RouteRequest
 from caravan.cluster.status import ReplicaStatus
 
@@ -28,6 +30,7 @@ class _Reservation(NamedTuple):
     load: tuple[int, int, int]
     hashes: list[int]
     expires_ms: float
+    adapter_key: str
 
 
 class _Target:
@@ -37,6 +40,11 @@ class _Target:
         self.report = report
         self.blocks: set[int] = set()
         self.in_sync = False  # no report has been missed
+        self.reserved_sets: Counter[str] = Counter()  # of adapters, with their reservations
+
+    def has(self, adapters: AdapterSet) -> bool:
+        report = self.report.adapters
+        return report is not None and all(one.fingerprint in report.loaded for one in adapters)
 
 
 class Pool:
@@ -49,6 +57,7 @@ class Pool:
         self._holders: dict[int, int] = {}  # block hash -> a bit for each target that has it
         self._reservations: dict[str, _Reservation] = {}  # oldest first
         self._turn = -1
+        self._has_adapters = False
         self._without_history = 0  # a bit for each target that goes on only from its resume marks
 
     @property
@@ -61,6 +70,7 @@ class Pool:
         target = self._targets.get(status.id) or self._join(report)
         follows = target.in_sync and report.number == target.report.number + 1
         target.report, target.in_sync = report, report.snapshot or follows
+        self._has_adapters |= report.adapters is not None
         gone = target.blocks.difference(report.added) if report.snapshot else report.removed
         target.blocks.difference_update(gone)
         self._withdraw(target, gone)
@@ -97,6 +107,7 @@ class Pool:
         if reservation := self._reservations.pop(request_id, None):
             self._reserved[:, reservation.target.column] -= reservation.load
             self._withdraw(reservation.target, reservation.hashes)
+            reservation.target.reserved_sets -= Counter([reservation.adapter_key])
 
     def expire(self, now_ms: float) -> None:
         while self._reservations:
@@ -121,6 +132,9 @@ class Pool:
         if request.weights:
             same = self._ready_with(request.weights) & (contexts > request.prompt_tokens)
             ready = same if same.any() else ready
+        if request.adapters:
+            having = ready & np.array([t and t.has(request.adapters) for t in self._columns], bool)
+            ready = having if having.any() else ready
         wanted = min(
             request.prompt_tokens + request.output_tokens, contexts.max(where=ready, initial=0)
         )
@@ -194,12 +208,28 @@ class Pool:
             held = max(0.0, cached[donor.column] - queued_prefill[donor.column])
             prefill_ms = np.minimum(prefill_ms, self._fetch_ms(request, donor, held))
         step_ms = table[_STEP_MS] + sequences * token_ms
+        switch_ms: Floats | float = 0.0
+        if self._has_adapters:
+            other_sets, switch_ms = self._adapter_costs(adapter_key(request.adapters))
+            step_ms += other_sets * table[_STEP_MS]
         # Prefill counts for its own wait, for the device's time, and for those it holds up.
         cost: Floats = prefill_ms * (2 + np.minimum(sequences, 4) / 2) + queued_prefill * token_ms
         # A full cache preempts, and a cache of idle prefixes evicts.
-        cost += (1 + request.output_tokens) * step_ms * (1 + load * load)
+        cost += (1 + request.output_tokens) * step_ms * (1 + load * load) + switch_ms
         cost *= 1 + 0.05 * table[_CACHED] / table[_TOTAL]
         return cost
+
+    def _adapter_costs(self, key: str) -> tuple[Floats, Floats]:
+        """For each target, how many other sets of adapters need decodes of their own, and the
+        time to switch to this one. A switch that is yet to be measured counts as a step."""
+        other_sets, switch_ms = np.zeros((2, len(self._columns)))
+        for target in self._targets.values():
+            if report := target.report.adapters:
+                sets = report.in_use.union(target.reserved_sets)
+                other_sets[target.column] = len(sets - {key})
+                if key not in (sets or {report.active}):
+                    switch_ms[target.column] = report.switch_ms or target.report.step_ms
+        return other_sets, switch_ms
 
     def _reserve(self, request: RouteRequest, target: _Target, cached: int, now_ms: float) -> None:
         """Count the request's load and blocks as the target's, until it reports them itself."""
@@ -211,7 +241,9 @@ class Pool:
         prefill = request.prompt_tokens - cached
         load = sequences, prefill + request.sequences * request.output_tokens, prefill
         self._reserved[:, target.column] += load
-        self._reservations[request.id] = _Reservation(target, load, hashes, now_ms + _RESERVE_MS)
+        key, expires_ms = adapter_key(request.adapters), now_ms + _RESERVE_MS
+        target.reserved_sets[key] += 1
+        self._reservations[request.id] = _Reservation(target, load, hashes, expires_ms, key)
 
     def _cached_tokens(self, request: RouteRequest) -> Floats:
         """How much of the prompt each target holds.

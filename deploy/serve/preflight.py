@@ -9,10 +9,11 @@ from pathlib import Path
 
 from caravan.config.errors import dotted
 from caravan.config.pools import PoolConfig
-from caravan.config.schema import AliasConfig, Config, ModelConfig
+from caravan.config.schema import AdapterConfig, AliasConfig, Config, ModelConfig
 from caravan.errors import UserError
+from caravan.store.adapters import ADAPTER_LABEL, inspect_adapter, layout_of, resolve_adapter
 from caravan.store.inspect import check_draft, inspect_model, warn_of_unfit_heads
-from caravan.store.resolve import resolve_model
+from caravan.store.resolve import names_repository, resolve_model
 
 
 def check_listening(config: Config) -> None:
@@ -31,6 +32,25 @@ def fetch(pool: PoolConfig, offline: bool) -> Path:
     )
 
 
+def _fetch_adapter(adapter: AdapterConfig, model: Path, offline: bool) -> Path:
+    """Its GGUF file on this node, found as a model's is, and checked against the model."""
+    source = adapter.model.strip()
+    resolve = partial(resolve_adapter, source, layout_of(model), revision=adapter.revision)
+    # A repository may hold a model too, which the other nodes know by its plain name.
+    is_shared_name = names_repository(source.partition(":")[0])
+    try:
+        path = _from_anywhere(
+            f"{source}:{ADAPTER_LABEL}" if is_shared_name else source,
+            adapter.revision,
+            partial(resolve, offline=True),
+            partial(resolve, offline=offline),
+        )
+        inspect_adapter(adapter.name, path, model)
+    except UserError as error:
+        raise type(error)(f"cannot use the adapter {adapter.name}: {error}") from None
+    return path
+
+
 def with_templates(model: ModelConfig) -> ModelConfig:
     """The result names template files that this node has."""
     found = model.model_copy(deep=True)
@@ -47,7 +67,8 @@ def claim_files(config: Config) -> None:
 
     for model in config.models:
         templates = [section.chat_template for section in _sections(model)]
-        for path in (model.model, model.draft and model.draft.model, *templates):
+        adapters = [adapter.model for adapter in model.adapters]
+        for path in (model.model, model.draft and model.draft.model, *templates, *adapters):
             if path:
                 claim(path)
 
@@ -84,7 +105,7 @@ def _template_file(template: str) -> Path:
 
 
 def on_this_node(model: ModelConfig, offline: bool) -> ModelConfig:
-    """Fetches and checks a model and its draft. The result has their paths, and a known task."""
+    """Fetches and checks a model, its draft and adapters. The result has paths, and a task."""
     path = fetch(model, offline)
     task = inspect_model(path) if model.task == "auto" else model.task
     warn_of_unfit_heads(path)
@@ -95,6 +116,8 @@ def on_this_node(model: ModelConfig, offline: bool) -> ModelConfig:
         draft_path = fetch(found.draft, offline)
         check_draft(path, draft_path)
         found.draft.model, found.draft.revision = str(draft_path), None
+    for adapter in found.adapters:
+        adapter.model, adapter.revision = str(_fetch_adapter(adapter, path, offline)), None
     return found
 
 

@@ -14,6 +14,7 @@ from caravan.errors import UserError
 
 MANUAL = (Path(__file__).parents[2] / "docs/migrating.md").read_text()
 TAKEN = [*llama_flags.SPELLINGS, *llama_flags.VALUES, *llama_flags.SWITCHES, llama_flags.ALWAYS]
+TAKEN += llama_flags.ADAPTER_FLAGS
 FORMER = {"--mlock", "--no-mmap"}  # gone from llama.cpp, but not from people's scripts
 
 
@@ -105,6 +106,17 @@ def test_each_flag_changes_the_config():
         assert config(f"-m a {line}").models[0].task == "rerank"
 
 
+def test_adapters_keep_the_order_of_their_flags():
+    line = "-m a --lora sql=o/r:F16 --lora-scaled x/b.gguf:0.5,c=x/p:-1 --lora x/d.v2/,o/e"
+    assert [(a.name, a.model, a.scale) for a in config(line).models[0].adapters] == [
+        ("sql", "o/r:F16", 1),
+        ("b", "x/b.gguf", 0.5),
+        ("c", "x/p", -1),
+        ("d.v2", "x/d.v2/", 1),
+        ("e", "o/e", 1),
+    ]
+
+
 @pytest.mark.parametrize(
     ("line", "message"),
     [
@@ -128,6 +140,8 @@ def test_a_bad_value_names_its_flag(line, message, tmp_path):
         ("--no-mmap", "llama-server's --no-mmap is not supported"),
         ("-n -1", "llama-server's -n is not supported: send max_tokens"),
         ("-ub many", "-ub: should be a whole number, not 'many'"),
+        ("--lora-scaled b.gguf", "--lora-scaled: should be [NAME=]PATH:SCALE, not 'b.gguf'"),
+        ("--lora sql=", "--lora: should be [NAME=]PATH"),
         ("--rope-scale 0", "--rope-scale: should be a number above 0"),
     ],
 )

@@ -4,6 +4,8 @@ Logits depend on the tokens that a sequence's cells really hold, so any slip in 
 back or restoring changes the output. Whatever llama.cpp would refuse or abort on is an assertion.
 """
 
+from zlib import crc32
+
 import numpy as np
 from msgspec.structs import replace
 
@@ -50,6 +52,11 @@ class Script:
     def digest(before, token):
         return (before * 6364136223846793005 + token + 1442695040888963407) % (2**61 - 1)
 
+    @staticmethod
+    def under(adapters):
+        """What a set of adapters adds to every token on its way into a cell."""
+        return crc32(repr(adapters).encode()) if adapters else 0
+
     def row(self, digest, token):
         return (token if digest % 1000 < 1000 * self._habit else digest >> 10) % len(self._table)
 
@@ -58,16 +65,16 @@ class Script:
 
     def continuation(self, request, ctx_size=1 << 30):
         """What the request gives alone, with no cache and no speculation."""
-        tokens, digest = list(request.prompt), 0
+        tokens, digest, change = list(request.prompt), 0, self.under(request.adapters)
         for token in tokens:
-            digest = self.digest(digest, token)
+            digest = self.digest(digest, token + change)
         while len(tokens) < min(len(request.prompt) + request.max_tokens, ctx_size):
             logits = self.logits([self.row(digest, tokens[-1])])[0]
             adjust(logits, request.sampling, tokens, len(request.prompt))
             if request.ignore_eos:
                 logits[END] = -np.inf
             tokens.append(sample(logits, request.sampling, len(tokens)))
-            digest = self.digest(digest, tokens[-1])
+            digest = self.digest(digest, tokens[-1] + change)
             if tokens[-1] == END:
                 break
         return tokens[len(request.prompt) :]
@@ -111,6 +118,8 @@ class ScriptedBackend:
         self.sequences = [[] for _ in range(self.limits.sequence_ids)]
         self.used_cells = self.decoded_tokens = self.restores = self.grafts = 0
         self.last_batch = []
+        # As in llama.cpp, the decode after a change of adapters is the one that takes longer.
+        self.switch_ms, self._owed_ms, self._change = 0.0, 0.0, 0
         self._branches = []
         # For memory without history: how far each sequence can go back, and which cannot go on.
         self._reach, self._unresumed, self.bookmarks = {}, set(), {}
@@ -149,8 +158,13 @@ class ScriptedBackend:
                 rows.append(self.script.row(self._branches[-1][1].digest, token))
         self.decoded_tokens += shape.tokens
         self.last_batch = entries
-        self.spend(self.cost(shape))
+        self.spend(self.cost(shape) + self._owed_ms)
+        self._owed_ms = 0.0
         return self.script.logits(rows)
+
+    def use_adapters(self, adapters):
+        assert all(adapter.fingerprint in self.limits.adapters for adapter in adapters)
+        self._change, self._owed_ms = self.script.under(adapters), self.switch_ms
 
     def spend(self, elapsed_ms):
         self.clock.now_ms += elapsed_ms
@@ -210,7 +224,7 @@ class ScriptedBackend:
 
     def _fill(self, before, token):
         assert 0 <= token < self.limits.vocabulary_size
-        cell = _Cell(self.script.digest(before, token))
+        cell = _Cell(self.script.digest(before, token + self._change))
         cell.holders = 1
         self.used_cells += 1
         return cell

@@ -28,6 +28,12 @@ ggml::BufferType packed_buffer_type, *cpu_buffer_type;
 
 bool is_ours(const ggml::Buffer& buffer) { return buffer.buft == &packed_buffer_type; }
 
+// llama.cpp does not mark a LoRA adapter's buffer as weights, so its matrices are told by name.
+bool is_of_adapter(const Tensor& tensor) {
+    const char* suffix = std::strrchr(tensor.name, '.');
+    return suffix && (!std::strcmp(suffix, ".lora_a") || !std::strcmp(suffix, ".lora_b"));
+}
+
 // What one model's loading, or one context's graphs, are to use.
 struct Dispatcher {
     // Only weights: other products, such as attention's without flash attention, have their
@@ -35,7 +41,8 @@ struct Dispatcher {
     bool takes_product(const Tensor& op) const {
         if (!multiplies || !can_multiply(kernels, op)) return false;
         const ggml::Buffer* buffer = op.src[0]->buffer;
-        if (!buffer || buffer->usage != ggml::WEIGHTS_USAGE) return false;
+        if (!buffer) return false;
+        if (buffer->usage != ggml::WEIGHTS_USAGE && !is_of_adapter(*op.src[0])) return false;
         return is_ours(*buffer) || (buffer->buft->is_host && buffer->buft->is_host(buffer->buft));
     }
 

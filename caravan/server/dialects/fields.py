@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Any, ClassVar
 import msgspec
 from msgspec import Meta, structs
 
+from caravan.cluster.messages import AdapterSet, adapter_set
 from caravan.cluster.sampling.settings import TUNABLES, LogitBias, Sampling
 from caravan.server import limits
 from caravan.server.dialects.body import Body
@@ -48,6 +49,12 @@ else:
     )
 
 
+class LoraScale(msgspec.Struct):
+    id: int  # a position in the model's `adapters`
+    # Far larger scales could overflow the 16-bit floats of a cache that other requests use too.
+    scale: Annotated[float, Meta(ge=-16, le=16)] = 0.0
+
+
 class GenerationBody(_Tunables, kw_only=True):
     refused: ClassVar[dict[str, tuple[Any, ...]]] = {
         "adaptive_target": (-1,),
@@ -60,7 +67,6 @@ class GenerationBody(_Tunables, kw_only=True):
         "image_data": ([],),
         "include_stop_str_in_output": (False,),
         "length_penalty": (1,),
-        "lora": ([],),
         "min_keep": (0, 1),
         "min_tokens": (0,),
         "mirostat": (0,),
@@ -91,6 +97,7 @@ class GenerationBody(_Tunables, kw_only=True):
     skip_special_tokens: bool = True
     priority: Priority = 0
     cache_salt: Annotated[str, Meta(max_length=1024)] = ""
+    lora: Annotated[list[LoraScale], Meta(max_length=1024)] | None = None
 
     def settings(self, model: ServedModel, more_stops: list[str] | None = None) -> Settings:
         stops = [*(more_stops or ()), *([self.stop] if isinstance(self.stop, str) else self.stop)]
@@ -107,7 +114,18 @@ class GenerationBody(_Tunables, kw_only=True):
             skip_special_tokens=self.skip_special_tokens,
             priority=self.priority,
             cache_salt=self.cache_salt,
+            adapters=_chosen_adapters(self.lora, model) if self.lora else model.adapters,
         )
+
+
+def _chosen_adapters(lora: list[LoraScale], model: ServedModel) -> AdapterSet:
+    """As in llama-server, an adapter that is not listed is off, and the last entry for one wins."""
+    known, scales = model.adapter_fingerprints, {entry.id: entry.scale for entry in lora}
+    for index in scales:
+        if not 0 <= index < len(known):
+            has = f"its ids are 0 to {len(known) - 1}" if known else "it has none"
+            raise ApiError(f"The model {model.name} has no adapter {index}: {has}", "lora")
+    return adapter_set((known[index], scale) for index, scale in scales.items())
 
 
 def _sampling(body: GenerationBody, model: ServedModel) -> Sampling:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from msgspec import structs
 
 from caravan.chat.request import PreparedChat
-from caravan.cluster.messages import Sequence
+from caravan.cluster.messages import AdapterSet, Sequence
 from caravan.cluster.sampling.settings import Sampling
 from caravan.server.errors import ApiError, TooLongError
 from caravan.server.models import ServedModel
@@ -34,6 +34,7 @@ class Settings:
     skip_special_tokens: bool = True
     priority: int = 0
     cache_salt: str = ""
+    adapters: AdapterSet = ()
 
 
 @dataclass
@@ -74,6 +75,7 @@ class Job:
                 priority=settings.priority,
                 tenant=tenant.name,
                 cache_salt=salt,
+                adapters=settings.adapters,
             )
             for index, prompt in enumerate(self.prompts)
             for choice in range(self.n)

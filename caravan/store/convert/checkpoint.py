@@ -101,13 +101,13 @@ def read_tensors(folder: Path) -> dict[str, StoredTensor]:
     tensors: dict[str, StoredTensor] = {}
     for name in weight_files(folder, [path.name for path in folder.iterdir()]):
         try:
-            tensors |= _read_table(folder / name)
+            tensors |= read_table(folder / name)
         except OSError as error:
             raise ConversionError(f"{name} cannot be read ({error.strerror})") from None
     return tensors
 
 
-def _read_table(path: Path) -> dict[str, StoredTensor]:
+def read_table(path: Path) -> dict[str, StoredTensor]:
     size_bytes = path.stat().st_size
     with path.open("rb") as file:
         start = file.read(8)

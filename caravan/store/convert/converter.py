@@ -27,6 +27,7 @@ from caravan.store.convert.checkpoint import (
     to_float32,
 )
 from caravan.store.convert.decoder import Decoder
+from caravan.store.convert.peft import PEFT_CONFIG
 from caravan.store.convert.plan import CheckpointTensors, Family, PlannedTensor
 from caravan.store.gguf_names import canonical_quant
 from caravan.store.inspect import inspect_model
@@ -161,6 +162,8 @@ def _explained_errors(source: str) -> Iterator[None]:
 
 def _family_of(folder: Path) -> Family:
     config = read_json(folder / "config.json")
+    if not config and (folder / PEFT_CONFIG).exists():
+        raise ConversionError("it is an adapter; serve its base model, and give this with --lora")
     if not config:
         raise ConversionError("it has no config.json")
     (architecture, *_) = config.get("architectures") or [config.get("model_type", "unnamed")]

@@ -55,7 +55,7 @@ class MessagesFormatter(BlockFormatter):
             "id": self._id,
             "type": "message",
             "role": "assistant",
-            "model": self.generation.job.model.name,
+            "model": self.generation.job.model.reply_name,
             "content": content,
             **ending,
             "usage": self._usage(output_tokens),

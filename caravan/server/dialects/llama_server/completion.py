@@ -176,7 +176,7 @@ class LlamaFormatter(Formatter):
         stop_type = "eos" if choice.stop_string is None else "word"
         result = self._result(update, update.tokens if self._body.return_tokens else []) | {
             "stop": True,
-            "model": self.generation.job.model.name,
+            "model": self.generation.job.model.reply_name,
             "stop_type": "limit" if choice.finish == "length" else stop_type,
             "stopping_word": choice.stop_string or "",
             "truncated": False,

@@ -52,7 +52,7 @@ class OpenAIFormatter(Formatter):
             "id": new_id(self.id_prefix),
             "object": self.chunk_object,
             "created": generation.created,
-            "model": generation.job.model.name,
+            "model": generation.job.model.reply_name,
         }
         # All but the choice is the same in every chunk, so it is encoded once.
         head = self._head | ({"usage": None} if self._include_usage else {})

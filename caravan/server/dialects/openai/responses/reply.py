@@ -125,7 +125,7 @@ class ResponsesFormatter(BlockFormatter):
             "object": "response",
             "created_at": self.generation.created,
             "status": status,
-            "model": self.generation.job.model.name,
+            "model": self.generation.job.model.reply_name,
             "output": self._done,
             "error": None,
             "incomplete_details": {"reason": "max_output_tokens"}

@@ -1,0 +1,192 @@
+"""Turns what the user names as a LoRA adapter into a GGUF file that its model can have."""
+
+import logging
+import os
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import numpy as np
+from gguf import GGMLQuantizationType, quants
+from gguf.constants import GGML_QUANT_SIZES
+
+from caravan.errors import UserError
+from caravan.llama.adapter_file import check_adapter
+from caravan.llama.errors import LoadError
+from caravan.llama.gguf_file import GgufFile, read_gguf
+from caravan.store.cache import Shelf
+from caravan.store.convert.checkpoint import ConversionError
+from caravan.store.convert.peft import (
+    BASE_NAME_KEY,
+    PEFT_CONFIG,
+    PEFT_WEIGHTS,
+    BaseLayout,
+    PeftConverter,
+)
+from caravan.store.gguf_names import choose_model, models_by_label
+from caravan.store.inspect import read_whole
+from caravan.store.resolve import hub_is_off, names_repository, shelf_of_folder
+
+if TYPE_CHECKING:
+    from caravan.store.hub import Repository
+
+# The label of every adapter in the cache begins with this, in place of a quantisation.
+ADAPTER_LABEL = "LORA"
+
+logger = logging.getLogger(__name__)
+
+
+def layout_of(model: Path) -> BaseLayout:
+    metadata = read_whole(model).metadata
+    architecture = str(metadata.get("general.architecture"))
+    heads = metadata.get(f"{architecture}.attention.head_count", 0)
+    kv_heads = metadata.get(f"{architecture}.attention.head_count_kv", heads)
+    return BaseLayout(architecture, int(np.max(heads)), int(np.max(kv_heads)))
+
+
+def resolve_adapter(
+    source: str, base: BaseLayout, *, offline: bool = False, revision: str | None = None
+) -> Path:
+    """The GGUF file for a file, a PEFT folder or an `org/repo[:FILE]`. Raises UserError."""
+    source = source.strip()
+    if not source or re.search(r"[\0\r\n]", source):
+        raise UserError(f"{source!r} does not name an adapter")
+    path = Path(os.path.abspath(os.path.expanduser(source)))
+    if os.path.exists(path):
+        if revision:
+            raise UserError(f"a revision applies to a Hugging Face repository, not to {path}")
+        if path.is_dir():
+            return _from_peft_folder(path, base)
+        if path.suffix in (".safetensors", ".json"):
+            raise UserError(f"{path} is only part of an adapter; name its folder instead")
+        if not path.is_file():
+            raise UserError(f"{path} is not a GGUF file")
+        return path
+    name, _, wanted = source.partition(":")
+    if names_repository(name):
+        return _from_repository(name, wanted, revision, base, offline or hub_is_off())
+    raise UserError(
+        f"{source} was not found (expected a GGUF file, a PEFT folder or a Hugging Face org/repo)"
+    )
+
+
+def inspect_adapter(name: str, path: Path, model: Path) -> None:
+    """Raises UserError unless the model can have it. Warns if it names another base."""
+    header = read_whole(path)
+    try:
+        check_adapter(path, model)
+    except LoadError as error:
+        raise UserError(str(error)) from None
+    _check_values(path, header)
+    # Names are free text, and fine-tunes of one model often take each other's adapters.
+    trained_on = str(header.metadata.get(BASE_NAME_KEY, "")).rstrip("/").rpartition("/")[2]
+    served = str(read_gguf(model).metadata.get("general.name", ""))
+    if trained_on and served and _letters(trained_on) != _letters(served):
+        logger.warning(
+            "Warning: the adapter %s was trained on %s, but its model is %s",
+            *(name, trained_on, served),
+        )
+
+
+def _letters(name: str) -> str:
+    return re.sub(r"[^a-z0-9]", "", name.lower())
+
+
+def _check_values(path: Path, header: GgufFile) -> None:
+    """A NaN in the KV cache could reach the replies of other requests."""
+    if not np.isfinite(header.metadata.get("adapter.lora.alpha", 0.0)):
+        raise UserError("its alpha is NaN or infinity")
+    for name, tensor in header.tensors.items():
+        kind = GGMLQuantizationType(tensor.kind)
+        block_values, block_bytes = GGML_QUANT_SIZES[kind]
+        size_bytes = tensor.values // block_values * block_bytes
+        data = np.fromfile(path, np.uint8, size_bytes, offset=tensor.offset)
+        with np.errstate(invalid="ignore"):
+            if not np.isfinite(quants.dequantize(data, kind)).all():
+                raise UserError(f"its {name} holds NaN or infinity")
+
+
+def _converted_label(base: BaseLayout) -> str:
+    return "-".join(map(str, (ADAPTER_LABEL, *base))).upper()
+
+
+def _from_peft_folder(folder: Path, base: BaseLayout) -> Path:
+    names = [file.name for file in folder.glob("*") if file.is_file()]
+    _require_peft(str(folder), names)
+    shelf, label = shelf_of_folder(folder, names), _converted_label(base)
+    if cached := shelf.find(label):
+        return cached
+    with shelf.locked(), _explained_conversion():
+        return shelf.find(label) or _convert_peft(shelf, PeftConverter(folder, base), label)
+
+
+def _from_repository(
+    name: str, wanted: str, revision: str | None, base: BaseLayout, offline: bool
+) -> Path:
+    shelf, converted = Shelf(name, revision), _converted_label(base)
+    downloaded = f"{ADAPTER_LABEL}-{wanted.upper() or 'GGUF'}"
+
+    def find() -> Path | None:
+        return (None if wanted else shelf.find(converted)) or shelf.find(downloaded)
+
+    if cached := find():
+        return cached
+    if offline:
+        raise UserError(f"{name} is not in the model cache, and downloads are off (offline)")
+
+    from caravan.store.hub import Repository
+
+    repository = Repository(name, revision)
+    files = repository.files
+    with shelf.locked():
+        if cached := find():  # another process was first
+            return cached
+        if wanted or (PEFT_WEIGHTS not in files and models_by_label(files)):
+            return _download_gguf_adapter(shelf, repository, wanted, downloaded)
+        _require_peft(name, files)
+        folder = shelf.downloads(converted, repository.commit)
+        repository.download(PEFT_CONFIG, folder)
+        with _explained_conversion():
+            converter = PeftConverter(folder, base)  # it refuses before the weights are fetched
+            repository.download(PEFT_WEIGHTS, folder)
+            path = _convert_peft(shelf, converter, converted)
+        shelf.discard_downloads(converted)
+        return path
+
+
+def _download_gguf_adapter(shelf: Shelf, repository: "Repository", wanted: str, label: str) -> Path:
+    if not (files := models_by_label(repository.files)):
+        raise UserError(f"{repository.name} has no GGUF file, so `:{wanted}` does not apply")
+    name = files[choose_model(files, wanted or None, repository.name)]
+    if b"adapter.type" not in repository.head_of(name):
+        raise UserError(f"{repository.name}/{name} is not an adapter")
+    file = repository.download(name, shelf.downloads(label, repository.commit))
+    path = shelf.publish(label, [file], converted=False)
+    shelf.discard_downloads(label)
+    return path
+
+
+def _require_peft(source: str, names: list[str]) -> None:
+    if PEFT_CONFIG not in names:
+        raise UserError(f"{source} is not a PEFT adapter: it has no {PEFT_CONFIG}")
+    if PEFT_WEIGHTS not in names:
+        raise UserError(f"{source} has no {PEFT_WEIGHTS}; save it with safe_serialization=True")
+
+
+def _convert_peft(shelf: Shelf, converter: PeftConverter, label: str) -> Path:
+    with shelf.scratch() as scratch:
+        return shelf.publish(label, [converter.write(scratch / "adapter.gguf")], converted=True)
+
+
+@contextmanager
+def _explained_conversion() -> Iterator[None]:
+    try:
+        yield
+    except ConversionError as error:
+        raise UserError(str(error)) from None
+    except KeyError as error:
+        raise UserError(f"its settings lack {error}") from error
+    except (TypeError, ValueError, AttributeError, ArithmeticError, re.error) as error:
+        raise UserError(f"its files are malformed ({error})") from error

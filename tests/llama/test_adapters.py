@@ -3,6 +3,7 @@
 import time
 from pathlib import Path
 
+import gguf
 import numpy as np
 import pytest
 
@@ -16,6 +17,7 @@ from caravan.llama.fitting import Card, Room, fit
 from caravan.llama.gguf_file import read_gguf
 from caravan.llama.quantize import quantize
 from caravan.llama.stand_in import stand_ins
+from caravan.store.adapters import inspect_adapter
 from tests.support.adapters import random_pairs, write_adapter, write_merged
 from tests.support.scripted import Harness
 from tests.support.tiny_weights import trunk_blocks
@@ -85,6 +87,25 @@ def test_on_packed_weights_logits_do_not_depend_on_the_batch(tiny_path, tmp_path
     merged = LlamaBackend(spec_of(write_merged(tmp_path / "m.gguf", tiny_path(), (1, pairs))))
     expected = logits_of(merged)
     assert np.abs(whole - expected).mean() < 0.1 * np.abs(logits_of(backend) - expected).mean()
+
+
+@pytest.mark.parametrize("kind", ["BF16", "Q8_0"])
+def test_a_quantised_adapter_is_close_to_its_original(tiny_path, tmp_path, kind):
+    model, kind = tiny_path(), gguf.GGMLQuantizationType[kind]
+    pairs = random_pairs(model, 1, rank=32)
+
+    def add_quantised(writer):
+        for name, pair in pairs.items():
+            for half, matrix in zip("ab", pair, strict=True):
+                values = gguf.quants.quantize(matrix, kind)
+                writer.add_tensor(f"{name}.lora_{half}", values, raw_dtype=kind)
+
+    exact = write_adapter(tmp_path / "a.gguf", model, pairs)
+    small = write_adapter(tmp_path / "b.gguf", model, {}, edit=add_quantised)
+    inspect_adapter("small", small, model)
+    backend = LlamaBackend(spec_of(model, exact, small))
+    expected, found = (logits_of(backend, scaled((path, 1))) for path in (exact, small))
+    assert np.abs(found - expected).mean() < 0.05 * np.abs(logits_of(backend) - expected).mean()
 
 
 @pytest.mark.parametrize("kind", ["attention", "window", "qwen35-mtp", "glm-mtp"])

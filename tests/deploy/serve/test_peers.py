@@ -8,31 +8,55 @@ from caravan.llama.sidecars import find_head
 from tests.support.nodes import Network
 from tests.support.tiny_models import write_tiny_model
 
+pytestmark = pytest.mark.xdist_group("waiting")
 
-@pytest.mark.xdist_group("waiting")
-def test_a_head_travels_with_its_model():
+
+@pytest.fixture(scope="module")
+def two_nodes():
     with Network() as network:
         origin, node = (network.add_node(own_disk=True) for _ in range(2))
         origin.start_ray("--head", "--num-cpus=0")
         node.start_ray(f"--address={origin.ray_address}", "--num-cpus=0")
-        (origin.disk / "MTP").mkdir()
-        model = write_tiny_model(origin.disk / "qwen.gguf", "qwen35")
-        head = write_tiny_model(origin.disk / "MTP" / "qwen.gguf", "qwen35-head")
 
-        source = network.disk / model.name
-        ended = node.run(sys.executable, __file__, origin.ray_address, node.address, source)
-        assert ended.returncode == 0, ended.stdout
-        [copy] = node.disk.glob("cache/models/*/*/qwen.gguf")
-        assert copy.read_bytes() == model.read_bytes()
-        assert find_head(copy).read_bytes() == head.read_bytes()
+        def fetch_on_node(*names):
+            sources = (network.disk / name for name in names)
+            ended = node.run(sys.executable, __file__, origin.ray_address, node.address, *sources)
+            assert ended.returncode == 0, ended.stdout
+
+        yield origin, node, fetch_on_node
+
+
+def test_a_head_travels_with_its_model(two_nodes):
+    origin, node, fetch_on_node = two_nodes
+    (origin.disk / "MTP").mkdir()
+    model = write_tiny_model(origin.disk / "qwen.gguf", "qwen35")
+    head = write_tiny_model(origin.disk / "MTP" / "qwen.gguf", "qwen35-head")
+
+    fetch_on_node(model.name)
+    [copy] = node.disk.glob("cache/models/*/*/qwen.gguf")
+    assert copy.read_bytes() == model.read_bytes()
+    assert find_head(copy).read_bytes() == head.read_bytes()
+
+
+def test_an_adapter_is_converted_where_its_folder_is_and_then_travels(two_nodes):
+    from tests.store.checkpoints import write_decoder
+    from tests.store.test_peft import write_peft
+
+    origin, node, fetch_on_node = two_nodes
+    write_peft(origin.disk / "peft", write_decoder(origin.disk / "base")[1])
+
+    fetch_on_node("base", "peft")
+    [made], [copy] = (one.disk.glob("cache/models/*/*/adapter.gguf") for one in (origin, node))
+    assert copy.read_bytes() == made.read_bytes()
 
 
 if __name__ == "__main__":
     import ray
 
     from caravan.config.schema import ModelConfig
-    from caravan.deploy.serve.preflight import fetch
+    from caravan.deploy.serve.preflight import on_this_node
 
-    cluster, own_address, source = sys.argv[1:]
+    cluster, own_address, source, *others = sys.argv[1:]
     ray.init(address=cluster, _node_ip_address=own_address)
-    fetch(ModelConfig(model=source), offline=True)
+    adapters = [{"name": other, "model": other} for other in others]
+    on_this_node(ModelConfig(model=source, adapters=adapters), offline=True)

@@ -5,7 +5,7 @@ from typing import Any, Literal, NamedTuple
 
 from caravan.cluster.routing.contexts import FixedPool
 from caravan.cluster.routing.messages import Policy
-from caravan.cluster.routing.residency import UNLIMITED, Amount
+from caravan.cluster.routing.residency import UNLIMITED, Resources
 from caravan.cluster.routing.scaling import ScaledPool
 
 Task = Literal["generate", "embed", "rerank"]
@@ -76,7 +76,7 @@ class RoutedModel:
 
     key: str  # what its replicas and requests go by
     name: str
-    need: Amount  # of a pinned model's replicas, or of one replica in each pool of any other
+    need: Resources  # of a pinned model's replicas, or of one replica in each pool of any other
     pinned: bool
     retired: bool = False  # it only finishes the requests that were made of it
     adapters: tuple[str, ...] = ()
@@ -91,6 +91,6 @@ class RouterSpec:
     scaled: tuple[ScaledPool, ...] = ()
     fixed: tuple[FixedPool, ...] = ()  # the other pools of targets
     models: tuple[RoutedModel, ...] = ()
-    capacity: Amount = UNLIMITED
+    capacity: Resources = UNLIMITED
     can_grow: bool = False  # an autoscaler may add nodes
     registry: tuple[str, int] = ("", 0)  # the id and version of the one that this follows

@@ -5,6 +5,7 @@ Serve's own policy counts calls to its handles, which carry none of our requests
 
 import time
 from concurrent.futures import Future
+from functools import partial
 from typing import Any
 
 import ray
@@ -16,6 +17,7 @@ from caravan.actors.router.client import ROUTER_NAME
 from caravan.config.pools import MAX_REPLICAS, PoolConfig
 from caravan.deploy.placement.per_node import Node, PerNodeReplicas
 from caravan.deploy.placement.placement import PoolPlacement
+from caravan.deploy.ray_private.controller import hurry_serve_controller
 from caravan.deploy.ray_private.driver import draining_nodes
 
 _NODES_FRESH_S = 2.0
@@ -80,7 +82,13 @@ class AskRouter:
                 return wanted, {}
             call = router.call(RouterActor.replicas_wanted, context.deployment_name, wanted)
             self._answer = call.future()
+            self._answer.add_done_callback(partial(_hurry_unless, wanted))
         return wanted, {}
+
+
+def _hurry_unless(current: int, answer: Future[int | None]) -> None:
+    if not answer.exception() and answer.result() not in (None, current):
+        hurry_serve_controller()
 
 
 class FollowNodes:

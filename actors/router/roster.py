@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from caravan.actors.router.demand import Demand
 from caravan.actors.worker import clock_ms
-from caravan.cluster.routing.residency import Amount, Claim, Residency
+from caravan.cluster.routing.residency import Claim, Residency, Resources
 from caravan.cluster.specs import RoutedModel, RouterSpec
 from caravan.cluster.status import ClusterStatus, ModelStatus, ReplicaStatus
 
@@ -59,7 +59,9 @@ class Roster:
             copies = max(1, sum(replica.role == "target" for replica in own))
             gpus, host_bytes, models = model.need
             return Claim(
-                model.need if model.pinned else Amount(gpus * copies, host_bytes * copies, models),
+                model.need
+                if model.pinned
+                else Resources(gpus * copies, host_bytes * copies, models),
                 model.pinned,
                 awake=awake and key in self._listed,
                 present=bool(own) or (model.pinned and key in self._listed),

@@ -264,6 +264,12 @@ class Config(Section):
     def origin(self) -> ConfigOrigin:
         return self._origin
 
+    @model_validator(mode="before")
+    @classmethod
+    def _allow_no_models(cls, value: object) -> object:
+        offers = isinstance(value, dict) and value.keys() & {"models_dir", "cached_models"}
+        return {"models": []} | value if offers and isinstance(value, dict) else value
+
     @model_validator(mode="after")
     def _check_names(self) -> Self:
         seen: Counter[str] = Counter()

@@ -8,34 +8,36 @@ from typing import NamedTuple
 # A model that has just woken is not idle: the request that woke it may still be on its way.
 _FIRST_REQUEST_MS = 500.0
 # A busy model keeps its room for the longer of these, so that most time goes to serving.
-_TURN_MS, _TURN_LOADS = 5000.0, 2.0
+_TURN_MS, _TURN_LOADS = 2000.0, 2.0
 _UNPLACED_MS = 10_000.0  # by then, room that the sums show must be spread over cards or machines
 
 
-class Amount(NamedTuple):
+class Resources(NamedTuple):
     gpus: float = 0.0
     host_bytes: float = 0.0
     models: float = 0.0
 
-    def fits_in(self, room: "Amount") -> bool:
+    def fits_in(self, room: "Resources") -> bool:
         return all(ours <= theirs + 1e-6 for ours, theirs in zip(self, room, strict=True))
 
-    def less(self, other: "Amount") -> "Amount":
-        return Amount(*(max(0.0, ours - theirs) for ours, theirs in zip(self, other, strict=True)))
+    def less(self, other: "Resources") -> "Resources":
+        return Resources(
+            *(max(0.0, ours - theirs) for ours, theirs in zip(self, other, strict=True))
+        )
 
 
-UNLIMITED = Amount(math.inf, math.inf, math.inf)
+UNLIMITED = Resources(math.inf, math.inf, math.inf)
 
 
-def total(amounts: Iterable[Amount]) -> Amount:
-    return Amount(*map(sum, zip(Amount(), *amounts, strict=True)))
+def total(amounts: Iterable[Resources]) -> Resources:
+    return Resources(*map(sum, zip(Resources(), *amounts, strict=True)))
 
 
 @dataclass(frozen=True)
 class Claim:
     """One model, at one moment."""
 
-    need: Amount
+    need: Resources
     pinned: bool = False
     awake: bool = False  # it is meant to have replicas
     present: bool = False  # it has some, if only until they have drained
@@ -64,7 +66,7 @@ class Residency:
         self._used_ms[model] = now_ms
 
     def decide(
-        self, claims: Mapping[str, Claim], capacity: Amount, can_grow: bool, now_ms: float
+        self, claims: Mapping[str, Claim], capacity: Resources, can_grow: bool, now_ms: float
     ) -> tuple[list[str], list[str]]:
         """The models to wake, and those to evict.
 

@@ -71,7 +71,7 @@ class LocalCluster(Serving):
             from ray import serve
 
             import caravan.deploy.serve.application  # noqa: F401
-            from caravan.deploy.ray_private.driver import slow_serve_controller
+            from caravan.deploy.ray_private.controller import slow_serve_controller
 
         # Alone, this machine takes every replica, even if they ask for more cores than it has.
         asked = 0 if invitation else sum(pool.cpus * pool.replicas for pool in pools(placements))

@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from itertools import combinations
 from typing import TYPE_CHECKING
 
-from caravan.cluster.routing.residency import Amount, total
+from caravan.cluster.routing.residency import Resources, total
 from caravan.cluster.specs import EngineSpec
 from caravan.config.pools import PoolConfig
 from caravan.config.schema import Config, ModelConfig
@@ -47,9 +47,9 @@ class Premises:
     alone: bool = False  # no other machine can join
     can_grow: bool = False  # it is someone else's cluster, which may have an autoscaler
 
-    def capacity(self, config: Config) -> Amount:
+    def capacity(self, config: Config) -> Resources:
         """Of this machine."""
-        return Amount(self.machine.gpus, self.host_bytes, config.max_loaded_models or math.inf)
+        return Resources(self.machine.gpus, self.host_bytes, config.max_loaded_models or math.inf)
 
     def shares(self, config: Config) -> list[ModelPlacement]:
         """With all of the machine divided among these models."""
@@ -67,9 +67,9 @@ class Premises:
         return [Card(d, size, size) for d in stand_ins([size] * self.machine.gpus)] if size else []
 
 
-def need_of(model: ModelPlacement) -> Amount:
+def need_of(model: ModelPlacement) -> Resources:
     gpus = sum(pool.reserved_gpus * _counted(model, pool) for pool in pools([model]))
-    return Amount(gpus, model.host_bytes or 0, 1)
+    return Resources(gpus, model.host_bytes or 0, 1)
 
 
 def with_models(config: Config, models: Iterable[ModelConfig]) -> Config:
@@ -111,7 +111,7 @@ def measured(model: ModelPlacement, premises: Premises, cards: "Sequence[Card]")
 
 
 def by_need(
-    model: ModelConfig, config: Config, premises: Premises, cards: "Sequence[Card]", left: Amount
+    model: ModelConfig, config: Config, premises: Premises, cards: "Sequence[Card]", left: Resources
 ) -> ModelPlacement:
     """`left` is what the pinned models leave. The sizes are fixed, so the need is exact."""
     counted = model.model_copy(update={"replicas": model.replicas or 1})
@@ -155,7 +155,7 @@ def by_need(
     return ModelPlacement(model, targets, draft, sum(sizes), by_need=True)
 
 
-def running_together(placements: list[ModelPlacement], capacity: Amount) -> list[list[str]]:
+def running_together(placements: list[ModelPlacement], capacity: Resources) -> list[list[str]]:
     """The largest sets of sleeping models that fit beside the pinned ones."""
     left = capacity.less(total(need_of(p) for p in placements if not p.config.sleeps))
     needs = {p.config.name: need_of(p) for p in placements if p.config.sleeps}

@@ -5,7 +5,6 @@ import contextlib
 import json
 import logging
 import pkgutil
-import sys
 import time
 from typing import Any
 from unittest.mock import patch
@@ -69,7 +68,7 @@ def remove(application: str, *, stop_serve: bool, wait: bool) -> None:
         elif wait:
             serve.shutdown()  # type: ignore[no-untyped-call]
         else:
-            ray.get(_controller().graceful_shutdown.remote(False))
+            ray.get(controller_handle().graceful_shutdown.remote(False))
 
 
 def is_deployed(application: str) -> bool:
@@ -83,16 +82,6 @@ def is_deployed(application: str) -> bool:
         _, ours, explained = cause.partition(f"{UserError.__name__}: ")
         raise UserError(explained if ours else f"the cluster cannot start: {cause}")
     return bool(overview.app_status.status == "RUNNING")
-
-
-def slow_serve_controller() -> None:
-    """Its loop runs ten times a second, which shortens the start and is waste from then on."""
-
-    def slow(_: object) -> None:
-        vars(sys.modules["ray.serve._private.controller"])["CONTROL_LOOP_INTERVAL_S"] = 0.5
-
-    require("ray.serve._private.controller.CONTROL_LOOP_INTERVAL_S")
-    _controller().__ray_call__.remote(slow)
 
 
 def drain_ingress(application: str, timeout_s: float) -> None:
@@ -141,15 +130,15 @@ def _ingresses(application: str) -> list[Any]:
 
 async def controller_pid() -> int:
     """It answers on the event loop that does all of the controller's work."""
-    return int(await (await asyncio.to_thread(_controller)).get_pid.remote())
+    return int(await (await asyncio.to_thread(controller_handle)).get_pid.remote())
 
 
 def restart_controller() -> None:
     """The next one recovers from the last checkpoint, and leaves running replicas alone."""
-    ray.kill(_controller(), no_restart=False)
+    ray.kill(controller_handle(), no_restart=False)
 
 
-def _controller() -> Any:
+def controller_handle() -> Any:
     return ray.get_actor(SERVE_CONTROLLER_NAME, SERVE_NAMESPACE)
 
 

@@ -6,7 +6,7 @@ Downloads and llama.cpp's measurements run here, so these functions get a proces
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from caravan.cluster.routing.residency import Amount, total
+from caravan.cluster.routing.residency import Resources, total
 from caravan.config.changes import Change, LoadModel, UnloadModel
 from caravan.config.entry import read_settings
 from caravan.config.errors import KeyPath, dotted
@@ -61,7 +61,7 @@ def is_served(model: ModelConfig, registry: Registry) -> bool:
 
 
 def place_added(
-    difference: Difference, registry: Registry, premises: Premises, capacity: Amount
+    difference: Difference, registry: Registry, premises: Premises, capacity: Resources
 ) -> tuple[list[Entry], list[Entry]]:
     """The new entries, and the old ones with their needs. Those that stay keep their places."""
     cards, config = premises.cards(), difference.config or registry.config
@@ -168,7 +168,9 @@ def _without_cores(model: ModelPlacement) -> ModelPlacement:
     return replace(model, targets=[replace(pool, cpus=0) for pool in model.targets])
 
 
-def _check_room(model: ModelPlacement, left: Amount, premises: Premises, pinned: list[str]) -> None:
+def _check_room(
+    model: ModelPlacement, left: Resources, premises: Premises, pinned: list[str]
+) -> None:
     if premises.alone:
         check_fit([model], premises.machine)
     need, name = need_of(model), model.config.name

@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
 from caravan.cluster.routing.contexts import FixedPool
-from caravan.cluster.routing.residency import Amount
+from caravan.cluster.routing.residency import Resources
 from caravan.cluster.routing.scaling import ScaledPool
 from caravan.cluster.specs import RoutedModel, RouterSpec
 from caravan.cluster.status import Role
@@ -93,7 +93,7 @@ class Registry:
     def store(self) -> None:
         kv_put(["registry", self.id], base64.b64encode(pickle.dumps(self)).decode())
 
-    def router_spec(self, name: str, capacity: Amount, can_grow: bool) -> RouterSpec:
+    def router_spec(self, name: str, capacity: Resources, can_grow: bool) -> RouterSpec:
         scaled, fixed = [], []
         for entry in self.entries:
             for pool_name, role, pool in entry.pools:

@@ -7,10 +7,10 @@ from collections.abc import Awaitable, Callable
 
 from ray.exceptions import RayError
 
+from caravan.deploy.ray_private.controller import slow_serve_controller
 from caravan.deploy.ray_private.driver import (
     controller_pid,
     restart_controller,
-    slow_serve_controller,
 )
 
 _PERIOD_S = 5

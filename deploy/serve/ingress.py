@@ -17,8 +17,8 @@ from caravan.cluster.specs import Runtime
 from caravan.config.schema import Config
 from caravan.deploy.ray_private.driver import end_hung_ingresses
 from caravan.deploy.registry.entries import Registry
-from caravan.deploy.registry.follower import RegistryFollower
 from caravan.deploy.sdk.handle import HandleMethods
+from caravan.deploy.serve.registry_follower import RegistryFollower
 from caravan.deploy.serve.replicas import DRAIN_TIMEOUT_S, reporting_failure, router_name
 from caravan.deploy.sockets import PortInUseError, listen
 from caravan.errors import UserError

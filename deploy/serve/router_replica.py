@@ -8,8 +8,8 @@ from caravan.cluster.specs import Runtime
 from caravan.config.changes import Change, Word
 from caravan.deploy.placement.needs import Premises
 from caravan.deploy.registry.entries import Registry
-from caravan.deploy.registry.keeper import RegistryKeeper
 from caravan.deploy.serve.controller_watch import watch_controller
+from caravan.deploy.serve.registry_keeper import RegistryKeeper
 from caravan.deploy.serve.replicas import (
     ActorOwner,
     free_name,

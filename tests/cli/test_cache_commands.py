@@ -1,6 +1,7 @@
 import json
 from pathlib import Path
 
+from caravan.deploy.in_use import mark_in_use
 from tests.store.checkpoints import gguf_files
 from tests.store.conftest import cache, checkpoint, hub  # noqa: F401
 
@@ -46,3 +47,11 @@ def test_a_folder_is_removed_by_the_name_it_was_pulled_by(caravan, checkpoint, m
     assert caravan("models", "remove", "tiny/:F16").status == 0
     assert names(caravan) == []
     assert sorted(checkpoint.iterdir()) == own_files
+
+
+def test_removing_a_model_that_is_being_served_warns(caravan, hub):
+    hub.publish("org/m", gguf_files("m-Q8_0.gguf") | gguf_files("m-Q4_0.gguf"))
+    served, _ = (Path(caravan("pull", f"org/m:{q}").out.strip()) for q in ("Q8_0", "Q4_0"))
+    with mark_in_use(served):
+        warnings = caravan("models", "remove", "org/m").err.splitlines()
+    assert [line.split()[1] for line in warnings] == ["org/m:Q8_0"]

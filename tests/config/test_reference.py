@@ -13,7 +13,7 @@ from caravan.config.schema import AccessConfig, Config, LogsConfig, ModelConfig,
 from caravan.errors import UserError
 
 MANUAL = (Path(__file__).parents[2] / "docs/config.md").read_text()
-LISTS = {"models", "aliases", "extra_pools"}
+LISTS = {"models", "aliases", "extra_pools", "adapters"}
 
 
 @pytest.fixture

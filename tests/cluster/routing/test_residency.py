@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import pytest
 
-from caravan.cluster.routing.residency import UNLIMITED, Amount, Claim, Residency, total
+from caravan.cluster.routing.residency import UNLIMITED, Claim, Residency, Resources, total
 
 GB = 1e9
 ROOM = UNLIMITED._replace(host_bytes=10 * GB)
@@ -13,7 +13,7 @@ READY = {"awake": True, "present": True, "placed": True, "loaded": True}
 
 
 def claim(gb=4, **state):
-    return Claim(Amount(0, gb * GB, 1), **state)
+    return Claim(Resources(0, gb * GB, 1), **state)
 
 
 def settled(claims, room=ROOM):
@@ -40,8 +40,8 @@ def test_a_pinned_model_stays_and_a_busy_one_has_its_turn():
     claims = {"pinned": claim(pinned=True, **READY), "busy": claim(busy=True, **READY)}
     residency = settled(claims)
     claims["next"] = claim(wanted=True)
-    assert residency.decide(claims, ROOM, False, 4000) == ([], [])
-    assert residency.decide(claims, ROOM, False, 6000) == ([], ["busy"])
+    assert residency.decide(claims, ROOM, False, 1500) == ([], [])
+    assert residency.decide(claims, ROOM, False, 2500) == ([], ["busy"])
 
 
 def test_a_cluster_that_can_grow_is_asked_for_a_node_at_once():

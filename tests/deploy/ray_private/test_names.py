@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from caravan.deploy.ray_private import driver, node
+from caravan.deploy.ray_private import controller, driver, node
 from caravan.errors import UserError
 
 RAYLET = [
@@ -31,7 +31,7 @@ def connect():
         ("ray._private.services.ConsolePopen", start),
         ("ray._private.worker.listen_error_messages", connect),
         ("ray._private.utils.set_sigterm_handler", connect),
-        ("ray.serve._private.controller.CONTROL_LOOP_INTERVAL_S", driver.slow_serve_controller),
+        ("ray.serve._private.controller.asyncio", controller.slow_serve_controller),
     ],
 )
 def test_a_missing_name(monkeypatch, name, use):

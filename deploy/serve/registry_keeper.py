@@ -14,7 +14,7 @@ from caravan.actors.handle import find
 from caravan.actors.router.actor import RouterActor
 from caravan.actors.router.client import RouterClient
 from caravan.actors.router.followers import Following
-from caravan.cluster.routing.residency import Amount, total
+from caravan.cluster.routing.residency import Resources, total
 from caravan.cluster.specs import RouterSpec, Runtime
 from caravan.config.changes import Change, Word
 from caravan.config.schema import Config
@@ -219,7 +219,7 @@ class RegistryKeeper:
         capacity = self._capacity(registry.config)
         return registry.router_spec(name or router_name(), capacity, self._premises.can_grow)
 
-    def _capacity(self, config: Config) -> Amount:
+    def _capacity(self, config: Config) -> Resources:
         capacity = self._premises.capacity(config)
         if self._premises.alone:
             return capacity

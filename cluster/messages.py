@@ -11,6 +11,8 @@ from caravan.cluster.sampling.settings import Sampling
 FinishReason = Literal["stop", "length", "error", "moved"]
 # A level of priority is worth this much waiting, so that the lowest still gets its turn.
 PRIORITY_STEP_MS = 30_000.0
+# Ends a cache salt that no later request will have, so that nothing is stored on disk under it.
+ONE_OFF = "|one-off"
 
 
 class ScaledAdapter(NamedTuple):

@@ -121,12 +121,12 @@ class TargetActor(EngineActor[TargetSpec]):
                 self._outbox.deliver([Progress(*key, finish="moved") for key in keys])
                 self._cancel(keys)
                 linger_s = _LEND_KV_S
-        await asyncio.gather(asyncio.sleep(linger_s), self._flush_disk())
+        await asyncio.gather(asyncio.sleep(linger_s), self.flush_disk(_FLUSH_S))
 
-    async def _flush_disk(self) -> None:
+    async def flush_disk(self, timeout_s: float) -> None:
         """An idle engine writes what is left of its own accord, so this only waits for it."""
         with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(_FLUSH_S):
+            async with asyncio.timeout(timeout_s):
                 while self._disk and not await self._worker.call(self._disk.is_flushed):
                     await asyncio.sleep(_FLUSH_POLL_S)
 

@@ -62,7 +62,7 @@ class AdapterConfig(Section):
     name: Text
     model: Text  # a GGUF adapter, a PEFT folder or a Hugging Face repository
     revision: Text | None = None
-    scale: Number = 1.0
+    scale: Annotated[Number, Field(ge=-16, le=16)] = 1.0
 
 
 class ModelConfig(PoolConfig):

@@ -9,7 +9,7 @@ from caravan.config.schema import AccessConfig, Config, name_of
 from caravan.llama.gguf_file import shard_names
 from caravan.server.errors import ApiError
 from caravan.server.models import ServedModel
-from caravan.store.cache import list_cached
+from caravan.store.cache import ADAPTER_LABEL, COPY_LABEL, list_cached
 from caravan.store.gguf_names import is_sidecar
 
 _PURPOSES = {"generate": "text generation", "embed": "embeddings", "rerank": "reranking"}
@@ -89,7 +89,8 @@ class Catalog:
 def _offered_by(config: Config) -> dict[str, Path]:
     found = {}
     for cached in list_cached() if config.cached_models else ():
-        found[name_of(cached.name)] = cached.path
+        if not cached.name.rpartition(":")[2].startswith((ADAPTER_LABEL, COPY_LABEL)):
+            found[name_of(cached.name)] = cached.path
     if config.models_dir:
         folder = Path(config.models_dir).expanduser()
         for path in sorted([*folder.glob("*/*"), *folder.glob("*")], key=lambda p: -len(p.parts)):

@@ -16,7 +16,7 @@ from caravan.errors import UserError
 from caravan.llama.adapter_file import check_adapter
 from caravan.llama.errors import LoadError
 from caravan.llama.gguf_file import GgufFile, read_gguf
-from caravan.store.cache import Shelf
+from caravan.store.cache import ADAPTER_LABEL, Shelf
 from caravan.store.convert.checkpoint import ConversionError
 from caravan.store.convert.peft import (
     BASE_NAME_KEY,
@@ -33,7 +33,6 @@ if TYPE_CHECKING:
     from caravan.store.hub import Repository
 
 # The label of every adapter in the cache begins with this, in place of a quantisation.
-ADAPTER_LABEL = "LORA"
 
 logger = logging.getLogger(__name__)
 

@@ -25,6 +25,10 @@ from caravan.store.gguf_names import is_sidecar
 # Raise this when a fix changes what the converter writes: older conversions are then redone.
 CONVERTER_VERSION = 1
 
+# Labels in the place of a quantisation's name.
+ADAPTER_LABEL = "LORA"  # begins that of an adapter
+COPY_LABEL = "COPY"  # another machine's file, which the hub has no name for
+
 _RECORD = "entry.json"
 _ORIGIN = "origin.json"  # beside an unfinished download
 

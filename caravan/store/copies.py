@@ -14,10 +14,8 @@ from typing import NamedTuple, Self
 from caravan.errors import UserError
 from caravan.llama.gguf_file import shard_paths
 from caravan.llama.sidecars import find_head, head_beside
-from caravan.store.cache import Shelf, list_cached, require_space
+from caravan.store.cache import COPY_LABEL, Shelf, list_cached, require_space
 from caravan.store.gguf_names import canonical_quant
-
-_COPY = "COPY"  # the label of an entry that the hub has no name for
 
 Digest = Callable[[Path], str]
 
@@ -78,7 +76,7 @@ class Copy:
 
     def find(self) -> Path | None:
         """Writes nothing. A file of the same name counts only if it has the same bytes."""
-        if copied := self._own_shelf.find(_COPY):
+        if copied := self._own_shelf.find(COPY_LABEL):
             return copied
         for path in (Path(os.path.expanduser(self._source)).absolute(), self._from_hub()):
             if path and self._contents.are_at(path, self._digest):
@@ -100,29 +98,29 @@ class Copy:
         with self._own_shelf.locked():
             if found := self.find():  # another replica was first
                 return found
-            folder = self._own_shelf.downloads(_COPY, self._stamp)
+            folder = self._own_shelf.downloads(COPY_LABEL, self._stamp)
             files = [_receive(file, folder, read) for file in self._contents.files]
             path = self._publish(files, self._receive_head(folder, read))
-            self._own_shelf.discard_downloads(_COPY)
+            self._own_shelf.discard_downloads(COPY_LABEL)
             return path
 
     def _match_head(self, path: Path, read: ReadFile) -> None:
         """Our own copy follows its original. The hub's entry only gains a head that it lacks."""
         if self._has_right_head(path):
             return
-        if path not in (self._own_shelf.find(_COPY), self._from_hub()):
+        if path not in (self._own_shelf.find(COPY_LABEL), self._from_hub()):
             raise UserError(f"there is none beside {path}, which is not in the cache")
         with self._own_shelf.locked():
             if self._has_right_head(path):  # another replica was first
                 return
             head_beside(path).unlink(missing_ok=True)
-            if head := self._receive_head(self._own_shelf.downloads(_COPY, self._stamp), read):
+            if head := self._receive_head(self._own_shelf.downloads(COPY_LABEL, self._stamp), read):
                 self._own_shelf.add_head(path, head)
-            self._own_shelf.discard_downloads(_COPY)
+            self._own_shelf.discard_downloads(COPY_LABEL)
 
     def _has_right_head(self, path: Path) -> bool:
         ours, theirs = find_head(path), self._contents.head
-        if path != self._own_shelf.find(_COPY):
+        if path != self._own_shelf.find(COPY_LABEL):
             return bool(ours or not theirs)
         return (ours and self._digest(ours)) == (theirs and theirs.sha256)
 
@@ -151,7 +149,7 @@ class Copy:
         """Under the hub's name, so that it is never downloaded too, unless that name is taken."""
         entry, shelf = self._contents.entry, self._hub_shelf
         if entry is None or shelf is None or self._from_hub():
-            return self._own_shelf.publish(_COPY, files, converted=False, head=head)
+            return self._own_shelf.publish(COPY_LABEL, files, converted=False, head=head)
         with shelf.locked():
             path = shelf.publish(entry.label, files, converted=True, head=head)
             name, _, quant = self._source.partition(":")
@@ -172,7 +170,7 @@ def _describe(path: Path, digest: Digest) -> File:
 def _hub_entry(path: Path) -> HubEntry | None:
     for model in list_cached():
         source, _, label = model.name.rpartition(":")
-        if model.path == path and label != _COPY and not os.path.isabs(source):
+        if model.path == path and label != COPY_LABEL and not os.path.isabs(source):
             return HubEntry(source, model.revision, label)
     return None
 

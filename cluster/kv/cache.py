@@ -11,6 +11,7 @@ from caravan.cluster.kv.checkpoints import choose_checkpoints
 from caravan.cluster.kv.ledger import Ledger
 from caravan.cluster.kv.prefixes import BlockIndex, Prefix, PrefixTree, resume_mark, reusable
 from caravan.cluster.kv.ram_tier import Checkpoint, RamTier, SavedState
+from caravan.cluster.messages import ONE_OFF
 
 # Saving is a bet that the prefix returns, so it may cost only this part of what it would spare.
 _SAVE_ODDS, _CHECKPOINT_ODDS = 0.2, 0.5
@@ -192,7 +193,8 @@ class KvCache:
         slot.stops = []
         self.ledger.unpin(slot.seq_id)
         self._rest(slot)
-        self.unsaved[slot] = min(slot.prompt_tokens, len(slot.tokens))
+        if not slot.salt.endswith(ONE_OFF):
+            self.unsaved[slot] = min(slot.prompt_tokens, len(slot.tokens))
         if not slot.tokens:
             self._evict(slot)
 

@@ -8,7 +8,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from typing import Self, TypeVar
 
-from caravan.config.keys import KEYS_VARIABLE
+from caravan.config.keys import ADMIN_KEYS_VARIABLE, KEYS_VARIABLE
 from caravan.errors import UserError
 
 _STOPPING = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
@@ -93,7 +93,8 @@ def run_until_stopped(
     interrupts = _Interrupts()
     with interrupts.allowed():
         node = prepare()
-    os.environ.pop(KEYS_VARIABLE, None)  # or every process of Ray's would inherit it
+    for variable in KEYS_VARIABLE, ADMIN_KEYS_VARIABLE:
+        os.environ.pop(variable, None)  # or every process of Ray's would inherit it
     while True:
         with contextlib.ExitStack() as stack:
             with interrupts.allowed():

@@ -1,12 +1,16 @@
 """The application, kept running by this process on whichever Ray it is connected to."""
 
+import contextlib
 import itertools
 import logging
 import time
 import urllib.request
 from abc import abstractmethod
 
+from msgspec import msgpack
+
 from caravan.cluster.specs import Runtime
+from caravan.cluster.status import ClusterStatus
 from caravan.config.schema import Config
 from caravan.deploy.launch.lifetime import Lifetime
 from caravan.deploy.placement.needs import Premises
@@ -16,6 +20,7 @@ from caravan.deploy.sockets import reserve
 from caravan.errors import UserError
 
 _QUICK_POLLS = 600  # a start that takes longer is waiting for a download or a machine
+_FLUSH_S = 10.0
 
 
 logger = logging.getLogger(__name__)
@@ -24,6 +29,26 @@ logger = logging.getLogger(__name__)
 def log_loading(placements: list[ModelPlacement]) -> None:
     for model in placements:
         logger.info("Loading %s", describe(model))
+
+
+def _flush_disk_caches(application: str) -> None:
+    """The targets are about to be killed, perhaps with the last conversations still unwritten."""
+    import ray
+
+    from caravan.actors.handle import NAMESPACE, UNREACHABLE, Handle
+    from caravan.actors.router.actor import RouterActor
+    from caravan.actors.router.client import ROUTER_NAME
+    from caravan.actors.target.actor import TargetActor
+
+    with contextlib.suppress(*UNREACHABLE, ValueError):  # an actor has gone, or hangs
+        router = Handle(ray.get_actor(ROUTER_NAME.format(application), NAMESPACE))
+        status = ray.get(router.call(RouterActor.status), timeout=_FLUSH_S)
+        flushes = [
+            Handle(ray.get_actor(replica.id, NAMESPACE)).call(TargetActor.flush_disk, _FLUSH_S)
+            for replica in msgpack.decode(status, type=ClusterStatus).replicas
+            if replica.role == "target"
+        ]
+        ray.wait(flushes, num_returns=len(flushes), timeout=_FLUSH_S)
 
 
 class _StartFailures(logging.Filter):
@@ -65,6 +90,8 @@ class Serving(Lifetime):
         from caravan.deploy.serve.replicas import DRAIN_TIMEOUT_S
 
         drain_ingress(self.application, DRAIN_TIMEOUT_S + 5)
+        if self.config.disk_cache:
+            _flush_disk_caches(self.application)
 
     def _reserve_port(self) -> None:
         check_listening(self.config)

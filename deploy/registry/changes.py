@@ -1,7 +1,4 @@
-"""What a change comes to: the models that it adds, with their files and places, and what goes.
-
-Downloads and llama.cpp's measurements run here, so these functions get a process of their own.
-"""
+"""What a change comes to: the models that it adds, with their places, and those that go."""
 
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -16,7 +13,6 @@ from caravan.config.schema import Config, ModelConfig
 from caravan.deploy.placement.needs import Premises, by_need, measured, need_of, with_models
 from caravan.deploy.placement.placement import ModelPlacement, check_fit
 from caravan.deploy.registry.entries import Entry, Registry, stamp_of
-from caravan.deploy.serve.preflight import claim_files, with_local_files
 from caravan.errors import UserError
 from caravan.terminal import size
 
@@ -44,13 +40,6 @@ def read_change(change: Change, registry: Registry) -> Difference:
     if isinstance(change, UnloadModel):
         return _unload(change.name, registry)
     return _reload(registry)
-
-
-def fetch_files(models: list[ModelConfig], config: Config, alone: bool) -> list[ModelConfig]:
-    local = with_local_files(config.model_copy(update={"models": models}))
-    if not alone:
-        claim_files(local)
-    return local.models
 
 
 def is_served(model: ModelConfig, registry: Registry) -> bool:

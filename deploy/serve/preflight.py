@@ -11,7 +11,8 @@ from caravan.config.errors import dotted
 from caravan.config.pools import PoolConfig
 from caravan.config.schema import AdapterConfig, AliasConfig, Config, ModelConfig
 from caravan.errors import UserError
-from caravan.store.adapters import ADAPTER_LABEL, inspect_adapter, layout_of, resolve_adapter
+from caravan.store.adapters import inspect_adapter, layout_of, resolve_adapter
+from caravan.store.cache import ADAPTER_LABEL
 from caravan.store.inspect import check_draft, inspect_model, warn_of_unfit_heads
 from caravan.store.resolve import names_repository, resolve_model
 

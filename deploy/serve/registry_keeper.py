@@ -17,13 +17,14 @@ from caravan.actors.router.followers import Following
 from caravan.cluster.routing.residency import Resources, total
 from caravan.cluster.specs import RouterSpec, Runtime
 from caravan.config.changes import Change, Word
-from caravan.config.schema import Config
+from caravan.config.schema import Config, ModelConfig
 from caravan.deploy.placement.needs import Premises, need_of
 from caravan.deploy.placement.placement import describe
 from caravan.deploy.ray_private.controller import set_pools
 from caravan.deploy.registry import changes
 from caravan.deploy.registry.entries import Entry, Registry
 from caravan.deploy.serve.deployments import pool_deployments
+from caravan.deploy.serve.preflight import claim_files, with_local_files
 from caravan.deploy.serve.replicas import cause_of, router_name, this_node
 from caravan.errors import UserError
 from caravan.store.cache import list_unfinished
@@ -93,7 +94,7 @@ class RegistryKeeper:
             if asked:
                 say(f"Fetching {', '.join(model.name for model in asked)}")
                 arguments = asked, before.config, self._premises.alone
-                local = await _in_process(changes.fetch_files, *arguments)
+                local = await _in_process(_fetch_files, *arguments)
             async with self._changing:
                 difference = await asyncio.to_thread(changes.read_change, change, self._registry)
                 if difference.added == asked:  # no other change has altered what this one means
@@ -245,6 +246,13 @@ async def _in_process(function: Callable[..., T], *arguments: Any) -> T:
 
 def _call(function: Callable[..., T], *arguments: Any) -> T:
     return function(*arguments)
+
+
+def _fetch_files(models: list[ModelConfig], config: Config, alone: bool) -> list[ModelConfig]:
+    local = with_local_files(config.model_copy(update={"models": models}))
+    if not alone:
+        claim_files(local)
+    return local.models
 
 
 def _remeasured(registry: Registry, known: list[Entry]) -> list[Entry]:

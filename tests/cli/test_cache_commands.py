@@ -1,7 +1,11 @@
+import asyncio
 import json
 from pathlib import Path
 
+from caravan.config.schema import AccessConfig, Config
 from caravan.deploy.in_use import mark_in_use
+from caravan.server.catalog import Catalog
+from caravan.store.cache import Shelf
 from tests.store.checkpoints import gguf_files
 from tests.store.conftest import cache, checkpoint, hub  # noqa: F401
 
@@ -28,6 +32,18 @@ def test_pull_list_and_remove(caravan, hub):
     assert ended.err.endswith("did you mean org/m:Q8_0?\n")
     assert caravan("models", "remove").status == 1
     assert names(caravan) == ["org/m:Q8_0"]
+
+
+def test_cached_models_are_offered_but_not_adapters_or_copies(caravan, hub, tmp_path):
+    hub.publish("org/m", gguf_files("m-Q8_0.gguf"))
+    model = Path(caravan("pull", "org/m:Q8_0").out.strip())
+    for label in "LORA-GGUF", "COPY":
+        (file := tmp_path / "other.gguf").write_bytes(model.read_bytes())
+        with (shelf := Shelf(f"org/{label.lower()}")).locked():
+            shelf.publish(label, [file], converted=False)
+    assert len(names(caravan)) == 3
+    catalog = Catalog([], AccessConfig(), Config(cached_models=True))
+    assert list(asyncio.run(catalog.offered()).values()) == [model]
 
 
 def test_an_unfinished_download_is_listed_and_removed(caravan, hub):

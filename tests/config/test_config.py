@@ -10,8 +10,10 @@ from caravan.config.file import load_config
 from caravan.config.pools import DraftConfig, ScalingConfig
 from caravan.config.schema import (
     AccessConfig,
+    AdapterConfig,
     AliasConfig,
     Config,
+    DiskCacheConfig,
     LogsConfig,
     ModelConfig,
     RouterConfig,
@@ -216,6 +218,8 @@ def test_the_manual_names_exactly_the_keys():
         "A pool": set(DraftConfig.model_fields),
         "A model": set(ModelConfig.model_fields) - set(DraftConfig.model_fields),
         "An alias": set(AliasConfig.model_fields),
+        "An adapter": set(AdapterConfig.model_fields),
+        "The disk tier": set(DiskCacheConfig.model_fields),
         "Sampling defaults": set(SamplingDefaults.model_fields),
         "Context options": {option.name for option in fields(ContextOptions)},
     }
@@ -226,7 +230,8 @@ def test_the_manual_names_every_flag():
     names = {
         f for row in (flags.MODEL_FLAGS | flags.CLUSTER_FLAGS).values() for f in row[0].split()
     }
-    assert set(re.findall(r"`(--?[a-z-]+)`", MANUAL)) == names | {"--offline", "--api-key"}
+    names |= {"--offline", "--api-key", "--admin-key", "--lora", "--cached-models"}
+    assert set(re.findall(r"`(--?[a-z-]+)`", MANUAL)) == names
 
 
 def test_the_manuals_example_loads(load):

@@ -296,6 +296,7 @@ class Registrar:
         (None, None, "127.0.0.1", {"host": "llm.example"}, 403),
         ("ann", None, "127.0.0.1", {"x-api-key": "ann"}, 403),
         ("ann", "root", "127.0.0.1", {"x-api-key": "ann"}, 403),
+        ("ann", "root", "127.0.0.1", {"x-api-key": "bob"}, 401),
         (None, "root", "127.0.0.1", {}, 403),
         ("ann", "root", "10.0.0.5", {"authorization": "Bearer root"}, 200),
     ],

@@ -1,5 +1,7 @@
 """A conversation's cache outlives `caravan serve`."""
 
+import signal
+
 import httpx
 
 from caravan.deploy.processes import kill_tree
@@ -17,7 +19,7 @@ def ask(server, **fields):
     return reply["choices"][0]["message"]["content"], computed
 
 
-def test_a_prompt_is_not_computed_again_after_a_kill(small_model, tmp_path):
+def test_a_prompt_is_not_computed_again_after_a_kill_or_a_stop(small_model, tmp_path):
     flags = small_model, "--threads", 1, "--ctx-size", 1024, "--disk-cache", tmp_path / "cache"
     with serve(*flags) as server:
         text, computed = ask(server)
@@ -28,3 +30,6 @@ def test_a_prompt_is_not_computed_again_after_a_kill(small_model, tmp_path):
     with serve(*flags) as server:
         assert ask(server) == (text, 1)
         assert ask(server, cache_salt="another") == (text, computed)
+        server.process.send_signal(signal.SIGINT)
+        assert server.process.wait(60) == 0
+    assert len(list((tmp_path / "cache").glob("*.caravan-kv"))) == 2

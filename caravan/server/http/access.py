@@ -47,10 +47,11 @@ class AccessMiddleware:
         if self._catalog.access is not self._access:
             self._follow(self._catalog.access)
         if route_path(scope).rstrip("/") in ADMIN_PATHS:
-            refusal = self._admin_refusal(scope)
-            return await (error_response(refusal, scope) if refusal else self._app)(
-                scope, receive, send
-            )
+            try:
+                self._check_admin(scope)
+            except ApiError as error:
+                return await error_response(error, scope)(scope, receive, send)
+            return await self._app(scope, receive, send)
         counted = scope["method"] == "POST"
         try:
             if self._anyone:
@@ -83,35 +84,45 @@ class AccessMiddleware:
     def _is_open(self, scope: Scope) -> bool:
         return scope["method"] != "POST" and route_path(scope) in self._open_paths
 
-    def _admin_refusal(self, scope: Scope) -> ApiError | None:
+    def _check_admin(self, scope: Scope) -> None:
         if admins := self._access.admin_digests:
             offered = map(digest, _offered_keys(scope))
             if any(compare_digest(known, key) for key in offered for known in admins):
-                return None
+                return
             cause = "needs the server's admin key"
         elif not self._anyone:
             cause = "on a server with API keys needs an admin key: start it with --admin-key"
         elif is_local_program(scope):
-            return None
+            return
         else:
             cause = "is for programs on the server's own machine, unless it has an --admin-key"
-        return ApiError(f"Changing models {cause}", status=403, code="admin_only")
+        message = f"Changing models {cause}"
+        if self._anyone or self._known(_offered_keys(scope)):
+            raise ApiError(message, status=403, code="admin_only")
+        raise _unauthorized(message)
 
     def _identify(self, scope: Scope) -> Caller:
         """Either header will do: Anthropic's clients may send a placeholder in the other."""
         offered = _offered_keys(scope)
+        if caller := self._known(offered):
+            return caller
+        raise _unauthorized(
+            "The API key is not valid"
+            if offered
+            else "An API key is needed, as `Authorization: Bearer KEY` or `x-api-key: KEY`"
+        )
+
+    def _known(self, offered: list[bytes]) -> Caller | None:
         for key in map(digest, offered):
             # Digests are of one length, and all are compared, so the time tells nothing.
             if found := [known for known in self._callers if compare_digest(known, key)]:
                 return self._callers[found[0]]
-        raise ApiError(
-            "The API key is not valid"
-            if offered
-            else "An API key is needed, as `Authorization: Bearer KEY` or `x-api-key: KEY`",
-            status=401,
-            code="invalid_api_key",
-            headers={"www-authenticate": "Bearer"},
-        )
+        return None
+
+
+def _unauthorized(message: str) -> ApiError:
+    headers = {"www-authenticate": "Bearer"}
+    return ApiError(message, status=401, code="invalid_api_key", headers=headers)
 
 
 def _offered_keys(scope: Scope) -> list[bytes]:

@@ -8,6 +8,7 @@ from caravan.cluster.kv.disk_index import DiskEntry, DiskIndex, StoredPart, Turn
 from caravan.cluster.kv.disk_reads import ReadPolicy
 from caravan.cluster.kv.prefixes import Prefix, common_length
 from caravan.cluster.kv.write_behind import BUSY_COPY_SHARE, WriteBehind
+from caravan.cluster.messages import ONE_OFF
 from tests.cluster.kv.test_reuse import SYSTEM, plain, request, run_checked
 
 
@@ -107,6 +108,15 @@ def test_copies_take_a_small_share_of_a_busy_engines_time():
     while behind.step(busy=False):
         pass
     assert len(tier.written) == 21
+
+
+def test_a_request_that_asks_for_no_cache_is_not_written():
+    harness, tier, behind = with_slow_copies(1)
+    harness.run(request("once", [1] * 100, 1, cache_salt=f"x{ONE_OFF}"))
+    harness.run(request("kept", [2] * 100, 1, cache_salt="x"))
+    while behind.step(busy=False):
+        pass
+    assert [tokens[0] for tokens in tier.written] == [2]
 
 
 def test_a_long_copy_waits_for_an_idle_engine_and_a_free_writer():

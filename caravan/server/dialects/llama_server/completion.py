@@ -7,6 +7,7 @@ from typing import Annotated, Any, ClassVar
 
 from msgspec import Meta
 
+from caravan.cluster.messages import ONE_OFF
 from caravan.server import limits
 from caravan.server.dialects.fields import Amount, Choices, TopLogprobs
 from caravan.server.dialects.logprobs import chat_logprobs
@@ -46,7 +47,7 @@ class LlamaBody(ConstrainedBody, kw_only=True):
 
     def __post_init__(self) -> None:
         if not self.cache_prompt:
-            self.cache_salt = secrets.token_hex(16)
+            self.cache_salt = secrets.token_hex(16) + ONE_OFF
 
 
 class LlamaCompletionBody(LlamaBody, kw_only=True):

@@ -27,6 +27,7 @@ from caravan.cluster.routing.router import SILENCE_MS, QueueFullError, Router
 from caravan.cluster.routing.scaling import Backlog, Load
 from caravan.cluster.specs import RouterSpec
 from caravan.cluster.status import ClusterStatus, ReplicaStatus, Role
+from caravan.errors import UserError
 
 ASK_AGAIN = b""
 INGRESS_HEARTBEAT_S = 2.0  # an ingress with requests in the queue says this often that it is alive
@@ -86,6 +87,8 @@ class RouterActor(OwnedActor):
 
     async def reconfigure(self, spec: RouterSpec) -> None:
         """Follows a change to the set of models."""
+        if spec.registry[0] != self._spec.registry[0]:
+            raise UserError("the application has been deployed anew")
         self._spec = spec
         self._demand.follow(spec.scaled)
         self._contexts.follow(spec.fixed, clock_ms())
@@ -223,7 +226,9 @@ class RouterActor(OwnedActor):
 
         if model not in self._roster:
             return _UNLOADED
-        if known() or not self._demand[model].on_demand:
+        # One that came with a change may be waiting for its predecessor's room.
+        may_wait = self._demand[model].on_demand or self._roster.name_of(model) != model
+        if known() or not may_wait:
             return known()
         timeout_s = self._spec.queue_timeout_s
         self._wakers[model] += 1

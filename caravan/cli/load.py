@@ -27,7 +27,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     if arguments.source is None and arguments.model is None:
         raise UserError("name a model, as in `caravan load model.gguf`")
-    settings = flags.read_model(arguments).model_dump(mode="json", exclude_defaults=True)
+    settings = flags.read_model(arguments).model_dump(mode="json", exclude_unset=True)
     options.change_server(arguments, "/models/load", _with_absolute_paths(settings))
 
 

@@ -92,7 +92,7 @@ def _offered_by(config: Config) -> dict[str, Path]:
         if not cached.name.rpartition(":")[2].startswith((ADAPTER_LABEL, COPY_LABEL)):
             found[name_of(cached.name)] = cached.path
     if config.models_dir:
-        folder = Path(config.models_dir).expanduser()
+        folder = Path(config.models_dir).expanduser().absolute()
         for path in sorted([*folder.glob("*/*"), *folder.glob("*")], key=lambda p: -len(p.parts)):
             name = path.relative_to(folder).as_posix()
             is_first = path.suffix.lower() == ".gguf" and shard_names(name)[0] == name

@@ -61,6 +61,7 @@ class Residency:
         self._used_ms: dict[str, float] = {}
         self._woken_ms: dict[str, float] = {}
         self._loaded_ms: dict[str, float] = {}
+        self._unplaced_ms: dict[str, float] = {}  # since when, or since room was last made for it
 
     def use(self, model: str, now_ms: float) -> None:
         self._used_ms[model] = now_ms
@@ -85,8 +86,9 @@ class Residency:
                 capacity
             )
 
-        def give_way() -> bool:
-            if (victim := self._victim({m: claims[m] for m in awake}, now_ms)) is not None:
+        def give_way(for_gpu: bool = False) -> bool:
+            holders = {m: claims[m] for m in awake if claims[m].need.gpus or not for_gpu}
+            if (victim := self._victim(holders, now_ms)) is not None:
                 awake.remove(victim)
                 evicted.append(victim)
             return victim is not None
@@ -108,10 +110,10 @@ class Residency:
                 awake.add(model)
                 woken.append(model)
             is_first = has_room
-        for model in awake - {*woken}:
-            unplaced = not claims[model].placed and model in awake
-            if unplaced and now_ms - self._woken_ms[model] > _UNPLACED_MS and give_way():
-                self._woken_ms[model] = now_ms
+        for model in self._unplaced_ms:
+            is_stuck = model in awake and self._is_stuck(model, now_ms)
+            if is_stuck and give_way(for_gpu=claims[model].need.gpus > 0):
+                self._unplaced_ms[model] = now_ms
         self.evicted = (self.evicted | {*evicted}) - {*woken}
         for model in woken:
             del self.waiting[model]
@@ -124,19 +126,26 @@ class Residency:
         awake = [model for model, claim in claims.items() if claim.awake]
         self._woken_ms = {model: self._woken_ms.get(model, now_ms) for model in awake}
         self._loaded_ms = {m: self._loaded_ms.get(m, now_ms) for m in awake if claims[m].loaded}
+        unplaced = [model for model in awake if not claims[model].placed]
+        self._unplaced_ms = {model: self._unplaced_ms.get(model, now_ms) for model in unplaced}
         self._used_ms = {
             model: now_ms if claims[model].busy else self._used_ms.get(model, now_ms)
             for model in awake
         }
 
+    def _is_stuck(self, model: str, now_ms: float) -> bool:
+        return now_ms - self._unplaced_ms.get(model, now_ms) > _UNPLACED_MS
+
     def _victim(self, awake: Mapping[str, Claim], now_ms: float) -> str | None:
         def may_go(model: str) -> bool:
-            if awake[model].pinned or (loaded_ms := self._loaded_ms.get(model)) is None:
+            if awake[model].pinned:
                 return False
+            if (loaded_ms := self._loaded_ms.get(model)) is None:
+                return self._is_stuck(model, now_ms) and not awake[model].busy
             turn_ms = max(_TURN_MS, _TURN_LOADS * (loaded_ms - self._woken_ms[model]))
             return now_ms - loaded_ms >= (turn_ms if awake[model].busy else _FIRST_REQUEST_MS)
 
         def rank(model: str) -> tuple[bool, float, float]:
-            return awake[model].busy, self._used_ms[model], self._loaded_ms[model]
+            return awake[model].busy, self._used_ms[model], self._woken_ms[model]
 
         return min(filter(may_go, awake), key=rank, default=None)

@@ -116,13 +116,14 @@ def by_need(
     """`left` is what the pinned models leave. The sizes are fixed, so the need is exact."""
     counted = model.model_copy(update={"replicas": model.replicas or 1})
     [alone] = premises.shares(with_models(config, [counted]))
+    host_scale = 1.0 if premises.can_grow else min(1.0, left.host_bytes / premises.host_bytes)
     gpu_scale = 1.0 if premises.can_grow else min(1.0, left.gpus) * (left.gpus >= _LEAST_GPU)
 
     def offered(pool: PoolPlacement[C]) -> PoolPlacement[C]:
         gpus = pool.config.gpus or math.floor(pool.gpus * gpu_scale * 1e4) / 1e4
         if pool.config.needs_gpu and not gpus:
             raise UserError(f"{model.name} needs a GPU, but none is left for it")
-        share = pool.memory_share * min(1.0, left.host_bytes / premises.host_bytes)
+        share = pool.memory_share * host_scale
         node_share = None if premises.alone else 1 / max(1, pool.replicas)
         return replace(
             pool, cpus=0, gpus=gpus, spread_gpus=0, memory_share=share, node_share=node_share

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import math
 import sys
 import time
 from typing import Any
@@ -14,29 +15,31 @@ from caravan.deploy.ray_private.driver import controller_handle, require
 
 _POOL_PREFIXES = "target-", "draft-"
 _CONTROLLER_MODULE = "ray.serve._private.controller"
-_SLOW_PERIOD_S, _QUICK_PERIOD_S, _QUICK_FOR_S = 0.5, 0.02, 2.0
+# The loop's period, by the time since a change. It eases off, to leave the cores to the load.
+_PERIODS_S = {0.2: 0.01, 2.0: 0.1, math.inf: 0.5}
 
 
 class _Pace:
     """Takes the place of `asyncio` in the controller's module, to time its loop's sleep."""
 
     def __init__(self) -> None:
-        self._loop, self._woken = asyncio.get_running_loop(), asyncio.Event()
-        self._quick_until_s = 0.0
+        self._loop: asyncio.AbstractEventLoop | None = None  # this is made on another thread
+        self._woken, self._changed_s = asyncio.Event(), -math.inf
 
     def __getattr__(self, name: str) -> Any:
         return getattr(asyncio, name)
 
     def hurry(self) -> None:
-        self._quick_until_s = time.monotonic() + _QUICK_FOR_S
-        self._loop.call_soon_threadsafe(self._woken.set)
+        self._changed_s = time.monotonic()
+        if self._loop:
+            self._loop.call_soon_threadsafe(self._woken.set)
 
     async def sleep(self, _usual_s: float) -> None:
-        is_quick = time.monotonic() < self._quick_until_s
-        self._woken.clear()
+        self._loop, since_s = asyncio.get_running_loop(), time.monotonic() - self._changed_s
         with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(_QUICK_PERIOD_S if is_quick else _SLOW_PERIOD_S):
+            async with asyncio.timeout(next(s for end, s in _PERIODS_S.items() if since_s <= end)):
                 await self._woken.wait()
+        self._woken.clear()
 
 
 def slow_serve_controller() -> None:
@@ -46,7 +49,7 @@ def slow_serve_controller() -> None:
         vars(sys.modules[_CONTROLLER_MODULE])["asyncio"] = _Pace()
 
     require(f"{_CONTROLLER_MODULE}.asyncio")
-    controller_handle().__ray_call__.remote(slow)
+    ray.get(controller_handle().__ray_call__.remote(slow))
 
 
 def hurry_serve_controller() -> None:

@@ -81,6 +81,13 @@ def place_added(
         left = left if model.sleeps else left.less(need_of(placement))
         entry = Entry.of(f"{model.name}#{registry.version + 1}", placement, taken)
         added.append(replace(entry, stage="staged", deployed=model.sleeps))
+    room = capacity.less(
+        total(need_of(e.placement) for e in listed.values() if not e.config.sleeps)
+    )
+    for entry in staying if not premises.can_grow else ():
+        need = need_of(entry.placement)
+        if entry.config.sleeps and need.fits_in(room) and not need.fits_in(left):
+            raise UserError(f"the pinned models would leave no room for {entry.config.name}")
     return added, known
 
 
@@ -132,7 +139,13 @@ def _reload(registry: Registry) -> Difference:
                         raise UserError(f"{file}: a change to {name} needs a restart")
                     setattr(section, name, getattr(new, name))
         gone = {model.name for model in before.models} - {model.name for model in after.models}
-        difference.added, difference.removed = after.models, sorted(gone & registry.listed.keys())
+        difference.removed = sorted(gone & registry.listed.keys())
+        for model in after.models:
+            entry = registry.listed.get(model.name)
+            if model.model_dump() not in [old.model_dump() for old in before.models]:
+                difference.added.append(model)
+            elif entry and entry.stamp != stamp_of(entry.config):
+                difference.added.append(entry.config)
     config.access.read_key_files()
     return difference
 

@@ -60,7 +60,7 @@ class Registry:
     config: Config  # all but its models
     entries: tuple[Entry, ...]
     version: int = 0
-    had_several: bool = False
+    had_several: bool = False  # or has lost a name, which no other model may answer to
 
     @classmethod
     def of(cls, config: Config, placements: list[ModelPlacement]) -> "Registry":
@@ -73,6 +73,10 @@ class Registry:
         return {entry.config.name: entry for entry in self.entries if entry.stage == "listed"}
 
     @property
+    def _names(self) -> set[str]:
+        return {name for entry in self.listed.values() for name in entry.config.names}
+
+    @property
     def takes_any_name(self) -> bool:
         return not (self.had_several or self.config.models_dir or self.config.cached_models)
 
@@ -81,9 +85,9 @@ class Registry:
         by_key = {entry.key: entry for entry in (*self.entries, *entries)}
         for entry in without:
             by_key.pop(entry.key, None)
-        names = {entry.config.name for entry in by_key.values() if entry.stage != "staged"}
-        had_several = self.had_several or len(names) > 1 or bool(self.listed.keys() - names)
-        return replace(self, entries=tuple(by_key.values()), had_several=had_several)
+        edited = replace(self, entries=tuple(by_key.values()))
+        is_ambiguous = len(edited.listed) > 1 or bool(self._names - edited._names)
+        return replace(edited, had_several=self.had_several or is_ambiguous)
 
     def latest(self) -> "Registry":
         """Ray's head keeps it, so it outlives our own processes."""

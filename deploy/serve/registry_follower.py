@@ -51,6 +51,7 @@ class RegistryFollower:
         self._router = RouterClient(partial(find, router_name()))
         self._id = uuid.uuid4().hex
         self._opened: dict[str, _Opened] = {}
+        self._missing: set[str] = set()  # listed, and tried again until they can be opened
         self._fault = ""
 
     @property
@@ -59,20 +60,36 @@ class RegistryFollower:
         return self._registry.config.model_copy(update={"models": models})
 
     async def open(self) -> "list[ServedModel]":
-        """The listed models of the latest version."""
+        """The listed models of the latest version, which may change while files are copied."""
         registry = await asyncio.to_thread(self._registry.latest)
+        while True:
+            await self._open_entries(registry)
+            if (latest := await asyncio.to_thread(registry.latest)).version == registry.version:
+                break
+            registry = latest
         registry.config.access.add_keys_in_environment()  # a pod's secret may be set only here
-        self._fault = ""
+        self._registry = registry
+        return [
+            self._opened[e.key].model for e in registry.listed.values() if e.key in self._opened
+        ]
+
+    async def _open_entries(self, registry: Registry) -> None:
+        """After a change, a model whose file has gone must not keep the others from serving."""
+        warned, self._missing, self._fault = self._missing, set(), ""
         for entry in registry.entries:
             if entry.key not in self._opened and entry.stage != "retired":
                 try:
                     self._opened[entry.key] = await asyncio.to_thread(_open, entry, registry.config)
                 except Exception as error:
-                    if entry.stage == "listed":
+                    if not registry.version:
                         raise
-                    self._fault = cause_of(error)
-        self._registry = registry
-        return [self._opened[entry.key].model for entry in registry.listed.values()]
+                    if entry.stage == "staged":
+                        self._fault = cause_of(error)
+                        continue
+                    self._missing.add(entry.key)
+                    if entry.key not in warned:
+                        name = entry.config.name
+                        logger.warning("Warning: %s is not served: %s", name, cause_of(error))
 
     def follow(self, app: "FastAPI", gateway: "RayGateway") -> None:
         self._show(app, app.state.catalog.models)
@@ -91,7 +108,7 @@ class RegistryFollower:
             with contextlib.suppress(UnavailableError, TimeoutError):
                 async with asyncio.timeout(_SILENT_ROUTER_S):
                     has_changed = await self._router.call(RouterActor.follow, self._position(app))
-                if has_changed:
+                if has_changed or self._missing:
                     await self._update(app)
             for key in self._opened.keys() - {entry.key for entry in self._registry.entries}:
                 self._opened.pop(key).mark.close()

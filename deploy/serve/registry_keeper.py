@@ -224,8 +224,7 @@ class RegistryKeeper:
         capacity = self._premises.capacity(config)
         if self._premises.alone:
             return capacity
-        nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]  # type: ignore[no-untyped-call]
-        workers = [node for node in nodes if node.get("CPU") or node.get("GPU")]
+        workers = _workers()
         gpus, host_bytes = (
             sum(node.get(name, 0) for node in workers) for name in ("GPU", "memory")
         )
@@ -234,7 +233,15 @@ class RegistryKeeper:
     def _premises_now(self) -> Premises:
         """A cluster's GPUs may have come since the start, and their sizes are not known here."""
         machine, gpus = self._premises.machine, int(self._capacity(self._registry.config).gpus)
-        return replace(self._premises, machine=replace(machine, gpus=max(gpus, machine.gpus)))
+        premises = replace(self._premises, machine=replace(machine, gpus=max(gpus, machine.gpus)))
+        if premises.can_grow and (most := max((w.get("memory", 0) for w in _workers()), default=0)):
+            return replace(premises, host_bytes=int(most))  # the head may run no model at all
+        return premises
+
+
+def _workers() -> list[dict[str, float]]:
+    nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]  # type: ignore[no-untyped-call]
+    return [node for node in nodes if node.get("CPU") or node.get("GPU")]
 
 
 async def _in_process(function: Callable[..., T], *arguments: Any) -> T:

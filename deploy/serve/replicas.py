@@ -24,7 +24,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 from caravan.actors.handle import NAMESPACE, UNREACHABLE, Handle, Method, OwnedActor, P, R, find
 from caravan.actors.router.actor import RouterActor
 from caravan.actors.router.client import ROUTER_NAME
-from caravan.cluster.specs import EngineSpec
+from caravan.cluster.specs import EngineSpec, TargetSpec
 from caravan.cluster.status import Role
 from caravan.deploy.logs import log_to_replica
 from caravan.errors import UserError
@@ -124,6 +124,8 @@ class ActorOwner:
             try:
                 await tell_router(RouterActor.lost, self._name)
                 await free_name(self._name)
+                if isinstance(spec, TargetSpec):
+                    await tell_router(RouterActor.loading, spec.model)
                 if isinstance(spec, EngineSpec):
                     spec = dataclasses.replace(spec, id=f"{name}.{restarts}", draft_is_loaded=True)
                     await self._start(spec, spec.id)

@@ -72,11 +72,19 @@ def test_an_empty_server_loads_evicts_swaps_and_unloads(folder, tmp_path):
             assert cause in post(server, "/models/load", **settings, name="chat").text
         assert text_of(server, "chat") == b
 
-        # The registry outlives the router, its replica and the ingress.
+        for mode in "off", "auto":  # the second is the default
+            assert (
+                caravan(server, "load", "chat", "--speculation", mode).stdout == "Swapped chat.\n"
+            )
+
+        # The registry outlives the router, its replica and the ingress, and a model's file.
+        gone = shutil.copy(folder / "c.gguf", tmp_path / "gone.gguf")
+        assert post(server, "/models/load", model=str(gone)).is_success
+        os.remove(gone)
         for name in ("RouterActor", ":router", ":ingress"):
             os.kill(next(p.pid for p in server.processes() if name in title(p)), signal.SIGKILL)
         wait_until(server.healthy)
-        assert text_of(server, "chat") == b
+        assert (text_of(server, "chat"), text_of(server, "gone")) == (b, 404)
         assert caravan(server, "unload", "chat").stdout == "Unloaded chat.\n"
         assert text_of(server, "chat") == 404
         assert "chat is not loaded" in caravan(server, "unload", "chat").stderr

@@ -56,6 +56,26 @@ def test_a_model_that_finds_no_device_though_the_sums_fit_evicts_another():
     assert residency.decide(claims, ROOM, False, 11_000) == ([], ["idle"])
 
 
+def test_a_crash_evicts_nobody():
+    claims = {"other": claim(**READY), "crashes": claim(**READY)}
+    residency = settled(claims)
+    claims["crashes"] = claim(awake=True, busy=True)
+    assert residency.decide(claims, ROOM, False, 60_000) == ([], [])
+
+
+def test_a_model_that_waits_for_a_gpu_evicts_none_from_the_cpu():
+    claims = {"idle": claim(**READY), "gpu": Claim(Resources(1, 0, 1), pinned=True, awake=True)}
+    assert settled(claims).decide(claims, ROOM, False, 60_000) == ([], [])
+
+
+def test_a_model_that_finds_no_device_gives_up_its_room_once_nobody_waits_for_it():
+    claims = {"stuck": claim(8, awake=True, busy=True), "next": claim(wanted=True)}
+    residency = settled(claims)
+    assert residency.decide(claims, ROOM, False, 60_000) == ([], [])
+    claims["stuck"] = claim(8, awake=True)
+    assert residency.decide(claims, ROOM, False, 61_000) == (["next"], ["stuck"])
+
+
 def test_a_new_pinned_model_waits_for_the_room_that_it_clears():
     claims = {"idle": claim(8, **READY)}
     residency = settled(claims)

@@ -1,0 +1,62 @@
+"""What a change comes to, with no cluster."""
+
+import json
+from dataclasses import replace
+
+import pytest
+
+from caravan.config.changes import LoadModel, Reload
+from caravan.config.entry import read_settings
+from caravan.config.file import load_config
+from caravan.deploy.placement.machine import Machine
+from caravan.deploy.placement.needs import Premises
+from caravan.deploy.registry.changes import place_added, read_change
+from caravan.deploy.registry.entries import Entry, Registry
+from caravan.errors import UserError
+
+PREMISES = Premises(Machine(8, 0), 64 << 30, alone=True)
+
+
+def registry_of(config):
+    return Registry.of(config, PREMISES.shares(config))
+
+
+def entry_of(key, **settings):
+    [placement] = PREMISES.shares(read_settings({"models": [settings]}))
+    return Entry.of(key, placement, set())
+
+
+def test_a_name_that_has_gone_is_answered_by_no_other_model():
+    model = {"model": "a.gguf", "name": "a", "adapters": [{"name": "sql", "model": "sql.gguf"}]}
+    first = registry_of(read_settings({"models": [model]}))
+    retired = replace(first.entries[0], stage="retired")
+    assert first.with_entries([retired, entry_of("a#1", **model)]).takes_any_name
+    assert not first.with_entries([retired]).takes_any_name
+    assert not first.with_entries([retired, entry_of("a#1", model="a.gguf")]).takes_any_name
+
+
+def test_a_reload_keeps_live_changes_to_models_that_the_edit_left_alone(tmp_path):
+    def write(**edit):
+        models = [{"model": str(tmp_path / f"{name}.gguf")} for name in "abcd"]
+        file.write_text(json.dumps({"models": [*models[:3], models[3] | edit]}))
+
+    file = tmp_path / "config.yaml"
+    write()
+    config = load_config(file)
+    config.origin.file, config.origin.said = file, load_config(file)
+    first = registry_of(config)
+    swapped = entry_of("a#1", model="better.gguf", name="a")
+    registry = first.with_entries([swapped], without=first.entries[:2])
+    assert read_change(Reload(), registry).added == []
+    (tmp_path / "c.gguf").write_bytes(b"replaced")
+    write(ctx_size=512)
+    assert [model.name for model in read_change(Reload(), registry).added] == ["c", "d"]
+
+
+def test_a_pinned_model_may_not_take_a_sleeping_ones_only_room():
+    sleeping = {"model": "a.gguf", "replicas": {"min": 0, "max": 1}}
+    config = read_settings({"models": [sleeping], "max_loaded_models": 1})
+    registry = registry_of(config)
+    difference = read_change(LoadModel({"model": "p.gguf", "replicas": 1}), registry)
+    with pytest.raises(UserError, match="no room for a"):
+        place_added(difference, registry, PREMISES, PREMISES.capacity(config))

@@ -49,6 +49,7 @@ apiKeys:
   # Or your own Secret: `api-keys`, separated by commas, and one of them as `metrics-key` for the
   # PodMonitor.
   secretName: ""
+  adminSecretName: ""  # a Secret whose `admin-keys` may load and unload models
 hub:
   endpoint: ""  # a mirror of huggingface.co
   token: ""

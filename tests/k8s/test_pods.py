@@ -22,7 +22,7 @@ from tests.support.server import wait_until
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct:Q8_0"
 POOL = {"model": MODEL, "replicas": 1, "gpus": 0, "threads": 1, "kv_cells": 1024}
-VALUES = {"config": {"models": [POOL | {"draft": POOL}]}}
+VALUES = {"config": {"models": [POOL | {"draft": POOL}]}, "apiKeys": {"adminSecretName": "root"}}
 KEY = {"authorization": "Bearer sk-one"}
 
 
@@ -47,7 +47,8 @@ class Pod:
         home = network.folder / "home"
         home.mkdir(exist_ok=True)
         (home / "ray_bootstrap_config.yaml").write_text("{}")
-        environment = manifest.environment(group, {("caravan-keys", "api-keys"): "sk-one,sk-two"})
+        secrets = {("caravan-keys", "api-keys"): "sk-one,sk-two", ("root", "admin-keys"): "sk-root"}
+        environment = manifest.environment(group, secrets)
         [volume] = [
             mount
             for mount in self._container["volumeMounts"]
@@ -141,6 +142,15 @@ def test_an_air_gapped_release_answers_and_drains(network, small_model):
     reply = head.ask("POST", *chat, json=body, headers=KEY)
     assert "Paris" in reply.json()["choices"][0]["message"]["content"]
     assert head.ask("GET", 8000, "/metrics", headers=KEY).is_success
+
+    admin, more = {"x-api-key": "sk-root"}, {"model": "more"}
+    load = 8000, "/models/load"
+    assert head.ask("POST", *load, json=POOL, headers=KEY).status_code == 403
+    loaded = head.ask("POST", *load, json={"model": MODEL, "name": "more"}, headers=admin)
+    assert loaded.is_success, loaded.text
+    assert "Paris" in head.ask("POST", *chat, json=body | more, headers=KEY).text
+    assert head.ask("POST", 8000, "/models/unload", json=more, headers=admin).is_success
+    assert head.ask("POST", *chat, json=body | more, headers=KEY).status_code == 404
 
     # What the pods of a deleted cluster get. The worker goes as soon as it has drained.
     body |= {"max_tokens": 200, "ignore_eos": True, "stream": True}

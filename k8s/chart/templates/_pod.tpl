@@ -27,6 +27,11 @@ capabilities: {drop: [ALL]}
   valueFrom:
     secretKeyRef: {name: {{ include "caravan.keysSecret" .root | quote }}, key: api-keys}
 {{- end }}
+{{- with $values.apiKeys.adminSecretName }}
+- name: CARAVAN_ADMIN_KEY
+  valueFrom:
+    secretKeyRef: {name: {{ quote . }}, key: admin-keys}
+{{- end }}
 {{- if or $values.hub.token $values.hub.secretName }}
 - name: HF_TOKEN
   valueFrom:

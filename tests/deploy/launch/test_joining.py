@@ -15,6 +15,7 @@ from types import SimpleNamespace
 
 import pytest
 
+from benchmarks.churn import post
 from tests.support.nodes import Network
 from tests.support.server import CARAVAN, say_hello, title, wait_until
 from tests.support.streams import Clients, all_go_on
@@ -52,7 +53,12 @@ def cluster(small_model):
             join = [CARAVAN, *shlex.split(line)[1:]]
             with Clients(server.url) as clients:
                 yield SimpleNamespace(
-                    head=head, other=other, server=server, join=join, stream=clients.stream
+                    disk=network.disk,
+                    head=head,
+                    other=other,
+                    server=server,
+                    join=join,
+                    stream=clients.stream,
                 )
         finally:
             server.stop()
@@ -107,6 +113,19 @@ def test_the_machine_serves_a_model_that_only_the_head_had(cluster, joined):
     assert f"{cluster.other.address} joined with 1 core" in cluster.server.output
 
 
+def test_a_model_that_is_loaded_later_runs_on_the_other_machine_too(cluster, joined):
+    write_tiny_model(cluster.head.disk / "later.gguf", "attention", seed=1)
+    streams = streams_on_both(cluster)
+    settings = {"model": str(cluster.disk / "later.gguf"), "replicas": 2, "kv_cells": 512}
+    loaded = post(cluster.server, "/models/load", **settings)
+    assert loaded.is_success, loaded.text
+    wait_until(lambda: len(targets_on(cluster, cluster.other)) == 2)
+    assert post(cluster.server, "/v1/completions", model="later", prompt="Hi").is_success
+    assert post(cluster.server, "/models/unload", model="later").is_success
+    wait_until(lambda: len(cluster.server.replicas("target")) == 2)
+    assert all_end_whole(streams)
+
+
 def test_the_token_guards_rays_ports_and_is_in_no_command_line(cluster, joined):
     [raylet] = [process for process in cluster.other.processes() if process.name() == "raylet"]
     flags = dict(word.split("=", 1) for word in raylet.cmdline() if "=" in word)
@@ -133,7 +152,7 @@ def test_a_machine_that_is_cut_off_is_missed_in_time_and_comes_back(cluster, joi
     assert max(stream.longest_pause_s for stream in streams) < NOTICED_S
     cluster.other.reconnect()
     wait_until(lambda: [t for t in targets_on(cluster, cluster.other) if t["id"] != lost["id"]])
-    assert cluster.other.output.count("Copying") == 1
+    assert cluster.other.output.count("Copying model.gguf") == 1
 
 
 def test_ctrl_c_there_fails_no_request_and_leaves_nothing(cluster, joined):

@@ -10,7 +10,14 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, PrivateAttr, create_model, field_validator, model_validator
+from pydantic import (
+    BeforeValidator,
+    Field,
+    PrivateAttr,
+    create_model,
+    field_validator,
+    model_validator,
+)
 
 from caravan.cluster.routing.messages import Policy
 from caravan.cluster.sampling.settings import TUNABLES
@@ -21,6 +28,11 @@ from caravan.config.pools import MAX_REPLICAS, DraftConfig, ExtraPoolConfig, Poo
 from caravan.llama.options import MAX_TOKENS
 
 MAX_GAMMA = 64
+Stops = Annotated[
+    list[Text],
+    BeforeValidator(lambda stop: [stop] if isinstance(stop, str) else stop),
+    Field(max_length=64),
+]
 
 
 def _tunable_fields() -> Iterator[tuple[str, Any]]:
@@ -49,6 +61,9 @@ class AliasConfig(Section):
     chat_template: Text | None = None
     chat_template_kwargs: dict[str, Any] = {}
     sampling: SamplingDefaults = SamplingDefaults()
+    system_prompt: str | None = None
+    stop: Stops | None = None
+    max_tokens: Count | None = None
 
     @model_validator(mode="before")
     @classmethod
@@ -73,6 +88,10 @@ class ModelConfig(PoolConfig):
     chat_template: Text | None = None
     chat_template_kwargs: dict[str, Any] = {}
     sampling: SamplingDefaults = SamplingDefaults()
+    system_prompt: str | None = None  # for a conversation that begins with none of its own
+    stop: Stops | None = None  # beside a request's own
+    max_tokens: Count | None = None  # no reply is longer, whatever a request asks for
+    image_note: Text | None = None  # stands in the place of an image that the model cannot see
     ctx_size: Annotated[Count, Field(le=MAX_TOKENS)] | None = None
     speculation: Literal["auto", "off"] | int = "auto"
     drafter: str | None = None
@@ -109,14 +128,21 @@ class ModelConfig(PoolConfig):
         """The path of a setting that only generation has a use for, if this model has none."""
         if self.task not in ("embed", "rerank"):
             return None
-        for name in ("draft", "drafter", "inter_token_ms", "ram_cache_mb", "adapters"):
+        for name in (
+            "draft",
+            "drafter",
+            "inter_token_ms",
+            "ram_cache_mb",
+            "adapters",
+            "image_note",
+        ):
             if getattr(self, name):
                 return (name,)
         if isinstance(self.speculation, int):
             return ("speculation",)
         plain = AliasConfig(name=self.name)
         for index, section in enumerate((self, *self.aliases), -1):
-            for name in ("chat_template", "chat_template_kwargs", "sampling"):
+            for name in [name for name in AliasConfig.model_fields if name != "name"]:
                 if getattr(section, name) != getattr(plain, name):
                     return (name,) if section is self else ("aliases", index, name)
         return None

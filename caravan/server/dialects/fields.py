@@ -100,7 +100,8 @@ class GenerationBody(_Tunables, kw_only=True):
     lora: Annotated[list[LoraScale], Meta(max_length=1024)] | None = None
 
     def settings(self, model: ServedModel, more_stops: list[str] | None = None) -> Settings:
-        stops = [*(more_stops or ()), *([self.stop] if isinstance(self.stop, str) else self.stop)]
+        own = [self.stop] if isinstance(self.stop, str) else self.stop
+        stops = [*(more_stops or ()), *own, *model.stop]
         check_tokens(model.vocabulary, self.stop_token_ids, "stop_token_ids")
         # A control token has no text in a reply, so a stop string that spells one means the token.
         special = model.vocabulary.special_tokens

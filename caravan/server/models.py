@@ -31,6 +31,10 @@ class ServedModel:
     expected_context_tokens: int  # until a replica says what it has
     chat: ChatModel | None = None  # every model that generates has one
     sampling: dict[str, Any]  # fields of `Sampling`, for requests that leave them out
+    system_prompt: str | None = None
+    stop: tuple[str, ...] = ()
+    max_tokens: int | None = None
+    image_note: str | None = None
     pairs: PairEncoder | None = None  # every reranker has one
     adapter_fingerprints: tuple[str, ...] = ()  # of all that the model has, by their ids in `lora`
     adapter_name: str = ""  # the one that it was asked for by, if any
@@ -64,6 +68,10 @@ class ServedModel:
             expected_context_tokens=config.ctx_size or model.n_ctx_train,
             chat=_load_chat(config, model) if task == "generate" else None,
             sampling=sampling_defaults(config.sampling, model.metadata),
+            system_prompt=config.system_prompt,
+            stop=tuple(config.stop or ()),
+            max_tokens=config.max_tokens,
+            image_note=config.image_note,
             pairs=PairEncoder(model.vocabulary, model.metadata) if task == "rerank" else None,
             adapter_fingerprints=tuple(adapter_fingerprint(Path(a.model)) for a in config.adapters),
         )
@@ -97,8 +105,14 @@ def _as_alias(
             "chat_template_kwargs": config.chat_template_kwargs | alias.chat_template_kwargs,
         }
         chat = _load_chat(config.model_copy(update=own), model)
-    sampling = served.sampling | alias.sampling.model_dump(exclude_none=True)
-    return replace(served, chat=chat, sampling=sampling)
+    return replace(
+        served,
+        chat=chat,
+        sampling=served.sampling | alias.sampling.model_dump(exclude_none=True),
+        system_prompt=served.system_prompt if alias.system_prompt is None else alias.system_prompt,
+        stop=served.stop if alias.stop is None else tuple(alias.stop),
+        max_tokens=alias.max_tokens or served.max_tokens,
+    )
 
 
 def _load_chat(config: ModelConfig, model: Model) -> ChatModel:

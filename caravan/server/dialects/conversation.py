@@ -23,6 +23,7 @@ Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 # Claude Code begins its system prompt with this line, and changes it with every request.
 _BILLING_LINE = re.compile(r"^x-anthropic-billing-header:.*\n*", re.MULTILINE)
 _TEXT_PARTS = ("text", "input_text", "output_text", "summary_text", "reasoning_text")
+_IMAGE_PARTS = ("image", "image_url", "input_image")
 # Below these, rendering is quick. Some templates take time in the square of the messages.
 _ALWAYS_RENDERED_CHARS = 500_000
 _ALWAYS_RENDERED_MESSAGES = 500
@@ -40,13 +41,28 @@ class Thinking(Struct):
     budget_tokens: Annotated[int, Meta(ge=0)] | None = None
 
 
-def flatten(content: str | list[Part] | None, field: str) -> str:
+def flatten(content: str | list[Part] | None, field: str, image_note: str | None = None) -> str:
     if content is None or isinstance(content, str):
         return content or ""
-    return "\n".join(text_of_part(part, f"{field}[{i}]") for i, part in enumerate(content))
+    texts = (text_of_part(part, f"{field}[{i}]", image_note) for i, part in enumerate(content))
+    return "\n".join(texts)
 
 
-def text_of_part(part: Part, field: str) -> str:
+def in_place_of_image(field: str, image_note: str | None) -> str:
+    if image_note:
+        return image_note
+    # Claude Code drops an image and goes on only when it reads the first four words.
+    raise ApiError(
+        f"Could not process image at {field}: image input is not supported by this model. With "
+        "its setting image_note, the server puts a note in the image's place.",
+        field,
+        code="unsupported_parameter",
+    )
+
+
+def text_of_part(part: Part, field: str, image_note: str | None = None) -> str:
+    if part.type in _IMAGE_PARTS:
+        return in_place_of_image(field, image_note)
     if part.type == "refusal":
         return part.refusal or ""
     if part.type not in _TEXT_PARTS:
@@ -68,10 +84,12 @@ def text_message(role: str, text: str | None) -> Json:
     return {"role": "system", "content": _BILLING_LINE.sub("", text or "")}
 
 
-def tool_result(call_id: str | None, content: str | list[Part] | Json | None, field: str) -> Json:
+def tool_result(
+    call_id: str | None, content: str | list[Part] | Json | None, field: str, image_note: str | None
+) -> Json:
     if isinstance(content, dict):
         raise ApiError("must be text or a list of parts", field)
-    return {"role": "tool", "content": flatten(content, field), "tool_call_id": call_id}
+    return {"role": "tool", "content": flatten(content, field, image_note), "tool_call_id": call_id}
 
 
 def tool_call(call_id: str, name: str, arguments: str | Json) -> Json:
@@ -129,6 +147,9 @@ def prepare(
 
     if (request.thinking_budget_tokens or 0) >= (context_tokens or 0):
         request = replace(request, thinking_budget_tokens=None)  # no reply is that long
+    if model.system_prompt and request.messages[0]["role"] != "system":
+        system = {"role": "system", "content": model.system_prompt}
+        request = replace(request, messages=[system, *request.messages])
     shown = _always_shown(request)
     if len(shown) > _ALWAYS_RENDERED_CHARS or len(request.messages) > _ALWAYS_RENDERED_MESSAGES:
         check(shown)

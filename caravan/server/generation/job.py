@@ -87,6 +87,7 @@ class Job:
         room = context_tokens - len(prompt)
         if room < (0 if self.max_tokens == 0 else 1):
             raise TooLongError(len(prompt), context_tokens, self.prompt_field)
+        room = min(room, self.model.max_tokens or room)
         return room if self.max_tokens in (None, -1) else min(room, self.max_tokens or 0)
 
 

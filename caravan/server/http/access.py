@@ -24,7 +24,7 @@ class AccessMiddleware:
     ) -> None:
         """With a `cluster`, the limits hold for all of its ingresses together."""
         self._app, self._catalog, self._cluster = app, catalog, cluster
-        self._open_paths = {OPEN_PATH, "/v1/health", "/docs", "/openapi.json", *open_pages}
+        self._open_paths = {OPEN_PATH, *open_pages}
         self._access = catalog.access
         self._callers: dict[bytes, Caller] = {}
         self._follow(catalog.access)
@@ -82,9 +82,7 @@ class AccessMiddleware:
             await end()
 
     def _is_open(self, scope: Scope) -> bool:
-        path = route_path(scope)
-        is_open = path in self._open_paths or path.startswith("/docs/static/")
-        return is_open and scope["method"] != "POST"
+        return scope["method"] != "POST" and route_path(scope) in self._open_paths
 
     def _check_admin(self, scope: Scope) -> None:
         if admins := self._access.admin_digests:

@@ -87,23 +87,23 @@ class MessagesBody(CountTokensBody, kw_only=True):
 
 def plan(body: MessagesBody, model: ServedModel, context_tokens: int) -> Job:
     budget = conversation.thinking_budget(body.thinking, body.max_tokens)
-    request = replace(_chat_request(body), thinking_budget_tokens=budget)
+    request = replace(_chat_request(body, model.image_note), thinking_budget_tokens=budget)
     chat = conversation.prepare(model, request, context_tokens, "messages")
     settings = body.settings(model, body.stop_sequences)
     return Job(model, settings, [chat.prompt], "messages", body.max_tokens, chat=chat)
 
 
 def count_tokens(body: CountTokensBody, model: ServedModel) -> Json:
-    chat = conversation.prepare(model, _chat_request(body), None, "messages")
+    chat = conversation.prepare(model, _chat_request(body, model.image_note), None, "messages")
     return {"input_tokens": len(chat.prompt)}
 
 
-def _chat_request(body: CountTokensBody) -> ChatRequest:
+def _chat_request(body: CountTokensBody, image_note: str | None) -> ChatRequest:
     system = conversation.text_message("system", conversation.flatten(body.system, "system"))
     system["content"] = system["content"].lstrip("\n")
     messages = [system] if system["content"] else []
     for i, message in enumerate(body.messages):
-        _add_message(messages, message, f"messages[{i}].content")
+        _add_message(messages, message, f"messages[{i}].content", image_note)
     if not messages:
         raise ApiError("must not be empty", "messages")
     config = body.output_config or OutputConfig()
@@ -124,7 +124,9 @@ def _chat_request(body: CountTokensBody) -> ChatRequest:
     )
 
 
-def _add_message(messages: list[Json], message: AnthropicMessage, field: str) -> None:
+def _add_message(
+    messages: list[Json], message: AnthropicMessage, field: str, image_note: str | None
+) -> None:
     content, texts = message.content, []
     blocks = [ContentBlock("text", content)] if isinstance(content, str) else content
     for i, block in enumerate(blocks):
@@ -134,9 +136,9 @@ def _add_message(messages: list[Json], message: AnthropicMessage, field: str) ->
         if message.role == "assistant":
             conversation.add_assistant(messages, *_assistant_part(block, place))
         elif block.type == "tool_result":
-            messages.append(_result(block, f"{place}.content"))
+            messages.append(_result(block, f"{place}.content", image_note))
         else:
-            texts.append(conversation.text_of_part(block, place))
+            texts.append(conversation.text_of_part(block, place, image_note))
     if texts:
         messages.append(conversation.text_message(message.role, "\n".join(texts)))
 
@@ -150,11 +152,11 @@ def _assistant_part(block: ContentBlock, field: str) -> tuple[str, str | Json]:
     return "tool_calls", conversation.tool_call(block.id or "", name, block.input or {})
 
 
-def _result(block: ContentBlock, field: str) -> Json:
+def _result(block: ContentBlock, field: str, image_note: str | None) -> Json:
     content: Any = block.content
     if isinstance(content, list):
         content = [Part("text", p.tool_name) if p.type == "tool_reference" else p for p in content]
-    result = conversation.tool_result(block.tool_use_id, content, field)
+    result = conversation.tool_result(block.tool_use_id, content, field, image_note)
     return result | {"content": f"Error: {result['content']}"} if block.is_error else result
 
 

@@ -52,6 +52,7 @@ class ChatMessage(Struct):
     tool_call_id: str | None = None
     reasoning_content: str | None = None
     reasoning: str | None = None
+    images: list[Any] | None = None  # as Ollama's clients send them
     audio: None = None
     function_call: None = None
 
@@ -92,7 +93,9 @@ def plan(body: ChatBody, model: ServedModel, context_tokens: int) -> Job:
     kwargs = conversation.thinking_kwargs(body.reasoning_effort, body.thinking)
     limit = body.max_tokens if body.max_completion_tokens is None else body.max_completion_tokens
     request = ChatRequest(
-        messages=[_message(m, f"messages[{i}]") for i, m in enumerate(body.messages)],
+        messages=[
+            _message(m, f"messages[{i}]", model.image_note) for i, m in enumerate(body.messages)
+        ],
         tools=[
             conversation.function_tool(f.name, f.description, f.parameters, f.strict)
             for f in (tool.function for tool in body.tools)
@@ -125,10 +128,13 @@ def _continues(body: ChatBody) -> bool:
     return continues
 
 
-def _message(message: ChatMessage, field: str) -> Json:
+def _message(message: ChatMessage, field: str, image_note: str | None) -> Json:
     if message.content is None and message.role not in ("assistant", "tool"):
         raise ApiError("this field is required", f"{field}.content")
-    text = conversation.flatten(message.content, f"{field}.content")
+    text = conversation.flatten(message.content, f"{field}.content", image_note)
+    if message.images:
+        note = conversation.in_place_of_image(f"{field}.images", image_note)
+        text = f"{text}\n{note}"
     result = conversation.text_message(message.role, text)
     if message.tool_calls:
         result["tool_calls"] = [

@@ -109,7 +109,7 @@ def plan(body: ResponsesBody, model: ServedModel, context_tokens: int) -> Job:
     kwargs = conversation.thinking_kwargs(body.reasoning.effort if body.reasoning else None)
     tools = body.offered()
     request = ChatRequest(
-        messages=_messages(body),
+        messages=_messages(body, model.image_note),
         tools=[offered.as_function(name) for name, offered in tools.items()],
         tool_choice=_tool_choice(body.tool_choice),
         parallel_tool_calls=body.parallel_tool_calls,
@@ -138,10 +138,10 @@ def _tool_choice(choice: Literal["auto", "none", "required"] | ChosenTool) -> To
     return choice if isinstance(choice, str) else Named(flat_name(choice.namespace, choice.name))
 
 
-def _messages(body: ResponsesBody) -> list[Json]:
+def _messages(body: ResponsesBody, image_note: str | None) -> list[Json]:
     messages: list[Json] = []
     for i, item in enumerate(body.items() if body.input else []):
-        _add_item(messages, item, f"input[{i}]")
+        _add_item(messages, item, f"input[{i}]", image_note)
     if not messages:
         raise ApiError("must not be empty", "input")
     if body.instructions:
@@ -149,12 +149,12 @@ def _messages(body: ResponsesBody) -> list[Json]:
     return messages
 
 
-def _add_item(messages: list[Json], item: Item, field: str) -> None:
+def _add_item(messages: list[Json], item: Item, field: str, image_note: str | None) -> None:
     match item.type or "message":
         case "message":
             if item.role is None or item.content is None:
                 raise ApiError("a message needs a role and content", field)
-            text = flatten(item.content, f"{field}.content")
+            text = flatten(item.content, f"{field}.content", image_note)
             if item.role == "assistant":
                 add_assistant(messages, "content", text)
             else:
@@ -169,7 +169,8 @@ def _add_item(messages: list[Json], item: Item, field: str) -> None:
             call = conversation.tool_call(item.call_id or "", name, arguments)
             add_assistant(messages, "tool_calls", call)
         case "function_call_output" | "custom_tool_call_output":
-            messages.append(conversation.tool_result(item.call_id, item.output, f"{field}.output"))
+            place = f"{field}.output"
+            messages.append(conversation.tool_result(item.call_id, item.output, place, image_note))
         case other if not other.endswith(_SKIPPED_ENDINGS):
             raise unsupported(f"{field}.type", f"an item of type {other!r}")
 

@@ -89,7 +89,7 @@ def test_a_head_without_a_gpu_says_what_it_waits_for():
     script = (
         "from caravan.cli import main; from caravan.deploy.launch import local as cluster\n"
         "from caravan.deploy.placement.machine import Machine\n"
-        "cluster.find_machine = lambda _: Machine(2, 0); main()"
+        "cluster.find_machine = lambda *_, **__: Machine(2, 0); main()"
     )
     line = f"serve absent.gguf --gpus 1 --port {free_port()} --cluster --node-address"
     command = [sys.executable, "-c", script, *line.split(), str(free_block())]

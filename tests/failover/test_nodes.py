@@ -123,14 +123,14 @@ def deploy(config):
 
     from caravan.deploy.serve import application
 
-    deployment = application._deployment
+    deployment = application.deployment
 
     def placed(replica, name, **options):
         if name == "ingress":  # a dead one drops its own connections
             options["ray_actor_options"] = application._ON_HEAD
         return deployment(replica, name, **options)
 
-    application._deployment = placed
+    application.deployment = placed
     serve.start(proxy_location="HeadOnly")
     serve.run(
         application.behind_proxy(application.read_arguments(json.loads(config)), scripted_runtime())

@@ -6,7 +6,10 @@ from types import SimpleNamespace
 import pytest
 
 from caravan.config.schema import Config
-from caravan.deploy.serve import engine_replicas, ingress, replicas
+from caravan.deploy.placement.machine import Machine
+from caravan.deploy.placement.placement import place
+from caravan.deploy.registry.entries import Registry
+from caravan.deploy.serve import engine_replicas, registry_follower, replicas
 from caravan.deploy.serve.preflight import fetch
 from caravan.errors import UserError
 from tests.store.conftest import cache, hub  # noqa: F401
@@ -49,6 +52,8 @@ def test_a_replica_does_not_wait_for_a_model_that_is_not_there(hub, monkeypatch)
 
 
 def test_the_api_waits_for_the_hub(failing_hub, monkeypatch):
-    monkeypatch.setattr(ingress, "_HUB_RETRY_S", 0)
-    [model] = ingress._load_models(CONFIG)
+    monkeypatch.setattr(registry_follower, "_HUB_RETRY_S", 0)
+    [entry] = Registry.of(CONFIG, place(CONFIG, Machine(cpus=2, gpus=0))).entries
+    model, mark = registry_follower._open(entry, CONFIG)
+    mark.close()
     assert (model.name, failing_hub.troubles) == (CONFIG.models[0].name, [])

@@ -27,7 +27,6 @@ from caravan.cluster.routing.router import SILENCE_MS, QueueFullError, Router
 from caravan.cluster.routing.scaling import Backlog, Load
 from caravan.cluster.specs import RouterSpec
 from caravan.cluster.status import ClusterStatus, ReplicaStatus, Role
-from caravan.errors import UserError
 
 ASK_AGAIN = b""
 INGRESS_HEARTBEAT_S = 2.0  # an ingress with requests in the queue says this often that it is alive
@@ -88,7 +87,7 @@ class RouterActor(OwnedActor):
     async def reconfigure(self, spec: RouterSpec) -> None:
         """Follows a change to the set of models."""
         if spec.registry[0] != self._spec.registry[0]:
-            raise UserError("the application has been deployed anew")
+            raise RuntimeError("the application has been deployed anew")
         self._spec = spec
         self._demand.follow(spec.scaled)
         self._contexts.follow(spec.fixed, clock_ms())
@@ -195,7 +194,9 @@ class RouterActor(OwnedActor):
         self._demand.observe(report)
         if report.status.role == "target" and report.status.state == "ready":
             self._release_wakers(report.status.model)
-            self._roster.loading.discard(report.status.model)
+            if report.status.model in self._roster.loading:
+                self._roster.loading.remove(report.status.model)
+                self._take_turns()  # its turn counts from now
         self._answer(self._router.dispatch(report.status.model, clock_ms()))
         return msgpack.encode(instructions)
 

@@ -28,7 +28,7 @@ from caravan.config.pools import MAX_REPLICAS, DraftConfig, ExtraPoolConfig, Poo
 from caravan.llama.options import MAX_TOKENS
 
 MAX_GAMMA = 64
-Stops = Annotated[
+StopStrings = Annotated[
     list[Text],
     BeforeValidator(lambda stop: [stop] if isinstance(stop, str) else stop),
     Field(max_length=64),
@@ -62,7 +62,7 @@ class AliasConfig(Section):
     chat_template_kwargs: dict[str, Any] = {}
     sampling: SamplingDefaults = SamplingDefaults()
     system_prompt: str | None = None
-    stop: Stops | None = None
+    stop: StopStrings | None = None
     max_tokens: Count | None = None
 
     @model_validator(mode="before")
@@ -89,7 +89,7 @@ class ModelConfig(PoolConfig):
     chat_template_kwargs: dict[str, Any] = {}
     sampling: SamplingDefaults = SamplingDefaults()
     system_prompt: str | None = None  # for a conversation that begins with none of its own
-    stop: Stops | None = None  # beside a request's own
+    stop: StopStrings | None = None  # beside a request's own
     max_tokens: Count | None = None  # no reply is longer, whatever a request asks for
     image_note: Text | None = None  # stands in the place of an image that the model cannot see
     ctx_size: Annotated[Count, Field(le=MAX_TOKENS)] | None = None

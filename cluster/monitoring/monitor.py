@@ -71,6 +71,7 @@ _TARGET_TOTALS = (
     "accepted_prediction_tokens",
     "rejected_prediction_tokens",
     "preemptions",
+    "adapter_switches",
     "decode_ms",
     "plain_decode_ms",
 )

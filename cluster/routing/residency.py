@@ -143,9 +143,13 @@ class Residency:
             if (loaded_ms := self._loaded_ms.get(model)) is None:
                 return self._is_stuck(model, now_ms) and not awake[model].busy
             turn_ms = max(_TURN_MS, _TURN_LOADS * (loaded_ms - self._woken_ms[model]))
-            return now_ms - loaded_ms >= (turn_ms if awake[model].busy else _FIRST_REQUEST_MS)
+            return not awake[model].busy or now_ms - loaded_ms >= turn_ms
 
         def rank(model: str) -> tuple[bool, float, float]:
             return awake[model].busy, self._used_ms[model], self._woken_ms[model]
 
-        return min(filter(may_go, awake), key=rank, default=None)
+        victim = min(filter(may_go, awake), key=rank, default=None)
+        # One that has just woken is waited for: the next in line was used more recently.
+        if victim and now_ms - self._loaded_ms.get(victim, -math.inf) < _FIRST_REQUEST_MS:
+            return None
+        return victim

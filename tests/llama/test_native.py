@@ -1,9 +1,10 @@
 import copy
 import gc
+import subprocess
+import sys
 import threading
 
 import numpy as np
-import psutil
 import pytest
 
 from caravan.llama.batch import LlamaBatch
@@ -98,13 +99,20 @@ def test_closing_during_another_threads_decode(tiny):
 
 
 def test_memory_returns_to_the_system(small_model):
-    process = psutil.Process()
-    with Model(small_model, n_gpu_layers=0) as model:
-        context = Context(model, n_ctx=8192, n_threads=1)
-        context.decode([5])
-        held = process.memory_info().rss
-    expected = model.size_bytes + 8192 * model.kv_bytes_per_cell()
-    assert held - process.memory_info().rss > 0.9 * expected
+    """In a new process: here, the model could land in room that earlier tests left in the heap."""
+    script = """
+import sys, psutil
+from caravan import Context, Model
+process = psutil.Process()
+with Model(sys.argv[1], n_gpu_layers=0) as model:
+    context = Context(model, n_ctx=8192, n_threads=1)
+    context.decode([5])
+    held = process.memory_info().rss
+print(held - process.memory_info().rss, model.size_bytes + 8192 * model.kv_bytes_per_cell())
+"""
+    printed = subprocess.check_output([sys.executable, "-c", script, small_model])
+    returned, expected = map(int, printed.split())
+    assert returned > 0.9 * expected
 
 
 def test_native_memory_is_not_copied(tiny):

@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import httpx
 
 from tests.support.adapters import random_pairs, write_adapter
+from tests.support.metrics import Scrape
 from tests.support.server import serve, wait_until
 from tests.support.tiny_models import write_tiny_model
 
@@ -33,6 +34,7 @@ def test_an_adapter_is_a_model_name_and_an_id_in_the_lora_field(tmp_path):
             together = list(clients.map(complete, by_id))
         error = complete({"lora": [{"id": 2, "scale": 1}]})["error"]
         wait_until(lambda: server.replicas("target")[0]["adapter_switches"] >= 3)
+        assert Scrape(server.get("/metrics"))("adapter_switches_total", model_name="m") >= 3
     assert [reply["model"] for reply in alone] == names
     texts = [reply["choices"][0]["text"] for reply in alone + together]
     assert len(set(texts)) == 3

@@ -22,6 +22,7 @@ _COUNTERS = {
     "prefix_cache_queries": ("Prompt tokens looked up in the cache.", "prompt_tokens"),
     "prefix_cache_hits": ("Prompt tokens found in the cache.", "cached_tokens"),
     "num_preemptions": ("Sequences that had to give up their cells.", "preemptions"),
+    "adapter_switches": ("Changes of a target's active LoRA adapters.", "adapter_switches"),
     "spec_decode_num_accepted_tokens": ("Drafted tokens kept.", "accepted_prediction_tokens"),
     "spec_decode_num_draft_tokens": (
         "Drafted tokens verified.",
@@ -129,10 +130,6 @@ def _targets(targets: list[ReplicaStatus]) -> Iterator[Metric]:
     yield _gauge("ram_cache_bytes", "Prefixes kept in host memory.", labels, ram)
     disk: Rows = {(t.model, t.id): t.disk_cache_bytes for t in cached}
     yield _gauge("disk_cache_bytes", "Prefixes on its machine's disk.", labels, disk)
-    switches = CounterMetricFamily(_PREFIX + "adapter_switches", "Of LoRA adapters.", labels=labels)
-    for target in cached:
-        switches.add_metric([target.model, target.id], target.adapter_switches)
-    yield switches
     memory: Rows = {(t.model, t.id, t.memory, str(t.mtp).lower()): 1 for t in cached}
     meaning = "Its kind of memory, and whether it drafts with an MTP head."
     yield _gauge("replica_memory_info", meaning, [*labels, "memory", "mtp"], memory)

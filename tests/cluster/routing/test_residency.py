@@ -36,6 +36,17 @@ def test_the_least_recently_used_idle_model_gives_way_and_its_room_is_awaited():
     assert residency.evicted == {"old"}
 
 
+def test_a_model_that_has_just_woken_is_not_spared_at_the_cost_of_one_used_since():
+    claims = {"favourite": claim(**READY), "third": claim()}
+    residency = settled(claims)
+    claims["fresh"] = claim(**READY)
+    residency.decide(claims, ROOM, False, 5000)
+    residency.use("favourite", 5100)
+    claims["third"] = claim(wanted=True)
+    assert residency.decide(claims, ROOM, False, 5200) == ([], [])
+    assert residency.decide(claims, ROOM, False, 5600) == ([], ["fresh"])
+
+
 def test_a_pinned_model_stays_and_a_busy_one_has_its_turn():
     claims = {"pinned": claim(pinned=True, **READY), "busy": claim(busy=True, **READY)}
     residency = settled(claims)

@@ -43,6 +43,8 @@ _QUIET = {
     "RAY_enable_worker_prestart": 0,
     "RAY_prestart_worker_first_driver": 0,
     "RAY_worker_niceness": 0,  # Ray's 15 lets any other program starve the engines
+    "RAY_maximum_gcs_destroyed_actor_cached_count": 50,  # each model that sleeps leaves two
+    "RAY_maximum_gcs_dead_worker_cached_count": 50,
     "RAY_event_stats": 0,
     "RAY_enable_timeline": 0,
     "RAY_event_log_reporter_enabled": 0,

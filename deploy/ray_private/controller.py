@@ -11,9 +11,9 @@ import ray
 from ray.serve._private.deploy_utils import deploy_args_to_deployment_info, get_deploy_args
 from ray.serve._private.utils import get_random_string
 
+from caravan.deploy.ray_private.classes import POOL_PREFIXES, share_pool_classes
 from caravan.deploy.ray_private.driver import controller_handle, require
 
-_POOL_PREFIXES = "target-", "draft-"
 _CONTROLLER_MODULE = "ray.serve._private.controller"
 # The loop's period, by the time since a change. It eases off, to leave the cores to the load.
 _PERIODS_S = {0.2: 0.01, 2.0: 0.1, math.inf: 0.5}
@@ -47,6 +47,7 @@ def slow_serve_controller() -> None:
 
     def slow(_: object) -> None:
         vars(sys.modules[_CONTROLLER_MODULE])["asyncio"] = _Pace()
+        share_pool_classes()
 
     require(f"{_CONTROLLER_MODULE}.asyncio")
     ray.get(controller_handle().__ray_call__.remote(slow))
@@ -75,6 +76,7 @@ def set_pools(application: str, pools: list[Any]) -> None:
     }
 
     def edit(controller: Any) -> None:
+        share_pool_classes()
         manager = controller.application_state_manager
         state = manager._application_states[application]
         target = state._target_state
@@ -83,7 +85,7 @@ def set_pools(application: str, pools: list[Any]) -> None:
         infos = {
             name: info
             for name, info in target.deployment_infos.items()
-            if name in arguments or not name.startswith(_POOL_PREFIXES)
+            if name in arguments or not name.startswith(POOL_PREFIXES)
         }
         for name in arguments.keys() - infos.keys():
             infos[name] = deploy_args_to_deployment_info(**arguments[name], app_name=application)

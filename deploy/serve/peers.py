@@ -18,6 +18,7 @@ import ray
 from ray.exceptions import RayError, RayTaskError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
+from caravan.deploy.ray_private.classes import remote_class
 from caravan.deploy.ray_private.driver import HEAD_RESOURCE, kv_get, kv_put
 from caravan.errors import UserError
 from caravan.llama.gguf_file import shard_paths
@@ -138,7 +139,7 @@ def _unchanged(path: str, files: list[list[Any]]) -> Path:
 @contextlib.contextmanager
 def _holder_on(node: str) -> Iterator[Any]:
     there = NodeAffinitySchedulingStrategy(node, soft=False)
-    holder: Any = ray.remote(_Holder).options(num_cpus=0, scheduling_strategy=there).remote()
+    holder = remote_class(_Holder).options(num_cpus=0, scheduling_strategy=there).remote()
     try:
         yield holder
     finally:

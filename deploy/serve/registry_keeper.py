@@ -246,13 +246,16 @@ def _workers() -> list[dict[str, float]]:
 
 async def _in_process(function: Callable[..., T], *arguments: Any) -> T:
     """One that ends with the call, and so gives back all that it took."""
-    task: Any = ray.remote(max_calls=1, max_retries=0, num_cpus=0)(_call)
-    result: T = await task.options(scheduling_strategy=this_node()).remote(function, *arguments)
+    task = _TASK.options(scheduling_strategy=this_node())
+    result: T = await task.remote(function, *arguments)
     return result
 
 
 def _call(function: Callable[..., T], *arguments: Any) -> T:
     return function(*arguments)
+
+
+_TASK: Any = ray.remote(max_calls=1, max_retries=0, num_cpus=0)(_call)  # Ray stores each one made
 
 
 def _fetch_files(models: list[ModelConfig], config: Config, alone: bool) -> list[ModelConfig]:

@@ -27,6 +27,7 @@ from caravan.actors.router.client import ROUTER_NAME
 from caravan.cluster.specs import EngineSpec, TargetSpec
 from caravan.cluster.status import Role
 from caravan.deploy.logs import log_to_replica
+from caravan.deploy.ray_private.classes import remote_class
 from caravan.errors import UserError
 
 DRAIN_TIMEOUT_S = 300
@@ -90,7 +91,7 @@ class ActorOwner:
     async def own(
         self, actor_class: type[OwnedActor], spec: object, name: str, **options: Any
     ) -> None:
-        remote: Any = ray.remote(actor_class)
+        remote = remote_class(actor_class)
         self._options = partial(
             remote.options, namespace=NAMESPACE, max_concurrency=10_000, **options
         )

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from caravan.deploy.ray_private import controller, driver, node
+from caravan.deploy.ray_private import classes, controller, driver, node
 from caravan.errors import UserError
 
 RAYLET = [
@@ -32,6 +32,7 @@ def connect():
         ("ray._private.worker.listen_error_messages", connect),
         ("ray._private.utils.set_sigterm_handler", connect),
         ("ray.serve._private.controller.asyncio", controller.slow_serve_controller),
+        ("ray.serve._private.deployment_info.DeploymentInfo.actor_def", classes.share_pool_classes),
     ],
 )
 def test_a_missing_name(monkeypatch, name, use):

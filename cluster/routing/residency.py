@@ -20,6 +20,10 @@ class Resources(NamedTuple):
     def fits_in(self, room: "Resources") -> bool:
         return all(ours <= theirs + 1e-6 for ours, theirs in zip(self, room, strict=True))
 
+    def meets(self, other: "Resources") -> bool:
+        """Whether both have some of the same resource."""
+        return any(min(pair) > 1e-6 for pair in zip(self, other, strict=True))
+
     def less(self, other: "Resources") -> "Resources":
         return Resources(
             *(max(0.0, ours - theirs) for ours, theirs in zip(self, other, strict=True))
@@ -62,6 +66,7 @@ class Residency:
         self._woken_ms: dict[str, float] = {}
         self._loaded_ms: dict[str, float] = {}
         self._unplaced_ms: dict[str, float] = {}  # since when, or since room was last made for it
+        self._gave_way: dict[str, set[str]] = {}  # to each unplaced model, in vain
 
     def use(self, model: str, now_ms: float) -> None:
         self._used_ms[model] = now_ms
@@ -79,23 +84,28 @@ class Residency:
         woken: list[str] = []
         evicted: list[str] = []
 
-        def fit(models: set[str]) -> bool:
-            """One model may always run beside the pinned ones, as it would if it were pinned."""
-            needs = total(claims[model].need for model in models)
-            return sum(not claims[m].pinned for m in models) <= most_unchecked or needs.fits_in(
-                capacity
-            )
+        def in_the_way(models: set[str]) -> set[str]:
+            """Those that could sleep, and hold some of what runs short.
 
-        def give_way(for_gpu: bool = False) -> bool:
-            holders = {m: claims[m] for m in awake if claims[m].need.gpus or not for_gpu}
-            if (victim := self._victim(holders, now_ms)) is not None:
+            One model may always run beside the pinned ones, as it would if it were pinned.
+            """
+            excess = total(claims[model].need for model in models).less(capacity)
+            holders = {m for m in models if not claims[m].pinned and claims[m].need.meets(excess)}
+            return holders if len(holders) > most_unchecked else set()
+
+        def fit(models: set[str]) -> bool:
+            return not in_the_way(models)
+
+        def give_way(holders: set[str]) -> bool:
+            candidates = {m: claim for m, claim in claims.items() if m in holders and m in awake}
+            if (victim := self._victim(candidates, now_ms)) is not None:
                 awake.remove(victim)
                 evicted.append(victim)
             return victim is not None
 
         # Room for a pinned model that is yet to start.
         most_unchecked = int(all(c.placed for c in claims.values() if c.pinned and c.awake))
-        while not fit(awake) and give_way():
+        while give_way(in_the_way(awake)):
             pass
         self.crowded = not fit(awake | present) or (
             not total(c.need for c in claims.values() if c.pinned).fits_in(capacity)
@@ -103,7 +113,7 @@ class Residency:
         )
         is_first = True
         for model in list(self.waiting):
-            while is_first and not fit(awake | {model}) and give_way():
+            while is_first and give_way(in_the_way(awake | {model})):
                 pass
             has_room = is_first and fit(awake | present | {model})
             if has_room or (can_grow and model not in self.evicted):
@@ -111,9 +121,12 @@ class Residency:
                 woken.append(model)
             is_first = has_room
         for model in self._unplaced_ms:
-            is_stuck = model in awake and self._is_stuck(model, now_ms)
-            if is_stuck and give_way(for_gpu=claims[model].need.gpus > 0):
-                self._unplaced_ms[model] = now_ms
+            if model in awake and self._is_stuck(model, now_ms):
+                holders = {m for m in awake if claims[m].need.gpus or not claims[model].need.gpus}
+                if give_way(holders - self._gave_way[model]):
+                    self._unplaced_ms[model] = now_ms
+                    # A pinned model may never find a place, and never stops asking for one.
+                    self._gave_way[model] |= {evicted[-1]} if claims[model].pinned else set()
         self.evicted = (self.evicted | {*evicted}) - {*woken}
         for model in woken:
             del self.waiting[model]
@@ -128,6 +141,7 @@ class Residency:
         self._loaded_ms = {m: self._loaded_ms.get(m, now_ms) for m in awake if claims[m].loaded}
         unplaced = [model for model in awake if not claims[model].placed]
         self._unplaced_ms = {model: self._unplaced_ms.get(model, now_ms) for model in unplaced}
+        self._gave_way = {model: self._gave_way.get(model, set()) for model in unplaced}
         self._used_ms = {
             model: now_ms if claims[model].busy else self._used_ms.get(model, now_ms)
             for model in awake

@@ -79,6 +79,30 @@ def test_a_model_that_waits_for_a_gpu_evicts_none_from_the_cpu():
     assert settled(claims).decide(claims, ROOM, False, 60_000) == ([], [])
 
 
+def test_only_a_model_that_holds_what_is_short_gives_way():
+    room, on_gpu = ROOM._replace(gpus=1), Resources(1, GB, 1)
+    claims = {"cpu": claim(**READY), "gpu": Claim(on_gpu, **READY)}
+    residency = settled(claims, room)
+    residency.use("gpu", 100)
+    claims["next"] = Claim(on_gpu, wanted=True)
+    assert residency.decide(claims, room, False, 1000) == ([], ["gpu"])
+
+
+def test_models_on_the_cpu_take_turns_while_a_pinned_one_waits_for_a_node_with_a_gpu():
+    room = ROOM._replace(gpus=0)
+    claims = {"idle": claim(**READY), "gpu": Claim(Resources(1, 0, 1), pinned=True, awake=True)}
+    residency = settled(claims, room)
+    claims["next"] = claim(wanted=True)
+    assert residency.decide(claims, room, False, 1000) == (["next"], [])
+
+
+def test_a_model_gives_way_only_once_to_a_pinned_one_that_never_finds_a_place():
+    claims = {"busy": claim(busy=True, **READY), "pinned": claim(pinned=True, awake=True)}
+    residency = settled(claims)
+    evictions = [residency.decide(claims, ROOM, False, 11_000 * n)[1] for n in range(1, 4)]
+    assert evictions == [["busy"], [], []]
+
+
 def test_a_model_that_finds_no_device_gives_up_its_room_once_nobody_waits_for_it():
     claims = {"stuck": claim(8, awake=True, busy=True), "next": claim(wanted=True)}
     residency = settled(claims)

@@ -341,7 +341,9 @@ class RouterActor(OwnedActor):
         ]
         wait_ms = clock_ms() - waiting[0].since_ms if waiting else 0.0
         backlog = Backlog(loads or [Load(1)] * self._wakers[model], wait_ms)
-        self._demand.decide(model, self._router.status().replicas, backlog)
+        status = self._router.status()
+        spare = self._roster.spare_targets(model, status)
+        self._demand.decide(model, status.replicas, backlog, spare)
 
     def _answer(self, answers: Iterable[tuple[str, Assignment]]) -> None:
         for request_id, answer in answers:

@@ -48,9 +48,11 @@ class Demand:
         if scaler := self._scalers.get(report.status.model):
             scaler.observe(report, clock_ms())
 
-    def decide(self, model: str, replicas: list[ReplicaStatus], backlog: Backlog) -> None:
+    def decide(
+        self, model: str, replicas: list[ReplicaStatus], backlog: Backlog, spare: float
+    ) -> None:
         own = [replica for replica in replicas if replica.model == model]
-        self._change(model, lambda scaler: scaler.decide(own, backlog, clock_ms()))
+        self._change(model, lambda scaler: scaler.decide(own, backlog, clock_ms(), spare))
 
     def evict(self, model: str) -> None:
         self._change(model, Scaler.sleep)

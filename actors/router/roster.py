@@ -1,5 +1,6 @@
 """The router actor's list of models: their names, and which of them are in memory."""
 
+import math
 from collections import defaultdict
 from collections.abc import Collection
 from typing import TypeVar
@@ -8,7 +9,7 @@ from msgspec.structs import replace
 
 from caravan.actors.router.demand import Demand
 from caravan.actors.worker import clock_ms
-from caravan.cluster.routing.residency import Claim, Residency, Resources
+from caravan.cluster.routing.residency import Claim, Residency, Resources, total
 from caravan.cluster.specs import RoutedModel, RouterSpec
 from caravan.cluster.status import ClusterStatus, ModelStatus, ReplicaStatus
 
@@ -47,6 +48,19 @@ class Roster:
 
     def decide(self, status: ClusterStatus, wanted: Collection[str]) -> tuple[list[str], list[str]]:
         """The models to wake, and those to evict. `status` has keys, as for all of these."""
+        claims = self._claims(status, wanted)
+        return self.residency.decide(claims, self._spec.capacity, self._spec.can_grow, clock_ms())
+
+    def spare_targets(self, key: str, status: ClusterStatus) -> float:
+        """How many more fit in the host's free memory. Ray itself hands out no GPU twice."""
+        each = self._models[key].need.host_bytes if self.takes_turns(key) else 0
+        if self._spec.can_grow or not each:
+            return math.inf
+        claims = self._claims(status, ()).items()
+        held = total(claim.need for k, claim in claims if k == key or claim.awake or claim.present)
+        return self._spec.capacity.less(held).host_bytes / each
+
+    def _claims(self, status: ClusterStatus, wanted: Collection[str]) -> dict[str, Claim]:
         replicas: defaultdict[str, list[ReplicaStatus]] = defaultdict(list)
         for replica in status.replicas:
             replicas[replica.model].append(replica)
@@ -56,12 +70,13 @@ class Roster:
             key, own = model.key, replicas[model.key]
             loaded = key in failing or any(map(_serves, own))
             awake = not (model.retired if model.pinned else self._demand[key].asleep)
+            planned = sum(p.wanted for p in self._demand[key].status() if p.role == "target")
             copies = max(1, sum(replica.role == "target" for replica in own))
             gpus, host_bytes, models = model.need
             return Claim(
                 model.need
                 if model.pinned
-                else Resources(gpus * copies, host_bytes * copies, models),
+                else Resources(gpus * copies, host_bytes * max(copies, planned), models),
                 model.pinned,
                 awake=awake and key in self._listed,
                 present=bool(own) or (model.pinned and key in self._listed),
@@ -72,8 +87,7 @@ class Roster:
                 wanted=key in wanted and key in self._listed,
             )
 
-        claims = {key: claim(model) for key, model in self._models.items()}
-        return self.residency.decide(claims, self._spec.capacity, self._spec.can_grow, clock_ms())
+        return {key: claim(model) for key, model in self._models.items()}
 
     def named(self, status: ClusterStatus) -> ClusterStatus:
         """For the world, which knows models by their names."""

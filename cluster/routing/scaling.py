@@ -135,7 +135,14 @@ class Scaler:
                 busy = min(1.0, (status.steps - meter.steps) * report.step_ms / elapsed_ms)
                 self._meters[status.id] = _Meter(now_ms, status.steps, busy)
 
-    def decide(self, replicas: list[ReplicaStatus], backlog: Backlog, now_ms: float) -> None:
+    def decide(
+        self,
+        replicas: list[ReplicaStatus],
+        backlog: Backlog,
+        now_ms: float,
+        spare: float = math.inf,
+    ) -> None:
+        """There is room for `spare` more targets, besides the first of each pool."""
         targets = [replica for replica in replicas if replica.role == "target"]
         ready = [target for target in targets if target.state == "ready"]
         drafts = [replica for replica in replicas if replica.role == "draft"]
@@ -161,7 +168,9 @@ class Scaler:
             if not woken.wanted:
                 woken.hold(1, now_ms)
         for pool, need in needs.items():
-            pool.follow(max(need, pool.spec.name in at_work), now_ms)
+            held = max(1, pool.wanted)
+            pool.follow(int(min(max(need, pool.spec.name in at_work), held + spare)), now_ms)
+            spare -= max(0, pool.wanted - held)
 
         for pool in self._drafts:
             active = bool(at_work or backlog.loads)

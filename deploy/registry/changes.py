@@ -96,7 +96,11 @@ def _load(change: LoadModel, registry: Registry) -> Difference:
     if served := listed.get(settings["model"]):
         # Its settings are changed, and its adapters added to.
         given = {name: value for name, value in settings.items() if name != "model"}
-        settings = served.config.model_dump(exclude_none=True) | given
+        before = served.config.model_dump(exclude_none=True)
+        settings = before | given
+        for section in ("context", "sampling", "chat_template_kwargs"):
+            if isinstance(given.get(section), dict):
+                settings[section] = before[section] | given[section]
         if isinstance(adapters := given.get("adapters"), list):
             names = [adapter.get("name") for adapter in adapters if isinstance(adapter, dict)]
             kept = [a.model_dump() for a in served.config.adapters if a.name not in names]
@@ -105,6 +109,9 @@ def _load(change: LoadModel, registry: Registry) -> Difference:
     old = listed.get(model.name)
     if change.for_request and old:
         return Difference()
+    if old and "aliases" not in settings:  # clients go on using them with the new weights
+        aliases = [alias.model_dump(exclude_none=True) for alias in old.config.aliases]
+        model = _model_of(settings | {"aliases": aliases})
     if model.replicas is None:
         model.replicas = old.config.replicas if old else _ON_DEMAND
     return Difference([model], woken=[] if change.for_request else [model.name])

@@ -60,3 +60,35 @@ def test_a_pinned_model_may_not_take_a_sleeping_ones_only_room():
     difference = read_change(LoadModel({"model": "p.gguf", "replicas": 1}), registry)
     with pytest.raises(UserError, match="no room for a"):
         place_added(difference, registry, PREMISES, PREMISES.capacity(config))
+
+
+SERVED = {
+    "model": "a.gguf",
+    "name": "chat",
+    "aliases": [{"name": "exact", "sampling": {"temperature": 0}}],
+    "adapters": [{"name": "sql", "model": "sql.gguf"}],
+    "context": {"n_ubatch": 128},
+    "sampling": {"top_k": 5},
+    "chat_template_kwargs": {"enable_thinking": False},
+}
+
+
+def after_load(**settings):
+    registry = registry_of(read_settings({"models": [SERVED]}))
+    [model] = read_change(LoadModel(settings), registry).added
+    return model
+
+
+def test_a_changed_setting_leaves_the_others_of_its_section():
+    model = after_load(
+        model="chat", context={}, sampling={"top_p": 0.5}, chat_template_kwargs={"a": 1}
+    )
+    assert model.context == {"n_ubatch": 128}
+    assert (model.sampling.top_k, model.sampling.top_p) == (5, 0.5)
+    assert model.chat_template_kwargs == {"enable_thinking": False, "a": 1}
+
+
+def test_new_weights_keep_the_aliases_and_not_the_adapters():
+    model = after_load(model="better.gguf", name="chat")
+    assert (model.names, model.aliases[0].sampling.temperature) == (["chat", "exact"], 0)
+    assert after_load(model="better.gguf", name="chat", aliases=[]).names == ["chat"]

@@ -11,7 +11,7 @@ import ray
 from ray._raylet import PythonFunctionDescriptor  # type: ignore[attr-defined]
 from ray.serve._private.deployment_info import DeploymentInfo
 
-from caravan.deploy.ray_private.driver import require
+from caravan.deploy.ray_private.driver import changed, require
 
 POOL_PREFIXES = "target-", "draft-"
 
@@ -21,7 +21,8 @@ def remote_class(actor_class: type) -> Any:
     """As `ray.remote`, but with the same id in every process."""
     remote: Any = ray.remote(actor_class)
     metadata = remote.__ray_metadata__
-    made = metadata.actor_creation_function_descriptor
+    if (made := getattr(metadata, "actor_creation_function_descriptor", None)) is None:
+        raise changed("actor_creation_function_descriptor")
     # During an update, another version of the class may have other methods.
     methods = " ".join(sorted(metadata.method_meta.methods))
     metadata.actor_creation_function_descriptor = PythonFunctionDescriptor(

@@ -42,7 +42,7 @@ logger = logging.getLogger(__name__)
 
 class _Opened(NamedTuple):
     model: "ServedModel"
-    mark: BinaryIO
+    marks: list[BinaryIO]
 
 
 class RegistryFollower:
@@ -111,7 +111,8 @@ class RegistryFollower:
                 if has_changed or self._missing:
                     await self._update(app)
             for key in self._opened.keys() - {entry.key for entry in self._registry.entries}:
-                self._opened.pop(key).mark.close()
+                for mark in self._opened.pop(key).marks:
+                    mark.close()
                 gateway.forget(key)
 
     async def _update(self, app: "FastAPI") -> None:
@@ -150,4 +151,7 @@ def _open(entry: Entry, config: Config) -> _Opened:
             logger.warning("The API waits for the hub: %s", error)
             time.sleep(_HUB_RETRY_S)
     aliases = {name: replace(alias, generation=entry.key) for name, alias in model.aliases.items()}
-    return _Opened(replace(model, generation=entry.key, aliases=aliases), mark_in_use(path))
+    paths = [path, *(Path(adapter.model) for adapter in local.adapters)]
+    paths += [Path(entry.config.draft.model)] if entry.config.draft else []
+    marks = [mark_in_use(path) for path in paths if path.is_file()]  # a draft may be elsewhere
+    return _Opened(replace(model, generation=entry.key, aliases=aliases), marks)

@@ -121,6 +121,14 @@ class RegistryKeeper:
             retired = [replace(entry, stage="retired") for entry in old]
             return replace(registry.with_entries([*listed, *retired]), config=config)
 
+        serving: list[Entry] = []  # they may have requests when a later one fails to start
+
+        def undo(registry: Registry) -> Registry:
+            keys = {entry.key for entry in serving}
+            retired = [replace(e, stage="retired") for e in registry.entries if e.key in keys]
+            unused = [entry for entry in added if entry.key not in keys]
+            return replace(registry.with_entries([*old, *retired], unused), config=old_config)
+
         try:
             if faults := [one.fault for one in await self._followers() if one.fault]:
                 raise UserError(faults[0])
@@ -128,16 +136,17 @@ class RegistryKeeper:
             tried = [entry for entry in added if self._fits_beside_pinned(entry, config)]
             await self._start(tried, difference.woken, say)
             await self._write(switch)
+            serving += tried
             await self._followers()
             self._run(self._remove_when_finished(old))
-            await self._start(
-                [entry for entry in added if entry not in tried], difference.woken, say
-            )
+            for entry in added:
+                if entry not in tried:
+                    await self._start([entry], difference.woken, say)
+                    serving.append(entry)
         except Exception:
-            await self._write(
-                lambda r: replace(r.with_entries(old, without=added), config=old_config)
-            )
+            await self._write(undo)
             await self._followers()
+            self._run(self._remove_when_finished(serving))
             raise
         await self._start(
             [self._registry.listed[n] for n in difference.woken if n not in names],
@@ -280,7 +289,10 @@ def _with_deployed(key: str, registry: Registry) -> Registry:
 
 def _summary(added: list[Entry], old: list[Entry], difference: changes.Difference) -> str:
     before, after = ({entry.config.name for entry in entries} for entries in (old, added))
-    groups = {"Loaded": after - before, "Swapped": after & before, "Unloaded": before - after}
+    # With the adapters and aliases that a model had, and its successor has not.
+    gone = {name for entry in old for name in entry.config.names}
+    gone -= {name for entry in added for name in entry.config.names}
+    groups = {"Loaded": after - before, "Swapped": after & before, "Unloaded": gone}
     parts = [f"{verb} {', '.join(sorted(names))}." for verb, names in groups.items() if names]
     parts += ["Read the keys again."] if difference.config else []
     return " ".join(parts) or "It is loaded already."

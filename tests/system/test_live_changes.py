@@ -5,6 +5,8 @@ import os
 import shutil
 import signal
 import subprocess
+import time
+from concurrent.futures import ThreadPoolExecutor
 
 import httpx
 import numpy as np
@@ -141,6 +143,33 @@ def test_a_pinned_model_is_swapped_where_there_is_no_room_for_both(folder):
         assert post(server, "/models/load", model=str(folder / "b.gguf"), name="chat").is_success
         assert text_of(server, "any name, as before") not in (before, 404)
         assert len(server.replicas()) == 1
+
+
+def test_a_reload_that_fails_halfway_is_undone_and_loses_no_request(folder, tmp_path):
+    def write(**weights):
+        models = [{"model": str(path), "name": name, **SMALL} for name, path in weights.items()]
+        config.write_text(json.dumps({"models": models, "max_loaded_models": 2}))
+
+    def ask_until_done():
+        statuses = set()
+        while not reloading.done():
+            body = {"model": "comes", "prompt": "Hi", "max_tokens": 400, "ignore_eos": True}
+            statuses.add(post(server, "/v1/completions", **body).status_code)
+            time.sleep(0.05)
+        return statuses
+
+    config, broken = tmp_path / "c.yaml", shutil.copy(folder / "c.gguf", tmp_path / "broken.gguf")
+    GGUFReader(broken, "r+").tensors[-2].data[:] = np.nan
+    write(chat=folder / "a.gguf")
+    with serve("--config", config) as server, ThreadPoolExecutor(9) as pool:
+        before = text_of(server, "chat")
+        write(comes=folder / "b.gguf", chat=broken)
+        reloading = pool.submit(post, server, "/reload")
+        clients = [pool.submit(ask_until_done) for _ in range(8)]
+        assert "weights give NaN" in reloading.result().text
+        assert {200} <= {status for client in clients for status in client.result()} <= {200, 404}
+        assert (text_of(server, "chat"), text_of(server, "comes")) == (before, 404)
+        wait_until(lambda: states(server) == {"chat": "ready"})
 
 
 def test_random_changes_under_traffic_fail_no_request():

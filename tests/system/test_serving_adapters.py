@@ -1,9 +1,11 @@
 """LoRA adapters behind the whole stack, on tiny random weights."""
 
+import shutil
 from concurrent.futures import ThreadPoolExecutor
 
 import httpx
 
+from caravan.deploy.in_use import is_in_use
 from tests.support.adapters import random_pairs, write_adapter
 from tests.support.metrics import Scrape
 from tests.support.server import serve, wait_until
@@ -13,7 +15,8 @@ from tests.support.tiny_models import write_tiny_model
 def test_an_adapter_is_a_model_name_and_an_id_in_the_lora_field(tmp_path):
     model = write_tiny_model(tmp_path / "m.gguf", "attention")
     a, b = (write_adapter(tmp_path / f"{n}.gguf", model, random_pairs(model, ord(n))) for n in "ab")
-    flags = "--lora", f"sql={a}", "--lora-scaled", f"{b}:0.5", "--draft", model, "--speculation", 2
+    draft = shutil.copy(model, tmp_path / "draft.gguf")
+    flags = "--lora", f"sql={a}", "--lora-scaled", f"{b}:0.5", "--draft", draft, "--speculation", 2
     with serve(model, *flags, "--threads", 1, "--replicas", 1) as server:
 
         def complete(fields):
@@ -21,6 +24,7 @@ def test_an_adapter_is_a_model_name_and_an_id_in_the_lora_field(tmp_path):
             url = f"{server.url}/v1/completions"
             return httpx.post(url, json=body, timeout=60, trust_env=False).json()
 
+        assert all(map(is_in_use, (model, a, b, draft)))  # so `models remove` warns of each
         names = ["m", "sql", "b"]
         listed = httpx.get(f"{server.url}/v1/models", trust_env=False).json()["data"]
         assert [entry["id"] for entry in listed] == names
@@ -35,6 +39,9 @@ def test_an_adapter_is_a_model_name_and_an_id_in_the_lora_field(tmp_path):
         error = complete({"lora": [{"id": 2, "scale": 1}]})["error"]
         wait_until(lambda: server.replicas("target")[0]["adapter_switches"] >= 3)
         assert Scrape(server.get("/metrics"))("adapter_switches_total", model_name="m") >= 3
+        swap = {"model": str(draft), "name": "m"}
+        said = httpx.post(f"{server.url}/models/load", json=swap, timeout=120, trust_env=False)
+    assert said.json()["message"] == "Swapped m. Unloaded b, sql."
     assert [reply["model"] for reply in alone] == names
     texts = [reply["choices"][0]["text"] for reply in alone + together]
     assert len(set(texts)) == 3

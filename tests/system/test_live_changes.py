@@ -147,7 +147,8 @@ def test_a_pinned_model_is_swapped_where_there_is_no_room_for_both(folder):
 
 def test_a_reload_that_fails_halfway_is_undone_and_loses_no_request(folder, tmp_path):
     def write(**weights):
-        models = [{"model": str(path), "name": name, **SMALL} for name, path in weights.items()]
+        narrow = SMALL | {"parallel": 1}  # so that requests are queued when the change is undone
+        models = [{"model": str(path), "name": name, **narrow} for name, path in weights.items()]
         config.write_text(json.dumps({"models": models, "max_loaded_models": 2}))
 
     def ask_until_done():
@@ -161,11 +162,11 @@ def test_a_reload_that_fails_halfway_is_undone_and_loses_no_request(folder, tmp_
     config, broken = tmp_path / "c.yaml", shutil.copy(folder / "c.gguf", tmp_path / "broken.gguf")
     GGUFReader(broken, "r+").tensors[-2].data[:] = np.nan
     write(chat=folder / "a.gguf")
-    with serve("--config", config) as server, ThreadPoolExecutor(9) as pool:
+    with serve("--config", config) as server, ThreadPoolExecutor(33) as pool:
         before = text_of(server, "chat")
         write(comes=folder / "b.gguf", chat=broken)
         reloading = pool.submit(post, server, "/reload")
-        clients = [pool.submit(ask_until_done) for _ in range(8)]
+        clients = [pool.submit(ask_until_done) for _ in range(32)]
         assert "weights give NaN" in reloading.result().text
         assert {200} <= {status for client in clients for status in client.result()} <= {200, 404}
         assert (text_of(server, "chat"), text_of(server, "comes")) == (before, 404)

@@ -54,6 +54,6 @@ def test_a_replica_does_not_wait_for_a_model_that_is_not_there(hub, monkeypatch)
 def test_the_api_waits_for_the_hub(failing_hub, monkeypatch):
     monkeypatch.setattr(registry_follower, "_HUB_RETRY_S", 0)
     [entry] = Registry.of(CONFIG, place(CONFIG, Machine(cpus=2, gpus=0))).entries
-    model, mark = registry_follower._open(entry, CONFIG)
+    model, [mark] = registry_follower._open(entry, CONFIG)
     mark.close()
     assert (model.name, failing_hub.troubles) == (CONFIG.models[0].name, [])

@@ -61,6 +61,12 @@ class PoolPlacement(Generic[C]):
     def one_per_machine(self) -> bool:
         return self.per_node is not None and not self.gpus
 
+    @property
+    def needs_spreading(self) -> bool:
+        """Targets on a cluster that reserve no device, so that nothing else keeps them apart."""
+        several = isinstance(self.config, ModelConfig) and self.replicas > 1
+        return several and self.node_share is not None and not (self.cpus or self.gpus)
+
     def engine_sizes(self) -> dict[str, Any]:
         """Fields of `EngineSpec`."""
         on_cpu = {} if self.gpus else {"n_gpu_layers": 0}

@@ -47,10 +47,12 @@ def _pool_options(pool: PoolPlacement[PoolConfig]) -> dict[str, Any]:
     scaling = autoscaling_config(pool)
     count = {"autoscaling_config": scaling} if scaling else {"num_replicas": pool.replicas}
     labels = (pool.per_node or pool.config).label_selector
+    # The token amount keeps it off a head that offers no CPU.
+    actor = {"num_cpus": TOKEN_AMOUNT, "label_selector": labels}
     if pool.one_per_machine:  # which Serve cannot promise of placement groups
-        # The token amount keeps it off a head that offers no CPU.
-        actor = {"num_cpus": TOKEN_AMOUNT, "label_selector": labels}
         return count | {"max_replicas_per_node": 1, "ray_actor_options": actor}
+    if pool.needs_spreading:  # placement groups would all go to the node with the most memory
+        return count | {"ray_actor_options": actor | {"memory": pool.reserved_bytes}}
     # The bundle keeps a replica's actor on the node that has its file. It may not be empty, so it
     # holds a token amount of memory even for a draft that reserves nothing.
     memory_bytes = max(_TOKEN_BYTES, pool.reserved_bytes)

@@ -116,17 +116,15 @@ class RegistryKeeper:
         old_config = self._registry.config
 
         def switch(registry: Registry) -> Registry:
-            keys = {entry.key for entry in added}
-            listed = [replace(e, stage="listed") for e in registry.entries if e.key in keys]
+            listed = _edited(registry, added, stage="listed")
             retired = [replace(entry, stage="retired") for entry in old]
             return replace(registry.with_entries([*listed, *retired]), config=config)
 
         serving: list[Entry] = []  # they may have requests when a later one fails to start
 
         def undo(registry: Registry) -> Registry:
-            keys = {entry.key for entry in serving}
-            retired = [replace(e, stage="retired") for e in registry.entries if e.key in keys]
-            unused = [entry for entry in added if entry.key not in keys]
+            retired = _edited(registry, serving, stage="retired")
+            unused = [entry for entry in added if entry not in serving]
             return replace(registry.with_entries([*old, *retired], unused), config=old_config)
 
         try:
@@ -170,7 +168,7 @@ class RegistryKeeper:
                     self._premises.can_grow or await self._router.call(RouterActor.has_room)
                 ):
                     await asyncio.sleep(_POLL_S)
-                await self._write(partial(_with_deployed, entry.key))
+                await self._write(partial(_with_deployed, entry))
             if cause := await self._router.call(RouterActor.start, entry.key):
                 raise UserError(cause.replace(entry.key, entry.config.name))
 
@@ -281,10 +279,14 @@ def _remeasured(registry: Registry, known: list[Entry]) -> list[Entry]:
     ]
 
 
-def _with_deployed(key: str, registry: Registry) -> Registry:
-    return registry.with_entries(
-        replace(e, deployed=True) for e in registry.entries if e.key == key
-    )
+def _edited(registry: Registry, entries: list[Entry], **fields: Any) -> list[Entry]:
+    """From the registry's own versions of them, which an earlier write may have changed."""
+    keys = {entry.key for entry in entries}
+    return [replace(entry, **fields) for entry in registry.entries if entry.key in keys]
+
+
+def _with_deployed(entry: Entry, registry: Registry) -> Registry:
+    return registry.with_entries(_edited(registry, [entry], deployed=True))
 
 
 def _summary(added: list[Entry], old: list[Entry], difference: changes.Difference) -> str:

@@ -153,7 +153,7 @@ async def _engine_options(pool: PoolPlacement[PoolConfig], runtime: Runtime) -> 
         machine.require_gpu()
         machine.check_split(pool.config.split_mode)
     options: dict[str, Any] = {"num_cpus": pool.cpus, "num_gpus": pool.reserved_gpus}
-    if pool.one_per_machine or pool.needs_spreading:  # no placement group keeps its actor near
+    if ray.util.get_current_placement_group() is None:  # which would keep the actor beside it
         options["scheduling_strategy"] = this_node()
     # A runtime environment slows the start, so it carries only what the node does not set.
     if unset := {k: v for k, v in ENGINE_ENVIRONMENT.items() if k not in os.environ}:

@@ -125,8 +125,8 @@ class Residency:
                 holders = {m for m in awake if claims[m].need.gpus or not claims[model].need.gpus}
                 if give_way(holders - self._gave_way[model]):
                     self._unplaced_ms[model] = now_ms
-                    # A pinned model may never find a place, and never stops asking for one.
-                    self._gave_way[model] |= {evicted[-1]} if claims[model].pinned else set()
+                    if claims[model].pinned:  # it may never find a place, and never stops asking
+                        self._gave_way[model].add(evicted[-1])
         self.evicted = (self.evicted | {*evicted}) - {*woken}
         for model in woken:
             del self.waiting[model]

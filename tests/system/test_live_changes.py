@@ -29,6 +29,14 @@ def folder(tmp_path_factory):
     return folder
 
 
+@pytest.fixture
+def broken(folder, tmp_path):
+    """Passes every check of its file, and fails when it starts."""
+    path = shutil.copy(folder / "c.gguf", tmp_path / "broken.gguf")
+    GGUFReader(path, "r+").tensors[-2].data[:] = np.nan
+    return path
+
+
 def caravan(server, *words, **options):
     command = [CARAVAN, *map(str, words), "--url", server.url]
     return subprocess.run(command, capture_output=True, text=True, **options)
@@ -46,7 +54,7 @@ def states(server):
     return {model["name"]: model["state"] for model in server.get("/cluster").json()["models"]}
 
 
-def test_an_empty_server_loads_evicts_swaps_and_unloads(folder, tmp_path):
+def test_an_empty_server_loads_evicts_swaps_and_unloads(folder, broken, tmp_path):
     with serve("--models-dir", folder, "--max-loaded-models", 2) as server:
         assert [card["id"] for card in server.get("/v1/models").json()["data"]] == list("abc")
         assert text_of(server, str(folder / "a.gguf")) == text_of(server, "../a") == 404
@@ -61,8 +69,6 @@ def test_an_empty_server_loads_evicts_swaps_and_unloads(folder, tmp_path):
         assert post(server, "/models/load", model=str(folder / "b.gguf"), name="chat").is_success
         assert text_of(server, "chat") == b
 
-        broken = shutil.copy(folder / "c.gguf", tmp_path / "broken.gguf")
-        GGUFReader(broken, "r+").tensors[-2].data[:] = np.nan
         (template := tmp_path / "bad.jinja").write_text("{% if %}")
         for settings, cause in (
             ({"model": str(broken)}, "weights give NaN"),
@@ -145,7 +151,7 @@ def test_a_pinned_model_is_swapped_where_there_is_no_room_for_both(folder):
         assert len(server.replicas()) == 1
 
 
-def test_a_reload_that_fails_halfway_is_undone_and_loses_no_request(folder, tmp_path):
+def test_a_reload_that_fails_halfway_is_undone_and_loses_no_request(folder, broken, tmp_path):
     def write(**weights):
         narrow = SMALL | {"parallel": 1}  # so that requests are queued when the change is undone
         models = [{"model": str(path), "name": name, **narrow} for name, path in weights.items()]
@@ -159,8 +165,7 @@ def test_a_reload_that_fails_halfway_is_undone_and_loses_no_request(folder, tmp_
             time.sleep(0.05)
         return statuses
 
-    config, broken = tmp_path / "c.yaml", shutil.copy(folder / "c.gguf", tmp_path / "broken.gguf")
-    GGUFReader(broken, "r+").tensors[-2].data[:] = np.nan
+    config = tmp_path / "c.yaml"
     write(chat=folder / "a.gguf")
     with serve("--config", config) as server, ThreadPoolExecutor(33) as pool:
         before = text_of(server, "chat")

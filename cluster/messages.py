@@ -111,6 +111,7 @@ class Progress(Struct, omit_defaults=True):
     rejected_tokens: int = 0  # drafted in this step and not kept
     finish: FinishReason | None = None
     error: str = ""
+    bad_request: bool = False  # the error lies in the request's own settings
     embedding: bytes = b""  # float32, not normalised; a reranker's score is a vector of one
     # The rest come once, with a sequence's first event.
     cached_tokens: int | None = None

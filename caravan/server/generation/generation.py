@@ -59,6 +59,8 @@ class Generation:
                             pause_s = time.monotonic() + _SLICE_S
                         if event.id not in running:  # on its way when a stop string ended it
                             continue
+                        if event.bad_request:
+                            raise ApiError(event.error)
                         if event.finish == "error":
                             raise _failure(event.error or "Generation failed")
                         update = running[event.id].advance(event)

@@ -1,7 +1,7 @@
 """The models as the ingress knows them: names, vocabulary, template and defaults. No weights."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cache, cached_property
 from pathlib import Path
@@ -27,9 +27,12 @@ class ServedModel:
     aliases: "dict[str, ServedModel]" = field(default_factory=dict)
     generation: str = ""  # what its replicas go by, if that is not its name
     task: Task = "generate"
+    path: Path = Path()  # of its GGUF file, or of the first shard
+    metadata: Mapping[str, str] = field(default_factory=dict)  # the GGUF's scalar keys
     vocabulary: Vocabulary
     expected_context_tokens: int  # until a replica says what it has
     chat: ChatModel | None = None  # every model that generates has one
+    chat_template: str = ""  # the source that `chat` renders, if there is one
     sampling: dict[str, Any]  # fields of `Sampling`, for requests that leave them out
     system_prompt: str | None = None
     stop: tuple[str, ...] = ()
@@ -61,12 +64,16 @@ class ServedModel:
     def load(cls, config: ModelConfig, path: Path) -> Self:
         model = Model(path, vocab_only=True)
         task = inspect_model(path) if config.task == "auto" else config.task
+        chat, template = _load_chat(config, model) if task == "generate" else (None, "")
         served = cls(
             name=config.name,
             task=task,
+            path=path,
+            metadata=model.metadata,
             vocabulary=model.vocabulary,
             expected_context_tokens=config.ctx_size or model.n_ctx_train,
-            chat=_load_chat(config, model) if task == "generate" else None,
+            chat=chat,
+            chat_template=template,
             sampling=sampling_defaults(config.sampling, model.metadata),
             system_prompt=config.system_prompt,
             stop=tuple(config.stop or ()),
@@ -97,17 +104,18 @@ def sampling_defaults(configured: SamplingDefaults, metadata: dict[str, str]) ->
 def _as_alias(
     served: ServedModel, alias: AliasConfig, config: ModelConfig, model: Model
 ) -> ServedModel:
-    chat = served.chat
+    chat, template = served.chat, served.chat_template
     if chat and (alias.chat_template or alias.chat_template_kwargs):
         own = {
             "name": alias.name,
             "chat_template": alias.chat_template or config.chat_template,
             "chat_template_kwargs": config.chat_template_kwargs | alias.chat_template_kwargs,
         }
-        chat = _load_chat(config.model_copy(update=own), model)
+        chat, template = _load_chat(config.model_copy(update=own), model)
     return replace(
         served,
         chat=chat,
+        chat_template=template,
         sampling=served.sampling | alias.sampling.model_dump(exclude_none=True),
         system_prompt=served.system_prompt if alias.system_prompt is None else alias.system_prompt,
         stop=served.stop if alias.stop is None else tuple(alias.stop),
@@ -115,7 +123,8 @@ def _as_alias(
     )
 
 
-def _load_chat(config: ModelConfig, model: Model) -> ChatModel:
+def _load_chat(config: ModelConfig, model: Model) -> tuple[ChatModel, str]:
+    """With the source of its template."""
     template, tool_template = model.chat_template(), model.chat_template("tool_use")
     if config.chat_template:
         try:
@@ -124,4 +133,4 @@ def _load_chat(config: ModelConfig, model: Model) -> ChatModel:
             raise UserError(f"Cannot read chat_template {config.chat_template}: {error}") from None
         tool_template = None
     kwargs = config.chat_template_kwargs
-    return ChatModel(model.vocabulary, template, tool_template, kwargs, config.name)
+    return ChatModel(model.vocabulary, template, tool_template, kwargs, config.name), template or ""

@@ -50,7 +50,9 @@ class ChatRequest:
     template_kwargs: Mapping[str, Any] = field(default_factory=dict)
     continue_final_message: bool = False
     constraint: Constraint | None = None
+    add_generation_prompt: bool = True  # False shows a finished conversation, for no reply
     thinking_budget_tokens: int | None = None
+    thinking_budget_message: str = ""  # ends thinking that has used up its budget
     # By tool, the regex or Lark grammar of its only argument, the string RAW_INPUT.
     input_constraints: Mapping[str, Constraint] = field(default_factory=dict)
 
@@ -61,3 +63,4 @@ class PreparedChat:
     grammar: str | None
     visible_tokens: frozenset[int]  # control tokens that the parser must see as text
     new_parser: Callable[[], ReplyParser]
+    text: str = ""  # the prompt, as the template wrote it

@@ -1,15 +1,15 @@
 """The request fields that every generating route takes, and the settings that they come to."""
 
-import math
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar
 
 import msgspec
 from msgspec import Meta, structs
 
 from caravan.cluster.messages import AdapterSet, adapter_set
-from caravan.cluster.sampling.settings import TUNABLES, LogitBias, Sampling
+from caravan.cluster.sampling.settings import TUNABLES, Sampling
 from caravan.server import limits
 from caravan.server.dialects.body import Body
+from caravan.server.dialects.logit_bias import Biases, logit_bias
 from caravan.server.errors import ApiError, unsupported
 from caravan.server.generation.job import Settings
 from caravan.server.generation.prompts import check_tokens
@@ -18,15 +18,10 @@ from caravan.server.models import ServedModel
 Priority = Annotated[int, Meta(ge=-100, le=100, description="Lower goes first.")]
 Amount = Annotated[int, Meta(ge=-1, lt=2**63 - 1, description="-1 means no limit.")]
 Factor = Annotated[float, Meta(ge=0.01, le=100)]
-Bias = Annotated[float, Meta(ge=-100, le=100)]
 Choices = Annotated[int, Meta(ge=1, le=limits.CHOICES)]
 TopLogprobs = Annotated[int, Meta(ge=0, le=limits.TOP_LOGPROBS)]
 Stop = Annotated[str, Meta(max_length=limits.STOP_CHARS)]
 Stops = Annotated[list[Stop], Meta(max_length=limits.STOPS)]
-Biases = (
-    Annotated[dict[str, Bias | bool], Meta(max_length=limits.LOGIT_BIASES)]
-    | Annotated[list[tuple[int, Bias | bool]], Meta(max_length=limits.LOGIT_BIASES)]
-)
 
 
 # The stages of llama-server's `samplers`, each with its place in our order. Two of them commute.
@@ -140,7 +135,7 @@ def _sampling(body: GenerationBody, model: ServedModel) -> Sampling:
         values = _through_samplers(values, body.samplers)
     if values.get("top_p") == 0:  # the smallest nucleus
         values |= {"top_p": 1.0, "top_k": 1}
-    return Sampling(**values, logit_bias=_logit_bias(body, model))
+    return Sampling(**values, logit_bias=logit_bias(body.logit_bias or {}, model.vocabulary))
 
 
 def _through_samplers(values: dict[str, Any], samplers: list[str]) -> dict[str, Any]:
@@ -156,17 +151,3 @@ def _through_samplers(values: dict[str, Any], samplers: list[str]) -> dict[str, 
     if places != sorted(places):
         raise ApiError(f"must be in the order {', '.join(_STAGES)}", "samplers")
     return kept
-
-
-def _logit_bias(body: GenerationBody, model: ServedModel) -> LogitBias:
-    given = body.logit_bias or {}
-    biases: dict[int, float] = {}
-    for token, bias in given.items() if isinstance(given, dict) else given:
-        if bias is True:
-            raise ApiError("a bias is a number, or false to ban the token", "logit_bias")
-        try:
-            biases[int(token)] = -math.inf if bias is False else bias
-        except ValueError:
-            raise ApiError(f"{token!r} is not a token id", "logit_bias") from None
-    check_tokens(model.vocabulary, list(biases), "logit_bias")
-    return LogitBias.of(biases)

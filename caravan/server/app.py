@@ -7,7 +7,6 @@ from functools import cache, partial
 from importlib.metadata import version
 
 from fastapi import FastAPI
-from fastapi_offline import FastAPIOffline
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import Request
@@ -59,13 +58,12 @@ def create_app(
         if spans:
             await asyncio.to_thread(spans.close)
 
-    app = FastAPIOffline(
+    app = FastAPI(
         title="Caravan",
         version=version("llama-caravan"),
         lifespan=lifespan,
+        docs_url=None,  # the dashboard's shell has that page
         redoc_url=None,
-        static_url="/docs/static",
-        swagger_ui_parameters={"validatorUrl": None},  # it would send the spec to swagger.io
     )
     catalog = app.state.catalog = Catalog(models, access, config, registrar)
     app.state.recorder = recorder

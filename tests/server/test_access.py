@@ -55,8 +55,6 @@ def test_every_route_but_health_and_the_dashboards_shell_needs_a_key(http, gatew
     documented = http.get("/openapi.json", headers=ANN).json()["paths"]
     assert {endpoint.path for endpoint in ENDPOINTS} < documented.keys()
     others = [
-        "/docs",
-        "/docs/static/favicon.png",
         "/openapi.json",
         "/dashboard/data",
         "/v1/models/health",

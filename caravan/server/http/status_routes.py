@@ -130,6 +130,7 @@ def monitoring_routes(catalog: Catalog, recorder: Recorder) -> APIRouter:
                         "name": name,
                         "task": catalog.by_name[name].task,
                         "health": model_health,
+                        "depleted": name in snapshot.depleted,
                         "history": snapshot.history.get(name, []),
                     }
                     for name, model_health in health(snapshot).items()

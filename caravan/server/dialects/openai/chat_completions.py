@@ -155,6 +155,7 @@ class _Explainer:
     def __init__(self, generation: Generation) -> None:
         self._generation = generation
         self._decoders = [Utf8Decoder() for _ in generation.choices]
+        self._told_placements = 0
 
     def origins(self, update: Update) -> list[Json]:
         """The tokens as generated, before stop strings and parsing.
@@ -169,12 +170,20 @@ class _Explainer:
             for token, origin in zip(update.tokens, origins, strict=False)
         ]
 
+    def new_placements(self) -> list[Json]:
+        """Those since the last call, so that a stream tells of a failover when it happens."""
+        placements = self._placements(self._told_placements)
+        self._told_placements += len(placements)
+        return placements
+
     def summary(self) -> Json:
-        record = self._generation.record
-        placements = [structs.asdict(placement) for placement in record.placements]
+        return {"placements": self._placements(), **self._generation.record.timings_ms()}
+
+    def _placements(self, start: int = 0) -> list[Json]:
+        placements = list(map(structs.asdict, self._generation.record.placements[start:]))
         for placement in placements:
             del placement["at_s"]
-        return {"placements": placements, **record.timings_ms()}
+        return placements
 
 
 class ChatFormatter(OpenAIFormatter):
@@ -198,6 +207,8 @@ class ChatFormatter(OpenAIFormatter):
         data = b""
         if self._explainer and update.tokens:
             fields = {"index": choice.index, "delta": {}, "logprobs": None, "finish_reason": None}
+            if placements := self._explainer.new_placements():
+                fields["placements"] = placements
             data = self.chunk(fields | {"origins": self._explainer.origins(update)})
         for delta in update.deltas:
             data += self._delta(choice, _delta_fields(delta), logprobs)

@@ -19,7 +19,7 @@ RULES = {
     "terminal": ("", ""),
     "cluster": ("", "msgspec numpy"),
     "kernels": ("", "numpy"),
-    "llama": ("cluster kernels", "llama_cpp llguidance msgspec numpy psutil"),
+    "llama": ("cluster kernels", "llama_cpp llguidance msgspec numpy psutil tokenizers"),
     "chat": ("errors llama", "jinja2 llguidance"),
     "config": ("errors cluster llama", "pydantic pydantic_core yaml"),
     "store": (

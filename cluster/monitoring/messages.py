@@ -70,3 +70,4 @@ class Snapshot(Struct):
     responses: dict[str, float]
     history: dict[str, list[Point]] = field(default_factory=dict)
     events: list[Event] = field(default_factory=list)  # oldest first
+    depleted: list[str] = field(default_factory=list)  # models with fewer replicas than they had

@@ -7,6 +7,7 @@ router starts them all from zero together, which Prometheus knows as a reset.
 from collections import defaultdict, deque
 from typing import TypeVar
 
+from caravan.cluster.monitoring.depletion import Depletion
 from caravan.cluster.monitoring.messages import Event, EventKind, MonitorCall, Point, Snapshot
 from caravan.cluster.monitoring.tally import Tally, add_counts
 from caravan.cluster.status import ClusterStatus, ReplicaStatus
@@ -40,6 +41,7 @@ class History:
 
         targets = [r for r in status.replicas if (r.model, r.role) == (self._model, "target")]
         accepted = total("accepted_prediction_tokens")
+        drafted = accepted + total("rejected_prediction_tokens")
         point = Point(
             time_s=round(now_s, 1),
             tokens_per_s=round(total("generated_tokens") / (now_s - self._periods[0][0]), 1),
@@ -48,11 +50,12 @@ class History:
             first_token_p95_ms=ms("time_to_first_token_seconds", 0.95),
             inter_token_p95_ms=ms("inter_token_latency_seconds", 0.95),
             cache_hit_rate=_ratio(total("cached_tokens"), total("prompt_tokens")),
-            acceptance=_ratio(accepted, accepted + total("rejected_prediction_tokens")),
+            acceptance=_ratio(accepted, drafted),
             gamma=_ratio(
                 sum(t.gamma * t.running for t in targets), sum(t.running for t in targets)
             ),
-            speedup=_ratio(total("plain_decode_ms"), total("decode_ms")),
+            # With nothing drafted, the ratio is only the error of the estimate.
+            speedup=_ratio(total("plain_decode_ms"), total("decode_ms")) if drafted else None,
             waiting=status.queued.get(self._model, 0) + sum(t.waiting for t in targets),
         )
         self.points.append(point)
@@ -101,6 +104,7 @@ class Monitor:
         self._replicas: dict[str, _Replica] = {}
         self._gone: dict[str, _Replica] = {}  # one that was only silent comes back
         self._numbers: dict[str, int] = {}  # of each ingress's last activity
+        self._depletion = Depletion()
         self._events = deque([Event("router", time_s=now_s)], maxlen=_EVENTS)
 
     def observe(self, status: ReplicaStatus) -> None:
@@ -157,6 +161,7 @@ class Monitor:
         if with_history:
             snapshot.history = {model: list(h.points) for model, h in self._histories.items()}
             snapshot.events = list(self._events)
+            snapshot.depleted = self._depletion.models
         return snapshot
 
     def _add(self, model: str, tally: Tally) -> None:
@@ -164,6 +169,7 @@ class Monitor:
         self._period[model].add(tally)
 
     def _settle(self, status: ClusterStatus, now_s: float) -> None:
+        self._depletion.follow(status)
         alive = {replica.id for replica in status.replicas}
         for replica in list(self._replicas.values()):
             last, increase = replica.status, Tally()

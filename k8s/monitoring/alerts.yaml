@@ -81,6 +81,7 @@ groups:
           max by (namespace, job, model_name) (rate(caravan_spec_decode_plain_step_seconds_total[15m]))
           / max by (namespace, job, model_name) (rate(caravan_spec_decode_step_seconds_total[15m]))
           < 0.85
+          and max by (namespace, job, model_name) (rate(caravan_spec_decode_num_draft_tokens_total[15m])) > 0
         for: 30m
         labels: {severity: info}
         annotations:

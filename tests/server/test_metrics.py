@@ -253,6 +253,7 @@ HEALTHY = {
     "num_preemptions_total": "0+1x60",
     "spec_decode_step_seconds_total": "0+50x60",
     "spec_decode_plain_step_seconds_total": "0+49x60",
+    "spec_decode_num_draft_tokens_total": "0+500x60",
 }
 TROUBLES = [
     (None, {}),
@@ -268,6 +269,13 @@ TROUBLES = [
     ("SlowFirstToken", {'time_to_first_token_seconds_bucket{le="1.0"}': "0+50x60"}),
     ("CacheTooSmall", {"num_preemptions_total": "0+30x60"}),
     ("SpeculationCosts", {"spec_decode_plain_step_seconds_total": "0+35x60"}),
+    (
+        None,
+        {
+            "spec_decode_plain_step_seconds_total": "0+35x60",
+            "spec_decode_num_draft_tokens_total": "0+0x60",
+        },
+    ),
 ]
 
 

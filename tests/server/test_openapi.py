@@ -1,4 +1,3 @@
-import re
 from dataclasses import replace
 
 import pytest
@@ -35,14 +34,6 @@ def test_the_spec_is_valid_and_its_examples_work(spec, http):
         content = spec.raw_schema["paths"][endpoint.path]["post"]["requestBody"]["content"]
         response = http.post(endpoint.path, json=content["application/json"]["example"])
         assert response.status_code == 200, response.text
-
-
-def test_the_docs_page_loads_only_from_this_server(http):
-    links = re.findall(r'(?:src|href)="([^"]+)"', http.get("/docs").text)
-    assert len(links) >= 2
-    for link in links:
-        assert re.match(r"/\w", link)
-        assert http.get(link).status_code == 200
 
 
 @pytest.mark.parametrize("endpoint", ENDPOINTS, ids=lambda endpoint: endpoint.path)

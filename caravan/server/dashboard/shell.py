@@ -1,4 +1,4 @@
-"""The page's files. They hold no data, so they load without a key."""
+"""The files of the dashboard and of the API's page. They hold no data, so they need no key."""
 
 from importlib.resources import files
 
@@ -6,13 +6,18 @@ from starlette.responses import Response
 from starlette.routing import Route
 
 _TYPES = {"html": "text/html", "js": "text/javascript", "css": "text/css", "svg": "image/svg+xml"}
-_POLICY = (
-    "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; connect-src 'self'; "
+_PAGES = {"index.html": "/", "docs.html": "/docs"}
+_SWAGGER_FILES = "swagger-ui-bundle.js", "swagger-ui.css"
+_OWN_SERVER_ONLY = (
+    "default-src 'none'; script-src 'self'; style-src 'self'; connect-src 'self'; "
     "base-uri 'none'; form-action 'none'; frame-ancestors 'none'; "
-    "require-trusted-types-for 'script'; trusted-types 'none'"
 )
+_POLICY = (
+    _OWN_SERVER_ONLY + "img-src 'self'; require-trusted-types-for 'script'; trusted-types 'none'"
+)
+# Swagger UI renders Markdown as HTML, and its style sheet has its icons inside.
+_DOCS_POLICY = _OWN_SERVER_ONLY + "img-src 'self' data:"
 _HEADERS = {
-    "content-security-policy": _POLICY,
     "x-content-type-options": "nosniff",
     "referrer-policy": "no-referrer",
     "cache-control": "no-cache",
@@ -20,10 +25,12 @@ _HEADERS = {
 
 
 def shell_routes() -> list[Route]:
+    swagger = [files("fastapi_offline") / "static" / name for name in _SWAGGER_FILES]
     routes = []
-    for file in (files(__package__) / "static").iterdir():
+    for file in (*(files(__package__) / "static").iterdir(), *swagger):
         if media_type := _TYPES.get(file.name.rpartition(".")[2]):
-            path = "/" if file.name == "index.html" else f"/dashboard/static/{file.name}"
-            response = Response(file.read_bytes(), 200, _HEADERS, media_type)
+            path = _PAGES.get(file.name, f"/dashboard/static/{file.name}")
+            policy = {"content-security-policy": _DOCS_POLICY if path == "/docs" else _POLICY}
+            response = Response(file.read_bytes(), 200, _HEADERS | policy, media_type)
             routes.append(Route(path, response, methods=["GET"], include_in_schema=False))
     return routes

@@ -4,7 +4,7 @@ from msgspec.structs import replace
 from caravan.cluster.monitoring.messages import Activity, Event, MonitorCall
 from caravan.cluster.monitoring.monitor import Monitor
 from caravan.cluster.monitoring.tally import Histogram, Tally
-from caravan.cluster.status import ClusterStatus, ReplicaStatus
+from caravan.cluster.status import ClusterStatus, ModelStatus, PoolStatus, ReplicaStatus
 
 FIRST_TOKEN = "time_to_first_token_seconds"
 
@@ -139,6 +139,36 @@ def test_history_has_recent_rates_and_nothing_where_nothing_happened(cluster):
     cluster.wait(400)
     history = cluster.snapshot().history["m"]
     assert (len(history), history[-1].tokens_per_s, history[-1].acceptance) == (150, 0, None)
+
+
+@pytest.mark.parametrize(
+    ("steps", "depleted"),
+    [
+        # Each step is the ready replicas, the number that autoscaling wants, and the model's state.
+        ([(0, None, "loading"), (1, None, "ready")], False),
+        ([(2, None, "ready"), (1, None, "ready")], True),
+        ([(2, None, "ready"), (0, None, "loading"), (1, None, "ready")], True),
+        ([(2, None, "ready"), (1, None, "ready"), (2, None, "ready")], False),
+        ([(3, 3, "ready"), (1, 1, "ready"), (1, 3, "ready")], False),
+        ([(3, 3, "ready"), (2, 3, "ready")], True),
+        ([(1, 1, "ready"), (0, 0, "asleep"), (0, 1, "loading")], False),
+        ([(1, None, "ready"), (0, None, "unloading"), (0, None, "loading")], False),
+    ],
+)
+def test_a_model_is_depleted_only_by_replicas_that_it_still_wants(steps, depleted):
+    monitor = Monitor(0)
+    for ready, wanted, state in steps:
+        status = ClusterStatus(
+            [
+                ReplicaStatus(f"{n}", "target", "m", "node", 1, "cpu", pool="p")
+                for n in range(ready)
+            ],
+            {},
+            scaling=[] if wanted is None else [PoolStatus("p", "target", "m", 0, 3, wanted)],
+            models=[ModelStatus("m", state, pinned=False)],
+        )
+        monitor.tick(status, 0)
+    assert monitor.snapshot(status, 0, with_history=True).depleted == ["m"] * depleted
 
 
 def test_quantiles_lie_in_the_bucket_of_the_true_ones():

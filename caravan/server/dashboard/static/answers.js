@@ -21,10 +21,13 @@ function shortfall({ name, health }) {
 /** Returns the verdict. */
 export function showHealth({ models, status }) {
   const inState = (state) => models.filter((model) => model.health.state === state);
-  const ailing = [...inState("down"), ...inState("degraded")];
-  if (ailing.length) {
-    const verdict = inState("down").length === models.length ? "Down" : "Degraded";
-    answer("health", inState("down").length ? "bad" : "warn", verdict, ailing.map(shortfall).join("; "));
+  const short = [...inState("down"), ...inState("degraded")];
+  // A model that has lost no replica, and has failed to start none, is only on its way up.
+  const ailing = short.filter(({ name, depleted }) => depleted || status.failures.some(({ model }) => model === name));
+  if (short.length) {
+    const tone = ailing.some(({ health }) => health.state === "down") ? "bad" : ailing.length ? "warn" : "";
+    const verdict = !ailing.length ? "Starting" : inState("down").length === models.length ? "Down" : "Degraded";
+    answer("health", tone, verdict, short.map(shortfall).join("; "));
     return verdict;
   }
   if (!models.length) {
@@ -43,6 +46,11 @@ export function showHealth({ models, status }) {
   const load = `${whole(sum(targets, "running"))} running, ${whole(waiting)} waiting`;
   answer("health", "good", "Healthy", `${staff} on ${counted(nodes, "node")} · ${load}`);
   return "Healthy";
+}
+
+export function showNoData() {
+  answer("health", "bad", "No data", "The other figures are from the last answer.");
+  return "No data";
 }
 
 export function showCache(model, status) {

@@ -1,7 +1,8 @@
 // Calls to the server, with the key that this tab has been given.
 
-const ITEM = "caravan-key";
-let key = remembered();
+import { recall, remember } from "./storage.js";
+
+let key = recall("key");
 
 export class ApiError extends Error {
   constructor(message, status) {
@@ -10,24 +11,11 @@ export class ApiError extends Error {
   }
 }
 
-export const hasKey = () => Boolean(key);
+export const currentKey = () => key;
 
 export function setKey(value) {
   key = value;
-  try {
-    if (value) sessionStorage.setItem(ITEM, value);
-    else sessionStorage.removeItem(ITEM);
-  } catch {
-    // Storage is blocked, so the key lasts until a reload.
-  }
-}
-
-function remembered() {
-  try {
-    return sessionStorage.getItem(ITEM);
-  } catch {
-    return null;
-  }
+  remember("key", value);
 }
 
 /** A GET, or with a body a POST. Throws ApiError unless the answer is a success. */

@@ -1,74 +1,46 @@
-// A chat that shows where each reply was served, and who proposed each token.
+// The chat with the chosen model. A tab keeps it, and its settings, across a reload.
 
 import { call, eventsOf } from "./api.js";
-import { byId, counted, duration, element, setText, whole } from "./dom.js";
+import { byId, setText } from "./dom.js";
+import { recall, remember } from "./storage.js";
+import { Turn } from "./turn.js";
 
-const ORIGINS = new Set(["target", "draft", "lookup", "grammar"]);
 const NEAR_END_PX = 40;
-const POLICIES = {
-  kv: "the one expected to finish soonest",
-  "least-loaded": "the least loaded",
-  "round-robin": "the next in turn",
-};
-const CAUSES = { lost: "was lost", moved: "asked it to move", resumed: "gave it back" };
+const STORED_CHAT = "chat-v1";
 
-const [turns, form, message] = ["turns", "chat", "message"].map(byId);
+const [log, form, message] = ["turns", "chat", "message"].map(byId);
+const inputs = [...byId("playground").querySelectorAll("input, textarea")];
+const valueProperty = (input) => (input.type === "checkbox" ? "checked" : "value");
+const everListed = new Set(); // the ids of replicas
 let model, policy;
-let messages = [];
-let streaming = null; // the AbortController of the reply under way
+let turns = [];
+let streaming = null; // the AbortController of the last turn, while its reply is under way
 
-export function offerChat(chosen, routerPolicy) {
+export function offerChat(chosen, { policy: routerPolicy, status }) {
+  if (!model) log.scrollTop = log.scrollHeight; // a restored chat has just come into view
   [model, policy] = [chosen, routerPolicy];
   const chats = model.task === "generate";
   form.querySelector("fieldset").disabled = !chats && !streaming;
   setText(byId("chat-note"), chats ? "" : "This model does not chat.");
+  watchReplicas(status.replicas);
 }
 
-function grounds({ replica, cause, previous, position, candidates, cached_tokens, donor }) {
-  const where =
-    cause === "new"
-      ? `Served by ${replica}`
-      : `After ${counted(position, "token")} ${previous} ${CAUSES[cause]}. Continued by ${replica}`;
-  const reason = candidates > 1 ? `of ${candidates} targets with room, ${POLICIES[policy]}` : "the only target with room";
-  const held = cached_tokens ? ` The router knew it to hold ${counted(cached_tokens, "token")} of the prompt.` : "";
-  return `${where}: ${reason}.${held}${donor ? ` It was told to fetch KV from ${donor}.` : ""}`;
+/** A stream names its new target only with the next token, which may be long in coming. */
+function watchReplicas(replicas) {
+  const listed = replicas.map(({ id }) => id);
+  for (const id of listed) everListed.add(id);
+  if (!streaming) return;
+  const turn = turns.at(-1);
+  const { replica } = turn.record;
+  // A poll can be older than a new replica, so one that was never listed has not gone.
+  following(() => turn.change({ gone: everListed.has(replica) && !listed.includes(replica) }));
 }
 
-function account({ explanation, usage }) {
-  const drafts = usage.completion_tokens_details;
-  const drafted = drafts.accepted_prediction_tokens + drafts.rejected_prediction_tokens;
-  const tokens = [
-    `${whole(usage.prompt_tokens_details.cached_tokens)} of ${counted(usage.prompt_tokens, "prompt token")} cached`,
-    `${whole(usage.completion_tokens)} generated`,
-    ...(drafted ? [`${whole(drafts.accepted_prediction_tokens)} of ${whole(drafted)} drafted kept`] : []),
-  ];
-  const times = ["queue", "prefill", "decode"].map((name) => `${name} ${duration(explanation[`${name}_ms`] ?? 0)}`);
-  return [...explanation.placements.map(grounds), tokens.join(" · "), times.join(" · ")];
-}
-
-class Reply {
-  constructor() {
-    for (const part of ["reasoning", "text", "tokens", "why"]) this[part] = element("div", part);
-    this.turn = element("div", "turn", this.reasoning, this.text, this.tokens, this.why);
-  }
-
-  add(event) {
-    for (const { delta, origins } of event.choices) {
-      if (delta.reasoning_content) this.reasoning.append(delta.reasoning_content);
-      if (delta.content) this.text.append(delta.content);
-      for (const { text, origin } of origins ?? []) {
-        this.tokens.append(element("span", ORIGINS.has(origin) ? origin : "", text));
-      }
-    }
-    if (event.explanation) this.why.replaceChildren(...account(event).map((line) => element("p", "", line)));
-  }
-}
-
-function request(conversation) {
+function request(turn) {
   return {
     model: model.name,
-    messages: conversation,
-    max_tokens: byId("max-tokens").valueAsNumber,
+    messages: [...turns.flatMap((earlier) => earlier.messages), { role: "user", content: turn.record.question }],
+    max_tokens: turn.record.maxTokens,
     temperature: byId("temperature").valueAsNumber,
     response_format: byId("json").checked ? { type: "json_object" } : null,
     stream: true,
@@ -79,60 +51,93 @@ function request(conversation) {
 
 /** Keeps the end in view, unless the reader has scrolled away from it. */
 function following(change) {
-  const atEnd = turns.scrollHeight - turns.scrollTop - turns.clientHeight < NEAR_END_PX;
+  const atEnd = log.scrollHeight - log.scrollTop - log.clientHeight < NEAR_END_PX;
   change();
-  if (atEnd) turns.scrollTop = turns.scrollHeight;
+  if (atEnd) log.scrollTop = log.scrollHeight;
 }
 
+/** Send and Stop each keep their place, so the second click of a double click does nothing. */
 function setStreaming(controller) {
   streaming = controller;
-  turns.ariaBusy = Boolean(controller);
-  message.required = !controller;
-  byId("send").textContent = controller ? "Stop" : "Send";
+  log.ariaBusy = byId("send").disabled = Boolean(controller);
+  byId("stop").disabled = !controller;
 }
 
-async function send(content) {
-  const [history, question, reply] = [messages, { role: "user", content }, new Reply()];
-  turns.append(element("p", "turn user", content), reply.turn);
-  turns.scrollTop = turns.scrollHeight;
+function show(turn) {
+  turns.push(turn);
+  log.append(...turn.nodes);
+  log.scrollTop = log.scrollHeight;
+}
+
+async function send(question) {
+  const turn = new Turn({ question, policy, maxTokens: byId("max-tokens").valueAsNumber });
+  const body = request(turn);
+  show(turn);
   message.value = "";
   setStreaming(new AbortController());
   try {
-    const response = await call("v1/chat/completions", streaming.signal, request([...history, question]));
-    const replica = response.headers.get("x-caravan-replica");
-    if (replica) reply.why.append(element("p", "", `Served by ${replica}`));
-    for await (const event of eventsOf(response)) following(() => reply.add(event));
+    const response = await call("v1/chat/completions", streaming.signal, body);
+    following(() => turn.change({ replica: response.headers.get("x-caravan-replica") }));
+    for await (const event of eventsOf(response)) following(() => turn.add(event));
   } catch (error) {
-    const stopped = error.name === "AbortError";
-    following(() => reply.why.append(element("p", stopped ? "" : "failure", stopped ? "Stopped." : error.message)));
-    if (!stopped) {
-      message.value ||= content; // to be sent again
-      return;
-    }
-  } finally {
-    setStreaming(null);
+    // Each browser has its own words for a broken connection, always in a TypeError.
+    const note = error instanceof TypeError ? "The connection to the server was lost." : error.message;
+    following(() => turn.change(error.name === "AbortError" ? { finish: "stopped", note: "Stopped." } : { finish: "failed", note }));
   }
-  history.push(question, { role: "assistant", content: reply.text.textContent });
+  setStreaming(null);
+  offerAgain(turn);
+  save();
 }
 
-export function clearChat() {
+/** A question that did not join the conversation goes back into the box. */
+function offerAgain(turn) {
+  if (turns.includes(turn) && !turn.messages.length) message.value ||= turn.record.question;
+}
+
+function save() {
+  const fields = Object.fromEntries(inputs.map((input) => [input.id, input[valueProperty(input)]]));
+  const chat = { fields, records: turns.map((turn) => turn.record) };
+  remember(STORED_CHAT, turns.length || message.value ? JSON.stringify(chat) : null);
+}
+
+function restore() {
+  const { fields = {}, records = [] } = JSON.parse(recall(STORED_CHAT) ?? "{}");
+  for (const input of inputs.filter(({ id }) => id in fields)) input[valueProperty(input)] = fields[input.id];
+  for (const record of records) {
+    show(new Turn(record.finish ? record : { ...record, finish: "stopped", note: "Stopped." }));
+    if (!record.finish) offerAgain(turns.at(-1));
+  }
+}
+
+function clearChat() {
   streaming?.abort();
-  messages = [];
-  turns.replaceChildren();
+  turns = [];
+  log.replaceChildren();
+  save();
+}
+
+/** Leaves none of the user's text behind. */
+export function forgetChat() {
+  message.value = "";
+  clearChat();
 }
 
 form.addEventListener("submit", (event) => {
   event.preventDefault();
-  if (streaming) streaming.abort();
-  else send(message.value);
+  if (!streaming && message.value.trim()) send(message.value);
 });
 message.addEventListener("keydown", (event) => {
   if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
   event.preventDefault();
   if (!streaming) form.requestSubmit();
 });
+byId("stop").addEventListener("click", () => streaming?.abort());
 byId("clear").addEventListener("click", clearChat);
+// A browser breaks the stream as it leaves, which would otherwise read as a lost connection.
+addEventListener("beforeunload", () => streaming?.abort());
+addEventListener("pagehide", save);
 
 const colour = () => byId("playground").classList.toggle("coloured", byId("colour").checked);
 byId("colour").addEventListener("change", colour);
-colour(); // a browser may have restored the box
+restore();
+colour();

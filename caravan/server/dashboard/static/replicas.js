@@ -1,6 +1,6 @@
 // Each node's targets and drafts, and what has happened to them.
 
-import { byId, counted, element, whole } from "./dom.js";
+import { byId, counted, element, keyed, update, whole } from "./dom.js";
 
 const NODE_ID_CHARACTERS = 8;
 const MEMORIES = { window: "sliding window", state: "recurrent state" };
@@ -44,19 +44,20 @@ function row(replica, severalModels) {
 }
 
 export function showReplicas({ models, status }) {
-  const parts = status.failures.map(({ cause, attempts }) =>
-    element("p", "failure", `${cause} (${counted(attempts, "attempt")})`),
+  const parts = status.failures.map(({ pool, cause, attempts }) =>
+    keyed(pool, element("p", "failure", `${cause} (${counted(attempts, "attempt")})`)),
   );
   for (const { name, state, adapters } of status.models ?? []) {
     const withAdapters = adapters.length ? `, with the adapters ${adapters.join(", ")}` : "";
     if (state !== "ready" || withAdapters) parts.push(element("p", "muted", `${name}: ${state}${withAdapters}`));
   }
   for (const node of new Set(status.replicas.map((replica) => replica.node))) {
-    const rows = status.replicas.filter((r) => r.node === node).map((r) => row(r, models.length > 1));
-    parts.push(element("h3", "", `Node ${node.slice(0, NODE_ID_CHARACTERS)}`), element("ul", "", ...rows));
+    const rows = status.replicas.filter((r) => r.node === node).map((r) => keyed(r.id, row(r, models.length > 1)));
+    const heading = element("h3", "", `Node ${node.slice(0, NODE_ID_CHARACTERS)}`);
+    parts.push(keyed(node, heading), keyed(node, element("ul", "", ...rows)));
   }
   if (!status.replicas.length) parts.push(element("p", "muted", "No replica is running."));
-  byId("replicas").replaceChildren(...parts);
+  update(byId("replicas"), parts);
 }
 
 const EVENTS = {
@@ -72,19 +73,15 @@ const EVENTS = {
   scaling: ["", (e) => `${e.model}: ${e.detail}`],
 };
 const CLOCK = new Intl.DateTimeFormat("en-GB", { timeStyle: "medium" });
-let shownEvents = "";
 
 export function showEvents({ events }) {
-  const state = JSON.stringify(events);
-  if (state === shownEvents) return; // or a selection in the list would be lost
-  shownEvents = state;
   const rows = events.map((event) => {
     const [tone, describe] = EVENTS[event.kind] ?? ["", (e) => e.detail];
     const date = new Date(1000 * event.time_s);
     const time = element("time", "", CLOCK.format(date));
     time.dateTime = time.title = date.toISOString();
     const kind = element("span", `state ${tone}`, event.kind);
-    return element("li", "", time, kind, element("span", "", describe(event)));
+    return keyed(`${event.time_s} ${event.replica}`, element("li", "", time, kind, element("span", "", describe(event))));
   });
-  byId("events").replaceChildren(...rows.reverse());
+  update(byId("events"), rows.reverse());
 }

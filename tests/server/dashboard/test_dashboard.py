@@ -1,29 +1,17 @@
 """The dashboard in Chromium, on a scripted cluster."""
 
-import contextlib
 import re
 import time
-from dataclasses import replace
 
 import httpx
 import pytest
 from msgspec import structs
 from playwright.sync_api import expect
-from starlette.applications import Starlette
-from starlette.routing import Mount
 
-from caravan.cluster.gateway import OverloadedError
-from caravan.cluster.status import ClusterStatus, ReplicaStatus, StartFailure
-from caravan.config.keys import keys_in_list
-from caravan.config.schema import AccessConfig
-from caravan.server.app import create_app
-from caravan.server.http import status_routes as routes
-from tests.support.api import listening
-from tests.support.browser import chromium
-from tests.support.programs import find_program
+from caravan.cluster.monitoring.monitor import Monitor
+from caravan.cluster.status import ReplicaStatus, StartFailure
+from tests.server.dashboard.pages import HOSTILE, KEY, LAPTOP, keyed_server, poll_now, say
 
-HOSTILE = "<img src=x onerror=alert(1)><script>alert(2)</script> [a](javascript:alert(3)) &amp;"
-KEY = "open-sesame"
 # The lowest contrast of any visible text with what is behind it, as WCAG defines it.
 LOWEST_CONTRAST = """() => {
   const light = (colour) => colour.match(/[\\d.]+/g).slice(0, 3).map((c) => c / 255)
@@ -38,71 +26,13 @@ LOWEST_CONTRAST = """() => {
     .map((n) => light(getComputedStyle(n).color) / light(behind(n)));
   return Math.min(...ratios.map((ratio) => Math.max(ratio, 1 / ratio)));
 }"""
-
-expect.set_options(timeout=30_000)
-
-
-@pytest.fixture(scope="module")
-def models(served):
-    return [served, replace(served, name=HOSTILE, task="embed")]
-
-
-@pytest.fixture(scope="module")
-def browser():
-    with chromium(find_program("chromium")) as browser:
-        yield browser
-
-
-@pytest.fixture(autouse=True)
-def busy_cluster(gateway, monkeypatch):
-    """Half a minute of two targets and a draft at work."""
-    monkeypatch.setattr(routes, "_FRESH_S", -1)
-    target = ReplicaStatus("small-0", "target", "small", "node-a", 1, "gpu:0", parallel=8)
-    others = [
-        ReplicaStatus("draft-0", "draft", "small", "node-a", 2, "cpu", threads=2),
-        ReplicaStatus("embedder-0", "target", HOSTILE, "node-b", 3, "cpu", threads=1),
-    ]
-    gateway.cluster = ClusterStatus([target, *others], {"small": 3})
-    router_monitor, began_s = gateway.router_monitor, time.time()
-    cells = {"kv_used_cells": 400, "kv_shared_cells": 150, "kv_cached_cells": 500}
-    for second in range(31):
-        rates = {"generated_tokens": 42, "decode_ms": 1000, "plain_decode_ms": 1500}
-        rates |= {"accepted_prediction_tokens": 7, "rejected_prediction_tokens": 3}
-        totals = {name: second * rate for name, rate in rates.items()}
-        gateway.cluster.replicas[0] = structs.replace(
-            target, kv_total_cells=1000, running=2, gamma=second / 10, **cells, **totals
-        )
-        for replica in gateway.cluster.replicas:
-            router_monitor.observe(replica)
-        router_monitor.tick(gateway.cluster, began_s + second)
-
-
-@pytest.fixture
-def visit(browser):
-    """Opens a page, which must break no policy, throw nothing and load from its server only."""
-    faults = []
-
-    def open_page(url, **options):
-        page = stack.enter_context(browser.new_context(**options)).new_page()
-        page.on("pageerror", faults.append)
-        page.on("dialog", faults.append)
-        page.on("console", lambda m: "Failed to load" in m.text or faults.append(m.text))
-        page.on("request", lambda r: r.url.startswith(url) or faults.append(r.url))
-        page.goto(url)
-        return page
-
-    with contextlib.ExitStack() as stack:
-        yield open_page
-    assert faults == []
-
-
-def poll_now(page):
-    page.evaluate("document.dispatchEvent(new Event('visibilitychange'))")
-
-
-def say(page, text):
-    page.get_by_label("Message").fill(text)
-    page.keyboard.press("Enter")
+SELECT = """(root, text) => {
+  const nodes = document.createTreeWalker(root, NodeFilter.SHOW_TEXT);
+  while (nodes.nextNode() && !nodes.currentNode.data.includes(text));
+  const [node, start] = [nodes.currentNode, nodes.currentNode.data.indexOf(text)];
+  getSelection().setBaseAndExtent(node, start, node, start + text.length);
+}"""
+MARKUP = "all => all.map((node) => node.innerHTML)"
 
 
 def test_it_answers_the_three_questions_and_follows_trouble(visit, url, gateway):
@@ -154,29 +84,86 @@ def test_hostile_output_stays_text_and_the_page_fits_and_reads(visit, url, gatew
     assert (red > 128) == (scheme == "dark")
 
 
-def test_a_chat_can_be_refused_stopped_and_continued(visit, url, gateway, prompt_text):
-    page, gateway.refusal = visit(url), OverloadedError("the queue is full")
-    say(page, "First")
-    expect(page.locator(".why")).to_have_text("the queue is full")
-    expect(page.get_by_label("Message")).to_have_value("First")
-    gateway.refusal, gateway.hold_after = None, 1
-    page.keyboard.press("Enter")
-    expect(page.locator(".text").last).to_have_text("Hello")
-    page.get_by_role("button", name="Stop").click()
-    expect(page.locator(".why").last).to_contain_text("Stopped.")
-    gateway.release()
-    say(page, "Second")
-    expect(page.locator(".why").last).to_contain_text("decode")
-    assert re.findall("First|Hello|Second", prompt_text()) == ["First", "Hello", "Second"]
+def test_a_start_is_no_alarm_but_a_loss_or_a_failed_start_is(visit, url, gateway):
+    cluster, gateway.router_monitor = gateway.cluster, Monitor(time.time())
+    replicas, cluster.replicas = cluster.replicas, []
+    page = visit(url)
+
+    def shows(verdict, tone):
+        poll_now(page)
+        expect(page.locator("#health .verdict")).to_have_text(verdict)
+        expect(page.locator("#health")).to_have_class(f"card answer {tone}")
+
+    shows("Starting", "")
+    cluster.failures = [StartFailure("target", "small", "no memory")]
+    shows("Down", "bad")
+    cluster.failures, cluster.replicas = [], replicas[:1]
+    shows("Starting", "")
+    cluster.replicas = replicas
+    shows("Healthy", "good")
+    cluster.replicas = replicas[1:]
+    shows("Degraded", "bad")
+    cluster.replicas = []
+    shows("Down", "bad")
+
+
+def test_there_is_no_speed_up_while_nothing_is_drafted(visit, url, gateway):
+    cluster, began_s = gateway.cluster, time.time()
+    monitor = gateway.router_monitor = Monitor(began_s)
+    for second in range(9):
+        times = {"decode_ms": 1000 * second, "plain_decode_ms": 810 * second}
+        target = structs.replace(cluster.replicas[0], generated_tokens=42 * second, **times)
+        monitor.observe(target)
+        monitor.tick(cluster, began_s + second)
+    page = visit(url)
+    expect(page.locator("#speculation .verdict")).to_have_text("Not drafting")
+    chart = page.locator(".chart", has_text="speed-up")
+    expect(chart.locator(".value")).to_have_text("–")  # noqa: RUF001
+    expect(chart.locator(".line")).to_have_attribute("d", "")
+
+
+def test_a_selection_outlasts_polls_that_change_what_is_around_it(visit, url, gateway):
+    page, replicas = visit(url), gateway.cluster.replicas
+    places = {
+        ".replica:has-text('draft-0')": "draft-0",
+        ".replica:has-text('small-0')": "500 cached",
+        "#events": "The router started",
+        "#health": "2 nodes",
+    }
+    for number, (place, text) in enumerate(places.items(), 1):
+        page.locator(place, has_text=text).evaluate(SELECT, text)
+        replicas[-3] = structs.replace(replicas[-3], kv_shared_cells=number, running=10 * number)
+        replicas.insert(0, ReplicaStatus(f"new-{number}", "target", "small", "node-a", 4, "cpu"))
+        gateway.router_monitor.observe(replicas[0])
+        poll_now(page)
+        expect(page.locator("#events li").first).to_contain_text(f"new-{number}")
+        assert page.evaluate("getSelection().toString()") == text
+    # What was changed in place equals what is drawn anew.
+    changed = page.locator("#replicas, #events").evaluate_all(MARKUP)
+    page.reload()
+    expect(page.locator(".replica")).to_have_count(len(replicas))
+    assert page.locator("#replicas, #events").evaluate_all(MARKUP) == changed
+
+
+def test_send_is_in_view_on_a_laptop_however_much_else_there_is(visit, url, gateway):
+    first = gateway.cluster.replicas[0]
+    gateway.cluster.replicas += [structs.replace(first, id=f"more-{n}") for n in range(12)]
+    gateway.reply = "line\n" * 80
+    page = visit(url, viewport=LAPTOP)
+    send = page.get_by_role("button", name="Send")
+    expect(send).to_be_in_viewport(ratio=1)
+    say(page, "Hi")
+    expect(page.locator(".why")).to_contain_text("decode")
+    page.locator("#events").scroll_into_view_if_needed()
+    for part in send, page.locator("#health"), page.locator(".why p").last:
+        expect(part).to_be_in_viewport(ratio=0.95)
 
 
 def test_by_keyboard_with_a_key_under_a_prefix(visit, models, gateway):
-    access = AccessConfig()
-    access.add_keys(keys_in_list(KEY, "keys"))
-    with listening(Starlette(routes=[Mount("/llm", create_app(models, gateway, access))])) as url:
-        shell = httpx.get(f"{url}/llm/", trust_env=False)
+    with keyed_server(models, gateway) as url:
+        shell = httpx.get(f"{url}/", trust_env=False)
         assert "default-src 'none'" in shell.headers["content-security-policy"]
-        page = visit(f"{url}/llm")
+        page = visit(url)
         keys = page.keyboard
         expect(page.get_by_label("API key")).to_be_focused()
         for wrong in ("wrong", "ключ"):

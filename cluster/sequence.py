@@ -14,6 +14,8 @@ from caravan.cluster.messages import (
     Progress,
     Sequence,
 )
+from caravan.cluster.sampling.history import TokenMirror
+from caravan.cluster.sampling.sampler import NOT_FINITE
 
 
 class SequenceState(Prefix):
@@ -35,6 +37,10 @@ class SequenceState(Prefix):
         if request.ignore_eos and grammar is None:
             bias = request.sampling.logit_bias.banning(limits.end_tokens)
             self.sampling = replace(request.sampling, logit_bias=bias)
+        if self.sampling.min_tokens:
+            ends = (*self.sampling.end_tokens, *limits.end_tokens)
+            self.sampling = replace(self.sampling, end_tokens=ends)
+        self.mirror = TokenMirror()
         self.prompt_tokens = len(request.prompt)
         self.max_length = min(self.prompt_tokens + request.max_tokens, limits.ctx_size)
         self.arrived_ms = arrived_ms
@@ -48,6 +54,7 @@ class SequenceState(Prefix):
         self.fork_at = 0
         self.finish: FinishReason | None = None
         self.error = ""
+        self.bad_request = False
 
         # Gathered for the next event.
         self.cached_tokens: int | None = None
@@ -82,7 +89,8 @@ class SequenceState(Prefix):
         return len(self.prompt_logprobs) if self.scoring_prompt else len(self.tokens) - 1
 
     def fail(self, cause: str) -> None:
-        self.finish, self.error = "error", cause
+        """Broken logits are the model's fault. All else comes of its own settings or grammar."""
+        self.finish, self.error, self.bad_request = "error", cause, cause != NOT_FINITE
 
     def take_progress(self) -> Progress:
         """Everything since the last event."""
@@ -97,6 +105,7 @@ class SequenceState(Prefix):
             rejected_tokens=self.rejected_tokens,
             finish=self.finish,
             error=self.error,
+            bad_request=self.bad_request,
         )
         if self._first_event:
             event.cached_tokens = self.cached_tokens or 0

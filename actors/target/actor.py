@@ -14,7 +14,7 @@ from caravan.actors.engine_actor import EngineActor
 from caravan.actors.handle import UNREACHABLE, find
 from caravan.actors.target.disk_tier import DiskTier
 from caravan.actors.target.model_files import ModelFiles
-from caravan.actors.target.settings import SharedSettings
+from caravan.actors.target.settings import GrammarError, SharedSettings
 from caravan.actors.worker import clock_ms
 from caravan.cluster.backend import Backend, Grammar, Limits
 from caravan.cluster.costs import check_numbers, warm_up
@@ -236,7 +236,8 @@ class TargetActor(EngineActor[TargetSpec]):
                 self._suspect = sequence.id, sequence.attempt
             wanted.append(sequence)
         if isinstance(grammar, ValueError):
-            self._emit([failure(sequence, str(grammar)) for sequence in wanted])
+            is_own = isinstance(grammar, GrammarError)
+            self._emit([failure(sequence, str(grammar), bad_request=is_own) for sequence in wanted])
         else:
             self._engine.add_group(wanted, grammar, offered)
 

@@ -18,6 +18,10 @@ _decode_group = msgpack.Decoder(RequestGroup).decode
 Unpacked = tuple[list[Sequence], Grammar | ValueError | None]
 
 
+class GrammarError(ValueError):
+    """The request's own fault, unlike settings that no longer fit this target's model."""
+
+
 class SharedSettings:
     def __init__(self, payload: bytes, backend: Backend) -> None:
         self._backend = backend
@@ -49,7 +53,7 @@ class SharedSettings:
             for token in sequences[0].output:
                 grammar.advance(token)
         except ValueError as error:
-            return sequences, error
+            return sequences, GrammarError(error)
         return sequences, grammar
 
     def _prepare(self, settings: Sequence) -> Grammar | ValueError | None:
@@ -58,4 +62,4 @@ class SharedSettings:
         try:
             return self._backend.compile_grammar(settings.grammar) if settings.grammar else None
         except ValueError as error:
-            return error
+            return GrammarError(error)

@@ -14,6 +14,7 @@ from typing import Any
 from caravan.errors import UserError
 
 _ALL_LAYERS = 512  # the most that llama.cpp loads
+_ESCAPES = {"n": "\n", "r": "\r", "t": "\t", "'": "'", '"': '"', "\\": "\\"}
 _ON, _OFF = ("on", "enabled", "true", "1"), ("off", "disabled", "false", "0")
 
 
@@ -45,6 +46,15 @@ def _inverse(text: str) -> float:
     return 1 / float(text)
 
 
+def _names(text: str) -> list[str]:
+    return [name for name in text.split(";") if name]
+
+
+def _breaker(text: str) -> list[str]:
+    """A shell leaves `\\n` as two characters, and llama-server reads it as an escape."""
+    return [] if text == "none" else [re.sub(r"\\(.)", lambda m: _ESCAPES.get(m[1], m[0]), text)]
+
+
 _WANTED: dict[Callable[[str], Any], str] = {
     int: "a whole number",
     _switch: "on, off or auto",
@@ -61,6 +71,7 @@ SPELLINGS = {
     "--spec-draft-model -hfd -hfrd --spec-draft-hf --hf-repo-draft": "draft.model",
     "--gpu-layers": "n_gpu_layers",
     "--spec-draft-n-max": "speculation",
+    "-n --predict --n-predict": "max_tokens",
 }
 # The model's setting that each fills, and what reads its value. Text is left for the config.
 VALUES: dict[str, tuple[str, Callable[[str], Any]]] = {
@@ -91,6 +102,20 @@ VALUES: dict[str, tuple[str, Callable[[str], Any]]] = {
     "--repeat-penalty": ("sampling.repeat_penalty", str),
     "--presence-penalty": ("sampling.presence_penalty", str),
     "--frequency-penalty": ("sampling.frequency_penalty", str),
+    "--repeat-last-n": ("sampling.repeat_last_n", int),
+    "--typical --typical-p": ("sampling.typical_p", str),
+    "--top-nsigma --top-n-sigma": ("sampling.top_n_sigma", str),
+    "--xtc-probability": ("sampling.xtc_probability", str),
+    "--xtc-threshold": ("sampling.xtc_threshold", str),
+    "--dynatemp-range": ("sampling.dynatemp_range", str),
+    "--dynatemp-exp": ("sampling.dynatemp_exponent", str),
+    "--dry-multiplier": ("sampling.dry_multiplier", str),
+    "--dry-base": ("sampling.dry_base", str),
+    "--dry-allowed-length": ("sampling.dry_allowed_length", int),
+    "--dry-penalty-last-n": ("sampling.dry_penalty_last_n", int),
+    "--dry-sequence-breaker": ("sampling.dry_sequence_breakers", _breaker),
+    "--samplers": ("sampling.samplers", _names),
+    "--sampler-seq --sampling-seq": ("sampling.samplers", str),
     "--chat-template-kwargs": ("chat_template_kwargs", _object),
     "-rea --reasoning": ("chat_template_kwargs.enable_thinking", _switch),
     "-ngld --spec-draft-ngl --gpu-layers-draft --n-gpu-layers-draft": (
@@ -145,15 +170,12 @@ REFUSED = {
     "--reasoning-format": "leave it out: thoughts always go to reasoning_content",
     "--reasoning-budget": "send thinking.budget_tokens with each request, or give --reasoning off",
     "--reasoning-effort": "send reasoning_effort with each request",
-    "-n --predict --n-predict": "send max_tokens with each request",
-    "-s --seed --samplers --repeat-last-n --ignore-eos -l --logit-bias": (
-        "send the field of that name with each request"
-    ),
+    "-s --seed --ignore-eos -l --logit-bias": ("send the field of that name with each request"),
     "--grammar --grammar-file -j --json-schema -jf --json-schema-file": (
         "send grammar or response_format with each request"
     ),
-    "--mirostat --typical --dry-multiplier --xtc-probability --dynatemp-range --top-nsigma": (
-        "Caravan has no such sampler; use --top-k, --top-p, --min-p and the penalties"
+    "--mirostat --adaptive-target": (
+        "Caravan has no such sampler; use --min-p, --top-n-sigma or --dynatemp-range"
     ),
     "--context-shift --keep": "a sequence ends at --ctx-size; shorten the history in the client",
     "--cache-reuse -sps --slot-prompt-similarity --slots --slot-save-path -ctxcp -cms": (
@@ -194,6 +216,8 @@ class _Note(argparse.Action):
                 value = value(text if isinstance(text, str) else "on")
             except (ValueError, ZeroDivisionError, RecursionError):
                 parser.error(f"{flag}: should be {_WANTED[value]}, not {text!r}")
+        if self.const[1] is _breaker and value:  # each adds to the others, until a "none"
+            value = arguments.llama_flags.get(setting, (flag, []))[1] + value
         arguments.llama_flags = {**arguments.llama_flags, setting: (flag, value)}
 
 

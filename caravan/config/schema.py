@@ -5,7 +5,8 @@
 import os
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
@@ -20,7 +21,8 @@ from pydantic import (
 )
 
 from caravan.cluster.routing.messages import Policy
-from caravan.cluster.sampling.settings import TUNABLES
+from caravan.cluster.sampling.order import completed, read_order
+from caravan.cluster.sampling.settings import MAX_BREAKERS, TUNABLES
 from caravan.cluster.specs import RouterSpec, Task
 from caravan.config.fields import AnyCase, Count, Integer, Number, Section, SettingError, Text
 from caravan.config.keys import ADMIN_KEYS_VARIABLE, keys_in_environment, keys_in_file
@@ -28,6 +30,7 @@ from caravan.config.pools import MAX_REPLICAS, DraftConfig, ExtraPoolConfig, Poo
 from caravan.llama.options import MAX_TOKENS
 
 MAX_GAMMA = 64
+_HUB_URL = re.compile(r"(?i)^https?://(www\.)?(huggingface\.co|hf\.co)/([^?#]*?)/?([?#].*)?$")
 StopStrings = Annotated[
     list[Text],
     BeforeValidator(lambda stop: [stop] if isinstance(stop, str) else stop),
@@ -37,9 +40,8 @@ StopStrings = Annotated[
 
 def _tunable_fields() -> Iterator[tuple[str, Any]]:
     for name, (kind, tunable) in TUNABLES.items():
-        if tunable.stage:
-            number = Integer if kind is int else Number
-            yield name, (number | None, Field(None, ge=tunable.low, le=tunable.high))
+        number = Integer if kind is int else Number
+        yield name, (number | None, Field(None, ge=tunable.low, le=tunable.high))
 
 
 _Tunables: Any = create_model("_Tunables", __base__=Section, **dict(_tunable_fields()))
@@ -52,6 +54,34 @@ class SamplingDefaults(_Tunables):  # type: ignore[misc]
     temperature: Annotated[Number, Field(ge=0)] | None = None
     top_p: Annotated[Number, Field(gt=0, le=1)] | None = None
     repeat_penalty: Annotated[Number, Field(gt=0)] | None = None
+
+    dry_sequence_breakers: Annotated[list[Text], Field(max_length=MAX_BREAKERS)] | None = None
+    samplers: list[str] | None = None
+
+    @field_validator("samplers", mode="before")
+    @classmethod
+    def _read_order(cls, value: object) -> object:
+        if not isinstance(value, str | list | tuple):
+            return value
+        try:
+            return list(read_order(value if isinstance(value, str) else map(str, value)))
+        except ValueError as error:
+            raise SettingError(str(error)) from None
+
+    @classmethod
+    def recommended(cls, metadata: Mapping[str, str]) -> dict[str, Any]:
+        """What a GGUF's `general.sampling` keys set."""
+        found: dict[str, Any] = {}
+        for name, (_, tunable) in TUNABLES.items():
+            # A value out of range is llama.cpp's way to say "off", such as a top_k of -1.
+            with suppress(KeyError, ValueError):
+                value = float(metadata[f"general.sampling.{tunable.gguf_key}"])
+                found |= cls.model_validate({name: value}).model_dump(exclude_none=True)
+        with suppress(KeyError, ValueError):
+            # Only the order is taken, so that a file cannot turn off what a request asks for.
+            order = read_order(metadata["general.sampling.sequence"].split(";"))
+            found["samplers"] = list(completed(order))
+        return found
 
 
 class AliasConfig(Section):
@@ -192,6 +222,7 @@ class RouterConfig(Section):
     policy: Annotated[Policy, AnyCase] = RouterSpec.policy
     max_queued: Annotated[Integer, Field(ge=0)] = RouterSpec.max_queued
     queue_timeout_s: Annotated[Number, Field(gt=0)] = RouterSpec.queue_timeout_s
+    stored_responses_mb: Annotated[Integer, Field(ge=0)] = RouterSpec.stored_responses_mb
 
 
 class AccessConfig(Section):
@@ -308,9 +339,10 @@ class Config(Section):
 
 
 def name_of(source: str) -> str:
-    """A file or folder gives its own name; a hub repository is known by its whole id."""
+    """A file or folder gives its own name. A repository or a model of Ollama's has its id."""
+    source = _HUB_URL.sub(r"\3", source)
     path = Path(os.path.expanduser(source))
     if path.suffix.lower() == ".gguf":
         return re.sub(r"-\d{5}-of-\d{5}$", "", path.stem)
     is_folder = path.is_absolute() or os.path.isdir(path)
-    return (is_folder and os.path.basename(os.path.abspath(path))) or source
+    return (is_folder and os.path.basename(os.path.abspath(path))) or source.removesuffix(":latest")

@@ -102,7 +102,7 @@ class Context(Memory):
             logits = self.decode(history)
             limit = min(prompt_tokens + max_tokens, self.n_ctx_seq)
             while len(history) < limit:
-                token = sampler.sample(logits, history, prompt_tokens)
+                token = sampler.sample(logits, history, prompt_tokens, vocabulary)
                 if token in vocabulary.end_tokens:
                     break
                 history.append(token)

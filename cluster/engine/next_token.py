@@ -3,7 +3,14 @@
 from caravan.cluster.backend import Logits
 from caravan.cluster.messages import Origin
 from caravan.cluster.sampling.row import logprob
-from caravan.cluster.sampling.sampler import adjust, sample
+from caravan.cluster.sampling.sampler import (
+    NOT_FINITE,
+    NoTokenError,
+    adjust,
+    hold_back_end,
+    sample,
+    sampled_logprob,
+)
 from caravan.cluster.sequence import SequenceState
 
 
@@ -19,13 +26,32 @@ def choose_token(sequence: SequenceState, logits: Logits) -> int:
     """Bias and penalties, then the grammar's mask, then the sample. It changes `logits`."""
     alternatives = sequence.request.logprobs
     shaped = logits if alternatives is None else logits.copy()
-    adjust(shaped, sequence.sampling, sequence.tokens, sequence.prompt_tokens)
+    settings, tokens = sequence.sampling, sequence.tokens
+    history = sequence.mirror.history(tokens, settings)
+    late = adjust(shaped, settings, history, sequence.prompt_tokens)
     if sequence.grammar is not None:
         sequence.grammar.mask(shaped)
-    token = sample(shaped, sequence.sampling, len(sequence.tokens))
-    if alternatives is not None:
+    hold_back_end(shaped, settings, len(tokens) - sequence.prompt_tokens)
+    try:
+        token = sample(shaped, settings, len(tokens), late)
+    except NoTokenError:
+        raise ValueError(_why_no_token(sequence)) from None
+    if alternatives is not None and settings.post_sampling_probs:
+        scored = sampled_logprob(shaped, settings, len(tokens), late, token, alternatives)
+        sequence.logprobs.append(scored)
+    elif alternatives is not None:
         sequence.logprobs.append(logprob(logits, token, alternatives))
     return token
+
+
+def _why_no_token(sequence: SequenceState) -> str:
+    is_biased = bool(sequence.request.sampling.logit_bias)
+    if sequence.grammar is None:
+        return "logit_bias leaves no token to choose" if is_biased else NOT_FINITE
+    source = "the grammar (from grammar, a schema, a guided field or the tools)"
+    if is_biased:
+        return f"logit_bias bans every token that {source} allows next"
+    return f"{source} allows no token of this model next"
 
 
 def forced_tokens(sequence: SequenceState) -> list[int]:

@@ -68,5 +68,7 @@ def _outside(limits: Limits, *texts: list[int]) -> str | None:
     return None
 
 
-def failure(request: Sequence, cause: str) -> Progress:
-    return Progress(request.id, request.attempt, finish="error", error=cause)
+def failure(request: Sequence, cause: str, *, bad_request: bool = False) -> Progress:
+    return Progress(
+        request.id, request.attempt, finish="error", error=cause, bad_request=bad_request
+    )

@@ -77,6 +77,10 @@ class Noise:
         luckiest = starts | bits.view(np.int64) & NOISE_BLOCK_TOKENS - 1
         return luckiest, math.log(NOISE_BLOCK_TOKENS) - np.log(_exponentials(bits))
 
+    def coin(self) -> float:
+        """Uniform from 0 up to 1, and independent of every token's noise, as no token has id -1."""
+        return (_mix(self._token_key, -1) >> 11) * 2.0**-53
+
     def at(self, token: int) -> float:
         bits = _mix(self._block_key, token >> BLOCK_BITS)
         draw = _exponential(bits) / NOISE_BLOCK_TOKENS

@@ -43,6 +43,15 @@ class Row:
         return tokens[(-self.logits[tokens]).argsort(kind="stable")[:count]]
 
 
+def weights(logits: Logits, top: float, temperature: float) -> Logits:
+    """Probabilities, scaled so that the logit `top` has 1."""
+    scaled = logits - top
+    if temperature != 1.0:
+        scaled *= 1 / temperature
+    np.exp(scaled, out=scaled)
+    return scaled
+
+
 _IMPOSSIBLE = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lacks
 _NEGLIGIBLE_NATS = 10.0
 

@@ -4,6 +4,7 @@ from caravan.cluster.backend import Backend, BatchEntry, BatchKind, Clock, Logit
 from caravan.cluster.costs import CostCurve
 from caravan.cluster.kv.cache import KvCache, Slot
 from caravan.cluster.kv.prefixes import Prefix, common_length
+from caravan.cluster.sampling.history import TokenMirror
 from caravan.cluster.speculation.guessing import goes_on, guess
 from caravan.cluster.speculation.messages import (
     MAX_INLINE_CATCH_UP_TOKENS,
@@ -21,6 +22,7 @@ class _DraftSequence:
     def __init__(self, start_info: SequenceStart) -> None:
         self.start_info = start_info
         self.tokens: list[int] = []
+        self.mirror = TokenMirror()
         self.sure_tokens = 0  # the first so many, which the target will not take back
         self.slot: Slot | None = None
         self.used_ms = 0.0
@@ -111,6 +113,7 @@ class DraftEngine:
         sequence.used_ms = self._clock_ms()
         last = self._limits.vocabulary_size - 1  # the target's may be padded further
         sequence.tokens[item.start :] = [min(token, last) for token in item.tokens]
+        sequence.mirror.rewind(item.start)
         sequence.sure_tokens = len(sequence.tokens) - item.assumed_tokens
         if sequence.slot is not None:
             if sequence.slot.bookmark == len(sequence.tokens):
@@ -193,7 +196,8 @@ class DraftEngine:
         self, sequence: _DraftSequence, drafted: SequenceDraft, row: Logits, runner_up: bool
     ) -> bool:
         """Returns whether more can follow."""
-        guessed = guess(row, sequence.start_info, sequence.tokens, drafted, runner_up)
+        start, tokens = sequence.start_info, sequence.tokens
+        guessed = guess(row, start, tokens, sequence.mirror, drafted, runner_up)
         self.drafted_tokens += guessed
         return guessed and sequence.tokens[-1] not in self._limits.end_tokens
 

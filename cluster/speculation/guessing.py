@@ -5,8 +5,9 @@ import math
 import numpy as np
 
 from caravan.cluster.backend import Logits
+from caravan.cluster.sampling.history import TokenMirror
 from caravan.cluster.sampling.row import confidence
-from caravan.cluster.sampling.sampler import adjust, sample
+from caravan.cluster.sampling.sampler import adjust, hold_back_end, sample
 from caravan.cluster.speculation.acceptance import probability_bin
 from caravan.cluster.speculation.messages import DraftRequest, SequenceDraft, SequenceStart
 
@@ -23,19 +24,25 @@ def goes_on(request: DraftRequest, drafts: list[SequenceDraft], depth: int) -> b
 
 
 def guess(
-    row: Logits, start: SequenceStart, tokens: list[int], drafted: SequenceDraft, runner_up: bool
+    row: Logits,
+    start: SequenceStart,
+    tokens: list[int],
+    mirror: TokenMirror,
+    drafted: SequenceDraft,
+    runner_up: bool,
 ) -> bool:
     """Sample as the target will, noise and all, and add the token to `tokens` and `drafted`."""
     settings, position = start.sampling, len(tokens)
     if settings.logit_bias.tokens.max(initial=0) >= len(row):
         return False
-    adjust(row, settings, tokens, start.prompt_tokens)
+    late = adjust(row, settings, mirror.history(tokens, settings), start.prompt_tokens)
+    hold_back_end(row, settings, position - start.prompt_tokens)
     try:
-        token = sample(row, settings, position)
+        token = sample(row, settings, position, late)
         probability = confidence(row, token)
         if runner_up:
             row[token] = -np.inf
-            second = sample(row, settings, position)
+            second = sample(row, settings, position, late)
             drafted.runners_up.append((second, (1 - probability) * confidence(row, second)))
     except ValueError:
         return False

@@ -53,8 +53,9 @@ class _HeadLink:
             depth += 1
         self._head.reset()
         for drafted in drafts:
-            tokens = self._sequences[drafted.id].tokens
-            del tokens[len(tokens) - len(drafted.guesses) :]
+            sequence = self._sequences[drafted.id]
+            del sequence.tokens[len(sequence.tokens) - len(drafted.guesses) :]
+            sequence.mirror.rewind(len(sequence.tokens))
         one, many = self._costs.predict_ms(BatchShape(_PRICED_SEQUENCES, _PRICED_SEQUENCES))
         token_ms = max(0.0, (many - one) / np.ptp(_PRICED_SEQUENCES))
         reply = DraftReply(drafts, self._clock_ms() - started_ms, float(one), float(token_ms))
@@ -67,7 +68,7 @@ class _HeadLink:
         rows = self._head.decode({s.slot.seq_id: s.tokens[-1] for s in sequences if s.slot})
         for sequence, drafted, row in zip(sequences, drafts, rows, strict=True):
             start = SequenceStart(sequence.sampling, sequence.salt, sequence.prompt_tokens)
-            guessed = guess(row, start, sequence.tokens, drafted, runner_up=False)
+            guessed = guess(row, start, sequence.tokens, sequence.mirror, drafted, runner_up=False)
             if guessed and sequence.tokens[-1] not in self._end_tokens:
                 going.append(drafted)
         self._costs.observe(BatchShape(len(drafts), len(drafts)), self._clock_ms() - started_ms)

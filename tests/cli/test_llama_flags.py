@@ -96,6 +96,7 @@ def test_each_flag_changes_the_config():
     values = {"-fa": "off", "-rea": "on", "--chat-template-kwargs": """'{"a": 1}'"""}
     values |= {"-sm": "none", "--pooling": "cls", "--rope-scaling": "yarn", "-b": "4096"}
     values |= dict.fromkeys(["-ctk", "-ctv", "-ctkd", "-ctvd"], "q8_0")
+    values |= {"--samplers": "top_k", "--sampler-seq": "k"}
     firsts = [group.split()[0] for group in llama_flags.VALUES]
     lines = [f"{flag} {values.get(flag, 1)}" for flag in firsts]
     lines += [group.split()[0] for group in llama_flags.SWITCHES if "rerank" not in group]
@@ -104,6 +105,22 @@ def test_each_flag_changes_the_config():
         assert config(f"{base} {line}") != config(base), line
     for line in ("--reranking", "--embeddings --pooling rank"):
         assert config(f"-m a {line}").models[0].task == "rerank"
+
+
+def test_samplers_and_breakers_are_read_as_llama_server_reads_them():
+    def sampling(line):
+        return config(f"-m a {line}").models[0].sampling
+
+    assert sampling("--samplers 'min-p;Temp;xtc'").samplers == ["min_p", "temperature", "xtc"]
+    assert sampling("--samplers temp").samplers == ["temperature"]
+    assert sampling("--sampling-seq typ").samplers == ["temperature", "typ_p", "top_p"]
+    breaker = "--dry-sequence-breaker"
+    assert sampling(rf"{breaker} '\n' {breaker} Bob:").dry_sequence_breakers == ["\n", "Bob:"]
+    assert sampling(f"{breaker} a {breaker} none").dry_sequence_breakers == []
+
+
+def test_a_reply_cap_comes_from_n_predict():
+    assert [config(f"-m a -n {n}").models[0].max_tokens for n in (64, -1)] == [64, None]
 
 
 def test_adapters_keep_the_order_of_their_flags():
@@ -122,6 +139,7 @@ def test_adapters_keep_the_order_of_their_flags():
     [
         ("-m a -ctk q9", "^-ctk: should be one of f16"),
         ("-m a --temp hot", "^--temp: should be a valid number"),
+        ("-m a --samplers magic", "^--samplers: 'magic' is not one of the samplers .*, xtc$"),
         ("-m a -ngld 9", "-ngld needs --draft"),
         ("-m a --rerank --task embed", "--rerank contradicts another flag"),
         ("--config {file} -fa on", "-fa does not go with --config: set context.flash_attn"),
@@ -138,7 +156,7 @@ def test_a_bad_value_names_its_flag(line, message, tmp_path):
     [
         ("-mm p.gguf", "llama-server's -mm is not supported: leave it out: Caravan serves text"),
         ("--no-mmap", "llama-server's --no-mmap is not supported"),
-        ("-n -1", "llama-server's -n is not supported: send max_tokens"),
+        ("-s 1", "llama-server's -s is not supported: send the field of that name"),
         ("-ub many", "-ub: should be a whole number, not 'many'"),
         ("--lora-scaled b.gguf", "--lora-scaled: should be [NAME=]PATH:SCALE, not 'b.gguf'"),
         ("--lora sql=", "--lora: should be [NAME=]PATH"),

@@ -1,16 +1,20 @@
 """The request fields that every generating route takes, and the settings that they come to."""
 
+from collections.abc import Iterable
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar
 
 import msgspec
 from msgspec import Meta, structs
 
 from caravan.cluster.messages import AdapterSet, adapter_set
-from caravan.cluster.sampling.settings import TUNABLES, Sampling
+from caravan.cluster.sampling.order import arranged, read_order
+from caravan.cluster.sampling.sampler import is_plain
+from caravan.cluster.sampling.settings import DEFAULT_ORDER, MAX_BREAKERS, TUNABLES, Sampling
+from caravan.llama.breakers import with_breakers
 from caravan.server import limits
 from caravan.server.dialects.body import Body
 from caravan.server.dialects.logit_bias import Biases, logit_bias
-from caravan.server.errors import ApiError, unsupported
+from caravan.server.errors import ApiError
 from caravan.server.generation.job import Settings
 from caravan.server.generation.prompts import check_tokens
 from caravan.server.models import ServedModel
@@ -21,14 +25,9 @@ Factor = Annotated[float, Meta(ge=0.01, le=100)]
 Choices = Annotated[int, Meta(ge=1, le=limits.CHOICES)]
 TopLogprobs = Annotated[int, Meta(ge=0, le=limits.TOP_LOGPROBS)]
 Stop = Annotated[str, Meta(max_length=limits.STOP_CHARS)]
+Samplers = Annotated[str, Meta(max_length=1024)] | Annotated[list[Stop], Meta(max_length=64)]
 Stops = Annotated[list[Stop], Meta(max_length=limits.STOPS)]
 
-
-# The stages of llama-server's `samplers`, each with its place in our order. Two of them commute.
-_STAGES = {"penalties": 0, "temperature": 1, "top_k": 1, "top_p": 2, "min_p": 3}
-# The settings that would turn these on are refused. `infill` has none: llama.vim always sends it.
-_IDLE_STAGES = ("adaptive_p", "dry", "infill", "top_n_sigma", "typ_p", "typical_p", "xtc")
-_OFF: dict[str, Any] = structs.asdict(Sampling())
 
 if TYPE_CHECKING:
     _Tunables = Body
@@ -56,14 +55,10 @@ class GenerationBody(_Tunables, kw_only=True):
         "allowed_token_ids": ([],),
         "bad_words": ([],),
         "best_of": (1,),
-        "dry_multiplier": (0,),
-        "dynatemp_range": (0,),
         "explain": (False,),
         "image_data": ([],),
         "include_stop_str_in_output": (False,),
         "length_penalty": (1,),
-        "min_keep": (0, 1),
-        "min_tokens": (0,),
         "mirostat": (0,),
         "no_repeat_ngram_size": (0,),
         "prompt_logprobs": (),
@@ -71,18 +66,21 @@ class GenerationBody(_Tunables, kw_only=True):
         "tfs_z": (1,),
         "thinking_budget_tokens": (-1,),
         "top_a": (0,),
-        "top_n_sigma": (-1, 0),
         "truncate_prompt_tokens": (),
-        "typical_p": (1,),
         "use_beam_search": (False,),
-        "xtc_probability": (0,),
     }
+
+    # The order of the stages when neither the request nor the model gives one.
+    default_samplers: ClassVar[tuple[str, ...]] = DEFAULT_ORDER
 
     stream: bool = False
     seed: int | None = None
     top_k: Annotated[int, Meta(ge=-1, lt=2**31)] | None = None  # -1 is vLLM's 0
     repetition_penalty: Factor | None = None
-    samplers: Annotated[list[str], Meta(max_length=64)] | None = None
+    typ_p: Annotated[float, Meta(ge=0, le=1)] | None = None
+    dry_base: Annotated[float, Meta(ge=0, le=100)] | None = None  # below 1 is the model's own
+    dry_sequence_breakers: Annotated[list[Stop], Meta(max_length=1024)] | None = None
+    samplers: Samplers | None = None
     logit_bias: Biases | None = None
     stop: Stop | Stops = msgspec.field(default_factory=list)
     stop_token_ids: Annotated[list[int], Meta(max_length=limits.STOPS)] = msgspec.field(
@@ -101,11 +99,12 @@ class GenerationBody(_Tunables, kw_only=True):
         # A control token has no text in a reply, so a stop string that spells one means the token.
         special = model.vocabulary.special_tokens
         spelled = {special[stop]: stop for stop in stops if stop in special}
+        stop_tokens = dict.fromkeys(self.stop_token_ids) | spelled
         return Settings(
-            sampling=_sampling(self, model),
+            sampling=_sampling(self, model, stop_tokens),
             seed=self.seed,
             stops=stops,
-            stop_tokens=dict.fromkeys(self.stop_token_ids) | spelled,
+            stop_tokens=stop_tokens,
             ignore_eos=self.ignore_eos,
             skip_special_tokens=self.skip_special_tokens,
             priority=self.priority,
@@ -124,30 +123,36 @@ def _chosen_adapters(lora: list[LoraScale], model: ServedModel) -> AdapterSet:
     return adapter_set((known[index], scale) for index, scale in scales.items())
 
 
-def _sampling(body: GenerationBody, model: ServedModel) -> Sampling:
+def _sampling(body: GenerationBody, model: ServedModel, stop_tokens: Iterable[int]) -> Sampling:
     values = dict(model.sampling)
     if body.repetition_penalty is not None:  # vLLM's, which looks at the whole sequence
         values |= {"repeat_penalty": body.repetition_penalty, "repeat_last_n": -1}
-    values |= {name: v for name in TUNABLES if (v := getattr(body, name)) is not None}
+    given = {name: getattr(body, name) for name in (*TUNABLES, "dry_sequence_breakers", "samplers")}
+    if given["typical_p"] is None:
+        given["typical_p"] = body.typ_p
+    if body.dry_base is not None and body.dry_base < 1:
+        del given["dry_base"]
+    values |= {name: value for name, value in given.items() if value is not None}
     if values.get("top_k") == -1:
         values["top_k"] = 0
-    if body.samplers is not None:
-        values = _through_samplers(values, body.samplers)
-    if values.get("top_p") == 0:  # the smallest nucleus
-        values |= {"top_p": 1.0, "top_k": 1}
-    return Sampling(**values, logit_bias=logit_bias(body.logit_bias or {}, model.vocabulary))
+    if "dry_sequence_breakers" in values:
+        values["dry_sequence_breakers"] = _distinct_breakers(values["dry_sequence_breakers"])
+    if values.get("min_tokens"):
+        values["end_tokens"] = tuple(stop_tokens)
+    try:
+        order = read_order(values.pop("samplers", body.default_samplers))
+    except ValueError as error:
+        raise ApiError(str(error), "samplers") from None
+    bias = logit_bias(body.logit_bias or {}, model.vocabulary)
+    sampling = arranged(Sampling(**values, logit_bias=bias), order)
+    if sampling.top_p == 0 and is_plain(sampling):  # the smallest nucleus
+        sampling = structs.replace(sampling, top_p=1.0, top_k=1)
+    return with_breakers(sampling, model.vocabulary)
 
 
-def _through_samplers(values: dict[str, Any], samplers: list[str]) -> dict[str, Any]:
-    """The settings of the listed stages. An order that would change the answer is refused."""
-    stages = {name: TUNABLES[name][1].stage for name in values if values[name] != _OFF[name]}
-    kept = {name: values[name] for name, stage in stages.items() if stage in ("", *samplers)}
-    for name in samplers:
-        if name not in (*_STAGES, *_IDLE_STAGES):
-            raise unsupported("samplers", f"the sampler {name!r}")
-    places = [_STAGES[name] for name in samplers if name in _STAGES and name in stages.values()]
-    if kept.get("temperature") == 0 or kept.get("top_k") == 1:  # no filter drops the best token
-        places = [min(place, 1) for place in places]
-    if places != sorted(places):
-        raise ApiError(f"must be in the order {', '.join(_STAGES)}", "samplers")
-    return kept
+def _distinct_breakers(texts: list[str]) -> tuple[str, ...]:
+    distinct = tuple(dict.fromkeys(texts))
+    if len(distinct) > MAX_BREAKERS:
+        over = f"{len(distinct)} are over the limit of {MAX_BREAKERS}"
+        raise ApiError(over, "dry_sequence_breakers")
+    return distinct

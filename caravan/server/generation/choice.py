@@ -52,6 +52,7 @@ class Choice:
         self._piece = job.model.piece
         self._end_tokens = frozenset() if sequence.ignore_eos else job.model.vocabulary.end_tokens
         self._stop_tokens = job.settings.stop_tokens
+        self._min_tokens = sequence.sampling.min_tokens
         self._visible = job.chat.visible_tokens if job.chat else frozenset()
         self._show_special = not job.settings.skip_special_tokens
         self._parser = job.chat.new_parser() if job.chat else None
@@ -90,7 +91,9 @@ class Choice:
 
     def _read(self, token: int, logprobs: list[Logprob]) -> str:
         """Return the text that the token lets through the stop strings."""
-        if token in self._end_tokens or token in self._stop_tokens:
+        # Before `min_tokens` a stop token comes only where a grammar or a bias leaves no other.
+        may_stop = len(self.tokens) > self._min_tokens
+        if token in self._end_tokens or (may_stop and token in self._stop_tokens):
             self.finish, self.stop_string = "stop", self._stop_tokens.get(token)
             return ""
         piece = self._piece(token, special=self._show_special or token in self._visible)
@@ -103,6 +106,8 @@ class Choice:
         if self._cutoff and (kept := self._cutoff(text)) is not None:
             self.finish, text = "length", text[:kept]
             self._decoder.finish()  # half a character may follow the cut
+        if not may_stop:
+            return text
         text = self._stops.feed(text)
         if self._stops.matched is not None:
             self.finish, self.stop_string = "stop", self._stops.matched

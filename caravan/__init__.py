@@ -5,9 +5,11 @@ imported when it is first used, since Ray and llama.cpp are slow to load.
 """
 
 from importlib import import_module
-from typing import TYPE_CHECKING, Any
 
+TYPE_CHECKING = False  # importing `typing` would delay the command's handling of Ctrl-C
 if TYPE_CHECKING:
+    from typing import Any
+
     from caravan.cluster.backend import BatchEntry as BatchEntry
     from caravan.cluster.backend import BatchKind as BatchKind
     from caravan.cluster.speculation.plugin import DraftModel as DraftModel
@@ -40,7 +42,7 @@ _MODULES = {
 __all__ = list(_MODULES)
 
 
-def __getattr__(name: str) -> Any:
+def __getattr__(name: str) -> "Any":
     if name not in _MODULES:
         raise AttributeError(f"module 'caravan' has no attribute {name!r}")
     return getattr(import_module(f"caravan.{_MODULES[name]}"), name)

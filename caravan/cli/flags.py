@@ -30,6 +30,10 @@ MODEL_FLAGS = {
     "parallel": ("--parallel -np", "N", "sequences that each target runs at once"),
     "task": ("--task", "TASK", "auto, generate, embed or rerank (default: auto)"),
     "chat_template": ("--chat-template-file", "FILE", "a Jinja template to use for chats"),
+    "system_prompt": ("--system-prompt", "TEXT", "for a chat that begins with none of its own"),
+    "stop": ("--stop", "TEXT", "ends any reply; give it once for each text"),
+    "max_tokens": ("--max-tokens", "N", "no reply is longer"),
+    "image_note": ("--image-note", "TEXT", "stands in the place of an image in a chat"),
     "draft.model": ("--draft --model-draft -md", "MODEL", "a small model that drafts tokens"),
     "draft.replicas": ("--draft-replicas", "N", "draft actors (default: 1)"),
     "speculation": ("--speculation", "auto|off|N", "tokens drafted each step (default: auto)"),
@@ -49,7 +53,11 @@ CLUSTER_FLAGS = {
     "logs.format": ("--log-format", "text|json", "default: text"),
 }
 # What llama-server takes to mean "choose for me".
-_AUTOMATIC = {("ctx_size", "0"), ("threads", "-1"), ("parallel", "-1"), ("n_gpu_layers", "auto")}
+_AUTOMATIC = (
+    *(("ctx_size", "0"), ("threads", "-1"), ("parallel", "-1")),
+    *(("n_gpu_layers", "auto"), ("max_tokens", "-1")),
+)
+_REPEATED = ("stop",)
 
 
 def add_config_arguments(parser: argparse.ArgumentParser) -> None:
@@ -72,7 +80,8 @@ def add_model_arguments(parser: argparse.ArgumentParser) -> None:
         "source",
         nargs="?",
         metavar="MODEL",
-        help="a GGUF file, a folder of safetensors, or a Hugging Face org/repo[:QUANT]",
+        help="a GGUF file, a folder of safetensors, a Hugging Face org/repo[:QUANT],"
+        " or the NAME[:TAG] of a model that Ollama has downloaded",
     )
     _add_group(parser, "the model", MODEL_FLAGS)
     llama_flags.add_flags(parser)
@@ -83,7 +92,10 @@ def _add_group(
 ) -> None:
     group = parser.add_argument_group(title)
     for setting, (spellings, value, description) in flags.items():
-        group.add_argument(*spellings.split(), dest=setting, metavar=value, help=description)
+        action = "append" if setting in _REPEATED else "store"
+        group.add_argument(
+            *spellings.split(), action=action, dest=setting, metavar=value, help=description
+        )
 
 
 def read_model(arguments: argparse.Namespace) -> "ModelConfig":
@@ -136,7 +148,8 @@ def read_config(arguments: argparse.Namespace, *, may_be_empty: bool = False) ->
     flags |= llama_flags.apply_flags(arguments, settings)
 
     def locate(path: KeyPath) -> str:
-        return flags.get(dotted(path).removeprefix("models[0]."), dotted(path))
+        whole = path[:-1] if path[-2:-1] and path[-2] in _REPEATED else path
+        return flags.get(dotted(whole).removeprefix("models[0]."), dotted(path))
 
     config = read_settings(settings, locate)
     for keys in arguments.api_key:

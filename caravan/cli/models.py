@@ -1,17 +1,20 @@
-"""`caravan models`: what the model cache holds."""
+"""`caravan models`: what the model cache and Ollama's store hold."""
 
 import argparse
 import sys
 from dataclasses import asdict
 
 from caravan.deploy.in_use import is_in_use
-from caravan.errors import UserError
+from caravan.errors import UnknownSourceError, UserError
 from caravan.store.cache import CachedModel, cache_dir, list_cached, list_unfinished, remove_cached
+from caravan.store.ollama.listing import list_ollama_models
+from caravan.store.ollama.manifests import find_manifest
 from caravan.terminal import count, one_line, print_json, size, table
 
 SUMMARY = "list or remove cached models"
 DESCRIPTION = (
-    "List or remove the models in this machine's cache. Files of your own are never removed."
+    "List or remove the models in this machine's cache. Those of Ollama are listed too.\n"
+    "They, and files of your own, are never removed."
 )
 EXAMPLES = """
   caravan models
@@ -33,7 +36,7 @@ def run(arguments: argparse.Namespace) -> None:
     if arguments.action == "remove":
         _remove(arguments.names, as_json=arguments.json)
     elif arguments.json:
-        _print_as_json(list_cached())
+        print_json([*_as_json(list_cached()), *_as_json(list_ollama_models(), "ollama")])
     else:
         _list()
 
@@ -41,12 +44,21 @@ def run(arguments: argparse.Namespace) -> None:
 def _list() -> None:
     models = list_cached()
     if models:
-        rows = [(model.name, size(model.size_bytes), model.revision or "") for model in models]
+        rows = [(model.name, _size_of(model), model.revision or "") for model in models]
         print(table(("NAME", "SIZE", "REVISION"), rows), end="\n\n")
     total = size(sum(model.size_bytes for model in models))
     print(one_line(f"{count(len(models), 'model')}, {total}, in {cache_dir()}"))
     for unfinished in list_unfinished():
         print(one_line(f"Unfinished: {size(unfinished.size_bytes)} of {unfinished.name}"))
+    if any(model.damaged for model in models):
+        print("`caravan pull` replaces a damaged model.")
+    if theirs := list_ollama_models():
+        print("\nIn Ollama's store, and served by these names:\n")
+        print(table(("NAME", "SIZE"), [(model.name, _size_of(model)) for model in theirs]))
+
+
+def _size_of(model: CachedModel) -> str:
+    return size(model.size_bytes) + (" (damaged)" if model.damaged else "")
 
 
 def _remove(names: list[str], *, as_json: bool) -> None:
@@ -54,18 +66,27 @@ def _remove(names: list[str], *, as_json: bool) -> None:
     served = {model.path for model in list_cached() if is_in_use(model.path)}
     try:
         for name in dict.fromkeys(names):
-            removed += remove_cached(name)
+            removed += _remove_one(name)
     finally:  # say what has gone even if a later name is mistyped
         for model in removed:
             if model.path in served:
                 warning = f"{model.name} is being served, and will fail when it next has to load"
                 print(one_line(f"Warning: {warning}: `caravan unload` it"), file=sys.stderr)
         if as_json:
-            _print_as_json(removed)
+            print_json(_as_json(removed))
         else:
             for model in removed:
                 print(one_line(f"Removed {model.name} ({size(model.size_bytes)})"))
 
 
-def _print_as_json(models: list[CachedModel]) -> None:
-    print_json([asdict(model) | {"path": str(model.path)} for model in models])
+def _remove_one(name: str) -> list[CachedModel]:
+    try:
+        return remove_cached(name)
+    except UnknownSourceError:
+        if manifest := find_manifest(name):
+            raise UserError(f"{name} is Ollama's: run `ollama rm {manifest.name}`") from None
+        raise
+
+
+def _as_json(models: list[CachedModel], store: str = "caravan") -> list[dict[str, object]]:
+    return [asdict(model) | {"path": str(model.path), "store": store} for model in models]

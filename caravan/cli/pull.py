@@ -15,7 +15,12 @@ EXAMPLES = """
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("sources", nargs="+", metavar="MODEL", help="an org/repo[:QUANT], or a folder[:QUANT]")
+    add(
+        "sources",
+        nargs="+",
+        metavar="MODEL",
+        help="an org/repo[:QUANT] or its URL, a folder[:QUANT], or Ollama's NAME[:TAG] to check it",
+    )
     add("--revision", metavar="NAME", help="the repository's branch, tag or commit")
     add("--json", action="store_true", help="print each model's path and size")
 

@@ -88,10 +88,11 @@ def _watch(server: Connection, period_s: float, *, as_json: bool) -> None:
 
 
 def _read(server: Connection) -> tuple[Json, "ClusterStatus", str]:
-    """The last is why /health fails, or empty."""
+    """The last is why some model cannot serve, or empty."""
     import msgspec
 
     from caravan.cluster.status import ClusterStatus
+    from caravan.server.monitoring.health import unstartable
 
     try:
         document = server.get("/cluster")
@@ -104,7 +105,9 @@ def _read(server: Connection) -> tuple[Json, "ClusterStatus", str]:
         server.get("/health")
     except ClusterError as error:
         return document, status, str(error)
-    return document, status, ""
+    # /health passes while a model may sleep, or a balancer would turn away what wakes it.
+    failing = ", ".join(sorted(unstartable(status)))
+    return document, status, failing and f"No target of {failing} can start"
 
 
 def _shortfalls(server: Connection, status: "ClusterStatus") -> list[str]:

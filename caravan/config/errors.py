@@ -1,6 +1,5 @@
 """Says what is wrong with a config in one line, in the terms that its author used."""
 
-import difflib
 from collections.abc import Callable
 from dataclasses import fields
 from typing import Any, get_args
@@ -11,7 +10,7 @@ from pydantic_core import ErrorDetails
 from caravan.config.fields import SettingError
 from caravan.config.keys import KEYS_VARIABLE
 from caravan.config.schema import Config
-from caravan.errors import UserError
+from caravan.errors import UserError, did_you_mean
 from caravan.llama.options import ContextOptions
 
 KeyPath = tuple[str | int, ...]
@@ -39,7 +38,7 @@ def _explain(fault: ErrorDetails) -> tuple[KeyPath, str]:
     if isinstance(cause, SettingError):
         return (*path, *cause.path), str(cause)
     if fault["type"] == "extra_forbidden":
-        return path, f"unknown setting; {_suggest(path)}"
+        return path, f"unknown setting{_suggest(path)}"
     if fault["type"] == "missing":
         return path, "is required"
     if fault["type"] in ("model_type", "dict_type"):
@@ -60,15 +59,15 @@ def _suggest(path: KeyPath) -> str:
             section = _section_in(section.model_fields[step].annotation) or section
     key, known = str(path[-1]).lower().replace("-", "_"), list(section.model_fields)
     if key in ("api_key", "api_keys"):
-        return f"give keys in access.api_key_file or in the variable {KEYS_VARIABLE}"
+        return f"; give keys in access.api_key_file or in the variable {KEYS_VARIABLE}"
     here = tuple(step for step in path[:-1] if isinstance(step, str))
     homes = [home[:-1] for home in setting_paths() if home[-1] == key]
     if key in {option.name for option in fields(ContextOptions)}:
         homes += [home for home in setting_paths() if home[-1] == "context"]
     if key not in known and homes:
         home = min(homes, key=lambda home: (home[: len(here)] != here, len(home)))
-        return f"it belongs under {'.'.join(home) or 'the top level'}"
-    return f"did you mean {difflib.get_close_matches(key, known, n=1, cutoff=0)[0]}?"
+        return f"; it belongs under {'.'.join(home) or 'the top level'}"
+    return did_you_mean(key, known, "docs/config.md lists them")
 
 
 def setting_paths(section: type[BaseModel] = Config) -> list[tuple[str, ...]]:

@@ -1,6 +1,5 @@
 """The options of a model and of a context. They can be checked without loading llama.cpp."""
 
-import difflib
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, fields
@@ -9,6 +8,7 @@ from typing import Annotated, Any, Literal, Self, get_args
 import numpy as np
 from msgspec import Meta, ValidationError, convert, inspect
 
+from caravan.errors import did_you_mean
 from caravan.llama.errors import OptionError
 from caravan.llama.host import usable_cpus
 
@@ -46,9 +46,8 @@ class _Options:
         known = [option.name for option in fields(cls)]
         for name in values:
             if name not in known:
-                close = difflib.get_close_matches(str(name).lower(), known, n=1)
-                hint = f"did you mean {close[0]}?" if close else f"there are {', '.join(known)}"
-                raise OptionError(f"unknown option {name!r}; {hint}")
+                hint = did_you_mean(str(name), known, f"there are {', '.join(known)}")
+                raise OptionError(f"unknown option {name!r}{hint}")
         return cls(**values)
 
     def __post_init__(self) -> None:

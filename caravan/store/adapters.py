@@ -5,6 +5,7 @@ import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -26,13 +27,12 @@ from caravan.store.convert.peft import (
     PeftConverter,
 )
 from caravan.store.gguf_names import choose_model, models_by_label
+from caravan.store.hub_names import HubName, read_hub_name
 from caravan.store.inspect import read_whole
-from caravan.store.resolve import hub_is_off, names_repository, shelf_of_folder
+from caravan.store.resolve import hub_is_off, names_in, shelf_of_folder
 
 if TYPE_CHECKING:
     from caravan.store.hub import Repository
-
-# The label of every adapter in the cache begins with this, in place of a quantisation.
 
 logger = logging.getLogger(__name__)
 
@@ -46,9 +46,17 @@ def layout_of(model: Path) -> BaseLayout:
 
 
 def resolve_adapter(
-    source: str, base: BaseLayout, *, offline: bool = False, revision: str | None = None
+    source: str,
+    base: BaseLayout,
+    *,
+    offline: bool = False,
+    download: bool = True,
+    revision: str | None = None,
 ) -> Path:
-    """The GGUF file for a file, a PEFT folder or an `org/repo[:FILE]`. Raises UserError."""
+    """The GGUF file for a file, a PEFT folder or an `org/repo[:FILE]`. Raises UserError.
+
+    `offline` and `download` are as in `resolve_model`.
+    """
     source = source.strip()
     if not source or re.search(r"[\0\r\n]", source):
         raise UserError(f"{source!r} does not name an adapter")
@@ -63,9 +71,8 @@ def resolve_adapter(
         if not path.is_file():
             raise UserError(f"{path} is not a GGUF file")
         return path
-    name, _, wanted = source.partition(":")
-    if names_repository(name):
-        return _from_repository(name, wanted, revision, base, offline or hub_is_off())
+    if name := read_hub_name(source, revision):
+        return _from_repository(name, base, offline or hub_is_off(), download)
     raise UserError(
         f"{source} was not found (expected a GGUF file, a PEFT folder or a Hugging Face org/repo)"
     )
@@ -121,9 +128,17 @@ def _from_peft_folder(folder: Path, base: BaseLayout) -> Path:
         return shelf.find(label) or _convert_peft(shelf, PeftConverter(folder, base), label)
 
 
-def _from_repository(
-    name: str, wanted: str, revision: str | None, base: BaseLayout, offline: bool
-) -> Path:
+def _from_snapshot(wanted: str, base: BaseLayout, folder: Path) -> Path:
+    names = names_in(folder)
+    if (files := models_by_label(names)) and (wanted or PEFT_WEIGHTS not in names):
+        return folder / files[choose_model(files, wanted or None, str(folder))]
+    if wanted:
+        raise UserError(f"{folder} has no {wanted}")
+    return _from_peft_folder(folder, base)
+
+
+def _from_repository(source: HubName, base: BaseLayout, offline: bool, download: bool) -> Path:
+    name, wanted, revision = source.repository, source.quant or "", source.revision
     shelf, converted = Shelf(name, revision), _converted_label(base)
     downloaded = f"{ADAPTER_LABEL}-{wanted.upper() or 'GGUF'}"
 
@@ -133,7 +148,11 @@ def _from_repository(
     if cached := find():
         return cached
     if offline:
-        raise UserError(f"{name} is not in the model cache, and downloads are off (offline)")
+        from caravan.store.hub_cache import from_hub_cache
+
+        return from_hub_cache(source, partial(_from_snapshot, wanted, base))
+    if not download:
+        raise UserError(f"{name} is not in the model cache")
 
     from caravan.store.hub import Repository
 

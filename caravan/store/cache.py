@@ -5,7 +5,6 @@ rename. Readers therefore need no lock, and never see half an entry. An MTP head
 model and is not in the record, so an entry is whole without it.
 """
 
-import difflib
 import errno
 import hashlib
 import json
@@ -13,14 +12,15 @@ import os
 import re
 import shutil
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from caravan.errors import UserError
+from caravan.errors import UnknownSourceError, UserError, did_you_mean
 from caravan.llama.sidecars import head_beside
 from caravan.store.gguf_names import is_sidecar
+from caravan.store.hub_names import read_hub_name
 
 # Raise this when a fix changes what the converter writes: older conversions are then redone.
 CONVERTER_VERSION = 1
@@ -39,6 +39,7 @@ class CachedModel:
     revision: str | None
     path: Path
     size_bytes: int
+    damaged: bool = False  # a file of it is missing, or has not the size that it should
 
 
 def cache_dir() -> Path:
@@ -74,7 +75,7 @@ class Shelf:
                 record["stamp"] == self._stamp
                 and record["converter"] in (None, CONVERTER_VERSION)
                 and not (record["converter"] is None and is_sidecar(min(sizes)))
-                and all((entry / file).stat().st_size == size for file, size in sizes.items())
+                and _sizes_in(entry, sizes) == sizes
             ):
                 return entry / min(sizes)
         except (OSError, ValueError, KeyError):
@@ -215,17 +216,18 @@ def remove_cached(name: str) -> list[CachedModel]:
     for shelf in unfinished:
         shelf.remove(None)
     if not (removed or unfinished):
-        close = difflib.get_close_matches(name, [model.name for model in list_cached()], n=1)
-        hint = f"; did you mean {close[0]}?" if close else ""
-        raise UserError(f"{name} is not in the model cache at {cache_dir()}{hint}")
+        hint = did_you_mean(name, [model.name for model in list_cached()])
+        raise UnknownSourceError(f"{name} is not in the model cache at {cache_dir()}{hint}")
     return removed
 
 
 def _as_cached(name: str) -> str:
-    """A folder is cached under its real path, however it was named."""
+    """A folder is cached under its real path and a repository under its id, however named."""
     for folder in (name, name.rpartition(":")[0]):
         if folder and os.path.isdir(path := os.path.expanduser(folder)):
             return os.path.realpath(path) + name[len(folder) :]
+    if hub := read_hub_name(name):
+        return f"{hub.repository}:{hub.quant}" if hub.quant else hub.repository
     return name
 
 
@@ -242,11 +244,17 @@ def _entries() -> Iterator[tuple[str, CachedModel]]:
             source, sizes = record["source"], record["files"]
             name, first = f"{source}:{record['label']}", path.parent / min(sizes)
             head = head_beside(first)
-            size_bytes = sum(sizes.values()) + (head.stat().st_size if head.exists() else 0)
-            model = CachedModel(name, record["revision"], first, size_bytes)
+            found = _sizes_in(path.parent, sizes)
+            size_bytes = sum(found.values()) + (head.stat().st_size if head.exists() else 0)
+            model = CachedModel(name, record["revision"], first, size_bytes, found != sizes)
         except (OSError, ValueError, KeyError):
             continue
         yield source, model
+
+
+def _sizes_in(folder: Path, names: Iterable[str]) -> dict[str, int]:
+    """Of those files that are there."""
+    return {name: (folder / name).stat().st_size for name in names if (folder / name).exists()}
 
 
 def _flush(file: Path) -> None:

@@ -16,6 +16,7 @@ from caravan.llama.gguf_file import shard_paths
 from caravan.llama.sidecars import find_head, head_beside
 from caravan.store.cache import COPY_LABEL, Shelf, list_cached, require_space
 from caravan.store.gguf_names import canonical_quant
+from caravan.store.hub_names import read_hub_name
 
 Digest = Callable[[Path], str]
 
@@ -152,9 +153,9 @@ class Copy:
             return self._own_shelf.publish(COPY_LABEL, files, converted=False, head=head)
         with shelf.locked():
             path = shelf.publish(entry.label, files, converted=True, head=head)
-            name, _, quant = self._source.partition(":")
-            if name.lower() == entry.repository.lower():
-                shelf.remember(canonical_quant(quant) or None, entry.label)
+            name = read_hub_name(self._source)
+            if name and name.repository.lower() == entry.repository.lower():
+                shelf.remember(name.quant and canonical_quant(name.quant), entry.label)
             return path
 
 

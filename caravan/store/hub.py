@@ -31,7 +31,7 @@ from huggingface_hub.utils import (  # type: ignore[attr-defined]
 )
 from tqdm import tqdm
 
-from caravan.errors import HubOutageError, UserError
+from caravan.errors import HubOutageError, UnknownSourceError, UserError
 from caravan.store.cache import require_space
 from caravan.store.gguf_names import joined
 from caravan.store.patience import describe, may_pass, patiently
@@ -137,7 +137,7 @@ class Repository:
         except RevisionNotFoundError:
             raise UserError(f"{name} has no revision {self._revision}") from None
         except RepositoryNotFoundError:
-            raise UserError(
+            raise UnknownSourceError(
                 f"model not found: {name} is neither a local path nor a repository at {endpoint} "
                 "(a private one needs HF_TOKEN)"
             ) from None

@@ -8,9 +8,10 @@ import hashlib
 import os
 import re
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
-from caravan.errors import UserError
+from caravan.errors import UnknownSourceError, UserError
 from caravan.llama.gguf_file import shard_paths
 from caravan.store.cache import Shelf
 from caravan.store.gguf_names import (
@@ -20,46 +21,70 @@ from caravan.store.gguf_names import (
     models_by_label,
     only_sidecars,
 )
+from caravan.store.hub_names import HubName, read_hub_name
+from caravan.store.ollama.manifests import absence, find_manifest
 
-_REPOSITORY = re.compile(r"[A-Za-z0-9][\w.-]*/\w[\w.-]*", re.ASCII)
 _SOURCE_SUFFIXES = (".safetensors", ".json", ".jinja", ".model")
 
 
 def resolve_model(
-    source: str, *, offline: bool = False, revision: str | None = None, resume: bool = False
+    source: str,
+    *,
+    offline: bool = False,
+    download: bool = True,
+    revision: str | None = None,
+    resume: bool = False,
 ) -> Path:
-    """The GGUF file (its first shard) for a file, a `folder[:QUANT]` or an `org/repo[:QUANT]`.
+    """The GGUF file (its first shard) for a path, a model of Ollama's or a hub repository.
 
     Downloads and converts as needed, unless the cache has the result. Raises UserError.
+    `offline` makes do with Hugging Face's own cache, whereas `download=False` only looks in ours.
     With `resume`, a cached model whose MTP head failed to download gets another try at it.
     """
     source = source.strip()
     if not source or re.search(r"[\0\r\n]", source):
         raise UserError(f"{source!r} does not name a model")
+    if local := _as_local_path(source):
+        path, quant = local
+        if revision:
+            raise UserError(f"a revision applies to a Hugging Face repository, not to {path}")
+        if path.is_dir():
+            return _from_folder(path, quant)
+        if quant:
+            raise UserError(f"{path} is a file: `:{quant}` applies to a folder or a repository")
+        return _from_file(path)
+    name = read_hub_name(source, revision)
+    if not (name and revision) and (manifest := find_manifest(source)):
+        from caravan.store.ollama.stock import check_stock
+
+        if revision:
+            raise UserError(f"a revision applies to a Hugging Face repository, not to {source}")
+        check_stock(blob := manifest.weights(), manifest.name)
+        return blob
+    if name is None:
+        raise UserError(
+            f"model not found: {source} (expected a GGUF file, a folder of safetensors "
+            f"or a Hugging Face org/repo[:QUANT]){absence(source)}"
+        )
+    try:
+        return _from_hub(name, offline or hub_is_off(), download, resume)
+    except UnknownSourceError as error:
+        raise UnknownSourceError(f"{error}{'' if revision else absence(source)}") from None
+
+
+def _as_local_path(source: str) -> tuple[Path, str | None] | None:
+    """The file or folder that `source` names, if there is one, and its `:QUANT`."""
     name, quant = source, None
     if ":" in source and not os.path.exists(os.path.expanduser(source)):
         name, _, quant = source.rpartition(":")
     path = Path(os.path.abspath(os.path.expanduser(name)))
-
-    if name and os.path.exists(path):
-        if revision:
-            raise UserError(f"a revision applies to a Hugging Face repository, not to {path}")
-        if path.is_dir():
-            return _from_folder(path, quant or None)
-        if quant:
-            raise UserError(f"{path} is a file: `:{quant}` applies to a folder or a repository")
-        return _from_file(path)
-    if names_repository(name):
-        return _from_hub(name, quant or None, revision, offline or hub_is_off(), resume)
-    raise UserError(
-        f"model not found: {source} (expected a GGUF file, a folder of safetensors "
-        "or a Hugging Face org/repo[:QUANT])"
-    )
+    return (path, quant or None) if name and os.path.exists(path) else None
 
 
-def names_repository(name: str) -> bool:
-    """Repositories named like `org/Model.GGUF` exist, but a mistyped path is far more common."""
-    return bool(_REPOSITORY.fullmatch(name)) and not name.endswith(".gguf")
+def names_in(folder: Path) -> list[str]:
+    """Its files and those of its subfolders, as a repository lists them."""
+    files = [file for file in [*folder.glob("*"), *folder.glob("*/*")] if os.path.isfile(file)]
+    return [file.relative_to(folder).as_posix() for file in files]
 
 
 def hub_is_off() -> bool:
@@ -90,14 +115,28 @@ def _from_file(path: Path) -> Path:
 
 
 def _from_folder(folder: Path, quant: str | None) -> Path:
-    files = [file for file in [*folder.glob("*"), *folder.glob("*/*")] if os.path.isfile(file)]
-    names = [file.relative_to(folder).as_posix() for file in files]
-    if not _has_safetensors(names):
-        if not models_by_label(names):
-            raise _no_weights(str(folder), names)
-        _, name = find_model(names, quant, str(folder), lambda name: _head_of(folder / name))
-        return _from_file(folder / name)
-    shelf = shelf_of_folder(folder, names)
+    names = names_in(folder)
+    if _has_safetensors(names):
+        return _converted(shelf_of_folder(folder, names), folder, quant)
+    return _gguf_among(names, folder, quant)
+
+
+def _from_snapshot(shelf: Shelf, quant: str | None, folder: Path) -> Path:
+    """As in a repository, a GGUF file goes before safetensors."""
+    names = names_in(folder)
+    if _has_safetensors(names) and not models_by_label(names):
+        return _converted(shelf, folder, quant)
+    return _gguf_among(names, folder, quant)
+
+
+def _gguf_among(names: list[str], folder: Path, quant: str | None) -> Path:
+    if not models_by_label(names):
+        raise _no_weights(str(folder), names)
+    _, name = find_model(names, quant, str(folder), lambda name: _head_of(folder / name))
+    return _from_file(folder / name)
+
+
+def _converted(shelf: Shelf, folder: Path, quant: str | None) -> Path:
     if cached := shelf.find(quant and canonical_quant(quant)):
         return cached
 
@@ -107,9 +146,8 @@ def _from_folder(folder: Path, quant: str | None) -> Path:
         return convert_folder(shelf, folder, quant)
 
 
-def _from_hub(
-    name: str, quant: str | None, revision: str | None, offline: bool, resume: bool
-) -> Path:
+def _from_hub(wanted: HubName, offline: bool, download: bool, resume: bool) -> Path:
+    name, quant, revision = wanted
     shelf = Shelf(name, revision)
     if cached := shelf.find(quant and canonical_quant(quant)):
         if resume and not offline:
@@ -118,8 +156,11 @@ def _from_hub(
             resume_head(shelf, name, revision, cached)
         return cached
     if offline:
-        wanted = f"{name}:{quant}" if quant else name
-        raise UserError(f"{wanted} is not in the model cache, and downloads are off (offline)")
+        from caravan.store.hub_cache import from_hub_cache
+
+        return from_hub_cache(wanted, partial(_from_snapshot, shelf, quant))
+    if not download:
+        raise UserError(f"{name} is not in the model cache")
 
     from caravan.store.hub import Repository
     from caravan.store.prepare import convert_repository, download_gguf

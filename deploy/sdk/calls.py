@@ -1,14 +1,16 @@
 """What `generate` and `stream` ask of the HTTP API, and how its answers are read."""
 
 import json
+import warnings
 from typing import Any
 
-from caravan.errors import ClusterError
+from caravan.errors import ClusterError, did_you_mean
 
 Json = dict[str, Any]
 Prompt = str | list[Json]  # text to continue, or the messages of a chat
 
 _MAX_QUOTED_CHARS = 300
+_USERS_FRAME = 4  # above the warning's function, the request's and the method that was called
 
 
 def text_request(prompt: Prompt, fields: Json, *, stream: bool) -> tuple[str, Json]:
@@ -17,21 +19,50 @@ def text_request(prompt: Prompt, fields: Json, *, stream: bool) -> tuple[str, Js
         raise ClusterError("stream is not a field here: call generate() or stream()")
     if fields.get("n", 1) != 1:
         raise ClusterError("n must be 1 for one text; request() returns every choice")
-    if isinstance(prompt, str):
-        return "/v1/completions", fields | {"prompt": prompt, "stream": stream}
-    return "/v1/chat/completions", fields | {"messages": prompt, "stream": stream}
+    if fields.get("tool_choice") not in (None, "auto", "none"):
+        raise _no_text("tool_choice asks for a tool call")
+    is_text = isinstance(prompt, str)
+    path, name = ("/v1/completions", "prompt") if is_text else ("/v1/chat/completions", "messages")
+    if name in fields:
+        raise ClusterError(f"{name} is given twice: it is the first argument")
+    _warn_of_unknown(path, fields)
+    return path, fields | {name: prompt, "stream": stream}
 
 
-def whole_request(body: Json) -> Json:
+def whole_request(path: str, body: Json) -> tuple[str, Json]:
     if body.get("stream"):
         raise ClusterError("request() returns a whole reply: leave out stream, or call stream()")
-    return body
+    _warn_of_unknown(path, body)
+    return path, body
+
+
+def _warn_of_unknown(path: str, fields: Json) -> None:
+    """The API ignores them, since clients send other servers' fields. Here they are mistakes."""
+    if not fields:
+        return
+    from caravan.server.dialects.endpoints import ENDPOINTS  # slow, and not every script needs it
+
+    for body in (endpoint.body for endpoint in ENDPOINTS if endpoint.path == path):
+        known = (*body.__struct_encode_fields__, *body.synonyms)
+        for name in fields:
+            if name not in (*known, *body.refused):
+                hint = did_you_mean(str(name), known)
+                message = f"{name} is not a field of {path}, and is ignored{hint}"
+                warnings.warn(message, stacklevel=_USERS_FRAME)
+
+
+def _no_text(cause: str) -> ClusterError:
+    return ClusterError(
+        f'{cause}, which is not text: request("/v1/chat/completions", body) returns tool calls'
+    )
 
 
 def text_of(reply: Json) -> str:
     """Of a completion or a chat, whole or one chunk."""
     for choice in reply.get("choices") or ():
         message = choice.get("message") or choice.get("delta") or {}
+        if message.get("tool_calls"):
+            raise _no_text("the model made a tool call")
         return str(choice.get("text") or message.get("content") or "")
     return ""
 

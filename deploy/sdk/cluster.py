@@ -72,7 +72,7 @@ class Cluster:
 
     def generate(self, prompt: Prompt, **fields: Any) -> str:
         """The text that continues a string, or that answers a list of messages."""
-        return calls.text_of(self.request(*calls.text_request(prompt, fields, stream=False)))
+        return calls.text_of(self._open().post(*calls.text_request(prompt, fields, stream=False)))
 
     def stream(self, prompt: Prompt, **fields: Any) -> Iterator[str]:
         """The same text in pieces."""
@@ -82,7 +82,7 @@ class Cluster:
 
     def request(self, path: str, body: Json) -> Json:
         """The whole reply to any POST of the HTTP API."""
-        return self._open().post(path, calls.whole_request(body))
+        return self._open().post(*calls.whole_request(path, body))
 
     def close(self) -> None:
         """Ends every process of the cluster, and with them the requests under way."""

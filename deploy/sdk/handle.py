@@ -22,7 +22,7 @@ class HandleMethods:
 
     async def generate(self, prompt: Prompt, **fields: Any) -> str:
         """The text that continues a string, or that answers a list of messages."""
-        return calls.text_of(await self.request(*calls.text_request(prompt, fields, stream=False)))
+        return calls.text_of(await self._whole(*calls.text_request(prompt, fields, stream=False)))
 
     async def stream(self, prompt: Prompt, **fields: Any) -> AsyncIterator[str]:
         """The same text in pieces. Call it on `handle.options(stream=True)`."""
@@ -35,7 +35,10 @@ class HandleMethods:
 
     async def request(self, path: str, body: Json) -> Json:
         """The whole reply to any POST of the HTTP API."""
-        writes = [data async for data in self._post(path, calls.whole_request(body))]
+        return await self._whole(*calls.whole_request(path, body))
+
+    async def _whole(self, path: str, body: Json) -> Json:
+        writes = [data async for data in self._post(path, body)]
         return calls.read_reply(200, b"".join(writes))
 
     async def _post(self, path: str, body: Json) -> AsyncGenerator[bytes]:

@@ -10,11 +10,14 @@ from pathlib import Path
 from caravan.config.errors import dotted
 from caravan.config.pools import PoolConfig
 from caravan.config.schema import AdapterConfig, AliasConfig, Config, ModelConfig
+from caravan.deploy.serve.ollama_defaults import with_ollama_defaults
 from caravan.errors import UserError
 from caravan.store.adapters import inspect_adapter, layout_of, resolve_adapter
 from caravan.store.cache import ADAPTER_LABEL
+from caravan.store.hub_names import read_hub_name
 from caravan.store.inspect import check_draft, inspect_model, warn_of_unfit_heads
-from caravan.store.resolve import names_repository, resolve_model
+from caravan.store.ollama.manifests import is_blob
+from caravan.store.resolve import resolve_model
 
 
 def check_listening(config: Config) -> None:
@@ -24,27 +27,26 @@ def check_listening(config: Config) -> None:
 
 def fetch(pool: PoolConfig, offline: bool) -> Path:
     """The model's file on this node: its own, a copy of another node's, or one from the hub."""
-    resolve = partial(resolve_model, pool.model, revision=pool.revision)
+    resolve = partial(resolve_model, pool.model, offline=offline, revision=pool.revision)
     return _from_anywhere(
-        pool.model.strip(),
-        pool.revision,
-        partial(resolve, offline=True),
-        partial(resolve, offline=offline),
+        pool.model.strip(), pool.revision, partial(resolve, download=False), resolve
     )
 
 
 def _fetch_adapter(adapter: AdapterConfig, model: Path, offline: bool) -> Path:
     """Its GGUF file on this node, found as a model's is, and checked against the model."""
     source = adapter.model.strip()
-    resolve = partial(resolve_adapter, source, layout_of(model), revision=adapter.revision)
+    resolve = partial(
+        resolve_adapter, source, layout_of(model), offline=offline, revision=adapter.revision
+    )
     # A repository may hold a model too, which the other nodes know by its plain name.
-    is_shared_name = names_repository(source.partition(":")[0])
+    is_shared_name = read_hub_name(source) is not None
     try:
         path = _from_anywhere(
             f"{source}:{ADAPTER_LABEL}" if is_shared_name else source,
             adapter.revision,
-            partial(resolve, offline=True),
-            partial(resolve, offline=offline),
+            partial(resolve, download=False),
+            resolve,
         )
         inspect_adapter(adapter.name, path, model)
     except UserError as error:
@@ -58,7 +60,7 @@ def with_templates(model: ModelConfig) -> ModelConfig:
     for section in _sections(found):
         if section.chat_template:
             locate = partial(_template_file, section.chat_template)
-            section.chat_template = str(_from_anywhere(section.chat_template, None, locate, locate))
+            section.chat_template = str(_from_any_node(section.chat_template, locate))
     return found
 
 
@@ -95,6 +97,11 @@ def _from_anywhere(
     return path
 
 
+def _from_any_node(source: str, locate: Callable[[], Path]) -> Path:
+    """For a file that cannot be downloaded."""
+    return _from_anywhere(source, None, locate, locate)
+
+
 def _sections(model: ModelConfig) -> list[ModelConfig | AliasConfig]:
     return [model, *model.aliases]
 
@@ -111,6 +118,10 @@ def on_this_node(model: ModelConfig, offline: bool) -> ModelConfig:
     task = inspect_model(path) if model.task == "auto" else model.task
     warn_of_unfit_heads(path)
     found = model.model_copy(deep=True, update={"model": str(path), "revision": None, "task": task})
+    source = model.model.strip()
+    # A blob that is named by its path, even another node's, is a file like any other.
+    if is_blob(path) and not is_blob(Path(source)):
+        found = with_ollama_defaults(source, found, _from_any_node)
     if unused := found.unused_setting():
         raise UserError(f"{model.name} does not generate text, so {dotted(unused)} is of no use")
     if found.draft:

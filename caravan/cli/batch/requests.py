@@ -1,6 +1,5 @@
 """Reads and checks a batch file, and sets its bodies aside on disk until they are sent."""
 
-import difflib
 import hashlib
 import io
 import json
@@ -15,7 +14,7 @@ from urllib.parse import urlsplit
 import msgspec
 
 from caravan.config.text_files import encoding_of
-from caravan.errors import UserError
+from caravan.errors import UserError, did_you_mean
 from caravan.server.limits import BODY_BYTES
 
 ID_PREFIX = "batch_req_"
@@ -122,9 +121,8 @@ def _fields(text: str) -> dict[str, Any]:
         raise _BadLine("has a key twice, in two spellings")
     for key in fields:
         if key not in _KEYS:
-            close = difflib.get_close_matches(key, _KEYS, n=1)
-            hint = f"did you mean {close[0]}?" if close else f"a line holds {', '.join(_KEYS)}"
-            raise _BadLine(f"unknown key {_shown(key)}; {hint}")
+            hint = did_you_mean(key, _KEYS, f"a line holds {', '.join(_KEYS)}")
+            raise _BadLine(f"unknown key {_shown(key)}{hint}")
     fields = {key: item for key, item in fields.items() if item is not None}
     if missing := [key for key in _KEYS if key not in fields and key != "method"]:
         raise _BadLine(f"{missing[0]} is required")
@@ -168,8 +166,8 @@ def _path(url: object) -> str:
     except ValueError:
         path = ""
     if (path := f"/v1/{path.removeprefix('v1/')}") not in PATHS:
-        close = difflib.get_close_matches(path[:100], PATHS, n=1, cutoff=0)[0]
-        raise _BadLine(f"url {_shown(url)} cannot be batched; did you mean {close}?")
+        hint = did_you_mean(path, PATHS, f"these can: {', '.join(PATHS)}")
+        raise _BadLine(f"url {_shown(url)} cannot be batched{hint}")
     return path
 
 

@@ -1,0 +1,1 @@
+"""The models that Ollama has downloaded, which are used in place and never changed."""

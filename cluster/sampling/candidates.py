@@ -60,7 +60,7 @@ class Candidates:
             nats = self._nats_below_top()
             masses = np.exp(-nats)
             entropy = _mean(nats, masses) + math.log(masses.sum())
-            share = min(1.0, entropy / math.log(self._listed))
+            share = min(1.0, entropy / math.log(max(2, self._listed)))
             temperature = low + (high - low) * share**settings.dynatemp_exponent
         if temperature < GREEDY_BELOW:
             self._take(self.logits.argmax(keepdims=True))
@@ -90,16 +90,17 @@ class Candidates:
             nats = self._nats_below_top()
             masses = np.exp(-nats)
             distances = np.abs(nats - _mean(nats, masses))
-            self._cut(distances, _reach(distances, masses, share * float(masses.sum())))
+            # The heavy ones alone overstate the reach, and so say which others could matter.
+            heavy, wanted = _heavy(masses, share)
+            near = (distances <= _reach(distances[heavy], masses[heavy], wanted)).nonzero()[0]
+            self._cut(distances, _reach(distances[near], masses[near], wanted))
 
     def top_p(self) -> None:
         if (share := self._settings.top_p) < 1.0:
             nats = self._nats_below_top()
             masses = np.exp(-nats)
-            total = float(masses.sum())
-            # All that are lighter than this weigh less together than what the nucleus leaves out.
-            heavy = (masses >= (1 - share) * total / (2 * len(masses))).nonzero()[0]
-            self._cut(nats, _reach(nats[heavy], masses[heavy], share * total))
+            heavy, wanted = _heavy(masses, share)
+            self._cut(nats, _reach(nats[heavy], masses[heavy], wanted))
 
     def min_p(self) -> None:
         if (ratio := self._settings.min_p) > 0.0:
@@ -110,13 +111,13 @@ class Candidates:
         settings = self._settings
         if settings.xtc_threshold > 0.5 or self._noise.coin() >= settings.xtc_probability:
             return
-        self._drop_banned()
         masses = weights(self.logits, float(self.logits.max()), self.temperature)
         likely = (masses >= settings.xtc_threshold * masses.sum()).nonzero()[0]
+        likely = likely[self.logits[likely] > -np.inf]  # which a threshold of 0 lets in
         if len(likely) > 1 and self._listed - len(likely) + 1 >= settings.min_keep:
             dropped = np.delete(likely, self.logits[likely].argmin())
-            self.tokens = np.delete(self.tokens, dropped)
-            self.logits = np.delete(self.logits, dropped)
+            self.logits = self.logits.copy()
+            self.logits[dropped] = -np.inf
             self._listed -= len(dropped)
 
     def _take(self, places: Ints) -> None:
@@ -145,6 +146,12 @@ class Candidates:
 def _mean(values: Logits, masses: Logits) -> float:
     # A dot product would wake BLAS's threads, which take cores from the decode.
     return float((values * masses).sum() / masses.sum())
+
+
+def _heavy(masses: Logits, share: float) -> tuple[Ints, float]:
+    """The places of all but those too light to be needed for that share, and its mass."""
+    total = float(masses.sum())
+    return (masses >= (1 - share) * total / (2 * len(masses))).nonzero()[0], share * total
 
 
 def _reach(distances: Logits, masses: Logits, wanted: float) -> float:

@@ -9,7 +9,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 name = "caravan.cluster.sampling.settings"
-field = '    typical_p: Annotated[float, Tunable(0, 1, "typical_p", "typ")] = 1.0\\n'
+field = '    novel_p: Annotated[float, Tunable(0, 1, gguf_key="new")] = 1.0\\n'
 source = Path(find_spec(name).origin).read_text().replace("    min_p:", field + "    min_p:")
 module = sys.modules[name] = types.ModuleType(name)
 exec(source, vars(module))
@@ -20,12 +20,12 @@ from caravan.server.dialects.body import parse
 from caravan.server.dialects.openai.completions import CompletionBody
 from caravan.server.models import ServedModel, sampling_defaults
 
-[config] = read_settings({"model": sys.argv[1], "sampling": {"typical_p": 0.25}}).models
+[config] = read_settings({"model": sys.argv[1], "sampling": {"novel_p": 0.25}}).models
 model = ServedModel.load(config, Path(sys.argv[1]))
-for body in (b'{"prompt": "a"}', b'{"prompt": "a", "typical_p": 0.5}'):
-    print(parse(body, CompletionBody).settings(model).sampling.typical_p)
-print(Sampler(typical_p=0.75).settings.typical_p)
-print(sampling_defaults(type(config.sampling)(), {"general.sampling.typ": "0.125"})["typical_p"])
+for body in (b'{"prompt": "a"}', b'{"prompt": "a", "novel_p": 0.5}'):
+    print(parse(body, CompletionBody).settings(model).sampling.novel_p)
+print(Sampler(novel_p=0.75).settings.novel_p)
+print(sampling_defaults(type(config.sampling)(), {"general.sampling.new": "0.125"})["novel_p"])
 """
 
 

@@ -157,6 +157,12 @@ def test_send_is_in_view_on_a_laptop_however_much_else_there_is(visit, url, gate
     page.locator("#events").scroll_into_view_if_needed()
     for part in send, page.locator("#health"), page.locator(".why p").last:
         expect(part).to_be_in_viewport(ratio=0.95)
+    page.reload()
+    expect(page.locator(".why p").last).to_be_in_viewport(ratio=0.95)
+    gateway.router_monitor = None
+    poll_now(page)
+    for part in page.get_by_role("alert"), send, page.locator(".why p").last:
+        expect(part).to_be_in_viewport(ratio=0.95)
 
 
 def test_by_keyboard_with_a_key_under_a_prefix(visit, models, gateway):

@@ -14,10 +14,10 @@ const valueProperty = (input) => (input.type === "checkbox" ? "checked" : "value
 const everListed = new Set(); // the ids of replicas
 let model, policy;
 let turns = [];
+let logHeight = 0; // before a notice or the window changed it, and zero while the log is hidden
 let streaming = null; // the AbortController of the last turn, while its reply is under way
 
 export function offerChat(chosen, { policy: routerPolicy, status }) {
-  if (!model) log.scrollTop = log.scrollHeight; // a restored chat has just come into view
   [model, policy] = [chosen, routerPolicy];
   const chats = model.task === "generate";
   form.querySelector("fieldset").disabled = !chats && !streaming;
@@ -50,10 +50,11 @@ function request(turn) {
 }
 
 /** Keeps the end in view, unless the reader has scrolled away from it. */
-function following(change) {
-  const atEnd = log.scrollHeight - log.scrollTop - log.clientHeight < NEAR_END_PX;
+function following(change = () => {}) {
+  const atEnd = log.scrollHeight - log.scrollTop - Math.max(logHeight, log.clientHeight) < NEAR_END_PX;
   change();
-  if (atEnd) log.scrollTop = log.scrollHeight;
+  if (atEnd || !logHeight) log.scrollTop = log.scrollHeight;
+  logHeight = log.clientHeight;
 }
 
 /** Send and Stop each keep their place, so the second click of a double click does nothing. */
@@ -136,6 +137,7 @@ byId("clear").addEventListener("click", clearChat);
 // A browser breaks the stream as it leaves, which would otherwise read as a lost connection.
 addEventListener("beforeunload", () => streaming?.abort());
 addEventListener("pagehide", save);
+new ResizeObserver(() => following()).observe(log);
 
 const colour = () => byId("playground").classList.toggle("coloured", byId("colour").checked);
 byId("colour").addEventListener("change", colour);

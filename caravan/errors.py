@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from difflib import SequenceMatcher
 
 _LEAST_SIMILARITY = 0.75
-_MOST_TYPOS = 2
+_LONG_NAME_CHARS = 11  # from this length on, a name may have two typos
 _SHORTEST_ABBREVIATION = 3
 _LONGEST_COMPARED = 200  # comparing takes quadratic time
 
@@ -39,8 +39,10 @@ def nearest(name: str, known: Iterable[str]) -> str | None:
     for candidate in known:
         word = plain(candidate)
         matcher = SequenceMatcher(None, typed, word)
-        typos = max(len(typed), len(word)) - sum(b.size for b in matcher.get_matching_blocks())
-        is_misspelt = typos <= _MOST_TYPOS and matcher.ratio() >= _LEAST_SIMILARITY
+        length = max(len(typed), len(word))
+        typos = length - sum(block.size for block in matcher.get_matching_blocks())
+        most_typos = 2 if length >= _LONG_NAME_CHARS else 1
+        is_misspelt = typos <= most_typos and matcher.ratio() >= _LEAST_SIMILARITY
         if is_misspelt or (len(typed) >= _SHORTEST_ABBREVIATION and word.startswith(typed)):
             near[candidate] = matcher.ratio()
     return max(near, key=near.__getitem__, default=None)

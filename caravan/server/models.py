@@ -1,6 +1,5 @@
 """The models as the ingress knows them: names, vocabulary, template and defaults. No weights."""
 
-import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cache, cached_property
@@ -9,7 +8,6 @@ from typing import Any, Self
 
 from caravan.chat.model import ChatModel
 from caravan.cluster.messages import AdapterSet, adapter_set
-from caravan.cluster.sampling.settings import TUNABLES
 from caravan.cluster.specs import Task
 from caravan.config.schema import AliasConfig, ModelConfig, SamplingDefaults
 from caravan.errors import UserError
@@ -91,14 +89,7 @@ class ServedModel:
 
 
 def sampling_defaults(configured: SamplingDefaults, metadata: dict[str, str]) -> dict[str, Any]:
-    defaults: dict[str, Any] = {}
-    for name, (_, tunable) in TUNABLES.items():
-        try:
-            value = float(metadata.get(f"general.sampling.{tunable.gguf_key}", math.nan))
-            defaults |= SamplingDefaults.model_validate({name: value}).model_dump(exclude_none=True)
-        except ValueError:
-            continue  # absent, or llama.cpp's way to say "off", such as a top_k of -1
-    return defaults | dict(configured.model_dump(exclude_none=True))
+    return SamplingDefaults.recommended(metadata) | dict(configured.model_dump(exclude_none=True))
 
 
 def _as_alias(

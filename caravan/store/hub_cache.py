@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from pathlib import Path
 
-from huggingface_hub import CacheNotFound, scan_cache_dir
+from huggingface_hub import CacheNotFound, constants, scan_cache_dir
 
 from caravan.errors import UnknownSourceError, UserError
 from caravan.store.hub_names import HubName
@@ -30,7 +30,7 @@ def from_hub_cache(name: HubName, take: Callable[[Path], Path]) -> Path:
 
 def _snapshots(name: HubName) -> list[Path]:
     try:
-        repositories = scan_cache_dir().repos
+        repositories = scan_cache_dir(constants.HF_HUB_CACHE).repos
     except (CacheNotFound, OSError, ValueError):
         return []
     revisions = [

@@ -10,6 +10,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
+from caravan.cluster.sampling.settings import LLAMA_ORDER
 from caravan.config.schema import ModelConfig, SamplingDefaults
 from caravan.errors import UserError
 from caravan.llama.gguf_file import read_gguf
@@ -21,7 +22,7 @@ Obtain = Callable[[str, Callable[[], Path]], Path]
 _SETTINGS = {"stop": "stop", "num_predict": "max_tokens", "num_ctx": "ctx_size"}
 _OFF_UP_TO_ZERO = ("num_predict", "num_ctx", "top_k")
 # With these values, a parameter that Caravan lacks asks for nothing.
-_IDLE_PARAMETERS = {"mirostat": 0, "tfs_z": 1, "typical_p": 1, "seed": -1, "num_keep": 0}
+_IDLE_PARAMETERS = {"mirostat": 0, "tfs_z": 1, "seed": -1, "num_keep": 0}
 _ADVICE = {
     "projector": "its projector (Caravan serves text only)",
     "messages": "its example messages",
@@ -114,6 +115,8 @@ def _as_settings(parameters: dict[str, Any]) -> tuple[dict[str, Any], list[str]]
                 left_out.append(f"its parameter {parameter}")
         except ValidationError:
             left_out.append(f"its parameter {parameter} (it cannot be {given!r:.80})")
+    if settings.keys() & SamplingDefaults.model_fields.keys():
+        settings["samplers"] = list(LLAMA_ORDER)  # they were tuned with the temperature last
     return settings, left_out
 
 

@@ -29,7 +29,7 @@ def caravan(capsys, monkeypatch):
     """`piped` is bytes on standard input, and `typed` is lines at a terminal."""
     monkeypatch.delenv(KEYS_VARIABLE, raising=False)
     # The server shares this process, and its log is not the command's output.
-    monkeypatch.setattr("caravan.cli.log_to_terminal", lambda: None)
+    monkeypatch.setattr("caravan.cli.logs.log_to_terminal", lambda: None)
 
     def run(*arguments, piped=b"", typed=None):
         stdin = io.TextIOWrapper(io.BufferedReader(io.BytesIO(typed.encode() if typed else piped)))

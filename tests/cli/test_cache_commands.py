@@ -7,7 +7,8 @@ from caravan.deploy.in_use import mark_in_use
 from caravan.server.catalog import Catalog
 from caravan.store.cache import Shelf
 from tests.store.checkpoints import gguf_files
-from tests.store.conftest import cache, checkpoint, hub  # noqa: F401
+from tests.store.conftest import cache, checkpoint, hub, ollama  # noqa: F401
+from tests.support.ollama_store import add_to_store
 
 # ruff: noqa: F811 (fixtures)
 
@@ -71,3 +72,30 @@ def test_removing_a_model_that_is_being_served_warns(caravan, hub):
     with mark_in_use(served):
         warnings = caravan("models", "remove", "org/m").err.splitlines()
     assert [line.split()[1] for line in warnings] == ["org/m:Q8_0"]
+
+
+def test_a_damaged_model_is_marked_until_it_is_pulled_again(caravan, hub):
+    hub.publish("org/m", gguf_files("m-Q8_0.gguf"))
+    path = Path(caravan("pull", "org/m").out.strip())
+    for harm, size_bytes in ((lambda: path.write_bytes(b"GGUF"), 4), (path.unlink, 0)):
+        harm()
+        [listed] = json.loads(caravan("models", "--json").out)
+        assert (listed["damaged"], listed["size_bytes"]) == (True, size_bytes)
+        assert "org/m:Q8_0  0 MB (damaged)" in caravan("models").out
+        assert caravan("pull", "org/m").status == 0
+        assert "(damaged)" not in caravan("models").out
+    assert caravan("models", "remove", "hf.co/org/m:q8_0").out == "Removed org/m:Q8_0 (0 MB)\n"
+
+
+def test_ollamas_models_are_listed_and_never_removed(caravan, ollama):
+    blob = add_to_store(ollama, "smol/135m", model=b"weights")["model"]
+    add_to_store(ollama, "hf.co/org/m/Q8_0", model=b"other", system="gone")["system"].unlink()
+    add_to_store(ollama, "big/cloud")
+    listed = json.loads(caravan("models", "--json").out)
+    assert [(m["name"], m["size_bytes"], m["damaged"], m["store"]) for m in listed] == [
+        ("hf.co/org/m:Q8_0", 5, True, "ollama"),
+        ("smol:135m", 7, False, "ollama"),
+    ]
+    assert "\nsmol:135m " in caravan("models").out
+    ended = caravan("models", "remove", "smol:135m")
+    assert (ended.status, "`ollama rm smol:135m`" in ended.err, blob.exists()) == (1, True, True)

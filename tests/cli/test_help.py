@@ -7,9 +7,10 @@ from pathlib import Path
 import pytest
 
 from caravan import cli
+from caravan.cli.parser import COMMANDS
 
 MANUAL = (Path(__file__).parents[2] / "docs/commands.md").read_text()
-NAMES = [command.__name__.rpartition(".")[2] for command in cli._COMMANDS]
+NAMES = [command.__name__.rpartition(".")[2] for command in COMMANDS]
 
 
 def examples(text):
@@ -46,6 +47,7 @@ def test_the_manual_names_every_flag(caravan, name):
         (["stauts"], "unknown command stauts; did you mean status?"),
         (["ps"], "unknown command ps; did you mean status?"),
         (["status", "--wach"], "unknown argument --wach; did you mean --watch?"),
+        (["serve", "--log-quiet"], "unknown argument --log-quiet; --help lists them"),
         (["\x1b[2J"], r"unknown command \x1b[2J; --help lists them"),
     ],
 )

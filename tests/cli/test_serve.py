@@ -56,6 +56,14 @@ def test_llama_servers_spellings(theirs, ours):
     assert config(theirs) == config(ours)
 
 
+def test_flags_for_what_a_modelfile_sets():
+    line = "a --system-prompt Hi --stop x,y --stop z --max-tokens 5 --image-note [image]"
+    [model] = config(line).models
+    found = model.system_prompt, model.stop, model.max_tokens, model.image_note
+    assert found == ("Hi", ["x,y", "z"], 5, "[image]")
+    assert config("a --max-tokens -1") == config("a")
+
+
 def test_cluster_flags_override_the_file(tmp_path):
     file = tmp_path / "c.yaml"
     file.write_text(
@@ -75,6 +83,7 @@ def test_cluster_flags_override_the_file(tmp_path):
         ("a --draft b --draft-replicas 0", "^--draft-replicas: should be greater"),
         ("a --draft-replicas 2", "needs --draft"),
         ("a -c 512 --kv-cells 256", "^--ctx-size: cannot exceed kv_cells"),
+        ("a --stop x --stop=", "^--stop: should have at least 1 character"),
         ("a --policy random", "^--policy: should be 'kv'"),
         ("a --kernels fast", "^--kernels: should be 'auto'"),
         ("--config c.yaml -t 2", "--threads does not go with --config"),

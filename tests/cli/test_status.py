@@ -6,9 +6,10 @@ import pytest
 
 from caravan.cli import status
 from caravan.cluster.gateway import UnavailableError
-from caravan.cluster.status import ClusterStatus, ReplicaStatus, StartFailure
+from caravan.cluster.status import ClusterStatus, PoolStatus, ReplicaStatus, StartFailure
 from caravan.config.errors import validate
 from caravan.server.app import create_app
+from caravan.server.monitoring.health import health_of
 from tests.support.api import listening
 
 
@@ -62,6 +63,27 @@ def test_a_model_that_cannot_serve_fails_the_command(caravan, url, gateway):
     assert r"small: a target cannot start (3 attempts): no memory\x07" in ended.out
     assert ended.status == 1
     assert json.loads(caravan("status", "--json", "--url", url).out)["failures"][0]["attempts"] == 3
+
+
+@pytest.mark.parametrize(
+    ("failing", "exit_status", "state"),
+    [([], 0, "asleep"), (["draft"], 0, "asleep"), (["target"], 1, "down")],
+)
+def test_a_sleeping_model_fails_it_only_if_it_cannot_wake(
+    caravan, url, gateway, failing, exit_status, state
+):
+    failures = [StartFailure(role, "small", "no memory") for role in failing]
+    pool = PoolStatus("p", "target", "small", 0, 1, 0)
+    gateway.cluster = ClusterStatus([], {}, failures, scaling=[pool])
+    for flags in ([], ["--json"]):
+        assert caravan("status", "--url", url, *flags).status == exit_status
+    assert health_of("small", gateway.cluster, None).state == state
+
+
+def test_a_failing_replica_beside_a_ready_one_does_not_fail_it(caravan, url, gateway, target):
+    gateway.cluster.failures = [StartFailure("target", "small", "no memory")]
+    ended = caravan("status", "--url", url)
+    assert (ended.status, f"{url} is degraded" in ended.out) == (0, True)
 
 
 def test_a_missing_replica_is_not_healthy(caravan, models, gateway, target):

@@ -46,12 +46,18 @@ def test_each_key_mistyped_gets_its_line_and_its_name(load):
         ("type_k: q8_0", "models.context"),
         ("draft: {model: b, type_k: q8_0}", "models.draft.context"),
         ("aliases: [{name: b, top_k: 1}]", "models.aliases.sampling"),
+        ("sampling: {max_tokens: 512}", "models"),
         ("port: 1", "the top level"),
     ],
 )
 def test_a_misplaced_key_gets_its_nearest_home(load, settings, home):
     with pytest.raises(UserError, match=f"c.yaml:3: .* it belongs under {home}$"):
         one_model(load, settings)
+
+
+def test_a_key_like_no_other_gets_no_suggestion(load):
+    with pytest.raises(UserError, match=r"num_keep: unknown setting; docs/config\.md lists them$"):
+        one_model(load, "sampling: {num_keep: 512}")
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,14 @@ from tests.support.hub import Hub
 @pytest.fixture
 def cache(tmp_path, monkeypatch):
     monkeypatch.setenv("CARAVAN_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setenv("OLLAMA_MODELS", str(tmp_path / "ollama"))
     return tmp_path / "cache"
+
+
+@pytest.fixture
+def ollama(cache, tmp_path):
+    """The folder of Ollama's store, which is not there yet."""
+    return tmp_path / "ollama"
 
 
 @pytest.fixture

@@ -1,10 +1,14 @@
+import os
 import socket
 
 import pytest
+from huggingface_hub import hf_hub_download
 
 from caravan.errors import UserError
+from caravan.store.adapters import layout_of, resolve_adapter
 from caravan.store.resolve import resolve_model
 from tests.store.checkpoints import edit_json, gguf_files, write_decoder, write_gguf
+from tests.store.test_peft import write_peft
 from tests.support.hub import Transfer
 
 pytestmark = pytest.mark.usefixtures("hub")
@@ -185,6 +189,75 @@ def test_offline_by_environment(hub, monkeypatch):
     with pytest.raises(UserError, match="offline"):
         resolve_model("org/m")
     assert hub.requests == []
+
+
+@pytest.mark.parametrize(
+    ("source", "chosen"),
+    [
+        ("hf.co/org/m:Q8_0", "Q8_0/m-Q8_0-00001-of-00002.gguf"),
+        ("hf.co/org/m:latest", "m-Q4_0.gguf"),
+        ("https://huggingface.co/org/m", "m-Q4_0.gguf"),
+        ("HTTP://www.HuggingFace.co/org/m/?library=x#top", "m-Q4_0.gguf"),
+        ("huggingface.co/org/m/tree/main", "m-Q4_0.gguf"),
+        ("https://hf.co/org/m/blob/main/README.md", "m-Q4_0.gguf"),
+        ("https://hf.co/org/m/tree/main/Q8_0", "Q8_0/m-Q8_0-00001-of-00002.gguf"),
+        (
+            "hf.co/org/m/blob/main/Q8_0/m-Q8_0-00002-of-00002.gguf",
+            "Q8_0/m-Q8_0-00001-of-00002.gguf",
+        ),
+        ("https://hf.co/org/m/resolve/v1/old%20one.gguf?download=true", "old one.gguf"),
+    ],
+)
+def test_a_repository_by_its_address(hub, source, chosen):
+    files = gguf_files("m-Q4_0.gguf") | gguf_files("Q8_0/m-Q8_0.gguf", shards=2)
+    hub.publish("org/m", files)
+    hub.publish("org/m", old := gguf_files("old one.gguf"), branch="v1")
+    path = resolve_model(source)
+    assert path.read_bytes() == (files | old)[chosen]
+    assert resolve_model(source, offline=True) == path
+
+
+def test_an_address_that_contradicts_the_revision():
+    with pytest.raises(UserError, match="names the revision v1, not v2"):
+        resolve_model("https://hf.co/org/m/tree/v1", revision="v2")
+
+
+def download_as_other_tools_do(hub, repository, *files, revision=None):
+    for file in files:
+        hf_hub_download(repository, file, revision=revision, endpoint=hub.url)
+    hub.requests.clear()
+
+
+def test_offline_uses_hugging_faces_cache_in_place(hub, cache):
+    old = publish(hub, "m-Q8_0.gguf", "m-Q4_0.gguf")
+    download_as_other_tools_do(hub, "org/m", "m-Q8_0.gguf")
+    new = publish(hub, "m-Q8_0.gguf", "m-Q4_0.gguf", "m-Q2_K.gguf")
+    download_as_other_tools_do(hub, "org/m", "m-Q2_K.gguf")
+    hub.publish("org/m", tagged := gguf_files("m-Q4_0.gguf", tokens="xyz"), branch="v1")
+    download_as_other_tools_do(hub, "org/m", "m-Q4_0.gguf", revision="v1")
+
+    assert resolve_model("ORG/m", offline=True).read_bytes() == new["m-Q2_K.gguf"]
+    assert resolve_model("org/m:q8_0", offline=True).read_bytes() == old["m-Q8_0.gguf"]
+    assert resolve_model("org/m", offline=True, revision="v1").read_bytes() == tagged["m-Q4_0.gguf"]
+    with pytest.raises(UserError, match=r"offline.*Hugging Face's cache, org/m has no Q4_0"):
+        resolve_model("org/m:Q4_0", offline=True)
+    assert (hub.requests, cache.exists()) == ([], False)
+    # While the hub can be asked, what happens to lie in that cache does not choose the file.
+    with pytest.raises(UserError, match="not in the model cache"):
+        resolve_model("org/m", download=False)
+    assert resolve_model("org/m").name == "m-Q4_0.gguf"
+
+
+def test_offline_converts_a_model_and_an_adapter_from_hugging_faces_cache(hub, tmp_path):
+    write_peft(tmp_path / "peft", write_decoder(tmp_path / "m")[1])
+    for name in ("m", "peft"):
+        hub.publish(f"org/{name}", tmp_path / name)
+        download_as_other_tools_do(hub, f"org/{name}", *os.listdir(tmp_path / name))
+    model = resolve_model("org/m", offline=True)
+    assert model.read_bytes() == resolve_model(str(tmp_path / "m")).read_bytes()
+    sources = "https://huggingface.co/org/peft", str(tmp_path / "peft")
+    found, own = (resolve_adapter(source, layout_of(model), offline=True) for source in sources)
+    assert (found.read_bytes(), hub.requests) == (own.read_bytes(), [])
 
 
 def test_safetensors_repository_converts_as_its_folder_does(hub, cache, tmp_path):

@@ -1,4 +1,4 @@
-"""The handle runs on the real API, with scripted targets."""
+"""The handle and `Cluster` run on the real API, with scripted targets."""
 
 from tests.server.conftest import (  # noqa: F401
     gateway,
@@ -7,5 +7,6 @@ from tests.server.conftest import (  # noqa: F401
     scripted,
     served,
     thinker,
+    url,
     vocabulary,
 )

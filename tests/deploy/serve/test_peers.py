@@ -1,11 +1,13 @@
 """Two nodes of Ray, each with its disk. Run as a script on one, this fetches as a replica would."""
 
+import json
 import sys
 
 import pytest
 
 from caravan.llama.sidecars import find_head
 from tests.support.nodes import Network
+from tests.support.ollama_store import add_to_store
 from tests.support.tiny_models import write_tiny_model
 
 pytestmark = pytest.mark.xdist_group("waiting")
@@ -14,14 +16,17 @@ pytestmark = pytest.mark.xdist_group("waiting")
 @pytest.fixture(scope="module")
 def two_nodes():
     with Network() as network:
+        network.environment["OLLAMA_MODELS"] = str(network.disk / "ollama")
         origin, node = (network.add_node(own_disk=True) for _ in range(2))
         origin.start_ray("--head", "--num-cpus=0")
         node.start_ray(f"--address={origin.ray_address}", "--num-cpus=0")
 
         def fetch_on_node(*names):
-            sources = (network.disk / name for name in names)
+            """Returns the model's config there. A name with a tag is Ollama's."""
+            sources = (name if ":" in name else network.disk / name for name in names)
             ended = node.run(sys.executable, __file__, origin.ray_address, node.address, *sources)
             assert ended.returncode == 0, ended.stdout
+            return json.loads(next(line for line in ended.stdout.split("\n") if line[:1] == "{"))
 
         yield origin, node, fetch_on_node
 
@@ -50,6 +55,18 @@ def test_an_adapter_is_converted_where_its_folder_is_and_then_travels(two_nodes)
     assert copy.read_bytes() == made.read_bytes()
 
 
+def test_a_model_of_ollamas_travels_with_its_defaults(two_nodes):
+    origin, node, fetch_on_node = two_nodes
+    model = write_tiny_model(origin.disk / "m.gguf", "attention")
+    layers = {"model": model, "system": "Be brief.", "params": {"top_k": 7}}
+    blobs = add_to_store(origin.disk / "ollama", "ann/m/small", **layers)
+
+    found = fetch_on_node("ann/m:small")
+    assert (found["system_prompt"], found["sampling"]["top_k"]) == ("Be brief.", 7)
+    [copy] = node.disk.glob(f"cache/models/*/*/{blobs['model'].name}")
+    assert copy.read_bytes() == model.read_bytes()
+
+
 if __name__ == "__main__":
     import ray
 
@@ -59,4 +76,5 @@ if __name__ == "__main__":
     cluster, own_address, source, *others = sys.argv[1:]
     ray.init(address=cluster, _node_ip_address=own_address)
     adapters = [{"name": other, "model": other} for other in others]
-    on_this_node(ModelConfig(model=source, adapters=adapters), offline=True)
+    found = on_this_node(ModelConfig(model=source, adapters=adapters), offline=True)
+    print(found.model_dump_json())

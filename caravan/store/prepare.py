@@ -53,8 +53,9 @@ def convert_repository(shelf: Shelf, repository: Repository, quant: str | None) 
     return path
 
 
-def convert_folder(shelf: Shelf, folder: Path, quant: str | None) -> Path:
-    return _convert(shelf, Converter(folder, str(folder), quant), quant)
+def convert_folder(shelf: Shelf, folder: Path, source: str, quant: str | None) -> Path:
+    """`source` names the model, in errors and in the GGUF."""
+    return _convert(shelf, Converter(folder, source, quant), quant)
 
 
 def _convert(shelf: Shelf, converter: Converter, quant: str | None) -> Path:

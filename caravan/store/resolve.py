@@ -117,16 +117,16 @@ def _from_file(path: Path) -> Path:
 def _from_folder(folder: Path, quant: str | None) -> Path:
     names = names_in(folder)
     if _has_safetensors(names):
-        return _converted(shelf_of_folder(folder, names), folder, quant)
+        return _converted(shelf_of_folder(folder, names), folder, str(folder), quant)
     return _gguf_among(names, folder, quant)
 
 
-def _from_snapshot(shelf: Shelf, quant: str | None, folder: Path) -> Path:
+def _from_snapshot(shelf: Shelf, name: HubName, folder: Path) -> Path:
     """As in a repository, a GGUF file goes before safetensors."""
     names = names_in(folder)
     if _has_safetensors(names) and not models_by_label(names):
-        return _converted(shelf, folder, quant)
-    return _gguf_among(names, folder, quant)
+        return _converted(shelf, folder, name.repository, name.quant)
+    return _gguf_among(names, folder, name.quant)
 
 
 def _gguf_among(names: list[str], folder: Path, quant: str | None) -> Path:
@@ -136,14 +136,14 @@ def _gguf_among(names: list[str], folder: Path, quant: str | None) -> Path:
     return _from_file(folder / name)
 
 
-def _converted(shelf: Shelf, folder: Path, quant: str | None) -> Path:
+def _converted(shelf: Shelf, folder: Path, source: str, quant: str | None) -> Path:
     if cached := shelf.find(quant and canonical_quant(quant)):
         return cached
 
     from caravan.store.prepare import convert_folder
 
     with shelf.locked():
-        return convert_folder(shelf, folder, quant)
+        return convert_folder(shelf, folder, source, quant)
 
 
 def _from_hub(wanted: HubName, offline: bool, download: bool, resume: bool) -> Path:
@@ -158,7 +158,7 @@ def _from_hub(wanted: HubName, offline: bool, download: bool, resume: bool) -> P
     if offline:
         from caravan.store.hub_cache import from_hub_cache
 
-        return from_hub_cache(wanted, partial(_from_snapshot, shelf, quant))
+        return from_hub_cache(wanted, partial(_from_snapshot, shelf, wanted))
     if not download:
         raise UserError(f"{name} is not in the model cache")
 

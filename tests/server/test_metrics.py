@@ -97,6 +97,16 @@ def test_requests_are_counted_by_how_they_end(http, gateway, scrape):
     assert value("http_requests_total", route=CHAT, status="429") == 1
 
 
+def test_only_a_request_that_was_cut_is_counted_and_logged_as_that(http, scrape, caplog):
+    caplog.set_level("INFO", "caravan.requests")
+    for tokens in 4, 100:
+        body = {"prompt": list(range(100, 110)), "truncate_prompt_tokens": tokens}
+        assert http.post("/v1/completions", json=body).status_code == 200
+    assert scrape()("truncated_requests_total", model_name="small") == 1
+    wait_until(lambda: len(caplog.records) >= 2)
+    assert re.findall(r"truncated=(\S+)", caplog.text) == ['"prompts=1"']
+
+
 def test_a_stream_counts_while_it_runs_and_as_aborted_when_left(http, gateway, scrape):
     gateway.hold_after = 2
     with http.stream("POST", CHAT, json={"messages": HI, "stream": True}):

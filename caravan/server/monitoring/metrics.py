@@ -23,6 +23,10 @@ _COUNTERS = {
     "prefix_cache_hits": ("Prompt tokens found in the cache.", "cached_tokens"),
     "num_preemptions": ("Sequences that had to give up their cells.", "preemptions"),
     "adapter_switches": ("Changes of a target's active LoRA adapters.", "adapter_switches"),
+    "truncated_requests": (
+        "Requests that asked for their input to be cut, and had it cut.",
+        "truncated",
+    ),
     "spec_decode_num_accepted_tokens": ("Drafted tokens kept.", "accepted_prediction_tokens"),
     "spec_decode_num_draft_tokens": (
         "Drafted tokens verified.",

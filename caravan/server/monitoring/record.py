@@ -40,6 +40,7 @@ class RequestRecord:
     model: str = ""
     model_key: str = ""  # which version of it
     finish: str = ""  # "stop", "length", "abort" or "error", once a run has ended
+    truncated: str = ""  # what was cut from its input at its own asking, such as "messages=4"
     placements: list[Placement] = field(default_factory=list)  # the run's own list
     prompt_tokens: int = 0
     cached_tokens: int = 0
@@ -109,6 +110,7 @@ def fields_of(record: RequestRecord) -> dict[str, str | float]:
         "model": record.model,
         "replica": record.placements[-1].replica if record.placements else "",
         "finish": record.finish,
+        "truncated": record.truncated,
     }
     fields |= {name: value for name, value in names.items() if value}
     if record.placements:

@@ -74,6 +74,8 @@ class Recorder:
         if not record.model:
             return
         tally = self._tally(record.model)
+        if record.truncated:
+            tally.count("truncated")
         if refusal := REFUSALS.get(record.error_status):
             tally.count(f"refused:{refusal}")
         elif record.finish:

@@ -69,6 +69,11 @@ class ChatModel:
                 name,
             )
 
+    @property
+    def thinks(self) -> bool:
+        """Whether its template has thinking tags."""
+        return self._plain.tags is not None
+
     def prepare(
         self,
         request: ChatRequest,
@@ -87,6 +92,8 @@ class ChatModel:
         }
         if isinstance(effort := variables.get("reasoning_effort"), str):
             variables["reasoning_effort"] = capabilities.efforts.get(effort, effort)
+        if not (request.add_generation_prompt or request.continue_final_message):
+            variables["add_generation_prompt"] = False
         shown = protect(tools, "tools")
         messages = protect(normalised(request.messages, capabilities), "messages")
         messages = fitted(messages, shown, capabilities)
@@ -108,9 +115,8 @@ class ChatModel:
         layout = Layout(start, capabilities.tags, syntax, constrained, capabilities.answer)
         read = partial(capabilities.format.read, layout)
         new_parser = partial(ReplyParser, read, schemas, request.parallel_tool_calls)
-        return PreparedChat(
-            prompt, grammar, self._visible_tokens(capabilities, bool(tools)), new_parser
-        )
+        visible = self._visible_tokens(capabilities, bool(tools))
+        return PreparedChat(prompt, grammar, visible, new_parser, unmarked(text))
 
     def compile(self, constraint: Constraint) -> str:
         """The grammar of a raw completion."""
@@ -137,7 +143,14 @@ class ChatModel:
             if name in schemas
         }
         budget = request.thinking_budget_tokens if can_think(start, capabilities) else None
-        shape = ReplyShape(start, schemas | inputs, request.parallel_tool_calls, "free", "", budget)
+        shape = ReplyShape(
+            start,
+            schemas | inputs,
+            request.parallel_tool_calls,
+            "free",
+            thinking_budget_tokens=budget,
+            thinking_budget_message=request.thinking_budget_message,
+        )
         if request.constraint:
             answer = self.compile(request.constraint)
             shape = replace(shape, answer="constrained", answer_grammar=answer)

@@ -22,6 +22,7 @@ class ReplyShape:
     answer: Literal["forbidden", "free", "constrained"]
     answer_grammar: str = ""
     thinking_budget_tokens: int | None = None
+    thinking_budget_message: str = ""
 
 
 def reply_grammar(shape: ReplyShape, capabilities: Capabilities, lark: Lark) -> str:
@@ -92,9 +93,10 @@ def _thinking(shape: ReplyShape, capabilities: Capabilities, lark: Lark) -> str:
     tags, budget = capabilities.tags, shape.thinking_budget_tokens
     if tags is None or not can_think(shape.start, capabilities):
         return ""
-    text = (
-        lark.text_through(tags.close) if budget is None else lark.tokens_through(tags.close, budget)
-    )
+    if budget is None:
+        text = lark.text_through(tags.close)
+    else:
+        text = lark.tokens_through(tags.close, budget, shape.thinking_budget_message)
     if shape.start == "thinking":
         return text
     skipped = f" | {lark.markup(tags.close)}" if tags.may_close_only else ""

@@ -60,6 +60,21 @@ def test_thinking_may_end_sooner(template, vocabulary, thought):
     assert parse(prepared, tokens, vocabulary) == (thought, "So it is.", [])
 
 
+@every_thinker
+@both_vocabularies
+@pytest.mark.parametrize(("budget", "thought"), [(0, ""), (1, "a"), (20, "ab"), (5, "abcde")])
+def test_a_message_ends_only_thinking_that_used_up_its_budget(
+    template, vocabulary, budget, thought
+):
+    opening, closing = THINKERS[template]
+    prepared = prepared_with(budget, template, vocabulary, thinking_budget_message="—Enough.")
+    message = "—Enough." * (len(thought) == budget)
+    # The model first tries to close at once, which it may only while it has tokens left.
+    wishes = [opening, thought, *([closing, message] if message else []), closing, "So it is."]
+    tokens = follow(prepared.grammar, wishes, vocabulary)
+    assert parse(prepared, tokens, vocabulary) == (thought + message, "So it is.", [])
+
+
 def test_blanks_before_the_tag_do_not_lift_the_budget():
     prepared = prepared_with(3, "Qwen-Qwen3-0.6B")
     tokens = follow(prepared.grammar, ["\n<think>", "abcdef", "</think>\n\nSo."], ADDED_TAGS)

@@ -88,16 +88,20 @@ class Lark:
         limits.append(f"~({ANY_TEXT} {quote(marker)} {ANY_TEXT})")
         return self.rule(f"{self.terminal(' & '.join(limits))} {quote(lead + marker)}", "[lazy]")
 
-    def tokens_through(self, marker: str, most_tokens: int) -> str:
-        """Any text up to and including `marker`, which is forced after `most_tokens`."""
+    def tokens_through(self, marker: str, most_tokens: int, message: str = "") -> str:
+        """Any text up to and including `marker`. After `most_tokens`, `message` and it are forced."""
+        # The last lexemes to run out count as matched, so text that ends freely runs out earlier.
+        longest, shorter = f"max_tokens={most_tokens}", f"max_tokens={most_tokens - 1}"
         if self._before_control(marker)[1]:
-            return f"{self.rule(ANY_TEXT, f'[max_tokens={most_tokens}]')} {self.markup(marker)}"
+            options = [f"{self.rule(ANY_TEXT, f'[{longest}]')} {quote(message) if message else ''}"]
+            if message and most_tokens > 1:
+                options.append(self.rule(ANY_TEXT, f"[{shorter}]"))
+            return f"{either(options)} {self.markup(marker)}"
         unmarked = f"{ANY_TEXT} & ~({ANY_TEXT} {quote(marker)} {ANY_TEXT})"
-        options = [f"{self.rule(unmarked, f'[max_tokens={most_tokens}]')} {quote(marker)}"]
+        ending = message.partition(marker)[0] + marker
+        options = [f"{self.rule(unmarked, f'[{longest}]')} {quote(ending)}"]
         if most_tokens > 1:
-            # The last lexemes to run out count as matched, so this one must run out earlier.
-            attribute = f"[lazy,max_tokens={most_tokens - 1}]"
-            options.append(self.rule(f"{ANY_TEXT} {quote(marker)}", attribute))
+            options.append(self.rule(f"{ANY_TEXT} {quote(marker)}", f"[lazy,{shorter}]"))
         return either(options)
 
     def exactly(self, marker: str) -> str:

@@ -12,6 +12,7 @@ from caravan.llama.errors import LlamaError, TokenError
 from caravan.llama.library import lib
 from caravan.llama.native import Native, Owner
 from caravan.llama.special_tokens import SpecialTokens
+from caravan.llama.word_pieces import WordPieces
 
 _MAX_TEXT_BYTES = 2**28  # llama.cpp counts in 32 bits, and normalising can lengthen a text
 _UNCUT_CHARS = 8192  # too few for the number of special tokens to matter
@@ -34,6 +35,8 @@ class Vocabulary(Owner):
         self._native = model
         self._pointer = pointer = lib.llama_model_get_vocab(model.pointer)
         kind = lib.llama_vocab_type(pointer)
+        self._metadata = metadata
+        self._is_word_piece = kind == lib.LLAMA_VOCAB_TYPE_WPM
         self._is_bpe = kind == lib.LLAMA_VOCAB_TYPE_BPE
         # llama.cpp's BPE does not compose accents, even where the GGUF asks for it.
         self._composes = metadata.get("tokenizer.ggml.normalizer.nfc") == "true"
@@ -41,7 +44,8 @@ class Vocabulary(Owner):
         self.bos = self._known(lib.llama_vocab_bos(pointer))
         self.eos = self._known(lib.llama_vocab_eos(pointer))
         self.sep = self._known(lib.llama_vocab_sep(pointer))
-        self.adds_bos: bool = lib.llama_vocab_get_add_bos(pointer)
+        # llama.cpp opens a WordPiece text with BOS whatever the file says.
+        self.adds_bos: bool = lib.llama_vocab_get_add_bos(pointer) or self._is_word_piece
         by_default = "true" if kind == lib.LLAMA_VOCAB_TYPE_SPM else "false"
         self.adds_space_prefix = (
             metadata.get("tokenizer.ggml.add_space_prefix", by_default) == "true"
@@ -82,10 +86,13 @@ class Vocabulary(Owner):
         """
         if self._composes:
             text = unicodedata.normalize("NFC", text)
-        parts = cut_long_words(text) if self._is_bpe else [text]
-        if len(parts) == 1 and len(text) <= _UNCUT_CHARS:
-            return self._tokenize(text, add_special, parse_special)
-        tokens = [token for part in parts for token in self._tokenize_long(part, parse_special)]
+        if self._is_word_piece:
+            tokens = self._word_pieces.tokenize(_utf8(text).decode(), parse_special)
+        else:
+            parts = cut_long_words(text) if self._is_bpe else [text]
+            if len(parts) == 1 and len(text) <= _UNCUT_CHARS:
+                return self._tokenize(text, add_special, parse_special)
+            tokens = [token for part in parts for token in self._tokenize_long(part, parse_special)]
         frame = self._tokenize("", add_special, False)
         return frame[: self.adds_bos] + tokens + frame[self.adds_bos :]
 
@@ -115,6 +122,17 @@ class Vocabulary(Owner):
             for token in range(self.size)
             if (attributes := attributes_of(pointer, token)) & (_ALWAYS_PARSED | _PARSED_IF_ASKED)
         ]
+
+    @cached_property
+    def _word_pieces(self) -> WordPieces:
+        _model = self._hold()
+        text_of, attributes_of = lib.llama_vocab_get_text, lib.llama_vocab_get_attr
+        pointer = self._pointer
+        tokens = [
+            (text_of(pointer, token).decode(errors="replace"), attributes_of(pointer, token))
+            for token in range(self.size)
+        ]
+        return WordPieces(tokens, self._metadata)
 
     def _finder(self, parse_special: bool) -> SpecialTokens:
         if parse_special not in self._finders:

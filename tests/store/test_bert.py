@@ -11,7 +11,7 @@ from caravan.llama.model import Model
 from caravan.server.pairs import PairEncoder
 
 REFERENCE = json.loads(Path(__file__).with_name("minilm_reference.json").read_bytes())
-OPTIONS = {"embeddings": True, "n_ctx": 512, "n_seq_max": 4, "n_threads": 1}
+OPTIONS = {"embeddings": True, "n_ctx": 1024, "n_seq_max": 8, "n_threads": 1}
 
 
 def test_embeddings(embedding_model):

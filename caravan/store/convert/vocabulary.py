@@ -1,5 +1,6 @@
 """Translates a checkpoint's tokenizer into llama.cpp's terms."""
 
+import json
 import re
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -7,6 +8,7 @@ from typing import Any
 
 from gguf import GGUFWriter, TokenType
 
+from caravan.llama.word_pieces import SETTINGS_KEY, USUAL_SETTINGS
 from caravan.store.convert.checkpoint import ConversionError, UnsupportedError, read_json
 from caravan.store.convert.pretokenizers import pretokenizer_name, steps_of
 
@@ -35,6 +37,7 @@ class TokenTable:
     merges: list[str] = field(default_factory=list)
     roles: dict[str, int] = field(default_factory=dict)
     flags: dict[str, bool] = field(default_factory=dict)
+    word_piece_settings: dict[str, Any] = field(default_factory=dict)
     size: int = 0
 
     def describe(self, writer: GGUFWriter) -> None:
@@ -52,6 +55,8 @@ class TokenTable:
             writer.add_uint32(f"tokenizer.ggml.{role}_token_id", token)
         for flag, value in self.flags.items():
             writer.add_bool(f"tokenizer.ggml.{flag}", value)
+        if self.word_piece_settings:
+            writer.add_string(SETTINGS_KEY, json.dumps(self.word_piece_settings))
 
 
 def read_vocabulary(folder: Path, config: dict[str, Any]) -> TokenTable:
@@ -136,11 +141,18 @@ def _word_pieces(tokenizer: dict[str, Any]) -> TokenTable:
         continues = text.startswith(inside) and text != inside
         piece = text.removeprefix(inside) if continues else _SPACE + text
         vocabulary.tokens[token] = (piece, TokenType.NORMAL)
+    vocabulary.roles["unknown"] = model["vocab"][model.get("unk_token", "[UNK]")]
     normalizer = _normalizers(tokenizer, known={"BertNormalizer"}).get("BertNormalizer", {})
     lowercase, strip_accents = bool(normalizer.get("lowercase")), normalizer.get("strip_accents")
     vocabulary.flags = {
         "normalizer.lowercase": lowercase,
         "normalizer.strip_accents": lowercase if strip_accents is None else strip_accents,
+    }
+    settings = {"clean_text": False, "handle_chinese_chars": False} | normalizer | model
+    vocabulary.word_piece_settings = {
+        name: settings[name]
+        for name, usual in USUAL_SETTINGS.items()
+        if settings.get(name, usual) != usual
     }
     return vocabulary
 

@@ -159,7 +159,7 @@ class Player:
             if prompt.rstrip().endswith(opening) and closing not in turn:
                 return closing + turn
             if prompt.rstrip().endswith(closing):
-                return turn.removeprefix(closing)
+                return re.sub(rf"^\s*{re.escape(closing)}", "", turn)
         return turn
 
     def parse(self, prepared, turn):
@@ -191,6 +191,8 @@ def check_round_trip(player, samples):
     automatic, required = player.prepare(), player.prepare("required")
     strict = player.prepare(tools=[tool("get", SCHEMA, strict=True), TOOLS[1]])
     for calls, content, thought in samples:
+        if player.name.startswith("meta-llama"):
+            content = ""  # its call has no tag, so any text before it is a turn of its own
         turn = player.turn(calls, content, thought)
         if player.name in ONE_CALL_A_TURN:
             calls = calls[:1]  # the template has one call a turn

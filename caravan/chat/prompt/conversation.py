@@ -7,13 +7,19 @@ the prefix of its prompt.
 import hashlib
 import json
 from collections.abc import Sequence
-from itertools import takewhile
+from itertools import filterfalse, takewhile
 from typing import Any
 
 from caravan.chat.formats.arguments.literals import LiteralArguments
 from caravan.chat.output.layout import Start
+from caravan.chat.prompt.call_text import render_with_text_inserted, with_text_apart
 from caravan.chat.prompt.capabilities import Capabilities
-from caravan.chat.prompt.tools import with_calls_as_text, with_results_as_text, with_tools_as_text
+from caravan.chat.prompt.tools import (
+    with_calls_as_text,
+    with_listed_properties,
+    with_results_as_text,
+    with_tools_as_text,
+)
 from caravan.chat.request import ChatError, Message, Tool
 from caravan.chat.tokenizer import CURSOR
 
@@ -22,6 +28,7 @@ def normalised(messages: Sequence[Message], capabilities: Capabilities) -> list[
     """Copies in the shape that templates read: no None, and arguments as objects."""
     result = []
     names: dict[str, str] = {}
+    unanswered: list[str] = []  # the ids of the latest calls, for results that give none
     for given in messages:
         message = {"role": given["role"], "content": given.get("content") or ""}
         if given.get("name"):
@@ -30,9 +37,12 @@ def normalised(messages: Sequence[Message], capabilities: Capabilities) -> list[
             if calls := [_call(call, capabilities) for call in given.get("tool_calls") or ()]:
                 message["tool_calls"] = calls
                 names.update((call["id"], call["function"]["name"]) for call in calls)
+            unanswered = [call["id"] for call in reversed(calls)]
             _add_reasoning(message, given.get("reasoning_content") or "", capabilities)
         elif given["role"] == "tool":
-            call_id = message["tool_call_id"] = _call_id(given.get("tool_call_id"), capabilities)
+            next_id = unanswered.pop() if unanswered else None
+            call_id = _call_id(given.get("tool_call_id") or next_id, capabilities)
+            message["tool_call_id"] = call_id
             message["name"] = names.get(call_id) or message.get("name", "")
         result.append(message)
     return result
@@ -46,8 +56,14 @@ def fitted(
         messages = with_calls_as_text(messages, form.syntax)
     elif not capabilities.several_calls:
         messages = _one_call_each(messages)
-    if not form.is_native:
-        messages = with_results_as_text(messages)
+    if not (form.is_native and capabilities.lone_result):
+        messages = with_results_as_text(messages, only_lone=form.shows_calls)
+    if capabilities.call_text == "apart":
+        messages = with_text_apart(messages)
+    if not capabilities.empty_answer:  # a final one is about to be continued
+        messages = [*filterfalse(_is_empty_answer, messages[:-1]), messages[-1]]
+    if capabilities.needs_question:
+        messages = _with_question(messages)
     if tools and not form.shows_tools:
         messages = with_tools_as_text(messages, tools, form.syntax)
     result = _in_turn(messages, capabilities, keep_first=capabilities.first_system)
@@ -66,7 +82,7 @@ def _in_turn(
 
 
 def _add_reasoning(message: Message, reasoning: str, capabilities: Capabilities) -> None:
-    if "tool_calls" in message and capabilities.format.calls_exclude_content:
+    if "tool_calls" in message and capabilities.call_text == "thinking":
         reasoning = "\n\n".join(filter(None, [reasoning, message["content"]]))
         message["content"] = ""
     if reasoning or capabilities.needs_reasoning:
@@ -154,6 +170,10 @@ def _alternating(messages: list[Message]) -> list[Message]:
         before = groups[-1][0]["role"] if groups else "system"
         if role == "assistant" and before == "system":
             groups.append([{"role": "user", "content": ""}])
+        if role == "user" and before == "assistant" and "tool_calls" in groups[-1][-1]:
+            # The user did not wait for the calls, whose turn only results can follow.
+            groups += [[_empty_result(call)] for call in groups[-1][-1]["tool_calls"]]
+            before = "tool"
         if (role, before) in (("user", "user"), ("user", "tool")) or (
             role == before == "assistant" and "tool_calls" not in groups[-1][-1]
         ):
@@ -163,6 +183,24 @@ def _alternating(messages: list[Message]) -> list[Message]:
     return [
         _joined(group[0] if group[0]["role"] == "tool" else group[-1], group) for group in groups
     ]
+
+
+def _empty_result(call: dict[str, Any]) -> Message:
+    name = call["function"]["name"]
+    return {"role": "tool", "content": "", "tool_call_id": call["id"], "name": name}
+
+
+def _with_question(messages: list[Message]) -> list[Message]:
+    """Adds an empty user message where none comes before a first call, or none comes at all."""
+    leading = list(takewhile(_is_system, messages))
+    rest = messages[len(leading) :]
+    if any(message["role"] == "user" for message in rest) and "tool_calls" not in rest[0]:
+        return messages
+    return [*leading, {"role": "user", "content": ""}, *rest]
+
+
+def _is_empty_answer(message: Message) -> bool:
+    return message["role"] == "assistant" and not (message["content"] or "tool_calls" in message)
 
 
 def _is_system(message: Message) -> bool:
@@ -183,15 +221,37 @@ def render_prompt(
 ) -> tuple[str, Start]:
     if continues:
         return _continue(messages, variables, capabilities)
-    text = capabilities.template.render(
-        {**variables, "messages": messages, "add_generation_prompt": True}
-    )
-    return text, _start(text.rstrip(), capabilities.after_prompt(text))
+    variables = {"add_generation_prompt": True, **variables}
+    text = _render(messages, variables, capabilities)
+    capabilities = capabilities.after_prompt(text)
+    start, tags = _start(text.rstrip(), capabilities), capabilities.tags
+    may_think = {**capabilities.template.variables, **variables}.get("enable_thinking")
+    if tags and start == "thinking" and may_think is False:
+        # The template ignores the switch and opens thinking anyway, so it is closed here.
+        text += tags.close + (tags.gap if tags.gap.strip() else "")
+        return text, "answering" if _ends_with_header(text, capabilities) else "thought"
+    return text, start
+
+
+def _render(messages: list[Message], variables: dict[str, Any], capabilities: Capabilities) -> str:
+    if "tools" in variables and not capabilities.root_schemas:
+        variables = variables | {"tools": list(map(with_listed_properties, variables["tools"]))}
+
+    def render(messages: list[Message]) -> str:
+        return capabilities.template.render({**variables, "messages": messages})
+
+    if capabilities.call_text == "inserted":
+        return render_with_text_inserted(render, messages, capabilities.format.syntax.openers)
+    return render(messages)
+
+
+def _ends_with_header(prompt: str, capabilities: Capabilities) -> bool:
+    return bool(header := capabilities.answer.header) and prompt.endswith(header)
 
 
 def _start(prompt: str, capabilities: Capabilities) -> Start:
     tags, answer = capabilities.tags, capabilities.answer
-    if answer.header and prompt.endswith(answer.header):
+    if _ends_with_header(prompt, capabilities):
         return "answering"
     if tags and prompt.endswith(tags.open):
         return "thinking"
@@ -211,15 +271,14 @@ def _continue(
         thought = content.removeprefix(tags.open)
     if earlier and (thought is not None or not content):
         # Templates close any thinking that they render, so an unfinished one is written here.
-        text, start = render_prompt(earlier, variables, capabilities, continues=False)
         if thought is None or tags is None:
-            return text, start
-        return text + ("" if start == "thinking" else tags.lead + tags.open) + thought, "thinking"
+            return render_prompt(earlier, variables, capabilities, continues=False)
+        text = _render(earlier, variables | {"add_generation_prompt": True}, capabilities)
+        is_open = _start(text.rstrip(), capabilities.after_prompt(text)) == "thinking"
+        return text + ("" if is_open else tags.lead + tags.open) + thought, "thinking"
     # The cursor also keeps the template from trimming blanks at the end of the message.
     messages = [*earlier, last | {"content": content + CURSOR}]
-    text = capabilities.template.render(
-        {**variables, "messages": messages, "add_generation_prompt": False}
-    )
+    text = _render(messages, variables | {"add_generation_prompt": False}, capabilities)
     if CURSOR not in text:
         raise ChatError("the model's chat template leaves out the message to continue", "messages")
     return text.partition(CURSOR)[0], "answering"

@@ -1,20 +1,19 @@
 """A model's chat template, run in a sandbox with what Hugging Face's templates expect."""
 
+import copy
 import json
 import threading
 import time
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from datetime import datetime
-from types import GeneratorType
 from typing import Any, NoReturn
 
 from jinja2 import TemplateError, TemplateSyntaxError, nodes, pass_context
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
-from jinja2.sandbox import ImmutableSandboxedEnvironment
-from jinja2.utils import Namespace
 
-from caravan.chat.request import ChatError
+from caravan.chat.prompt.lenient import LenientSandbox, with_own_lists
+from caravan.chat.request import ChatError, Message
 from caravan.errors import UserError
 
 CPU_LIMIT_S = 10.0
@@ -24,6 +23,8 @@ CHATML = (
     "{% endfor %}"
     "{% if add_generation_prompt %}{{ '<|im_start|>assistant\\n' }}{% endif %}"
 )
+# TranslateGemma reads these in each part. llama-server has the same default.
+_PART_VARIABLES = {"source_lang_code": "en-GB", "target_lang_code": "en-GB"}
 
 _deadline = threading.local()  # of the rendering on each thread
 
@@ -39,33 +40,54 @@ class _OutOfTimeError(TemplateError):
 class Template:
     def __init__(self, source: str, variables: Mapping[str, Any]) -> None:
         self.source = source.removeprefix("\ufeff")
-        self._variables = variables
-        environment = _Sandbox(
+        self.variables = variables
+        self._roles_with_parts: Collection[str] = ()
+        environment = LenientSandbox(
             trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag]
         )
-        environment.filters.update(
-            tojson=_to_json, from_json=json.loads, check_time=_check_time, own_list=_own_list
-        )
+        environment.filters.update(tojson=_to_json, from_json=json.loads, check_time=_check_time)
         environment.globals.update(raise_exception=_raise_exception, strftime_now=_strftime_now)
         try:
-            tree = _with_own_lists(environment.parse(self.source))
+            tree = with_own_lists(environment.parse(self.source))
             self._template = environment.from_string(_timed(tree))
         except TemplateSyntaxError as error:
             raise UserError(
                 f"the chat template is not valid Jinja: line {error.lineno}: {error.message}"
             ) from None
 
+    def with_parts(self, role: str) -> "Template":
+        """The same template, which gets this role's content as a list of one text part."""
+        template = copy.copy(self)
+        template._roles_with_parts = {*self._roles_with_parts, role}
+        return template
+
     def render(self, variables: Mapping[str, Any]) -> str:
+        variables = {**self.variables, **variables}
+        if self._roles_with_parts:
+            variables["messages"] = self._in_parts(variables["messages"], variables)
         _deadline.cpu_s = time.thread_time() + CPU_LIMIT_S
         _deadline.look_s = time.monotonic() + CPU_LIMIT_S
         try:
-            return self._template.render({**self._variables, **variables})
+            return self._template.render(variables)
         # A template is a program run on the request's data: it can fail in any way.
         except Exception as error:
             cause = str(error)[:500].encode(errors="ignore").decode()
             message = f"the model's chat template refuses this conversation: {cause}"
             kind = SlowTemplateError if isinstance(error, _OutOfTimeError) else ChatError
             raise kind(message, "messages") from None
+
+    def _in_parts(self, messages: list[Message], variables: Mapping[str, Any]) -> list[Message]:
+        part = {"type": "text"} | {
+            key: variables.get(key, default)
+            for key, default in _PART_VARIABLES.items()
+            if key in self.source
+        }
+        return [
+            message | {"content": [part | {"text": message["content"]}]}
+            if message["role"] in self._roles_with_parts
+            else message
+            for message in messages
+        ]
 
 
 def _timed(tree: nodes.Template) -> nodes.Template:
@@ -87,32 +109,6 @@ def _check_time(*_: object) -> None:
         _deadline.look_s = time.monotonic() + left_s
 
 
-class _OwnList(list[Any]):
-    """A list that a template made, and so may change. Kimi's keep a queue of call ids in one."""
-
-
-def _with_own_lists(tree: nodes.Template) -> nodes.Template:
-    for keyword in list(tree.find_all(nodes.Keyword)):
-        if isinstance(keyword.value, nodes.List):
-            keyword.value = nodes.Filter(keyword.value, "own_list", [], [], None, None)
-    return tree
-
-
-@pass_context  # so that each rendering gets a new list
-def _own_list(_: object, items: list[Any]) -> _OwnList:
-    return _OwnList(items)
-
-
-class _Sandbox(ImmutableSandboxedEnvironment):
-    def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:
-        # Templates keep their loops' state in namespaces, on which the general check is very slow.
-        if type(obj) is Namespace:
-            return not attr.startswith("_")
-        if type(obj) is _OwnList and attr in ("append", "pop"):
-            return True
-        return super().is_safe_attribute(obj, attr, value)
-
-
 class _GenerationTag(Extension):
     """`{% generation %}` marks text for training, and changes nothing in a prompt."""
 
@@ -131,7 +127,6 @@ def _to_json(
     sort_keys: bool = False,
 ) -> str:
     """Jinja's own filter sorts keys and escapes HTML, which no model was trained on."""
-    value = list(value) if isinstance(value, GeneratorType) else value  # as `map` returns
     return json.dumps(
         value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys
     )

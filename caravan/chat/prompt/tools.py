@@ -2,10 +2,11 @@
 
 import json
 from collections.abc import Sequence
+from typing import Any
 
 from caravan.chat.formats.call_writer import write_calls
 from caravan.chat.formats.syntax import CallSyntax
-from caravan.chat.grammar.values import alternatives, properties
+from caravan.chat.grammar.values import alternatives, object_variants, properties
 from caravan.chat.output.layout import NAME
 from caravan.chat.request import ChatError, ChatRequest, Message, Named, Tool
 
@@ -17,6 +18,7 @@ You can call these functions:
 
 To call one, reply with its name and the values of its arguments, in this form:
 {example}"""
+_MAX_LISTED_VARIANTS = 64  # listing takes time in the square of their number
 _EXAMPLE = {"name": "function_name", "arguments": {"argument_name": "value"}}
 
 
@@ -53,6 +55,25 @@ def simplified(tool: Tool) -> Tool:
     return tool | {"function": tool["function"] | {"parameters": parameters}}
 
 
+def with_listed_properties(tool: Tool) -> Tool:
+    """The tool for a template that reads only `properties`, if a union or a reference has them."""
+    schema = tool["function"]["parameters"]
+    objects = [] if "properties" in schema else object_variants(schema)
+    variants = list(map(properties, objects)) if len(objects) <= _MAX_LISTED_VARIANTS else []
+    listed: dict[str, list[Any]] = {}
+    for variant in variants:
+        for key, (part, _) in variant.items():
+            if part not in listed.setdefault(key, []):
+                listed[key].append(part)
+    if not listed:
+        return tool
+    parameters = schema | {
+        "properties": {k: v[0] if len(v) == 1 else {"anyOf": v} for k, v in listed.items()},
+        "required": [k for k in listed if all(k in one and one[k][1] for one in variants)],
+    }
+    return tool | {"function": tool["function"] | {"parameters": parameters}}
+
+
 def with_calls_as_text(messages: Sequence[Message], syntax: CallSyntax) -> list[Message]:
     plain = []
     for given in messages:
@@ -62,11 +83,15 @@ def with_calls_as_text(messages: Sequence[Message], syntax: CallSyntax) -> list[
     return plain
 
 
-def with_results_as_text(messages: Sequence[Message]) -> list[Message]:
+def with_results_as_text(messages: Sequence[Message], only_lone: bool = False) -> list[Message]:
+    """Tools' results as user messages. A lone one follows no call, as when a history is cut."""
     plain: list[Message] = []
-    follows_result = False
+    follows_result = follows_call = False
     for message in messages:
-        if message["role"] == "tool":
+        if message["role"] in ("user", "assistant"):
+            follows_call = "tool_calls" in message
+        is_changed = message["role"] == "tool" and not (only_lone and follows_call)
+        if is_changed:
             result = f"<tool_response>\n{message['content']}\n</tool_response>"
             if follows_result:
                 plain[-1]["content"] += f"\n{result}"
@@ -74,7 +99,7 @@ def with_results_as_text(messages: Sequence[Message]) -> list[Message]:
                 plain.append({"role": "user", "content": result})
         else:
             plain.append(message)
-        follows_result = message["role"] == "tool"
+        follows_result = is_changed
     return plain
 
 

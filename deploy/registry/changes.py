@@ -1,5 +1,6 @@
 """What a change comes to: the models that it adds, with their places, and those that go."""
 
+import os
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -38,7 +39,7 @@ def read_change(change: Change, registry: Registry) -> Difference:
     if isinstance(change, LoadModel):
         return _load(change, registry)
     if isinstance(change, UnloadModel):
-        return _unload(change.name, registry)
+        return _unload(_as_served(change.name, registry), registry)
     return _reload(registry)
 
 
@@ -91,9 +92,15 @@ def place_added(
     return added, known
 
 
+def _as_served(name: str, registry: Registry) -> str:
+    """As in Ollama, `NAME:latest` is `NAME`."""
+    names = {known for entry in registry.listed.values() for known in entry.config.names}
+    return name if name in names else name.removesuffix(":latest")
+
+
 def _load(change: LoadModel, registry: Registry) -> Difference:
     settings, listed = dict(change.settings), registry.listed
-    if served := listed.get(settings["model"]):
+    if served := listed.get(_as_served(settings["model"], registry)):
         # Its settings are changed, and its adapters added to.
         given = {name: value for name, value in settings.items() if name != "model"}
         before = served.config.model_dump(exclude_none=True)
@@ -152,7 +159,9 @@ def _reload(registry: Registry) -> Difference:
             if model.model_dump() not in [old.model_dump() for old in before.models]:
                 difference.added.append(model)
             elif entry and entry.stamp != stamp_of(entry.config):
-                difference.added.append(entry.config)
+                # An update may have moved the weights, as `ollama pull` does.
+                is_in_place = os.path.exists(entry.config.model)
+                difference.added.append(entry.config if is_in_place else model)
     config.access.read_key_files()
     return difference
 

@@ -7,13 +7,13 @@ from typing import Any
 from caravan.errors import ClusterError, did_you_mean
 
 Json = dict[str, Any]
-Prompt = str | list[Json]  # text to continue, or the messages of a chat
+TextOrChat = str | list[Json]  # text to continue, or the messages of a chat
 
 _MAX_QUOTED_CHARS = 300
 _USERS_FRAME = 4  # above the warning's function, the request's and the method that was called
 
 
-def text_request(prompt: Prompt, fields: Json, *, stream: bool) -> tuple[str, Json]:
+def text_request(prompt: TextOrChat, fields: Json, *, stream: bool) -> tuple[str, Json]:
     """The path and the body."""
     if "stream" in fields:
         raise ClusterError("stream is not a field here: call generate() or stream()")
@@ -33,7 +33,8 @@ def whole_request(path: str, body: Json) -> tuple[str, Json]:
     if body.get("stream"):
         raise ClusterError("request() returns a whole reply: leave out stream, or call stream()")
     _warn_of_unknown(path, body)
-    return path, body
+    # Ollama's routes stream unless they are told not to.
+    return path, body | {"stream": False} if path.startswith("/api/") else body
 
 
 def _warn_of_unknown(path: str, fields: Json) -> None:
@@ -67,14 +68,13 @@ def text_of(reply: Json) -> str:
     return ""
 
 
-def read_reply(status: int, data: bytes) -> Json:
-    if status != 200:
-        raise ClusterError(error_message(status, data), status)
+def read_reply(data: bytes, *, may_be_list: bool = False) -> Any:
+    """A JSON object. Some of llama-server's routes answer with a list instead."""
     try:
         reply = json.loads(data)
     except (ValueError, RecursionError):
         reply = None
-    if not isinstance(reply, dict):
+    if not isinstance(reply, (dict, list) if may_be_list else dict):
         raise ClusterError(f"the reply is not a JSON object: {_quoted(data)}")
     return reply
 
@@ -83,7 +83,7 @@ def read_event(line: bytes) -> Json | None:
     """One line of a stream of server-sent events. Most lines hold none."""
     if not line.startswith(b"data:") or (data := line[5:].strip()) in (b"", b"[DONE]"):
         return None
-    event = read_reply(200, data)
+    event: Json = read_reply(data)
     if event.get("error"):
         raise ClusterError(error_message(500, data), 500)
     return event
@@ -91,7 +91,8 @@ def read_event(line: bytes) -> Json | None:
 
 def error_message(status: int, data: bytes) -> str:
     try:
-        return str(json.loads(data)["error"]["message"])
+        error = json.loads(data)["error"]
+        return error if isinstance(error, str) else str(error["message"])  # Ollama's is plain text
     except (ValueError, TypeError, KeyError, RecursionError):
         return f"HTTP {status}: {_quoted(data)}".removesuffix(": ")
 

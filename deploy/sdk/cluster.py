@@ -15,7 +15,7 @@ from caravan.config.entry import read_settings
 from caravan.config.keys import digest
 from caravan.config.schema import Config
 from caravan.deploy.sdk import calls
-from caravan.deploy.sdk.calls import Json, Prompt
+from caravan.deploy.sdk.calls import Json, TextOrChat
 from caravan.deploy.sdk.connection import Connection
 from caravan.errors import ClusterError, UserError
 
@@ -70,19 +70,19 @@ class Cluster:
             raise
         self._connection = Connection(self.url, own_key)
 
-    def generate(self, prompt: Prompt, **fields: Any) -> str:
+    def generate(self, prompt: TextOrChat, **fields: Any) -> str:
         """The text that continues a string, or that answers a list of messages."""
         return calls.text_of(self._open().post(*calls.text_request(prompt, fields, stream=False)))
 
-    def stream(self, prompt: Prompt, **fields: Any) -> Iterator[str]:
+    def stream(self, prompt: TextOrChat, **fields: Any) -> Iterator[str]:
         """The same text in pieces."""
         events = self._open().events(*calls.text_request(prompt, fields, stream=True))
         with contextlib.closing(events):
             yield from filter(None, map(calls.text_of, events))
 
-    def request(self, path: str, body: Json) -> Json:
+    def request(self, path: str, body: Json) -> Any:
         """The whole reply to any POST of the HTTP API."""
-        return self._open().post(*calls.whole_request(path, body))
+        return self._open().post(*calls.whole_request(path, body), may_be_list=True)
 
     def close(self) -> None:
         """Ends every process of the cluster, and with them the requests under way."""

@@ -8,6 +8,7 @@ import json
 import socket
 from collections.abc import Generator, Iterator
 from contextlib import closing, contextmanager
+from typing import Any
 from urllib.parse import urlsplit
 
 from caravan.config.keys import KEYS_VARIABLE
@@ -34,11 +35,12 @@ class Connection:
 
     def get(self, path: str) -> Json:
         with self._response(path, None) as response:
-            return calls.read_reply(200, response.read())
+            document: Json = calls.read_reply(response.read())
+            return document
 
-    def post(self, path: str, body: Json) -> Json:
+    def post(self, path: str, body: Json, *, may_be_list: bool = False) -> Any:
         with self._response(path, body) as response:
-            return calls.read_reply(200, response.read())
+            return calls.read_reply(response.read(), may_be_list=may_be_list)
 
     def events(self, path: str, body: Json) -> Generator[Json]:
         """The chunks of an OpenAI stream. Closing this ends the request."""

@@ -9,7 +9,7 @@ from contextlib import aclosing
 from typing import TYPE_CHECKING, Any
 
 from caravan.deploy.sdk import calls
-from caravan.deploy.sdk.calls import Json, Prompt
+from caravan.deploy.sdk.calls import Json, TextOrChat
 from caravan.errors import ClusterError
 from caravan.server.errors import ApiError
 
@@ -20,11 +20,11 @@ if TYPE_CHECKING:
 class HandleMethods:
     _service: "Service"  # the ingress sets it
 
-    async def generate(self, prompt: Prompt, **fields: Any) -> str:
+    async def generate(self, prompt: TextOrChat, **fields: Any) -> str:
         """The text that continues a string, or that answers a list of messages."""
         return calls.text_of(await self._whole(*calls.text_request(prompt, fields, stream=False)))
 
-    async def stream(self, prompt: Prompt, **fields: Any) -> AsyncIterator[str]:
+    async def stream(self, prompt: TextOrChat, **fields: Any) -> AsyncIterator[str]:
         """The same text in pieces. Call it on `handle.options(stream=True)`."""
         path, body = calls.text_request(prompt, fields, stream=True)
         async with aclosing(self._post(path, body)) as writes:
@@ -33,13 +33,13 @@ class HandleMethods:
                 if text := "".join(map(calls.text_of, events)):
                     yield text
 
-    async def request(self, path: str, body: Json) -> Json:
+    async def request(self, path: str, body: Json) -> Any:
         """The whole reply to any POST of the HTTP API."""
         return await self._whole(*calls.whole_request(path, body))
 
-    async def _whole(self, path: str, body: Json) -> Json:
+    async def _whole(self, path: str, body: Json) -> Any:
         writes = [data async for data in self._post(path, body)]
-        return calls.read_reply(200, b"".join(writes))
+        return calls.read_reply(b"".join(writes), may_be_list=True)
 
     async def _post(self, path: str, body: Json) -> AsyncGenerator[bytes]:
         """Closing this ends the request."""
@@ -48,5 +48,7 @@ class HandleMethods:
                 async for chunk in chunks:
                     yield chunk
         except ApiError as error:
-            body = error.for_anthropic() if "/v1/messages" in path else error.for_openai()
-            raise ClusterError(body["error"]["message"], error.status) from None
+            from caravan.server.dialects.endpoints import error_body
+
+            data = json.dumps(error_body(error, path)).encode()  # each API has its own wording
+            raise ClusterError(calls.error_message(error.status, data), error.status) from None

@@ -8,8 +8,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from pydantic import ValidationError
-
 from caravan.cluster.sampling.settings import LLAMA_ORDER
 from caravan.config.schema import ModelConfig, SamplingDefaults
 from caravan.errors import UserError
@@ -113,7 +111,7 @@ def _as_settings(parameters: dict[str, Any]) -> tuple[dict[str, Any], list[str]]
                 settings[name] = getattr(checked, name)
             elif not is_off and given != _IDLE_PARAMETERS.get(parameter):
                 left_out.append(f"its parameter {parameter}")
-        except ValidationError:
+        except ValueError:
             left_out.append(f"its parameter {parameter} (it cannot be {given!r:.80})")
     if settings.keys() & SamplingDefaults.model_fields.keys():
         settings["samplers"] = list(LLAMA_ORDER)  # they were tuned with the temperature last

@@ -44,7 +44,7 @@ def test_cached_models_are_offered_but_not_adapters_or_copies(caravan, hub, tmp_
             shelf.publish(label, [file], converted=False)
     assert len(names(caravan)) == 3
     catalog = Catalog([], AccessConfig(), Config(cached_models=True))
-    assert list(asyncio.run(catalog.offered()).values()) == [model]
+    assert [offer.path for offer in asyncio.run(catalog.offered()).values()] == [model]
 
 
 def test_an_unfinished_download_is_listed_and_removed(caravan, hub):

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import pytest
 
-from caravan.config.changes import LoadModel, Reload
+from caravan.config.changes import LoadModel, Reload, UnloadModel
 from caravan.config.entry import read_settings
 from caravan.config.file import load_config
 from caravan.deploy.placement.machine import Machine
@@ -53,6 +53,16 @@ def test_a_reload_keeps_live_changes_to_models_that_the_edit_left_alone(tmp_path
     assert [model.name for model in read_change(Reload(), registry).added] == ["c", "d"]
 
 
+def test_a_reload_looks_again_for_weights_that_have_gone(tmp_path):
+    (file := tmp_path / "config.yaml").write_text("models: [{model: 'smol:135m'}]")
+    (blob := tmp_path / "blob").write_bytes(b"weights")
+    first = registry_of(load_config(file))
+    registry = first.with_entries([entry_of("smol:135m", model=str(blob), name="smol:135m")])
+    assert read_change(Reload(), registry).added == []
+    blob.unlink()
+    assert [model.model for model in read_change(Reload(), registry).added] == ["smol:135m"]
+
+
 def test_a_pinned_model_may_not_take_a_sleeping_ones_only_room():
     sleeping = {"model": "a.gguf", "replicas": {"min": 0, "max": 1}}
     config = read_settings({"models": [sleeping], "max_loaded_models": 1})
@@ -92,3 +102,9 @@ def test_new_weights_keep_the_aliases_and_not_the_adapters():
     model = after_load(model="better.gguf", name="chat")
     assert (model.names, model.aliases[0].sampling.temperature) == (["chat", "exact"], 0)
     assert after_load(model="better.gguf", name="chat", aliases=[]).names == ["chat"]
+
+
+def test_the_tag_latest_names_the_served_model():
+    assert after_load(model="chat:latest", ctx_size=512) == after_load(model="chat", ctx_size=512)
+    registry = registry_of(read_settings({"models": [SERVED]}))
+    assert read_change(UnloadModel("chat:latest"), registry).removed == ["chat"]

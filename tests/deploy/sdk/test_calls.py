@@ -24,12 +24,17 @@ def cluster(url):
     return cluster
 
 
-@pytest.fixture(params=["generate", "stream", "handle.generate", "handle.stream"])
-def text(request, cluster, models, scripted):
-    if not request.param.startswith("handle"):
-        return lambda *args, **fields: "".join(getattr(cluster, request.param)(*args, **fields))
+@pytest.fixture(scope="module")
+def handle(models, scripted):
     handle = HandleMethods()
     handle._service = create_app(models, scripted).state.service
+    return handle
+
+
+@pytest.fixture(params=["generate", "stream", "handle.generate", "handle.stream"])
+def text(request, cluster, handle):
+    if not request.param.startswith("handle"):
+        return lambda *args, **fields: "".join(getattr(cluster, request.param)(*args, **fields))
 
     async def call(*args, **fields):
         if request.param == "handle.generate":
@@ -67,3 +72,13 @@ def test_the_fields_of_each_route_are_its_own(cluster, gateway):
         cluster.request("/tokenize", {"content": "Hi", "add_specials": True})
     with pytest.raises(ClusterError, match="messages is given twice"):
         cluster.generate(HI, messages=HI)
+
+
+def test_request_reads_the_replies_and_errors_of_every_api(cluster, handle, gateway):
+    for request in (cluster.request, lambda *args: asyncio.run(handle.request(*args))):
+        chat = {"model": "small", "messages": HI}
+        assert request("/api/chat", chat)["message"]["content"] == "Hello there."
+        replies = request("/completion", {"prompt": ["a", "b"]})
+        assert [reply["content"] for reply in replies] == ["Hello there."] * 2
+        with pytest.raises(ClusterError, match=r"^messages: "):
+            request("/api/chat", chat | {"messages": 7})

@@ -63,7 +63,7 @@ class Candidates:
             share = min(1.0, entropy / math.log(max(2, self._listed)))
             temperature = low + (high - low) * share**settings.dynatemp_exponent
         if temperature < GREEDY_BELOW:
-            self._take(self.logits.argmax(keepdims=True))
+            self._take(self.logits.argmax(0, keepdims=True))
         else:
             self.temperature = temperature
 
@@ -162,7 +162,9 @@ def _reach(distances: Logits, masses: Logits, wanted: float) -> float:
         totals = np.bincount(bins, masses).cumsum()
         crossing = _crossing(totals, wanted)
         wanted -= totals[crossing - 1] if crossing else 0.0
-        inside = (bins == crossing).nonzero()[0] if wanted > 0 else distances.argmin(keepdims=True)
+        inside = (
+            (bins == crossing).nonzero()[0] if wanted > 0 else distances.argmin(0, keepdims=True)
+        )
         distances, masses = distances[inside], masses[inside]
     order = distances.argsort()
     return float(distances[order[_crossing(masses[order].cumsum(dtype=np.float64), wanted)]])

@@ -5,10 +5,10 @@ from numpy.typing import NDArray
 
 from caravan.cluster.sampling.settings import Sampling
 
-History = list[int] | NDArray[np.int32]
+TokenHistory = list[int] | NDArray[np.int32]
 
 
-def last_tokens(tokens: History, count: int) -> NDArray[np.int32]:
+def last_tokens(tokens: TokenHistory, count: int) -> NDArray[np.int32]:
     """A count of -1 is all of them."""
     return np.asarray(tokens if count < 0 else tokens[max(0, len(tokens) - count) :], np.int32)
 
@@ -24,7 +24,7 @@ class TokenMirror:
         """The list has lost or changed what came after its first so many."""
         self._copied = min(self._copied, n_tokens)
 
-    def history(self, tokens: list[int], settings: Sampling) -> History:
+    def history(self, tokens: list[int], settings: Sampling) -> TokenHistory:
         """It holds until the list changes. Settings that never read far back get the list."""
         if not settings.dry_multiplier and settings.repeat_penalty == 1.0:
             return tokens

@@ -8,7 +8,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
 from caravan.cluster.backend import Ints, Logits
-from caravan.cluster.sampling.history import History, last_tokens
+from caravan.cluster.sampling.history import TokenHistory, last_tokens
 from caravan.cluster.sampling.settings import (
     MAX_BREAKER_TAIL_TOKENS,
     MAX_REPEAT_TOKENS,
@@ -24,7 +24,7 @@ _FEW_COMPARISONS = 16_384
 
 
 def _token_penalties(
-    settings: Sampling, tokens: History, prompt_tokens: int, logits: Logits
+    settings: Sampling, tokens: TokenHistory, prompt_tokens: int, logits: Logits
 ) -> None:
     if settings.repeat_penalty != 1.0 and settings.repeat_last_n != 0:
         seen = last_tokens(tokens, settings.repeat_last_n).astype(np.intp)
@@ -36,7 +36,7 @@ def _token_penalties(
         logits[used] -= settings.presence_penalty + settings.frequency_penalty * counts
 
 
-def _dry(settings: Sampling, tokens: History, _prompt_tokens: int, logits: Logits) -> None:
+def _dry(settings: Sampling, tokens: TokenHistory, _prompt_tokens: int, logits: Logits) -> None:
     """A token that would extend a repeat of n tokens loses multiplier * base^(n - allowed)."""
     multiplier, base = settings.dry_multiplier, settings.dry_base
     if not multiplier:
@@ -111,7 +111,7 @@ def _repeat_lengths(backwards: _Tokens, longest: int) -> NDArray[np.uint8]:
     return lengths
 
 
-PENALTIES: dict[str, Callable[[Sampling, History, int, Logits], None]] = {
+PENALTIES: dict[str, Callable[[Sampling, TokenHistory, int, Logits], None]] = {
     "penalties": _token_penalties,
     "dry": _dry,
 }

@@ -9,7 +9,7 @@ import numpy as np
 from caravan.cluster.backend import Ints, Logits
 from caravan.cluster.messages import Logprob
 from caravan.cluster.sampling.candidates import FILTERS, Candidates
-from caravan.cluster.sampling.history import History
+from caravan.cluster.sampling.history import TokenHistory
 from caravan.cluster.sampling.noise import Noise
 from caravan.cluster.sampling.penalties import PENALTIES
 from caravan.cluster.sampling.row import Row, logprob, weights
@@ -47,7 +47,7 @@ def is_plain(settings: Sampling) -> bool:
 
 
 def adjust(
-    logits: Logits, settings: Sampling, tokens: History, prompt_tokens: int
+    logits: Logits, settings: Sampling, tokens: TokenHistory, prompt_tokens: int
 ) -> LatePenalties:
     """Apply bias, then penalties, in place, and return those that `sample` must apply later.
 

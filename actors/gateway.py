@@ -17,6 +17,7 @@ from caravan.cluster.failover.tracker import RunTracker
 from caravan.cluster.gateway import OverloadedError, UnavailableError
 from caravan.cluster.messages import Progress, Sequence
 from caravan.cluster.monitoring.messages import MonitorCall, Snapshot
+from caravan.cluster.responses import StoreAnswer, StoreCall
 from caravan.cluster.routing.allowance import AllowanceCall
 from caravan.cluster.routing.messages import Refusal
 from caravan.cluster.status import ClusterStatus
@@ -118,6 +119,13 @@ class RayGateway:
             raise UnavailableError(cause)
         return self._contexts[model]
 
+    async def wake(self, model: str) -> None:
+        if cause := await self._router.call(RouterActor.start, model):
+            raise UnavailableError(cause)
+
+    def keep_alive(self, model: str, idle_s: float) -> None:
+        self._router.tell(RouterActor.keep_alive, model, idle_s)
+
     def forget(self, model: str) -> None:
         self._contexts.pop(model, None)
         self._refreshes.pop(model, None)
@@ -132,6 +140,9 @@ class RayGateway:
 
     async def allowance(self, call: AllowanceCall) -> Refusal | None:
         return await _promptly(self._router.call_once(RouterActor.allowance, call))
+
+    async def stored_responses(self, key: str, call: StoreCall) -> StoreAnswer:
+        return await _promptly(self._router.call_once(RouterActor.stored_responses, key, call))
 
     async def _refresh(self, model: str) -> str:
         """Returns what went wrong, if anything. The router holds the call while a model wakes."""

@@ -6,6 +6,7 @@ from msgspec import Struct
 
 from caravan.cluster.messages import Progress, Sequence
 from caravan.cluster.monitoring.messages import MonitorCall, Snapshot
+from caravan.cluster.responses import StoreAnswer, StoreCall
 from caravan.cluster.routing.allowance import AllowanceCall
 from caravan.cluster.routing.messages import Refusal
 from caravan.cluster.status import ClusterStatus
@@ -76,6 +77,12 @@ class Gateway(Protocol):
     async def context_tokens(self, model: str) -> int:
         """The longest sequence that a target of `model` takes. May raise `UnavailableError`."""
 
+    async def wake(self, model: str) -> None:
+        """Returns once a target of `model` is ready. May raise `UnavailableError`."""
+
+    def keep_alive(self, model: str, idle_s: float) -> None:
+        """A model that may sleep does so after this long without work, until it next wakes."""
+
     async def status(self) -> ClusterStatus:
         """May raise `UnavailableError`."""
 
@@ -84,3 +91,6 @@ class Gateway(Protocol):
 
     async def allowance(self, call: AllowanceCall) -> Refusal | None:
         """Passes a call to a key's allowance in the router. May raise `UnavailableError`."""
+
+    async def stored_responses(self, key: str, call: StoreCall) -> StoreAnswer:
+        """Passes a call to a key's responses in the router. May raise `UnavailableError`."""

@@ -48,6 +48,7 @@ class Sequence(Struct, omit_defaults=True):
     ignore_eos: bool = False
     logprobs: int | None = None  # how many alternatives to report beside each token
     prompt_logprobs: bool = False
+    reports_prefill: bool = False  # an event comes before each chunk of the prompt
     grammar: str | None = None  # in llguidance's serialised form
     prediction: list[int] = []  # text that the reply is expected to repeat
     priority: int = 0  # lower goes first
@@ -95,6 +96,13 @@ class Logprob(Struct, array_like=True, gc=False):
     top: list[tuple[int, float]]
 
 
+class Prefilled(NamedTuple):
+    """How far a prompt has been read."""
+
+    cached_tokens: int
+    read_tokens: int  # the cached ones too
+
+
 class Progress(Struct, omit_defaults=True):
     """What a step added to a sequence.
 
@@ -113,6 +121,7 @@ class Progress(Struct, omit_defaults=True):
     error: str = ""
     bad_request: bool = False  # the error lies in the request's own settings
     embedding: bytes = b""  # float32, not normalised; a reranker's score is a vector of one
+    prefilled: Prefilled | None = None  # such an event says nothing else
     # The rest come once, with a sequence's first event.
     cached_tokens: int | None = None
     prompt_logprobs: list[Logprob] = []  # for prompt[1:]

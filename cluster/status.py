@@ -88,6 +88,7 @@ class ModelStatus(Struct):
     state: Literal["ready", "loading", "waiting", "asleep", "evicted", "unloading"]
     pinned: bool
     adapters: list[str] = []
+    sleeps_in_s: float | None = None  # if it gets no work, and no other model needs its room
 
 
 class ClusterStatus(Struct):
@@ -98,3 +99,13 @@ class ClusterStatus(Struct):
     scaling: list[PoolStatus] = []
     context_tokens: dict[str, int] = {}  # by model, counting pools that restart or sleep
     models: list[ModelStatus] = []
+
+    def ready_targets(self, model: str | None = None) -> list[ReplicaStatus]:
+        ready = (r for r in self.replicas if r.role == "target" and r.state == "ready")
+        return [target for target in ready if model in (None, target.model)]
+
+    def longest_context(self, model: str) -> int:
+        """0 while it is not known."""
+        sizes = [target.ctx_size for target in self.ready_targets(model)]
+        sizes += [p.ctx_size for p in self.scaling if (p.model, p.role) == (model, "target")]
+        return max([*sizes, self.context_tokens.get(model, 0)])

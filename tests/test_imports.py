@@ -19,7 +19,7 @@ RULES = {
     "terminal": ("", ""),
     "cluster": ("", "msgspec numpy"),
     "kernels": ("", "numpy"),
-    "llama": ("cluster kernels", "llama_cpp llguidance msgspec numpy psutil tokenizers"),
+    "llama": ("errors cluster kernels", "llama_cpp llguidance msgspec numpy psutil tokenizers"),
     "chat": ("errors llama", "jinja2 llguidance"),
     "config": ("errors cluster llama", "pydantic pydantic_core yaml"),
     "store": (
@@ -29,7 +29,7 @@ RULES = {
     "actors": ("cluster llama", "msgspec ray"),
     "server": (
         "errors cluster llama chat config store",
-        "fastapi fastapi_offline msgspec numpy opentelemetry prometheus_client starlette",
+        "fastapi fastapi_offline gguf msgspec numpy opentelemetry prometheus_client starlette",
     ),
     "deploy": (
         "errors terminal cluster llama config store actors server",

@@ -19,6 +19,7 @@ from caravan.actors.router.roster import Roster
 from caravan.actors.worker import clock_ms
 from caravan.cluster.monitoring.messages import Event, EventKind, MonitorCall
 from caravan.cluster.monitoring.monitor import Monitor
+from caravan.cluster.responses import ResponseStore, StoreAnswer, StoreCall
 from caravan.cluster.routing.allowance import Allowance, AllowanceCall
 from caravan.cluster.routing.contexts import ExpectedContexts
 from caravan.cluster.routing.failures import StartFailures
@@ -60,6 +61,7 @@ class RouterActor(OwnedActor):
         self._failures = StartFailures()
         self._contexts = ExpectedContexts(spec.fixed, clock_ms())
         self._allowances: defaultdict[str, Allowance] = defaultdict(Allowance)  # by key
+        self._responses = ResponseStore(spec.stored_responses_mb * 2**20)
         self._weights: defaultdict[str, set[str]] = defaultdict(set)  # all that each model has had
         self._last_expected: dict[str, int] = {}
         self._waiting: dict[str, _Waiting] = {}
@@ -130,6 +132,11 @@ class RouterActor(OwnedActor):
             self._wakers[model] -= 1
         return ""
 
+    async def keep_alive(self, model: str, idle_s: float) -> None:
+        if self._demand[model].on_demand and not self._demand[model].asleep:
+            self._demand[model].keep_alive(idle_s, clock_ms())
+            self._scale(model)
+
     async def loading(self, model: str) -> None:
         """A target has its device."""
         self._roster.loading.add(model)
@@ -169,6 +176,9 @@ class RouterActor(OwnedActor):
 
     async def allowance(self, call: AllowanceCall) -> Refusal | None:
         return self._allowances[call.key].answer(call, time.monotonic())
+
+    async def stored_responses(self, key: str, call: StoreCall) -> StoreAnswer:
+        return self._responses.answer(key, call)
 
     async def warn(self, message: str) -> None:
         """For the dashboard."""

@@ -119,6 +119,7 @@ class Roster:
             status.state = "evicted" if key in self.residency.evicted else "asleep"
         elif is_ready:
             status.state = "ready"
+            status.sleeps_in_s = self._demand[key].sleeps_in_s(clock_ms())
         return status
 
 

@@ -22,8 +22,11 @@ from caravan.server.errors import ApiError, Json
 from caravan.server.http.access import AccessMiddleware
 from caravan.server.http.admin_routes import admin_routes
 from caravan.server.http.bodies import BodyReader
+from caravan.server.http.llama_server_routes import llama_server_routes
+from caravan.server.http.ollama_routes import ollama_routes
 from caravan.server.http.openapi import with_endpoints, with_keys
 from caravan.server.http.recording import RecordingMiddleware
+from caravan.server.http.response_routes import response_routes
 from caravan.server.http.status_routes import monitoring_routes, status_routes
 from caravan.server.http.transport import answer_post, error_response
 from caravan.server.models import ServedModel
@@ -32,7 +35,13 @@ from caravan.server.monitoring.recorder import Observer, Recorder
 from caravan.server.monitoring.spans import Spans, wanted_exporters
 from caravan.server.service import Service
 
-_HEADERS_FOR_PAGES = ["retry-after", "x-request-id", "request-id", "x-caravan-replica"]
+_HEADERS_FOR_PAGES = [
+    "retry-after",
+    "x-request-id",
+    "request-id",
+    "x-caravan-replica",
+    "x-caravan-truncated",
+]
 
 
 def create_app(
@@ -75,6 +84,9 @@ def create_app(
     app.include_router(status_routes(catalog, gateway))
     app.include_router(monitoring_routes(catalog, recorder))
     app.include_router(admin_routes(catalog, bodies))
+    app.include_router(response_routes(catalog, gateway))
+    app.include_router(llama_server_routes(catalog, gateway))
+    app.include_router(ollama_routes(catalog, gateway, bodies))
     shell = shell_routes()
     app.router.routes += shell
     for kind in (ApiError, RefusedError, HTTPException):
@@ -85,7 +97,7 @@ def create_app(
         app.add_middleware(
             CORSMiddleware,
             allow_origins=access.cors_origins,
-            allow_methods=["GET", "POST"],
+            allow_methods=["GET", "POST", "DELETE"],
             allow_headers=["*"],
             expose_headers=_HEADERS_FOR_PAGES,
         )

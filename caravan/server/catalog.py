@@ -1,18 +1,29 @@
 """The models that an ingress serves now, and the one that a request means."""
 
 import asyncio
+from collections.abc import AsyncIterator
 from pathlib import Path
+from typing import NamedTuple
 
 from caravan.cluster.specs import Task
-from caravan.config.changes import LoadModel, Registrar
+from caravan.config.changes import Change, LoadModel, Registrar, Word
 from caravan.config.schema import AccessConfig, Config, name_of
 from caravan.llama.gguf_file import shard_names
 from caravan.server.errors import ApiError
 from caravan.server.models import ServedModel
 from caravan.store.cache import ADAPTER_LABEL, COPY_LABEL, list_cached
 from caravan.store.gguf_names import is_sidecar
+from caravan.store.ollama.listing import list_ollama_models
 
 _PURPOSES = {"generate": "text generation", "embed": "embeddings", "rerank": "reranking"}
+
+
+class Offer(NamedTuple):
+    """A model that is loaded when a request names it."""
+
+    name: str
+    path: Path
+    source: str  # what `model` is in its settings
 
 
 class Catalog:
@@ -42,34 +53,49 @@ class Catalog:
         for model in models:
             self.by_name |= {model.name: model} | model.aliases
 
-    async def offered(self) -> dict[str, Path]:
-        """The files that are loaded when a request names them. No other name reaches the disk."""
+    @property
+    def stores_responses(self) -> bool:
+        return self.config is None or self.config.router.stored_responses_mb > 0
+
+    def served(self, name: str) -> str | None:
+        """The name that it is served under, if it is."""
+        return next(filter(self.by_name.__contains__, _spellings(name)), None)
+
+    def apply(self, change: Change) -> AsyncIterator[Word]:
+        if self.registrar is None:
+            raise ApiError("This server's models cannot be changed", status=501)
+        return self.registrar.apply(change)
+
+    async def offered_as(self, name: str) -> Offer | None:
+        """Unless it is served already."""
+        offered = {} if self.served(name) else await self.offered()
+        return next(filter(None, map(offered.get, _spellings(name))), None)
+
+    async def offered(self) -> dict[str, Offer]:
+        """By name. No other name in a request reaches the disk."""
         if not (self.config and (self.config.models_dir or self.config.cached_models)):
             return {}
         return await asyncio.to_thread(_offered_by, self.config)
 
     async def load_if_offered(self, name: str) -> None:
-        if name in self.by_name or not (path := (await self.offered()).get(name)):
+        if not (offer := await self.offered_as(name)):
             return
+        name = offer.name
         if name not in self._loading:
-            self._loading[name] = asyncio.create_task(self._load(name, path))
+            self._loading[name] = asyncio.create_task(self._load(offer))
             self._loading[name].add_done_callback(lambda _: self._loading.pop(name))
         if cause := await asyncio.shield(self._loading[name]):
             raise ApiError(f"The model {name} cannot be loaded: {cause}", "model", status=503)
 
     def find(self, name: str, task: Task | None = None) -> ServedModel:
-        model = self.by_name.get(name) or self._implied(name, task)
-        if task and model.task != task:
-            raise ApiError(
-                f"The model {model.name} is for {_PURPOSES[model.task]}, not {_PURPOSES[task]}",
-                "model",
-            )
+        model = self.by_name.get(self.served(name) or name) or self._implied(name, task)
+        if task:
+            check_task(model, task)
         return model
 
-    async def _load(self, name: str, path: Path) -> str:
-        assert self.registrar is not None
-        change = LoadModel({"model": str(path), "name": name}, for_request=True)
-        last = [word async for word in self.registrar.apply(change)][-1]
+    async def _load(self, offer: Offer) -> str:
+        change = LoadModel({"model": offer.source, "name": offer.name}, for_request=True)
+        last = [word async for word in self.apply(change)][-1]
         return "" if last.kind == "done" else last.text
 
     def _implied(self, name: str, task: Task | None) -> ServedModel:
@@ -86,16 +112,30 @@ class Catalog:
         )
 
 
-def _offered_by(config: Config) -> dict[str, Path]:
-    found = {}
-    for cached in list_cached() if config.cached_models else ():
-        if not cached.name.rpartition(":")[2].startswith((ADAPTER_LABEL, COPY_LABEL)):
-            found[name_of(cached.name)] = cached.path
+def check_task(model: ServedModel, task: Task) -> None:
+    if model.task != task:
+        purposes = f"for {_PURPOSES[model.task]}, not {_PURPOSES[task]}"
+        raise ApiError(f"The model {model.name} is {purposes}", "model")
+
+
+def _spellings(name: str) -> tuple[str, ...]:
+    """To Ollama's clients, NAME and NAME:latest are the same."""
+    return name, name.removesuffix(":latest"), f"{name}:latest"
+
+
+def _offered_by(config: Config) -> dict[str, Offer]:
+    found = []
+    if config.cached_models:
+        for own in list_ollama_models():  # by name, so that its parameters come with it
+            found.append(Offer(own.name.removesuffix(":latest"), own.path, own.name))
+        for cached in list_cached():
+            if not cached.name.rpartition(":")[2].startswith((ADAPTER_LABEL, COPY_LABEL)):
+                found.append(Offer(name_of(cached.name), cached.path, str(cached.path)))
     if config.models_dir:
         folder = Path(config.models_dir).expanduser().absolute()
         for path in sorted([*folder.glob("*/*"), *folder.glob("*")], key=lambda p: -len(p.parts)):
             name = path.relative_to(folder).as_posix()
             is_first = path.suffix.lower() == ".gguf" and shard_names(name)[0] == name
             if is_first and not is_sidecar(name) and path.is_file():
-                found[name_of(str(path))] = path
-    return dict(sorted(found.items()))
+                found.append(Offer(name_of(str(path)), path, str(path)))
+    return {offer.name: offer for offer in sorted(found, key=lambda offer: offer.name)}

@@ -59,6 +59,12 @@ class ApiError(Exception):
         kind = _ANTHROPIC_TYPES.get(self.status, "invalid_request_error")
         return {"type": "error", "error": {"type": kind, "message": self.message}}
 
+    def for_llama_server(self) -> Json:
+        return self.for_openai()
+
+    def for_ollama(self) -> Json:
+        return {"error": self.message}
+
 
 class TooLongError(ApiError):
     """Agents compact their history when they read this, so each API's wording is its own."""
@@ -74,6 +80,11 @@ class TooLongError(ApiError):
         )
         self._tokens = tokens
         self._context_tokens = context_tokens
+
+    def for_llama_server(self) -> Json:
+        lengths = {"n_prompt_tokens": self._tokens, "n_ctx": self._context_tokens}
+        error = self.for_openai()["error"] | lengths | {"type": "exceed_context_size_error"}
+        return {"error": error}
 
     def for_anthropic(self) -> Json:
         most = min(self._context_tokens, self._tokens - 1)

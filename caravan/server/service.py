@@ -5,15 +5,14 @@ from collections.abc import AsyncGenerator, Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import aclosing, contextmanager
 from time import monotonic
-from typing import Any
 
 from caravan.cluster.gateway import Gateway
 from caravan.server.catalog import Catalog
 from caravan.server.dialects.body import check_size, parse
-from caravan.server.dialects.endpoints import ENDPOINTS, JobEndpoint, LocalEndpoint
-from caravan.server.dialects.fields import GenerationBody
+from caravan.server.dialects.endpoint import AnyEndpoint, LocalEndpoint
+from caravan.server.dialects.endpoints import ENDPOINTS
 from caravan.server.errors import ApiError
-from caravan.server.generation.generation import Generation
+from caravan.server.generation.generation import Generation, RequestContext
 from caravan.server.generation.job import Tenant
 from caravan.server.generation.writers import Formatter, StreamWriter, encode, write_whole
 from caravan.server.monitoring.record import RequestRecord
@@ -35,7 +34,7 @@ class Service:
 
     async def prepare(
         self,
-        endpoint: JobEndpoint[Any] | LocalEndpoint[Any],
+        endpoint: AnyEndpoint,
         data: bytes,
         tenant: Tenant,
         record: RequestRecord,
@@ -52,10 +51,16 @@ class Service:
                 await self._catalog.load_if_offered(body.model)
         model = self._catalog.find(body.model, endpoint.task)
         record.model, record.model_key = model.name, model.key
+        context = RequestContext(
+            model, tenant, self._gateway, record, self._catalog.stores_responses
+        )
+        with _on_long_wait(on_long_wait):
+            if (reply := await endpoint.prelude(body, context)) is not None:
+                return encode(reply)
         if isinstance(endpoint, LocalEndpoint):
             return await in_thread(threads, lambda: encode(endpoint.answer(body, model)))
 
-        streams, asked_s = isinstance(body, GenerationBody) and body.stream, monotonic()
+        streams, asked_s = body.streams, monotonic()
         try:
             # A model's first replica may take minutes to load, and a stream owes heartbeats.
             with _on_long_wait(on_long_wait):
@@ -67,7 +72,7 @@ class Service:
 
         def plan() -> Formatter:
             job = endpoint.plan(body, model, context_tokens)
-            generation = Generation(job, context_tokens, tenant, self._gateway, record)
+            generation = Generation(job, context_tokens, context)
             generation.context_is_guessed = guessed
             return endpoint.formatter(generation, body)
 

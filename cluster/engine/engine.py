@@ -15,7 +15,7 @@ from caravan.cluster.engine.verifier import NOTHING_KEPT, Verdict, verify
 from caravan.cluster.kv.cache import KvCache
 from caravan.cluster.kv.prefixes import BLOCK_TOKENS, Prefix, resume_mark
 from caravan.cluster.kv.ram_tier import SavedState
-from caravan.cluster.messages import GUESSED, Sequence, adapter_key
+from caravan.cluster.messages import GUESSED, Prefilled, Progress, Sequence, adapter_key
 from caravan.cluster.routing.messages import AdapterReport, Report
 from caravan.cluster.sampling.row import logprob
 from caravan.cluster.sequence import SequenceState
@@ -202,6 +202,8 @@ class Engine(TargetEngine):
             for sequence, entry, draft in batch:
                 if draft.tokens and sequence.slot and memory.needs_bookmark(entry.n_tokens):
                     self.cache.bookmark(sequence.slot)
+                if sequence.request.reports_prefill and not sequence.generating:
+                    self._report_prefill(sequence)
             self._commit(batch, self.cache.decode([item.entry for item in batch]))
             self.totals.steps += 1
         if self.speculator and stepping and not prefilling and switches == self.slices.switches:
@@ -210,6 +212,12 @@ class Engine(TargetEngine):
             self.totals.plain_decode_ms += self.speculator.observe(
                 self.totals.generated_tokens - made, elapsed_ms
             )
+
+    def _report_prefill(self, sequence: SequenceState) -> None:
+        request = sequence.request
+        if sequence.cached < sequence.prompt_tokens:
+            prefilled = Prefilled(sequence.cached_tokens or 0, sequence.cached)
+            self._emit([Progress(request.id, request.attempt, prefilled=prefilled)])
 
     def _propose(self, stepping: list[SequenceState], prompts_wait: bool) -> list[Draft]:
         if not self.speculator or not stepping:

@@ -123,6 +123,10 @@ class RunTracker:
     def receive(self, event: Progress) -> None:
         track = self._tracks[event.id]
         sequence = track.sequence
+        if event.prefilled:
+            if not track.begun:  # after a failover, the client has long had its first token
+                self._pass_on(track, event)
+            return
         if event.tokens and event.position != len(sequence.output):
             self._recall(track)  # a message went missing
             self.lose(event.id, crashed=True)
@@ -146,9 +150,8 @@ class RunTracker:
                 self._parked.append(track)
         if track.begun:  # what a resumed sequence says of its start is not the request's
             event.cached_tokens, event.queue_ms = None, 0.0
-        track.begun, event.id = True, track.name
-        self._events.append(event)
-        self._on_change()
+        track.begun = True
+        self._pass_on(track, event)
 
     def lose(self, sequence_id: str, crashed: bool) -> None:
         track = self._tracks[sequence_id]
@@ -162,6 +165,11 @@ class RunTracker:
             self.receive(Progress(sequence_id, position=position, finish="error", error=cause))
         else:
             self._place_again(track, "lost" if crashed else "moved")
+
+    def _pass_on(self, track: _Track, event: Progress) -> None:
+        event.id = track.name
+        self._events.append(event)
+        self._on_change()
 
     def _recall(self, track: _Track) -> None:
         if track.cancel:

@@ -12,6 +12,7 @@ _KV_TARGET = 0.8  # sequences grow, and a full cache preempts
 _BUSY_TARGET = 0.7  # targets wait for a draft actor that is at work for another
 _LONG_WAIT_MS = 1000.0
 _BUSY_WINDOW_MS = 3000.0  # several reports long, since they come unevenly
+_NEVER_S = 1e8  # three years: a delay that is longer means that none was wanted
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -95,6 +96,8 @@ class Scaler:
         self._drafts = [pool for pool in self._pools.values() if pool.spec.role == "draft"]
         self._work: dict[str, int] = {}  # a count that any request moves, by replica
         self._meters: dict[str, _Meter] = {}  # by draft
+        self._keep_alive_s: float | None = None  # a client's, in place of `down_delay_s`
+        self._active_ms = 0.0
 
     @property
     def on_demand(self) -> bool:
@@ -116,9 +119,24 @@ class Scaler:
     def adopt(self, pool: str, replicas: int, now_ms: float) -> None:
         """A new router starts from what runs, so its restart stops no replica."""
         self._pools[pool].hold(replicas, now_ms)
+        self._active_ms = now_ms
+
+    def keep_alive(self, idle_s: float, now_ms: float) -> None:
+        """Its last target goes after this long without work. That holds until it sleeps."""
+        self._keep_alive_s, self._active_ms = idle_s, now_ms
+
+    def sleeps_in_s(self, now_ms: float) -> float | None:
+        if not self._targets or any(pool.spec.min for pool in self._targets):
+            return None
+        idle_s = self._keep_alive_s
+        if idle_s is None:
+            idle_s = max(pool.spec.down_delay_s for pool in self._targets)
+        left_s = max(0.0, idle_s - (now_ms - self._active_ms) / 1000)
+        return left_s if left_s < _NEVER_S else None
 
     def sleep(self) -> None:
         """At once, whatever the delays."""
+        self._keep_alive_s = None
         for pool in self._pools.values():
             pool.reset()
 
@@ -153,7 +171,17 @@ class Scaler:
             t.pool for t in targets if t.running + t.waiting or self._work[t.id] > work.get(t.id, 0)
         }
 
+        active = bool(at_work or backlog.loads)
+        if active:
+            self._active_ms = now_ms
+        elif self._keep_alive_s is not None and self.sleeps_in_s(now_ms) == 0:
+            self.sleep()
+            return
+
         needs = self._room_needed([*backlog.loads, *map(_load_of, targets)], ready)
+        awake = [pool for pool in self._targets if pool.wanted]
+        if self._keep_alive_s is not None and awake and not any(needs.values()):
+            needs[awake[0]] = 1
         longest_tokens = max((load.prompt_tokens for load in backlog.loads), default=0)
         eligible = [pool for pool in self._targets if pool.may_take(longest_tokens)]
         if backlog.wait_ms >= _LONG_WAIT_MS:  # whatever the sums say, there is no room
@@ -173,7 +201,6 @@ class Scaler:
             spare -= max(0, pool.wanted - held)
 
         for pool in self._drafts:
-            active = bool(at_work or backlog.loads)
             if active and not pool.wanted:  # with no draft there is no load to measure
                 pool.hold(1, now_ms)
             # A target drafts with one actor, so more drafts than targets would stand idle.

@@ -160,7 +160,7 @@ def test_a_rerank_template_is_filled_with_plain_text(vocabulary):
     ("path", "body", "field"),
     [
         ("/v1/embeddings", {"input": []}, "input"),
-        ("/v1/embeddings", {"input": ["a", ""]}, "input"),
+        ("/v1/embeddings", {"input": ["a", ""]}, "input[1]"),
         ("/v1/embeddings", {"input": [10**6]}, "input"),
         ("/v1/embeddings", {"input": "cat " * 3000}, "input"),
         ("/v1/embeddings", {"input": "a", "dimensions": 9}, "dimensions"),

@@ -8,10 +8,13 @@ from collections import defaultdict
 import numpy as np
 
 from caravan.cluster.gateway import Placement, UnavailableError
-from caravan.cluster.messages import Logprob, Origin, Progress
+from caravan.cluster.messages import Logprob, Origin, Prefilled, Progress
 from caravan.cluster.monitoring.monitor import Monitor
+from caravan.cluster.responses import ResponseStore
 from caravan.cluster.routing.allowance import Allowance
 from caravan.cluster.status import ClusterStatus, ReplicaStatus
+
+PREFILL_CHUNK = 16
 
 
 class ScriptedGateway:
@@ -36,6 +39,8 @@ class ScriptedGateway:
         self.hold_after = None  # steps; -1 holds the request in the queue. `release` ends a hold
         self.runs = []
         self.allowances = defaultdict(Allowance)
+        self.responses = ResponseStore(2**20)
+        self.woken, self.kept_alive = [], []
         self.cluster = None  # a ClusterStatus, in place of one idle target for each model
         self.router_monitor = Monitor(time.time())  # None while there is no router
 
@@ -56,18 +61,30 @@ class ScriptedGateway:
             await asyncio.sleep(0.005)
         return self.context
 
+    async def wake(self, model):
+        self.woken.append(model)
+
+    def keep_alive(self, model, idle_s):
+        self.kept_alive.append((model, idle_s))
+
     async def status(self):
         return self._status()
 
     async def monitor(self, call):
-        if self.router_monitor is None:
-            raise UnavailableError("the router is not running")
+        self._check_router()
         return self.router_monitor.answer(call, self._status(), time.time())
 
     async def allowance(self, call):
+        self._check_router()
+        return self.allowances[call.key].answer(call, time.monotonic())
+
+    async def stored_responses(self, key, call):
+        self._check_router()
+        return self.responses.answer(key, call)
+
+    def _check_router(self):
         if self.router_monitor is None:
             raise UnavailableError("the router is not running")
-        return self.allowances[call.key].answer(call, time.monotonic())
 
     def _status(self):
         if self.cluster:
@@ -129,6 +146,9 @@ class ScriptedRun:
             yield Progress(sequence.id, finish="stop", embedding=vector.tobytes(), cached_tokens=0)
             return
         gateway, vocabulary = self._gateway, self.model.vocabulary
+        for read in range(gateway.cached_tokens, len(sequence.prompt), PREFILL_CHUNK):
+            if sequence.reports_prefill:
+                yield Progress(sequence.id, prefilled=Prefilled(gateway.cached_tokens, read))
         reply = gateway.reply(sequence) if callable(gateway.reply) else gateway.reply
         if isinstance(reply, str):
             reply = vocabulary.tokenize(reply, parse_special=True)

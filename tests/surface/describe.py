@@ -11,8 +11,8 @@ from pathlib import Path
 import msgspec
 
 import caravan
-from caravan import cli
 from caravan.cli.llama_flags import Refuse
+from caravan.cli.parser import COMMANDS
 from caravan.cluster.gateway import Placement
 from caravan.cluster.monitoring.messages import Snapshot
 from caravan.cluster.status import ClusterStatus, ReplicaStatus
@@ -84,7 +84,7 @@ def _flags(command, parser):
 def commands():
     parser = argparse.ArgumentParser()
     subcommands = parser.add_subparsers()
-    for command in cli._COMMANDS:
+    for command in COMMANDS:
         command.add_arguments(subcommands.add_parser(command.__name__.rpartition(".")[2]))
     yield from _flags("caravan", parser)
     yield from (f"plan {field.name}" for field in fields(PoolPlan))

@@ -25,8 +25,14 @@ class Body(msgspec.Struct, kw_only=True):
     refused: ClassVar[dict[str, tuple[Any, ...]]] = {}
     # Other routes' names for one of this route's fields.
     synonyms: ClassVar[dict[str, str]] = {}
+    # Fields that hold a body of their own, to which all of this applies too.
+    nested: ClassVar[dict[str, type["Body"]]] = {}
 
     model: str = ""
+
+    @property
+    def streams(self) -> bool:
+        return bool(getattr(self, "stream", False))
 
 
 B = TypeVar("B", bound=Body)
@@ -41,17 +47,24 @@ def parse(data: bytes, kind: type[B]) -> B:
     document = _decode(data.removeprefix(codecs.BOM_UTF8))
     if not isinstance(document, dict):
         raise ApiError("The body must be a JSON object")
-    fields = {name: value for name, value in document.items() if value is not None}
+    try:
+        return msgspec.convert(_own_fields(document, kind), kind, strict=False)
+    except msgspec.ValidationError as error:
+        raise _naming_the_field(error) from None
+
+
+def _own_fields(given: dict[str, Any], kind: type[Body], prefix: str = "") -> dict[str, Any]:
+    fields = {name: value for name, value in given.items() if value is not None}
     for name in kind.refused.keys() & fields.keys():
         if fields[name] not in kind.refused[name] and name not in kind.__struct_fields__:
-            raise unsupported(name)
+            raise unsupported(prefix + name)
     for synonym, name in kind.synonyms.items():
         if synonym in fields and synonym not in kind.__struct_fields__:
             fields.setdefault(name, fields[synonym])
-    try:
-        return msgspec.convert(fields, kind, strict=False)
-    except msgspec.ValidationError as error:
-        raise _naming_the_field(error) from None
+    for name, inner in kind.nested.items():
+        if isinstance(fields.get(name), dict):
+            fields[name] = _own_fields(fields[name], inner, f"{name}.")
+    return fields
 
 
 def _naming_the_field(error: msgspec.ValidationError) -> ApiError:

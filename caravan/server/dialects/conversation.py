@@ -1,4 +1,4 @@
-"""What the three chat APIs share: a conversation in, reasoning, text and calls out."""
+"""What the chat APIs share: a conversation in, reasoning, text and calls out."""
 
 import re
 from dataclasses import replace
@@ -18,11 +18,13 @@ from caravan.server.models import ServedModel
 SomeMessages = Meta(min_length=1, max_length=limits.MESSAGES)
 SomeTools = Meta(max_length=limits.TOOLS)
 Name = Annotated[str, Meta(min_length=1, max_length=256)]
+Budget = Annotated[int, Meta(ge=-1, lt=2**63 - 1)]
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 
 # Claude Code begins its system prompt with this line, and changes it with every request.
 _BILLING_LINE = re.compile(r"^x-anthropic-billing-header:.*\n*", re.MULTILINE)
 _TEXT_PARTS = ("text", "input_text", "output_text", "summary_text", "reasoning_text")
+_THINKING_PARTS = ("thinking", "reasoning", "redacted_thinking")
 _IMAGE_PARTS = ("image", "image_url", "input_image")
 # Below these, rendering is quick. Some templates take time in the square of the messages.
 _ALWAYS_RENDERED_CHARS = 500_000
@@ -30,10 +32,23 @@ _ALWAYS_RENDERED_MESSAGES = 500
 _MAYBE_SHOWN = ("reasoning_content", "name", "tool_call_id")
 
 
-class Part(Struct):
+class Part(Struct, omit_defaults=True):
     type: str
     text: str | None = None
     refusal: str | None = None
+    name: str | None = None  # of a tool that a result refers to
+    tool_name: str | None = None
+    # An assistant's thinking, as Anthropic, Mistral, LangChain and Responses write it.
+    thinking: "str | list[Part] | None" = None
+    reasoning: str | None = None
+    summary: "list[Part] | None" = None
+
+    @property
+    def is_thinking(self) -> bool:
+        return self.type in _THINKING_PARTS
+
+    def thought(self, field: str) -> str:
+        return flatten(self.thinking or self.reasoning or self.text or self.summary, field)
 
 
 class Thinking(Struct):
@@ -46,6 +61,23 @@ def flatten(content: str | list[Part] | None, field: str, image_note: str | None
         return content or ""
     texts = (text_of_part(part, f"{field}[{i}]", image_note) for i, part in enumerate(content))
     return "\n".join(texts)
+
+
+def thought_and_text(
+    content: str | list[Part] | None, field: str, image_note: str | None
+) -> tuple[str, str]:
+    """Of an assistant's message."""
+    if not isinstance(content, list):
+        return "", content or ""
+    parts = [(part, f"{field}[{i}]") for i, part in enumerate(content)]
+    thoughts = [part.thought(place) for part, place in parts if part.is_thinking]
+    texts = [text_of_part(part, place, image_note) for part, place in parts if not part.is_thinking]
+    return "\n".join(filter(None, thoughts)), "\n".join(texts)
+
+
+def with_images(text: str, images: list[Any] | None, field: str, image_note: str | None) -> str:
+    """For a message whose images lie beside its text, as Ollama's clients send them."""
+    return f"{text}\n{in_place_of_image(field, image_note)}" if images else text
 
 
 def in_place_of_image(field: str, image_note: str | None) -> str:
@@ -65,6 +97,8 @@ def text_of_part(part: Part, field: str, image_note: str | None = None) -> str:
         return in_place_of_image(field, image_note)
     if part.type == "refusal":
         return part.refusal or ""
+    if part.type == "tool_reference":
+        return required(part.tool_name or part.name, f"{field}.tool_name")
     if part.type not in _TEXT_PARTS:
         raise unsupported(field, f"content of type {part.type!r}")
     if part.text is None:
@@ -118,33 +152,41 @@ def thinking_kwargs(effort: str | None, thinking: Thinking | None = None) -> dic
     return kwargs
 
 
-def thinking_budget(thinking: Thinking | None, max_tokens: int | None) -> int | None:
+def thinking_budget(budget: int | None, max_tokens: int | None) -> int | None:
     """A budget costs a grammar, so one that `max_tokens` enforces already is left out.
 
     Claude Code asks for one token less than `max_tokens`, and the opening tag takes that one.
     """
-    budget = thinking.budget_tokens if thinking else None
-    if budget is not None and max_tokens is not None and 0 <= max_tokens <= budget + 1:
+    if budget is None or budget < 0 or (max_tokens is not None and 0 <= max_tokens <= budget + 1):
         return None
     return budget
 
 
 def prepare(
-    model: ServedModel, request: ChatRequest, context_tokens: int | None, field: str
+    model: ServedModel,
+    request: ChatRequest,
+    context_tokens: int | None,
+    field: str,
+    most_tokens: int | None = None,
 ) -> PreparedChat:
     """Without `context_tokens` the prompt is only for counting, and may be of any length."""
     assert model.chat is not None
+    limit = context_tokens if most_tokens is None else most_tokens
 
     def check(text: str) -> None:
-        if context_tokens is None:
+        if limit is None:
             check_countable(len(text), field)
         else:
-            refuse_huge(model.vocabulary, text, context_tokens, field)
+            refuse_huge(model.vocabulary, text, limit, field)
 
     def check_prompt(prompt: list[int]) -> None:
-        if context_tokens is not None and len(prompt) > context_tokens:
-            raise TooLongError(len(prompt), context_tokens, field)
+        if limit is not None and len(prompt) > limit:
+            raise TooLongError(len(prompt), limit, field)
 
+    if limit is not None and not request.add_generation_prompt:
+        raise ApiError(
+            "must be true unless a final assistant message is continued", "add_generation_prompt"
+        )
     if (request.thinking_budget_tokens or 0) >= (context_tokens or 0):
         request = replace(request, thinking_budget_tokens=None)  # no reply is that long
     if model.system_prompt and request.messages[0]["role"] != "system":
@@ -162,12 +204,22 @@ def prepare(
         raise ApiError(str(error), field if error.field == "messages" else error.field) from None
 
 
+def counted(model: ServedModel, request: ChatRequest, field: str) -> Json:
+    tokens = len(prepare(model, request, None, field).prompt)
+    return {"object": "response.input_tokens", "input_tokens": tokens}
+
+
+def shown_text(message: Json) -> str:
+    """What every template shows of a message."""
+    content = message["content"] or ""
+    calls = (call["function"]["arguments"] for call in message.get("tool_calls", ()))
+    return (without_thinking(content) if message["role"] == "assistant" else content) + "".join(
+        calls
+    )
+
+
 def _always_shown(request: ChatRequest) -> str:
-    texts = []
-    for message in request.messages:
-        content = message["content"] or ""
-        texts.append(without_thinking(content) if message["role"] == "assistant" else content)
-        texts += [call["function"]["arguments"] for call in message.get("tool_calls", ())]
+    texts = list(map(shown_text, request.messages))
     if request.tools and request.tool_choice != "none":
         tools = msgspec.json.encode(request.tools).decode()
         if len(tools) > _ALWAYS_RENDERED_CHARS:  # a template may write fewer more tightly than JSON

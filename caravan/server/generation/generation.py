@@ -4,33 +4,50 @@ import asyncio
 import time
 from collections.abc import AsyncGenerator, Iterator
 from contextlib import closing
+from typing import NamedTuple
 
 from caravan.cluster.gateway import Gateway
-from caravan.cluster.messages import Progress
+from caravan.cluster.messages import Prefilled, Progress
 from caravan.server.errors import ApiError, Json
 from caravan.server.generation.choice import Choice, Update
 from caravan.server.generation.job import Job, Tenant
+from caravan.server.models import ServedModel
 from caravan.server.monitoring.record import RequestRecord
 
 _SLICE_S = 0.005  # of work on one request's events, after which the others have a turn
 
 
+class RequestContext(NamedTuple):
+    """What a request is served with, apart from its body."""
+
+    model: ServedModel
+    tenant: Tenant
+    gateway: Gateway
+    record: RequestRecord
+    stores_responses: bool
+
+
+class PromptProgress(NamedTuple):
+    choice: Choice
+    prefilled: Prefilled
+
+
 class Generation:
-    def __init__(
-        self, job: Job, context_tokens: int, tenant: Tenant, gateway: Gateway, record: RequestRecord
-    ) -> None:
+    def __init__(self, job: Job, context_tokens: int, context: RequestContext) -> None:
         self.job = job
-        self.record = record
+        self.context = context
+        self.record = context.record
+        self.record.truncated = str(job.truncation)
         self.created = int(time.time())
         self.context_is_guessed = False  # `context_tokens` is not yet any replica's word
-        self._gateway = gateway
-        self._sequences = job.sequences(context_tokens, tenant)
+        self._gateway = context.gateway
+        self._sequences = job.sequences(context_tokens, context.tenant)
         self.choices = [Choice(i, sequence, job) for i, sequence in enumerate(self._sequences)]
         ids = [sequence.id for sequence in self._sequences] if job.prompt_logprobs else []
         self._scorers = {own: ids[i - i % job.n] for i, own in enumerate(ids)}
         self._held: dict[str, list[Progress]] = {scorer: [] for scorer in ids[:: job.n]}
 
-    async def updates(self) -> AsyncGenerator[Update | None]:
+    async def updates(self) -> AsyncGenerator[Update | PromptProgress | None]:
         """Runs the job. Closing this ends it.
 
         None says that a wait comes next, so a stream should send what it has. The first comes
@@ -50,6 +67,11 @@ class Generation:
                     yield None
                     if not (events := await run.next()):
                         raise _failure("The reply ended before it was finished")
+                    if job.reports_prefill:
+                        for progress in _prompt_progress(events, running):
+                            yield progress
+                        if not (events := [event for event in events if not event.prefilled]):
+                            continue
                     record.arrived(events)
                     pause_s = time.monotonic() + _SLICE_S
                     for event in self._scored_first(events) if job.prompt_logprobs else events:
@@ -121,6 +143,19 @@ class Generation:
                 "rejected_prediction_tokens": sum(c.rejected_tokens for c in self.choices),
             },
         }
+
+
+def _prompt_progress(
+    events: list[Progress], running: dict[str, Choice]
+) -> Iterator[PromptProgress]:
+    """A target reports before each chunk. A sequence's first other event means that all is read."""
+    for event in events:
+        if choice := running.get(event.id):
+            if event.prefilled:
+                yield PromptProgress(choice, event.prefilled)
+            elif event.cached_tokens is not None and not event.error:
+                whole = Prefilled(event.cached_tokens, len(choice.sequence.prompt))
+                yield PromptProgress(choice, whole)
 
 
 def _failure(message: str) -> ApiError:

@@ -12,14 +12,16 @@ from caravan.chat.request import PreparedChat
 from caravan.cluster.messages import AdapterSet, Sequence
 from caravan.cluster.sampling.settings import Sampling
 from caravan.server.errors import ApiError, TooLongError
+from caravan.server.generation.truncation import Truncation
 from caravan.server.models import ServedModel
 
 
 class Tenant(NamedTuple):
-    """Whose request it is. Both are empty when there is nobody to be told apart from."""
+    """Whose request it is. A field is empty when there is nobody to be told apart from."""
 
     name: str = ""
     cache_salt: str = ""
+    key: str = ""  # a mark of its API key, which is the same whatever other keys there are
 
 
 @dataclass(kw_only=True)
@@ -49,6 +51,8 @@ class Job:
     n: int = 1
     logprobs: int | None = None
     prompt_logprobs: bool = False
+    reports_prefill: bool = False
+    truncation: Truncation = field(default_factory=Truncation)
     grammar: str | None = None  # of a raw prompt; a chat brings its own
     prediction: list[int] = field(default_factory=list)
     chat: PreparedChat | None = None  # reads reasoning and tool calls out of the reply
@@ -69,6 +73,7 @@ class Job:
                 ignore_eos=settings.ignore_eos,
                 logprobs=self.logprobs,
                 prompt_logprobs=self.prompt_logprobs and choice == 0,  # the rest borrow its
+                reports_prefill=self.reports_prefill,
                 vocabulary=self.model.vocabulary.fingerprint,
                 grammar=self.chat.grammar if self.chat else self.grammar,
                 prediction=self.prediction,

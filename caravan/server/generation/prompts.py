@@ -1,60 +1,85 @@
 """Raw prompts: text or token ids, one or many, or around a gap to fill in."""
 
 from collections.abc import Sequence
-from typing import Annotated, cast
+from functools import partial
 
-from msgspec import Meta, Struct
+from msgspec import Struct
 
 from caravan.llama.vocabulary import Vocabulary
 from caravan.server import limits
 from caravan.server.errors import ApiError, TooLongError
 from caravan.server.generation.lengths import longest_first, refuse_huge
+from caravan.server.generation.truncation import Truncation, enough_tokens
 
-Prompts = Annotated[
-    str | list[str | int | list[int]],
-    Meta(description="Text, a list of token ids, or a list of either."),
-]
+RawPrompt = str | list[int | str]  # a list is of token ids, and maybe of texts among them
 
 
-def split_prompts(value: Prompts, field: str, n: int = 1) -> list[str | list[int]]:
-    if not value:
-        raise ApiError("must not be empty", field)
-    if isinstance(value, str):
-        return [value]
-    ids = sum(isinstance(item, int) for item in value)
-    if ids == len(value):
-        return [cast(list[int], value)]
-    if ids:
-        raise ApiError("token ids cannot be mixed with texts or lists", field)
-    if len(value) * n > limits.SEQUENCES:
-        items = f"{len(value)} items" + (" times n" if n > 1 else "")
-        raise ApiError(f"{items} are over the limit of {limits.SEQUENCES}", field)
-    if not all(value):
-        raise ApiError("no item may be empty", field)
-    return cast(list[str | list[int]], value)
+def item_field(field: str, index: int, items: int) -> str:
+    return f"{field}[{index}]" if items > 1 else field
 
 
 def encode_prompts(
     vocabulary: Vocabulary,
-    prompts: list[str | list[int]],
+    prompts: Sequence[RawPrompt],
     context_tokens: int,
     field: str,
-    *,
-    parse_special: bool = True,
-) -> list[list[int]]:
-    def encode(_: int, prompt: str | list[int]) -> list[int]:
-        if isinstance(prompt, str):
-            refuse_huge(vocabulary, prompt, context_tokens, field)
-            prompt = vocabulary.tokenize(prompt, add_special=True, parse_special=parse_special)
-            if vocabulary.adds_bos and prompt[:2] == [vocabulary.bos] * 2:  # the text spelled one
-                del prompt[0]
-        else:
-            check_tokens(vocabulary, prompt, field)
-        if len(prompt) > context_tokens:
-            raise TooLongError(len(prompt), context_tokens, field)
-        return prompt
+    cut_to_tokens: int | None = None,
+) -> tuple[list[list[int]], Truncation]:
+    """With `cut_to_tokens`, a longer prompt loses its beginning. Otherwise it has to fit."""
+    cut = []
 
-    return longest_first(prompts, encode)
+    def encode(index: int, prompt: RawPrompt) -> list[int]:
+        place = item_field(field, index, len(prompts))
+        if cut_to_tokens is None:
+            return encode_prompt(vocabulary, prompt, context_tokens, place)
+        whole = partial(encode_prompt, vocabulary, most_tokens=None, field=place)
+        if isinstance(prompt, str):
+            tokens = enough_tokens(whole, prompt, cut_to_tokens, from_end=True)
+        else:
+            tokens = whole(prompt)
+        if len(tokens) > cut_to_tokens:
+            cut.append(index)
+        return last_tokens(vocabulary, tokens, cut_to_tokens)
+
+    return longest_first(prompts, encode), Truncation(prompts=sorted(cut))
+
+
+def encode_prompt(
+    vocabulary: Vocabulary,
+    prompt: RawPrompt,
+    most_tokens: int | None,
+    field: str,
+    parse_special: bool = True,
+) -> list[int]:
+    parts: Sequence[int | str] = [prompt] if isinstance(prompt, str) else prompt
+    texts = [part for part in parts if isinstance(part, str)]
+    if len(texts) > limits.SEQUENCES:
+        raise ApiError(f"{len(texts)} texts are over the limit of {limits.SEQUENCES}", field)
+    if most_tokens is None:
+        check_countable(sum(map(len, texts)), field)
+    else:
+        refuse_huge(vocabulary, "".join(texts), most_tokens, field)
+    tokens: list[int] = []
+    for i, part in enumerate(parts):
+        if isinstance(part, str):
+            tokens += vocabulary.tokenize(part, add_special=i == 0, parse_special=parse_special)
+        else:
+            tokens.append(part)
+    begins_as_text = bool(parts) and isinstance(parts[0], str)
+    if begins_as_text and vocabulary.adds_bos and tokens[:2] == [vocabulary.bos] * 2:
+        del tokens[0]  # the text spelled one
+    check_tokens(vocabulary, tokens, field)
+    if most_tokens is not None and len(tokens) > most_tokens:
+        raise TooLongError(len(tokens), most_tokens, field)
+    return tokens
+
+
+def last_tokens(vocabulary: Vocabulary, tokens: list[int], count: int) -> list[int]:
+    """A model that was trained with a start token needs it at the start of any text."""
+    if len(tokens) <= count:
+        return tokens
+    start = tokens[:1] if tokens[0] == vocabulary.bos and count > 1 else []
+    return start + tokens[len(tokens) - count + len(start) :]
 
 
 def check_tokens(vocabulary: Vocabulary, tokens: list[int], field: str) -> None:
@@ -73,6 +98,25 @@ def check_countable(chars: int, field: str) -> None:
 class ExtraFile(Struct):
     text: str
     filename: str | None = None
+
+
+def around_suffix(
+    vocabulary: Vocabulary, prefixes: Sequence[RawPrompt], suffix: str, context_tokens: int
+) -> list[list[int]]:
+    refuse_huge(vocabulary, suffix, context_tokens, "suffix")
+    after = vocabulary.tokenize(suffix)
+
+    def encode(_: int, prefix: RawPrompt) -> list[int]:
+        if isinstance(prefix, str):
+            refuse_huge(vocabulary, prefix, context_tokens, "prompt")
+            before = vocabulary.tokenize(prefix)
+        else:
+            before = encode_prompt(vocabulary, prefix, context_tokens, "prompt", False)
+        if len(prompt := fill_in_prompt(vocabulary, before, after, "suffix")) > context_tokens:
+            raise TooLongError(len(prompt), context_tokens, "prompt")
+        return prompt
+
+    return longest_first(prefixes, encode)
 
 
 def fill_in_prompt(

@@ -5,12 +5,13 @@ import secrets
 from abc import ABC, abstractmethod
 from collections.abc import AsyncGenerator, AsyncIterator, Iterator
 from contextlib import aclosing
+from typing import ClassVar
 
 import msgspec
 
 from caravan.server.errors import ApiError
 from caravan.server.generation.choice import Update
-from caravan.server.generation.generation import Generation
+from caravan.server.generation.generation import Generation, PromptProgress
 
 _INLINE_VALUES = 4096  # a larger body of tokens, logprobs or vectors is written in a thread
 _PIECE_BYTES = 1 << 20
@@ -31,7 +32,9 @@ def named_event(name: str, /, **fields: object) -> bytes:
 
 
 class Formatter(ABC):
-    """One API's words for a generation. Only a stream uses more than `whole`."""
+    """One API's words for a generation. Only a stream uses more than `whole` and `conclude`."""
+
+    stream_type: ClassVar[str] = "text/event-stream; charset=utf-8"
 
     def __init__(self, generation: Generation) -> None:
         self.generation = generation
@@ -43,6 +46,12 @@ class Formatter(ABC):
         It, or a value of it, may be an iterator, which is written as a list, an item at a time.
         """
 
+    async def conclude(self) -> None:  # noqa: B027
+        """What has to be done before the client has the end of a reply that did not fail.
+
+        It comes after `whole`, or before `closing`.
+        """
+
     def is_large(self, update: Update) -> bool:
         """Whether its events take so long to write that they need a thread."""
         return False
@@ -52,6 +61,10 @@ class Formatter(ABC):
         return b""
 
     def events(self, update: Update) -> bytes:
+        raise NotImplementedError
+
+    def progress(self, progress: PromptProgress) -> bytes:
+        """Only for a job that has asked for it."""
         raise NotImplementedError
 
     def closing(self) -> bytes:
@@ -70,16 +83,19 @@ async def write_whole(formatter: Formatter) -> bytes | AsyncIterator[bytes]:
     merged = [Update(choice, [], [], choice.tokens) for choice in generation.choices]
     async with aclosing(generation.updates()) as updates:
         async for update in updates:
-            if update:
+            if isinstance(update, Update):
                 merged[update.choice.index].deltas += update.deltas
                 merged[update.choice.index].scored += update.scored
     job = generation.job
     tokens = generation.completion_tokens + job.n * generation.prompt_tokens
     values = tokens // 16 if job.logprobs is None else tokens * (1 + job.logprobs)
     values += sum(4 + len(choice.embedding) // 16 for choice in generation.choices)
-    if values <= _INLINE_VALUES:
-        return b"".join(_fragments(formatter.whole(merged)))
-    fragments = _fragments(await asyncio.to_thread(formatter.whole, merged))
+    is_small = values <= _INLINE_VALUES
+    body = formatter.whole(merged) if is_small else await asyncio.to_thread(formatter.whole, merged)
+    await formatter.conclude()
+    fragments = _fragments(body)
+    if is_small:
+        return b"".join(fragments)
     first = await asyncio.to_thread(_piece_of, fragments)  # an error can still be a status
     return first if len(first) < _PIECE_BYTES else _pieces(first, fragments)
 
@@ -115,10 +131,11 @@ async def _pieces(piece: bytes, fragments: Iterator[bytes]) -> AsyncIterator[byt
 
 
 class StreamWriter:
-    """Server-sent events, in one chunk for each batch of updates."""
+    """A stream of events, in one chunk for each batch of updates."""
 
     def __init__(self, formatter: Formatter) -> None:
         self.ended = False  # the last chunk is out, or an error was raised
+        self.content_type = formatter.stream_type
         self._formatter = formatter
         self._started = self._opened = False
 
@@ -129,7 +146,9 @@ class StreamWriter:
         try:
             async with aclosing(generation.updates()) as updates:
                 async for update in updates:
-                    if update and formatter.is_large(update):
+                    if isinstance(update, PromptProgress):
+                        pending.append(self._opening() + formatter.progress(update))
+                    elif update and formatter.is_large(update):
                         large = await asyncio.to_thread(formatter.events, update)
                         pending.append(self._opening() + large)
                     elif update:
@@ -137,6 +156,7 @@ class StreamWriter:
                     elif any(pending) or not self._started:
                         self._started, chunk, pending = True, b"".join(pending), []
                         yield chunk
+            await formatter.conclude()
             pending.append(formatter.closing())
         except Exception as error:
             if not self._started:

@@ -10,7 +10,7 @@ from caravan.config.schema import AccessConfig
 from caravan.server.catalog import Catalog
 from caravan.server.errors import ApiError
 from caravan.server.generation.job import Tenant
-from caravan.server.http.admin_routes import ADMIN_PATHS
+from caravan.server.http.admin_routes import ADMIN_PATHS, NOT_ADMIN, PULL_PATH
 from caravan.server.http.caller import Caller
 from caravan.server.http.origins import check_origin, is_local_program
 from caravan.server.http.transport import TENANT, error_response, route_path
@@ -24,7 +24,7 @@ class AccessMiddleware:
     ) -> None:
         """With a `cluster`, the limits hold for all of its ingresses together."""
         self._app, self._catalog, self._cluster = app, catalog, cluster
-        self._open_paths = {OPEN_PATH, *open_pages}
+        self._open_paths = {OPEN_PATH, f"/v1{OPEN_PATH}", *open_pages}
         self._access = catalog.access
         self._callers: dict[bytes, Caller] = {}
         self._follow(catalog.access)
@@ -36,7 +36,7 @@ class AccessMiddleware:
         self._callers = {}
         for key in access.key_digests or [b""]:
             mark = digest(key).hex()[:32] if key else ""
-            tenant = Tenant(mark if several else "", "" if access.share_cache else mark)
+            tenant = Tenant(mark if several else "", "" if access.share_cache else mark, mark)
             self._callers[key] = kept.get(key) or Caller(tenant, access, self._cluster)
             self._callers[key].tenant = tenant
         self._access, self._anyone = access, self._callers.get(b"")
@@ -46,12 +46,15 @@ class AccessMiddleware:
             return await self._app(scope, receive, send)
         if self._catalog.access is not self._access:
             self._follow(self._catalog.access)
-        if route_path(scope).rstrip("/") in ADMIN_PATHS:
+        if (path := route_path(scope).rstrip("/")) in (*ADMIN_PATHS, PULL_PATH):
             try:
                 self._check_admin(scope)
             except ApiError as error:
-                return await error_response(error, scope)(scope, receive, send)
-            return await self._app(scope, receive, send)
+                if path != PULL_PATH:
+                    return await error_response(error, scope)(scope, receive, send)
+                scope[NOT_ADMIN] = error
+            else:
+                return await self._app(scope, receive, send)
         counted = scope["method"] == "POST"
         try:
             if self._anyone:

@@ -14,7 +14,11 @@ from caravan.server.generation.writers import encode
 from caravan.server.http.bodies import BodyReader
 from caravan.server.http.transport import json_response
 
-ADMIN_PATHS = LOAD_PATH, UNLOAD_PATH, RELOAD_PATH = "/models/load", "/models/unload", "/reload"
+LOAD_PATH, UNLOAD_PATH, RELOAD_PATH = "/models/load", "/models/unload", "/reload"
+PULL_PATH, DELETE_PATH = "/api/pull", "/api/delete"
+ADMIN_PATHS = LOAD_PATH, UNLOAD_PATH, RELOAD_PATH, DELETE_PATH
+# A pull may need no change. So anyone gets in, with the refusal of one in this place of the scope.
+NOT_ADMIN = "caravan.not_admin"
 
 
 def admin_routes(catalog: Catalog, bodies: BodyReader) -> APIRouter:
@@ -34,19 +38,16 @@ def admin_routes(catalog: Catalog, bodies: BodyReader) -> APIRouter:
         return body, streams
 
     async def answer(change: Change, streams: bool) -> Response:
-        if catalog.registrar is None:
-            raise ApiError("This server's models cannot be changed", status=501)
-        words = catalog.registrar.apply(change)
+        words = catalog.apply(change)
         if streams:
             return StreamingResponse(_events(words), media_type="text/event-stream")
-        return json_response(_outcome([word async for word in words][-1]))
+        return json_response(outcome([word async for word in words][-1]))
 
     @router.post(LOAD_PATH, summary="Load a model, or swap the one of that name")
     async def load(request: Request) -> Response:
         body, streams = await read(request)
-        name = _model_in(body)
-        if name not in catalog.by_name and (path := (await catalog.offered()).get(name)):
-            body = {"name": name} | body | {"model": str(path)}
+        if offer := await catalog.offered_as(_model_in(body)):
+            body = {"name": offer.name} | body | {"model": offer.source}
         return await answer(LoadModel(body), streams)
 
     @router.post(UNLOAD_PATH, summary="Unload a model or an adapter, after its requests")
@@ -67,7 +68,7 @@ def _model_in(body: Json) -> str:
     return name
 
 
-def _outcome(last: Word) -> Json:
+def outcome(last: Word) -> Json:
     if last.kind == "unknown":
         raise ApiError(last.text, status=404, code="model_not_found")
     if last.kind != "done":
@@ -78,7 +79,7 @@ def _outcome(last: Word) -> Json:
 async def _events(words: AsyncIterator[Word]) -> AsyncIterator[bytes]:
     async for word in words:
         try:
-            event = {"progress": word.text} if word.kind == "progress" else _outcome(word)
+            event = {"progress": word.text} if word.kind == "progress" else outcome(word)
         except ApiError as error:
             event = error.for_openai()
         yield b"data: %s\n\n" % encode(event)

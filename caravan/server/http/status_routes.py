@@ -10,7 +10,7 @@ from starlette.responses import Response
 
 from caravan.cluster.gateway import Gateway, RefusedError, UnavailableError
 from caravan.cluster.monitoring.messages import Snapshot
-from caravan.cluster.status import ClusterStatus, ReplicaStatus
+from caravan.cluster.status import ClusterStatus
 from caravan.config.schema import RouterConfig
 from caravan.server.catalog import Catalog
 from caravan.server.errors import Json
@@ -34,6 +34,7 @@ def status_routes(catalog: Catalog, gateway: Gateway) -> APIRouter:
             status = ClusterStatus([], {})  # the names are known even while the cluster is not
         return [_card(name, model, status, created) for name, model in models.items()]
 
+    @router.get("/models", summary="The same list as /v1/models")
     @router.get("/v1/models", summary="List the models and their aliases")
     async def models() -> Response:
         offered = {name: None for name in await catalog.offered() if name not in catalog.by_name}
@@ -44,15 +45,16 @@ def status_routes(catalog: Catalog, gateway: Gateway) -> APIRouter:
     async def model(name: str) -> Response:
         if not name:  # the list, with a trailing slash
             return await models()
-        is_offered = name not in catalog.by_name and name in await catalog.offered()
+        is_offered = await catalog.offered_as(name) is not None
         return json_response(
             (await describe({name: None if is_offered else catalog.find(name)}))[0]
         )
 
+    @router.get("/v1/health", include_in_schema=False)
     @router.get("/health", summary="200 once every model can serve, and 503 otherwise")
     async def health() -> Response:
         status = await gateway.status()
-        ready = {target.model for target in _ready_targets(status)} | _on_demand(status)
+        ready = {target.model for target in status.ready_targets()} | _on_demand(status)
         if any(model.name not in ready for model in catalog.models):
             raise UnavailableError("A model has no ready replica")
         return json_response({"status": "ok"})
@@ -64,10 +66,6 @@ def status_routes(catalog: Catalog, gateway: Gateway) -> APIRouter:
     return router
 
 
-def _ready_targets(status: ClusterStatus) -> list[ReplicaStatus]:
-    return [r for r in status.replicas if r.role == "target" and r.state == "ready"]
-
-
 def _on_demand(status: ClusterStatus) -> set[str]:
     """A probe that failed while such a model sleeps would turn away the request that wakes it."""
     return {pool.model for pool in status.scaling if pool.role == "target" and not pool.min}
@@ -75,9 +73,7 @@ def _on_demand(status: ClusterStatus) -> set[str]:
 
 def _card(name: str, model: ServedModel | None, status: ClusterStatus, created: int) -> Json:
     root = model.name if model else name
-    sizes = [t.ctx_size for t in _ready_targets(status) if t.model == root]
-    sizes += [p.ctx_size for p in status.scaling if (p.model, p.role) == (root, "target")]
-    context_tokens = max([*sizes, status.context_tokens.get(root, 0)]) or None
+    context_tokens = status.longest_context(root) or None
     return {
         "id": name,
         "object": "model",
@@ -87,6 +83,9 @@ def _card(name: str, model: ServedModel | None, status: ClusterStatus, created: 
         "task": model.task if model else None,
         "context_length": context_tokens,
         "max_model_len": context_tokens,
+        # What llama-server's clients expect.
+        "aliases": [root, *model.aliases] if model else [],
+        "meta": {"n_ctx": context_tokens} | (_sizes(model) if model else {}),
         # What Anthropic's clients expect of the same route.
         "type": "model",
         "display_name": name,
@@ -94,6 +93,13 @@ def _card(name: str, model: ServedModel | None, status: ClusterStatus, created: 
         "max_input_tokens": context_tokens,
         "created_at": time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(created)),
     }
+
+
+def _sizes(model: ServedModel) -> Json:
+    prefix = model.metadata.get("general.architecture")
+    keys = {"n_ctx_train": f"{prefix}.context_length", "n_embd": f"{prefix}.embedding_length"}
+    sizes = {name: int(model.metadata[key]) for name, key in keys.items() if key in model.metadata}
+    return sizes | {"n_vocab": model.vocabulary.size}
 
 
 _FRESH_S = 1.0  # however many dashboards are open

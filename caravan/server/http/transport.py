@@ -3,14 +3,14 @@
 import asyncio
 from contextlib import aclosing
 from time import monotonic
-from typing import Any
 from urllib.parse import quote
 
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response, StreamingResponse
 from starlette.types import Receive, Scope, Send
 
-from caravan.server.dialects.endpoints import JobEndpoint, LocalEndpoint
+from caravan.server.dialects.endpoint import AnyEndpoint
+from caravan.server.dialects.endpoints import error_body
 from caravan.server.errors import as_api_error
 from caravan.server.generation.writers import Formatter, StreamWriter, encode, write_whole
 from caravan.server.http.bodies import BodyReader
@@ -20,11 +20,7 @@ KEEP_ALIVE_S = 10.0  # also how long a stream's headers wait, so that a refusal 
 
 # The places in an ASGI scope of a request's `Tenant`, and of a POST's `RequestRecord`.
 TENANT, RECORD = "caravan.tenant", "caravan.record"
-_STREAM_HEADERS = [
-    (b"content-type", b"text/event-stream; charset=utf-8"),
-    (b"cache-control", b"no-cache"),
-    (b"x-accel-buffering", b"no"),
-]
+_STREAM_HEADERS = [(b"cache-control", b"no-cache"), (b"x-accel-buffering", b"no")]
 
 
 def route_path(scope: Scope) -> str:
@@ -42,18 +38,15 @@ def json_response(
 def error_response(error: Exception, scope: Scope) -> Response:
     """In the shape of the API that was called."""
     known = scope[RECORD].fail(error) if RECORD in scope else as_api_error(error)
-    # Both APIs have /v1/models, so there the client's own header decides.
-    is_anthropic = "/v1/messages" in scope["path"] or (
-        "/v1/models" in scope["path"] and b"anthropic-version" in dict(scope["headers"])
-    )
-    body = known.for_anthropic() if is_anthropic else known.for_openai()
+    is_anthropic = b"anthropic-version" in dict(scope["headers"])
+    body = error_body(known, route_path(scope), has_anthropic_header=is_anthropic)
     return json_response(body, known.status, known.headers)
 
 
 async def answer_post(
     service: Service,
     bodies: BodyReader,
-    endpoint: JobEndpoint[Any] | LocalEndpoint[Any],
+    endpoint: AnyEndpoint,
     keep_alive_s: float | None,
     request: Request,
 ) -> Response:
@@ -112,7 +105,7 @@ class _JobResponse(Response):
             if self._started:
                 raise
             response = error_response(error, scope)
-        response.raw_headers += _replica_header(scope)
+        response.raw_headers += _job_headers(scope)
         if isinstance(response, StreamingResponse):
             await response.stream_response(send)  # without listening for a disconnect, as we do
         else:
@@ -131,16 +124,21 @@ class _JobResponse(Response):
     async def _write(self, scope: Scope, send: Send, data: bytes, *, more: bool) -> None:
         async with self._writing:
             if not self._started:
-                self._started, headers = True, _STREAM_HEADERS + _replica_header(scope)
+                assert isinstance(self._reply, StreamWriter)
+                kind = b"content-type", self._reply.content_type.encode()
+                self._started, headers = True, [kind, *_STREAM_HEADERS, *_job_headers(scope)]
                 await send({"type": "http.response.start", "status": 200, "headers": headers})
             if data or not more:
                 self._written_s = monotonic()
                 await send({"type": "http.response.body", "body": data, "more_body": more})
 
 
-def _replica_header(scope: Scope) -> list[tuple[bytes, bytes]]:
-    last = scope[RECORD].placements[-1:]
-    return [(b"x-caravan-replica", quote(p.replica, safe="/:@#").encode()) for p in last]
+def _job_headers(scope: Scope) -> list[tuple[bytes, bytes]]:
+    record = scope[RECORD]
+    replicas = [quote(placement.replica, safe="/:@#") for placement in record.placements[-1:]]
+    headers = [(b"x-caravan-replica", replica.encode()) for replica in replicas]
+    cut = [(b"x-caravan-truncated", record.truncated.encode())] if record.truncated else []
+    return headers + cut
 
 
 async def _disconnect(receive: Receive) -> None:

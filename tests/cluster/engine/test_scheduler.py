@@ -155,3 +155,13 @@ def test_cancelling_frees_cells_at_once():
     assert harness.engine.cache.ledger.pinned_cells > 0
     harness.engine.cancel("r")
     assert harness.engine.cache.ledger.pinned_cells == 0
+
+
+def test_a_sequence_that_asks_hears_of_each_chunk_of_its_prompt():
+    harness = plain(batch_tokens=64)
+    whole = request("asks", 300, reports_prefill=True)
+    harness.run(Sequence("earlier", whole.prompt[:100], 1))
+    assert harness.run(whole) == [harness.backend.script.continuation(whole)]
+    reports = [event.prefilled for event in harness.events["asks"] if event.prefilled]
+    assert reports == [(100, read) for read in range(100, 300, 64)]
+    assert not any(event.prefilled for event in harness.events["earlier"])

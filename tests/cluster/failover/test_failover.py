@@ -11,7 +11,7 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, pr
 from caravan.cluster.failover.inbox import Inbox
 from caravan.cluster.failover.outbox import ABANDONED_S, ExpiredError, Outbox
 from caravan.cluster.failover.tracker import MAX_UNREAD_EVENTS, RunTracker
-from caravan.cluster.messages import Progress, Sequence
+from caravan.cluster.messages import Prefilled, Progress, Sequence
 from caravan.cluster.routing.messages import Assignment
 
 LENGTH = 6
@@ -259,3 +259,17 @@ def test_a_late_cancellation_spares_the_next_attempt_on_the_same_target():
         link.step()
     link.read()
     assert [token for event in tracker.take_events() for token in event.tokens] == text_of([1])
+
+
+def test_reading_a_prompt_is_no_progress_against_crashes_and_is_told_only_once():
+    tracker, link = RunTracker("m", [Sequence("a", [1], LENGTH)], lambda: 0), Link([])
+    for attempt in range(4):
+        place(tracker, link)
+        [(own_id, _)] = [key for key in link.running if key[1] == attempt]
+        tracker.receive(Progress(own_id, attempt, prefilled=Prefilled(0, 1)))
+        if attempt == 1:
+            tracker.receive(Progress(own_id, attempt, tokens=[5], cached_tokens=7))
+        tracker.lose(own_id, crashed=True)
+    *reports, first, last = tracker.take_events()
+    assert [(event.id, event.prefilled) for event in reports] == [("a", (0, 1))] * 2
+    assert (first.cached_tokens, last.finish) == (7, "error")

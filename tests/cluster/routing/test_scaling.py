@@ -139,3 +139,26 @@ def test_drafts_wake_with_their_targets_and_grow_on_their_own_load():
     crowded = replica("d", "draft", "draft", running=100)
     assert clock.run(9, [*targets, crowded]) == [3, 3]  # no more than there are targets
     assert clock.run(31, [replica("a"), crowded]) == [3, 0]
+
+
+def test_keep_alive_takes_the_place_of_the_delay_until_the_model_sleeps():
+    clock, idle = Clock(pool(), pool("draft", "draft")), [replica()]
+    for keep_alive_s in (5, 100):
+        assert clock.run(1, backlog=ONE_WAITS) == [1, 1]
+        clock.scaler.keep_alive(keep_alive_s, clock.now_ms)
+        assert clock.run(200, [replica(running=1)])[0] == 1
+        assert clock.run(keep_alive_s - 1, idle)[0] == 1
+        assert clock.scaler.sleeps_in_s(clock.now_ms) == 1
+        assert clock.run(1, idle) == [0, 0]
+    clock.run(1, backlog=ONE_WAITS)
+    assert (clock.run(29, idle)[0], clock.run(2, idle)[0]) == (1, 0)
+
+
+def test_keep_alive_can_be_for_ever_and_never_stops_a_pinned_pool():
+    clock = Clock(pool())
+    clock.run(1, backlog=ONE_WAITS)
+    clock.scaler.keep_alive(float("inf"), clock.now_ms)
+    assert (clock.run(500, [replica()]), clock.scaler.sleeps_in_s(clock.now_ms)) == ([1], None)
+    clock = Clock(pool(min=1), pool("extra"))
+    clock.scaler.keep_alive(0, clock.now_ms)
+    assert (clock.run(5, [replica()]), clock.scaler.sleeps_in_s(clock.now_ms)) == ([1, 0], None)

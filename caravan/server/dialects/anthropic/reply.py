@@ -33,7 +33,11 @@ class MessagesFormatter(BlockFormatter):
         return named_event("content_block_delta", index=block.index, delta=delta)
 
     def close_block(self, block: Block, *, last: bool) -> bytes:
-        return named_event("content_block_stop", index=block.index)
+        data = b""
+        if block.kind == "reasoning":  # clients wait for its signature, though it has no use here
+            delta = {"type": "signature_delta", "signature": ""}
+            data = named_event("content_block_delta", index=block.index, delta=delta)
+        return data + named_event("content_block_stop", index=block.index)
 
     def closing(self) -> bytes:
         usage = self._usage(self.generation.completion_tokens)

@@ -19,17 +19,11 @@ _HOSTED_TOOLS = ("web_search", "web_fetch", "code_execution", "tool_search", "ad
 _HOSTED_BLOCKS = ("redacted_thinking", "server_tool_use", "mcp_tool_use")
 
 
-class ResultPart(Part):
-    tool_name: str | None = None
-
-
 class ContentBlock(Part):
-    thinking: str | None = None
     id: str | None = None
-    name: str | None = None
     input: Json | None = None
     tool_use_id: str | None = None
-    content: str | list[ResultPart] | Json | None = None
+    content: str | list[Part] | Json | None = None
     is_error: bool | None = None
 
 
@@ -86,7 +80,8 @@ class MessagesBody(CountTokensBody, kw_only=True):
 
 
 def plan(body: MessagesBody, model: ServedModel, context_tokens: int) -> Job:
-    budget = conversation.thinking_budget(body.thinking, body.max_tokens)
+    asked = body.thinking.budget_tokens if body.thinking else None
+    budget = conversation.thinking_budget(asked, body.max_tokens)
     request = replace(_chat_request(body, model.image_note), thinking_budget_tokens=budget)
     chat = conversation.prepare(model, request, context_tokens, "messages")
     settings = body.settings(model, body.stop_sequences)
@@ -144,8 +139,8 @@ def _add_message(
 
 
 def _assistant_part(block: ContentBlock, field: str) -> tuple[str, str | Json]:
-    if block.type == "thinking":
-        return "reasoning_content", block.thinking or ""
+    if block.is_thinking:
+        return "reasoning_content", block.thought(field)
     if block.type != "tool_use":
         return "content", conversation.text_of_part(block, field)
     name = conversation.required(block.name, f"{field}.name")
@@ -153,10 +148,7 @@ def _assistant_part(block: ContentBlock, field: str) -> tuple[str, str | Json]:
 
 
 def _result(block: ContentBlock, field: str, image_note: str | None) -> Json:
-    content: Any = block.content
-    if isinstance(content, list):
-        content = [Part("text", p.tool_name) if p.type == "tool_reference" else p for p in content]
-    result = conversation.tool_result(block.tool_use_id, content, field, image_note)
+    result = conversation.tool_result(block.tool_use_id, block.content, field, image_note)
     return result | {"content": f"Error: {result['content']}"} if block.is_error else result
 
 

@@ -1,29 +1,25 @@
 """llama-server's own /completion and /infill."""
 
+import math
 import secrets
 import time
 from functools import partial
 from typing import Annotated, Any, ClassVar
 
-from msgspec import Meta
+from msgspec import Meta, structs
 
 from caravan.cluster.messages import ONE_OFF
-from caravan.server import limits
+from caravan.server.dialects import llama_fields
 from caravan.server.dialects.fields import Amount, Choices, TopLogprobs
 from caravan.server.dialects.logprobs import chat_logprobs
+from caravan.server.dialects.raw_prompts import Prompts, split_prompts
 from caravan.server.dialects.structured_output import ConstrainedBody
-from caravan.server.errors import ApiError, Json
-from caravan.server.generation.choice import Choice, Update
-from caravan.server.generation.generation import Generation
+from caravan.server.errors import Json
+from caravan.server.generation.choice import Update
+from caravan.server.generation.generation import Generation, PromptProgress
 from caravan.server.generation.job import Job
 from caravan.server.generation.lengths import refuse_huge
-from caravan.server.generation.prompts import (
-    ExtraFile,
-    Prompts,
-    encode_prompts,
-    fill_in_prompt,
-    split_prompts,
-)
+from caravan.server.generation.prompts import ExtraFile, encode_prompts, fill_in_prompt
 from caravan.server.generation.writers import Formatter, event
 from caravan.server.models import ServedModel
 
@@ -31,7 +27,6 @@ from caravan.server.models import ServedModel
 class LlamaBody(ConstrainedBody, kw_only=True):
     refused: ClassVar[dict[str, tuple[Any, ...]]] = ConstrainedBody.refused | {
         "grammar_lazy": (False,),
-        "post_sampling_probs": (False,),
     }
 
     n_predict: Amount | None = None
@@ -43,6 +38,9 @@ class LlamaBody(ConstrainedBody, kw_only=True):
     t_max_predict_ms: Amount = 0
     cache_prompt: bool = True
     return_tokens: bool = False
+    post_sampling_probs: bool = False
+    timings_per_token: bool = False
+    return_progress: bool = False
     response_fields: Annotated[list[str], Meta(max_length=64)] | None = None
 
     def __post_init__(self) -> None:
@@ -62,11 +60,8 @@ class InfillBody(LlamaBody, kw_only=True):
 
 
 def plan_completion(body: LlamaCompletionBody, model: ServedModel, context_tokens: int) -> Job:
-    given = body.prompt
-    if isinstance(given, list) and {type(part) for part in given} == {str, int}:
-        given = list(_joined(given, model, context_tokens))
-    prompts = split_prompts(given, "prompt", body.n_cmpl or body.n)
-    encoded = encode_prompts(model.vocabulary, prompts, context_tokens, "prompt")
+    prompts = split_prompts(body.prompt, "prompt", body.n_cmpl or body.n)
+    encoded, _ = encode_prompts(model.vocabulary, prompts, context_tokens, "prompt")
     return _job(body, model, encoded, "prompt")
 
 
@@ -82,34 +77,20 @@ def plan_infill(body: InfillBody, model: ServedModel, context_tokens: int) -> Jo
     return _job(body, model, [prompt], "input_prefix")
 
 
-def _joined(
-    parts: list[str | int | list[int]], model: ServedModel, context_tokens: int
-) -> list[int]:
-    """Texts among token ids are parts of one prompt."""
-    vocabulary = model.vocabulary
-    texts = [part for part in parts if isinstance(part, str)]
-    if len(texts) > limits.SEQUENCES:
-        raise ApiError(f"{len(texts)} texts are over the limit of {limits.SEQUENCES}", "prompt")
-    refuse_huge(vocabulary, "".join(texts), context_tokens, "prompt")
-    tokens: list[int] = []
-    for i, part in enumerate(parts):
-        if isinstance(part, str):
-            tokens += vocabulary.tokenize(part, add_special=i == 0, parse_special=True)
-        elif isinstance(part, int):
-            tokens.append(part)
-    return tokens
-
-
 def _job(body: LlamaBody, model: ServedModel, prompts: list[list[int]], field: str) -> Job:
     by_lines = body.n_indent > 0 or body.t_max_predict_ms > 0
+    settings = body.settings(model)
+    if body.post_sampling_probs:
+        settings.sampling = structs.replace(settings.sampling, post_sampling_probs=True)
     return Job(
         model=model,
-        settings=body.settings(model),
+        settings=settings,
         prompts=prompts,
         prompt_field=field,
         max_tokens=body.max_tokens if body.n_predict is None else body.n_predict,
         n=body.n_cmpl or body.n,
         logprobs=body.n_probs or None,
+        reports_prefill=body.stream and body.return_progress,
         grammar=body.raw_grammar(model),
         new_cutoff=partial(LineCutoff, body.n_indent, body.t_max_predict_ms) if by_lines else None,
     )
@@ -149,10 +130,19 @@ class LlamaFormatter(Formatter):
         self._body = body
 
     def events(self, update: Update) -> bytes:
-        data = event(self._result(update, update.tokens)) if update.tokens or update.deltas else b""
+        data = b""
+        if update.tokens or update.deltas:
+            result = self._result(update, update.tokens)
+            if self._body.timings_per_token:
+                result["timings"] = llama_fields.timings(self.generation, update.choice)
+            data = event(result)
         if update.choice.finish:
             data += event(self._final(Update(update.choice, [], [], [])))
         return data
+
+    def progress(self, progress: PromptProgress) -> bytes:
+        fields = {"prompt_progress": llama_fields.prompt_progress(self.generation, progress)}
+        return event(self._result(Update(progress.choice, [], [], []), []) | fields)
 
     def whole(self, updates: list[Update]) -> object:
         return map(self._final, updates) if len(updates) > 1 else self._final(updates[0])
@@ -163,45 +153,29 @@ class LlamaFormatter(Formatter):
             "content": update.text,
             "tokens": tokens,
             "stop": False,
+            "id_slot": -1,
             "tokens_predicted": len(update.choice.tokens),
             "tokens_evaluated": len(update.choice.sequence.prompt),
         }
         if update.scored:
-            model = self.generation.job.model
-            result["completion_probabilities"] = chat_logprobs(model, update.scored)
+            entries = chat_logprobs(self.generation.job.model, update.scored)
+            as_probs = self._body.post_sampling_probs
+            result["completion_probabilities"] = list(map(_prob, entries)) if as_probs else entries
         return result
 
     def _final(self, update: Update) -> Json:
-        choice = update.choice
-        timings = self._timings(choice)
-        stop_type = "eos" if choice.stop_string is None else "word"
-        result = self._result(update, update.tokens if self._body.return_tokens else []) | {
-            "stop": True,
-            "model": self.generation.job.model.reply_name,
-            "stop_type": "limit" if choice.finish == "length" else stop_type,
-            "stopping_word": choice.stop_string or "",
-            "truncated": False,
-            "tokens_cached": choice.cached_tokens,
-            "timings": timings,
-        }
+        result = self._result(update, update.tokens if self._body.return_tokens else [])
+        result |= llama_fields.ending(self.generation, update.choice)
         if not self._body.response_fields:
             return result
-        result |= {f"timings/{name}": value for name, value in timings.items()}
+        for section in ("timings", "generation_settings"):
+            result |= {f"{section}/{name}": value for name, value in result[section].items()}
         return {name: result[name] for name in self._body.response_fields if name in result}
 
-    def _timings(self, choice: Choice) -> Json:
-        """As the ingress saw them, so the prompt's time includes any wait in a queue."""
-        record = self.generation.record
-        timings: Json = {"cache_n": choice.cached_tokens}
-        read_tokens = len(choice.sequence.prompt) - choice.cached_tokens
-        for name, tokens, seconds in (
-            ("prompt", read_tokens, record.first_s - record.submitted_s),
-            ("predicted", len(choice.tokens), time.monotonic() - record.first_s),
-        ):
-            timings |= {
-                f"{name}_n": tokens,
-                f"{name}_ms": 1000 * seconds,
-                f"{name}_per_token_ms": 1000 * seconds / max(tokens, 1),
-                f"{name}_per_second": tokens / max(seconds, 1e-6),
-            }
-        return timings
+
+def _prob(entry: Json) -> Json:
+    """A token's entry with probabilities, in place of their logarithms."""
+    entry["prob"] = math.exp(entry.pop("logprob"))
+    if "top_logprobs" in entry:
+        entry["top_probs"] = list(map(_prob, entry.pop("top_logprobs")))
+    return entry

@@ -5,17 +5,13 @@ from typing import Any, ClassVar
 from caravan.server.dialects.fields import TopLogprobs
 from caravan.server.dialects.logprobs import completion_logprobs, prompt_logprobs
 from caravan.server.dialects.openai.common import OpenAIBody, OpenAIFormatter
+from caravan.server.dialects.raw_prompts import Prompts, split_prompts
 from caravan.server.errors import ApiError, Json
 from caravan.server.generation.choice import Choice, Update
 from caravan.server.generation.generation import Generation
 from caravan.server.generation.job import Job
-from caravan.server.generation.lengths import longest_first, refuse_huge
-from caravan.server.generation.prompts import (
-    Prompts,
-    encode_prompts,
-    fill_in_prompt,
-    split_prompts,
-)
+from caravan.server.generation.prompts import around_suffix, encode_prompts
+from caravan.server.generation.truncation import Truncation, prompt_budget
 from caravan.server.models import ServedModel
 
 _DEFAULT_MAX_TOKENS = 16  # OpenAI's
@@ -33,55 +29,51 @@ class CompletionBody(OpenAIBody, kw_only=True):
 
 
 def plan(body: CompletionBody, model: ServedModel, context_tokens: int) -> Job:
+    max_tokens = _DEFAULT_MAX_TOKENS if body.max_tokens is None else body.max_tokens
+    cut_to = body.truncate_prompt_tokens
     if body.suffix:
-        prompts = _around_suffix(body, model, context_tokens)
+        for name, given in (("echo", body.echo), ("truncate_prompt_tokens", cut_to is not None)):
+            if given:
+                raise ApiError("cannot be combined with suffix", name)
+        # An empty prompt is a cursor at the top of a file.
+        prefixes = [""] if body.prompt == "" else split_prompts(body.prompt, "prompt", body.n)
+        prompts = around_suffix(model.vocabulary, prefixes, body.suffix, context_tokens)
+        truncation = Truncation()
     else:
-        given = split_prompts(body.prompt, "prompt", body.n)
-        prompts = encode_prompts(model.vocabulary, given, context_tokens, "prompt")
+        prompts, truncation = encode_prompts(
+            model.vocabulary,
+            split_prompts(body.prompt, "prompt", body.n),
+            context_tokens,
+            "prompt",
+            None if cut_to is None else prompt_budget(context_tokens, max_tokens, cut_to),
+        )
     return Job(
         model=model,
         settings=body.settings(model),
         prompts=prompts,
         prompt_field="prompt",
-        max_tokens=_DEFAULT_MAX_TOKENS if body.max_tokens is None else body.max_tokens,
+        max_tokens=max_tokens,
         n=body.n,
         logprobs=body.logprobs,
         prompt_logprobs=body.echo and body.logprobs is not None,
         grammar=body.raw_grammar(model),
         prediction=body.predicted_tokens(model, context_tokens),
+        reports_prefill=body.stream and body.return_progress,
+        truncation=truncation,
     )
-
-
-def _around_suffix(
-    body: CompletionBody, model: ServedModel, context_tokens: int
-) -> list[list[int]]:
-    if body.echo:
-        raise ApiError("cannot be combined with suffix", "echo")
-    vocabulary = model.vocabulary
-    refuse_huge(vocabulary, body.suffix, context_tokens, "suffix")
-    suffix = vocabulary.tokenize(body.suffix)
-
-    def encode(_: int, prefix: str | list[int]) -> list[int]:
-        if isinstance(prefix, str):
-            refuse_huge(vocabulary, prefix, context_tokens, "prompt")
-            prefix = vocabulary.tokenize(prefix)
-        prompt = fill_in_prompt(vocabulary, prefix, suffix, "suffix")
-        return encode_prompts(vocabulary, [prompt], context_tokens, "prompt")[0]
-
-    # An empty prompt is a cursor at the top of a file.
-    prefixes = [""] if body.prompt == "" else split_prompts(body.prompt, "prompt", body.n)
-    return longest_first(prefixes, encode)
 
 
 class CompletionFormatter(OpenAIFormatter):
     id_prefix = "cmpl-"
     whole_object = chunk_object = "text_completion"
+    empty_choice: ClassVar[Json] = {"text": "", "logprobs": None}
 
     def __init__(self, generation: Generation, body: CompletionBody) -> None:
         super().__init__(generation, body)
+        job, cut = generation.job, set(generation.job.truncation.prompts)
         self._echoes = [
-            prompt if isinstance(prompt, str) else generation.job.model.text_of(prompt)
-            for prompt in (split_prompts(body.prompt, "prompt") if body.echo else [])
+            given if isinstance(given, str) and i not in cut else job.model.text_of(job.prompts[i])
+            for i, given in enumerate(split_prompts(body.prompt, "prompt") if body.echo else [])
         ]
         self._not_echoed = {choice.index for choice in generation.choices if self._echoes}
         self._last_scored: tuple[Choice, Json] | None = None
@@ -91,7 +83,8 @@ class CompletionFormatter(OpenAIFormatter):
 
     def events(self, update: Update) -> bytes:
         if update.deltas or update.scored or update.choice.finish:
-            return self.chunk(self._choice(update))
+            beside = self.beside(update.choice, bool(update.choice.finish))
+            return self.chunk(self._choice(update), beside)
         return b""
 
     def whole(self, updates: list[Update]) -> Json:

@@ -2,12 +2,14 @@
 
 from itertools import count
 
+from caravan.server.dialects import llama_fields
 from caravan.server.dialects.blocks import Block, BlockFormatter, blocks_of
 from caravan.server.dialects.openai.responses.request import ResponsesBody, pack_reasoning
+from caravan.server.dialects.openai.responses.stored import save
 from caravan.server.dialects.openai.responses.tools import custom_input
 from caravan.server.errors import ApiError, Json
 from caravan.server.generation.choice import Update
-from caravan.server.generation.generation import Generation
+from caravan.server.generation.generation import Generation, PromptProgress
 from caravan.server.generation.writers import named_event, new_id
 
 _ID_PREFIXES = {"text": "msg_", "reasoning": "rs_", "call": "fc_"}
@@ -21,6 +23,7 @@ class ResponsesFormatter(BlockFormatter):
         self._id = new_id("resp_")
         self._numbers = count()
         self._done: list[Json] = []
+        self._final: Json = {}
 
     def opening(self) -> bytes:
         created = self._event("response.created", response=self._response("in_progress"))
@@ -28,6 +31,10 @@ class ResponsesFormatter(BlockFormatter):
 
     def heartbeat(self) -> bytes:
         return self._event("response.in_progress", response=self._response("in_progress"))
+
+    def progress(self, progress: PromptProgress) -> bytes:
+        fields = {"prompt_progress": llama_fields.prompt_progress(self.generation, progress)}
+        return self._event("response.in_progress", response=self._response("in_progress"), **fields)
 
     def open_block(self, block: Block) -> bytes:
         item = self._item(block, "in_progress")
@@ -37,13 +44,14 @@ class ResponsesFormatter(BlockFormatter):
         return data + self._in(block, "content_part.added", content_index=0, part=_part(block))
 
     def add_to_block(self, block: Block, text: str) -> bytes:
+        delta = {"delta": text} | (self._timings() if self._body.timings_per_token else {})
         if block.kind == "text":
-            return self._in(block, "output_text.delta", content_index=0, delta=text, logprobs=[])
+            return self._in(block, "output_text.delta", content_index=0, logprobs=[], **delta)
         if block.kind == "reasoning":
-            return self._in(block, "reasoning_text.delta", content_index=0, delta=text)
+            return self._in(block, "reasoning_text.delta", content_index=0, **delta)
         if self._is_custom(block):
             return b""  # its input is known once the JSON around it is whole
-        return self._in(block, "function_call_arguments.delta", delta=text)
+        return self._in(block, "function_call_arguments.delta", **delta)
 
     def close_block(self, block: Block, *, last: bool) -> bytes:
         item = self._item(block, self._status() if last else "completed")
@@ -64,8 +72,13 @@ class ResponsesFormatter(BlockFormatter):
             data += self._in(block, "content_part.done", content_index=0, part=_part(block))
         return data + self._event("response.output_item.done", output_index=block.index, item=item)
 
+    async def conclude(self) -> None:
+        final = self._final = self._final or self._response(self._status())
+        if self._body.store:
+            final["store"] = await save(self._body, final, self.generation.context)
+
     def closing(self) -> bytes:
-        return self._event(f"response.{self._status()}", response=self._response(self._status()))
+        return self._event(f"response.{self._status()}", response=self._final, **self._timings())
 
     def failure(self, error: ApiError) -> bytes:
         # Clients differ in which of the two events, and which of the error's places, they read.
@@ -83,7 +96,11 @@ class ResponsesFormatter(BlockFormatter):
             self._item(block, self._status() if block is blocks[-1] else "completed")
             for block in blocks
         ]
-        return self._response(self._status())
+        self._final = self._response(self._status())
+        return self._final
+
+    def _timings(self) -> Json:
+        return {"timings": llama_fields.timings(self.generation, self.choice)}
 
     def _event(self, kind: str, /, **fields: object) -> bytes:
         return named_event(kind, sequence_number=next(self._numbers), **fields)
@@ -136,12 +153,14 @@ class ResponsesFormatter(BlockFormatter):
             "max_output_tokens": body.max_output_tokens,
             "metadata": body.metadata or {},
             "parallel_tool_calls": body.parallel_tool_calls,
-            "store": False,
+            "previous_response_id": body.previous_response_id,
+            "store": body.store and status != "failed",
             "temperature": sampling.temperature,
             "top_p": sampling.top_p,
             "tool_choice": body.tool_choice,
             "tools": [tool for tool in body.tools or () if tool.is_offered],
-            "truncation": "disabled",
+            "truncation": body.truncation,
+            **self.generation.job.truncation.report(),
         }
 
     def _usage(self) -> Json:

@@ -3,13 +3,14 @@
 import base64
 from typing import Annotated, Any, ClassVar, Literal
 
-from msgspec import Struct
+from msgspec import Meta, Struct
 
 from caravan.chat.request import RAW_INPUT, ChatRequest, Named, ToolChoice
 from caravan.server import limits
 from caravan.server.dialects import conversation
 from caravan.server.dialects.conversation import Effort, Part, add_assistant, flatten
 from caravan.server.dialects.fields import Amount, GenerationBody
+from caravan.server.dialects.history import prepare_fitted
 from caravan.server.dialects.openai.responses.tools import (
     Offered,
     ResponsesTool,
@@ -17,7 +18,7 @@ from caravan.server.dialects.openai.responses.tools import (
     flat_name,
 )
 from caravan.server.dialects.structured_output import ONLY_ELSEWHERE, Format
-from caravan.server.errors import ApiError, Json, TooLongError, unsupported
+from caravan.server.errors import ApiError, Json, unsupported
 from caravan.server.generation.job import Job
 from caravan.server.models import ServedModel
 
@@ -26,8 +27,9 @@ _PACKED = "caravan:"
 _SKIPPED_ENDINGS = ("_call", "_output", "_tools", "_approval_request", "_approval_response")
 
 
-class Item(Struct):
+class Item(Struct, omit_defaults=True):
     type: str | None = None
+    id: str | None = None
     role: Literal["system", "developer", "user", "assistant"] | None = None
     content: str | list[Part] | None = None
     summary: list[Part] | None = None
@@ -39,6 +41,11 @@ class Item(Struct):
     input: str | None = None
     output: str | list[Part] | Json | None = None
     tools: list[ResponsesTool] | None = None
+
+    @property
+    def is_reference(self) -> bool:
+        is_bare = self.type is None and self.role is None and self.id is not None
+        return is_bare or self.type == "item_reference"
 
 
 class ChosenTool(Struct, omit_defaults=True):
@@ -55,14 +62,13 @@ class TextOptions(Struct):
     format: Format | None = None
 
 
-class ResponsesBody(GenerationBody, kw_only=True):
+class ResponsesBody(GenerationBody, kw_only=True, dict=True):
     refused: ClassVar[dict[str, tuple[Any, ...]]] = GenerationBody.refused | {
         **ONLY_ELSEWHERE,
         "background": (False,),
         "context_management": ([],),
         "conversation": (),
         "moderation": (),
-        "previous_response_id": (),
         "prompt": (),
         "top_logprobs": (0,),
     }
@@ -70,8 +76,10 @@ class ResponsesBody(GenerationBody, kw_only=True):
         ("max_completion_tokens", "max_tokens", "n_predict"), "max_output_tokens"
     )
 
-    input: str | Annotated[list[Item], conversation.SomeMessages]
+    input: str | Annotated[list[Item], Meta(max_length=limits.MESSAGES)] = ""
     instructions: str | None = None
+    previous_response_id: Annotated[str, Meta(max_length=256)] | None = None
+    store: bool = True
     max_output_tokens: Amount | None = None
     tools: Annotated[list[ResponsesTool], conversation.SomeTools] | None = None
     tool_choice: Literal["auto", "none", "required"] | ChosenTool = "auto"
@@ -82,15 +90,22 @@ class ResponsesBody(GenerationBody, kw_only=True):
     include: list[str] | None = None
     metadata: dict[str, str] | None = None
     chat_template_kwargs: Json | None = None
+    reasoning_budget_tokens: conversation.Budget | None = None
+    thinking_budget_tokens: conversation.Budget | None = None
+    timings_per_token: bool = False
+    return_progress: bool = False
+
+    def __post_init__(self) -> None:
+        self.earlier: list[Item] = []  # those of `previous_response_id`, once they are recalled
 
     def items(self) -> list[Item]:
-        return (
-            [Item(role="user", content=self.input)] if isinstance(self.input, str) else self.input
-        )
+        if not isinstance(self.input, str):
+            return self.input
+        return [Item(role="user", content=self.input)] if self.input else []
 
     def offered(self) -> dict[str, Offered]:
         """Codex lists its tools in an item of the input."""
-        in_items = [tool for item in self.items() for tool in item.tools or ()]
+        in_items = [tool for item in self.earlier + self.items() for tool in item.tools or ()]
         offered = by_flat_name([*(self.tools or ()), *in_items])
         if len(offered) > limits.TOOLS:
             raise ApiError(f"there are more than the limit of {limits.TOOLS}", "tools")
@@ -105,33 +120,38 @@ def pack_reasoning(text: str) -> str:
 def plan(body: ResponsesBody, model: ServedModel, context_tokens: int) -> Job:
     if "message.output_text.logprobs" in (body.include or ()):
         raise unsupported("include", "message.output_text.logprobs")
+    request, limit = _chat_request(body, model), body.max_output_tokens
+    most_tokens = -1 if body.truncation == "auto" else None
+    chat, truncation = prepare_fitted(model, request, context_tokens, "input", limit, most_tokens)
+    job = Job(model, body.settings(model), [chat.prompt], "input", limit, chat=chat)
+    job.truncation, job.reports_prefill = truncation, body.stream and body.return_progress
+    return job
+
+
+def count_tokens(body: ResponsesBody, model: ServedModel) -> Json:
+    return conversation.counted(model, _chat_request(body, model), "input")
+
+
+def _chat_request(body: ResponsesBody, model: ServedModel) -> ChatRequest:
     answer = body.text and body.text.format
+    budget = body.reasoning_budget_tokens
+    budget = body.thinking_budget_tokens if budget is None else budget
     kwargs = conversation.thinking_kwargs(body.reasoning.effort if body.reasoning else None)
     tools = body.offered()
-    request = ChatRequest(
+    return ChatRequest(
         messages=_messages(body, model.image_note),
         tools=[offered.as_function(name) for name, offered in tools.items()],
         tool_choice=_tool_choice(body.tool_choice),
         parallel_tool_calls=body.parallel_tool_calls,
         template_kwargs=kwargs | (body.chat_template_kwargs or {}),
         constraint=answer.constraint("text.format") if answer else None,
+        thinking_budget_tokens=conversation.thinking_budget(budget, body.max_output_tokens),
         input_constraints={
             name: constraint
             for name, offered in tools.items()
             if (constraint := offered.input_constraint(name))
         },
     )
-    try:
-        chat = conversation.prepare(model, request, context_tokens, "input")
-        limit = body.max_output_tokens
-        job = Job(model, body.settings(model), [chat.prompt], "input", limit, chat=chat)
-        job.room_after(chat.prompt, context_tokens)
-    except TooLongError as error:
-        if body.truncation == "disabled":
-            raise
-        message = f'{error.message} A prompt is never cut: truncation "auto" is not supported.'
-        raise ApiError(message, "truncation", code=error.code) from None
-    return job
 
 
 def _tool_choice(choice: Literal["auto", "none", "required"] | ChosenTool) -> ToolChoice:
@@ -140,7 +160,9 @@ def _tool_choice(choice: Literal["auto", "none", "required"] | ChosenTool) -> To
 
 def _messages(body: ResponsesBody, image_note: str | None) -> list[Json]:
     messages: list[Json] = []
-    for i, item in enumerate(body.items() if body.input else []):
+    for item in body.earlier:
+        _add_item(messages, item, "previous_response_id", image_note)
+    for i, item in enumerate(body.items()):
         _add_item(messages, item, f"input[{i}]", image_note)
     if not messages:
         raise ApiError("must not be empty", "input")
@@ -154,11 +176,14 @@ def _add_item(messages: list[Json], item: Item, field: str, image_note: str | No
         case "message":
             if item.role is None or item.content is None:
                 raise ApiError("a message needs a role and content", field)
-            text = flatten(item.content, f"{field}.content", image_note)
+            content = item.content, f"{field}.content", image_note
             if item.role == "assistant":
+                thought, text = conversation.thought_and_text(*content)
+                if thought:
+                    add_assistant(messages, "reasoning_content", thought)
                 add_assistant(messages, "content", text)
             else:
-                messages.append(conversation.text_message(item.role, text))
+                messages.append(conversation.text_message(item.role, flatten(*content)))
         case "reasoning":
             if text := _reasoning(item, field):
                 add_assistant(messages, "reasoning_content", text)

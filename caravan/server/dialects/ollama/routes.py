@@ -1,0 +1,60 @@
+"""Ollama's routes that answer for one model. Those that list or change models are in `http/`."""
+
+from caravan.server.dialects.endpoint import (
+    EXAMPLE_CHAT,
+    QUESTION,
+    AnyEndpoint,
+    JobEndpoint,
+    LocalEndpoint,
+)
+from caravan.server.dialects.ollama import embed, models, reply, request
+
+OLLAMA_ENDPOINTS: list[AnyEndpoint] = [
+    JobEndpoint(
+        "/api/chat",
+        "Ollama's chat",
+        {**EXAMPLE_CHAT, "stream": False, "options": {"num_predict": 64}},
+        request.OllamaChatBody,
+        request.plan_chat,
+        reply.OllamaChatFormatter,
+        None,
+        prelude=request.answer_empty,
+    ),
+    JobEndpoint(
+        "/api/generate",
+        "Ollama's completion",
+        {"prompt": QUESTION, "stream": False, "options": {"num_predict": 64}},
+        request.OllamaGenerateBody,
+        request.plan_generate,
+        reply.OllamaGenerateFormatter,
+        None,
+        prelude=request.answer_empty,
+    ),
+    JobEndpoint(
+        "/api/embed",
+        "Ollama's embeddings",
+        {"input": QUESTION},
+        embed.OllamaEmbedBody,
+        embed.plan,
+        embed.OllamaEmbedFormatter,
+        "embed",
+        prelude=embed.answer_empty,
+    ),
+    JobEndpoint(
+        "/api/embeddings",
+        "Ollama's older embeddings",
+        {"prompt": QUESTION},
+        embed.OllamaEmbeddingsBody,
+        embed.plan,
+        embed.OllamaEmbedFormatter,
+        "embed",
+        prelude=embed.answer_empty,
+    ),
+    LocalEndpoint(
+        "/api/show",
+        "Describe a model, as Ollama does",
+        {"model": ""},
+        models.OllamaNameBody,
+        models.show,
+    ),
+]

@@ -1,0 +1,117 @@
+"""Ollama's routes that list and change models."""
+
+import asyncio
+import time
+from collections.abc import AsyncIterator
+
+from fastapi import APIRouter
+from starlette.requests import Request
+from starlette.responses import Response, StreamingResponse
+
+from caravan.cluster.gateway import Gateway
+from caravan.config.changes import LoadModel, UnloadModel, Word
+from caravan.server.catalog import Catalog
+from caravan.server.dialects.body import parse
+from caravan.server.dialects.ollama.common import NDJSON, json_line, timestamp
+from caravan.server.dialects.ollama.models import OllamaNameBody, listed
+from caravan.server.errors import ApiError, Json
+from caravan.server.http.admin_routes import DELETE_PATH, NOT_ADMIN, PULL_PATH, outcome
+from caravan.server.http.bodies import BodyReader
+from caravan.server.http.transport import json_response
+
+# Clients compare this with the release of Ollama that brought a feature. It is the first with all
+# that is served here, of which logprobs came last.
+_VERSION = "0.12.11"
+_CENTURY_S = 100 * 365 * 86_400  # Ollama says "never" with a date
+
+
+class _PullBody(OllamaNameBody, kw_only=True):
+    stream: bool = True
+
+
+def ollama_routes(catalog: Catalog, gateway: Gateway, bodies: BodyReader) -> APIRouter:
+    router = APIRouter()
+
+    async def read(request: Request) -> _PullBody:
+        async with bodies.read(request) as (data, _):
+            body = await asyncio.to_thread(parse, data, _PullBody)
+        if not body.model.strip():
+            raise ApiError("this field is required", "model")
+        return body
+
+    @router.head("/api/version", include_in_schema=False)
+    @router.get("/api/version", summary="The release of Ollama whose API this follows")
+    async def version() -> Response:
+        return json_response({"version": _VERSION})
+
+    @router.head("/api/tags", include_in_schema=False)
+    @router.get("/api/tags", summary="List the models, as Ollama does")
+    async def tags() -> Response:
+        known = [(name, model.path, model) for name, model in catalog.by_name.items()]
+        offers = (await catalog.offered()).values()
+        offered = [(o.name, o.path, None) for o in offers if not catalog.served(o.name)]
+        cards = await asyncio.to_thread(lambda: [listed(*one) for one in (*known, *offered)])
+        return json_response({"models": cards})
+
+    @router.get("/api/ps", summary="List the models that are in memory, as Ollama does")
+    async def running() -> Response:
+        status, cards = await gateway.status(), []
+        sleeps_in_s = {model.name: model.sleeps_in_s for model in status.models}
+        leaving = {model.name for model in status.models if model.state in ("asleep", "evicted")}
+        for model in catalog.models:
+            if model.name not in leaving and (targets := status.ready_targets(model.name)):
+                card = await asyncio.to_thread(listed, model.name, model.path, model)
+                left_s = sleeps_in_s.get(model.name)
+                on_gpu = any(target.device.startswith("gpu") for target in targets)
+                card["expires_at"] = timestamp(
+                    time.time() + (_CENTURY_S if left_s is None else left_s)
+                )
+                card["size_vram"] = card["size"] if on_gpu else 0
+                card["context_length"] = max(target.ctx_size for target in targets)
+                cards.append(card)
+        return json_response({"models": cards})
+
+    @router.post(PULL_PATH, summary="Fetch a model and offer it, as Ollama's pull does")
+    async def pull(request: Request) -> Response:
+        body = await read(request)
+        # Many applications pull their model at every start, so that needs no admin's rights.
+        if catalog.served(body.model) or await catalog.offered_as(body.model):
+            return json_response({"status": "success"})
+        if refusal := request.scope.get(NOT_ADMIN):
+            raise refusal
+        settings = {"model": body.model, "name": body.model.removesuffix(":latest")}
+        words = catalog.apply(LoadModel(settings, for_request=True))
+        if body.stream:
+            return StreamingResponse(_pull_lines(words), media_type=NDJSON)
+        return json_response(_pull_status([word async for word in words][-1]))
+
+    @router.delete(DELETE_PATH, summary="Stop serving a model. No file is deleted")
+    async def delete(request: Request) -> Response:
+        name = (await read(request)).model
+        if not await catalog.offered_as(name):
+            change = UnloadModel(catalog.served(name) or name)
+            outcome([word async for word in catalog.apply(change)][-1])
+        if offer := await catalog.offered_as(name):
+            raise ApiError(
+                f"{offer.name} is not loaded now, but stays on offer while its file is there. This "
+                "route deletes no file: on the server, use `caravan models remove` or `ollama rm`, "
+                "or take it out of models_dir."
+            )
+        return Response()
+
+    return router
+
+
+def _pull_status(word: Word) -> Json:
+    if word.kind == "progress":
+        return {"status": word.text}
+    outcome(word)
+    return {"status": "success"}
+
+
+async def _pull_lines(words: AsyncIterator[Word]) -> AsyncIterator[bytes]:
+    async for word in words:
+        try:
+            yield json_line(_pull_status(word))
+        except ApiError as error:
+            yield json_line(error.for_ollama())

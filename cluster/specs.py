@@ -88,6 +88,7 @@ class RouterSpec:
     policy: Policy = "kv"
     max_queued: int = 1024  # requests, for each model
     queue_timeout_s: float = 600.0
+    stored_responses_mb: int = 256  # for all keys together
     scaled: tuple[ScaledPool, ...] = ()
     fixed: tuple[FixedPool, ...] = ()  # the other pools of targets
     models: tuple[RoutedModel, ...] = ()

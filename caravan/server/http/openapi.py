@@ -1,14 +1,17 @@
 """The OpenAPI spec of the routes whose bodies FastAPI never sees."""
 
 from collections.abc import Sequence
-from typing import Any
+from copy import deepcopy
+from typing import Any, cast
 
 import msgspec
 
-from caravan.server.dialects.endpoints import Endpoint, JobEndpoint
-from caravan.server.dialects.fields import GenerationBody
+from caravan.server.dialects.endpoint import Endpoint, JobEndpoint
 from caravan.server.errors import Json
+from caravan.server.generation.writers import Formatter
 from caravan.server.http.access import OPEN_PATH
+from caravan.server.http.admin_spec import ADMIN_BODIES
+from caravan.server.http.descriptions import describe_fields, describe_parameters
 
 _ERRORS = {
     "400": "The request is wrong. The message names the field.",
@@ -24,13 +27,20 @@ _ERRORS = {
 
 
 def with_endpoints(spec: Json, endpoints: Sequence[Endpoint[Any]]) -> Json:
+    bodies = [endpoint.body for endpoint in endpoints] + [body for body, _ in ADMIN_BODIES.values()]
     schemas, components = msgspec.json.schema_components(
-        [endpoint.body for endpoint in endpoints], ref_template="#/components/schemas/{name}"
+        bodies, ref_template="#/components/schemas/{name}"
     )
-    paths = {e.path: {"post": _operation(e, s)} for e, s in zip(endpoints, schemas, strict=True)}
+    schema_of = dict(zip(bodies, schemas, strict=True))
+    paths = {e.path: {"post": _operation(e, schema_of[e.body])} for e in endpoints}
+    paths |= deepcopy(spec["paths"])
+    for (path, method), (body, example) in ADMIN_BODIES.items():
+        paths[path][method]["requestBody"] = _request_body(schema_of[body], example)
+    describe_fields(components)
+    describe_parameters(paths)
     known = spec.get("components", {})
     return spec | {
-        "paths": paths | spec["paths"],
+        "paths": paths,
         "components": known | {"schemas": known.get("schemas", {}) | components},
     }
 
@@ -48,18 +58,22 @@ def with_keys(spec: Json) -> Json:
     }
 
 
+def _request_body(schema: Json, example: Json) -> Json:
+    content = {"application/json": {"schema": schema, "example": example}}
+    return {"required": True, "content": content}
+
+
 def _operation(endpoint: Endpoint[Any], schema: Json) -> Json:
     answer: Json = {"application/json": {}}
-    if issubclass(endpoint.body, GenerationBody) and isinstance(endpoint, JobEndpoint):
-        answer["text/event-stream"] = {}
+    if isinstance(endpoint, JobEndpoint) and "stream" in endpoint.body.__struct_fields__:
+        answer[cast(type[Formatter], endpoint.formatter).stream_type.partition(";")[0]] = {}
     errors = {
         status: {"description": text, "content": {"application/json": {}}}
         for status, text in _ERRORS.items()
     }
-    content = {"application/json": {"schema": schema, "example": endpoint.example}}
     return {
         "summary": endpoint.summary,
         "operationId": endpoint.path.strip("/").replace("/", "_"),
-        "requestBody": {"required": True, "content": content},
+        "requestBody": _request_body(schema, endpoint.example),
         "responses": {"200": {"description": "The answer.", "content": answer}, **errors},
     }

@@ -33,5 +33,8 @@ def test_it_asks_for_the_key_and_then_uses_it(visit, models, gateway):
 def test_the_dashboard_links_to_it_and_it_fits_a_phone(visit, url):
     page = visit(url, viewport=PHONE, color_scheme="dark")
     page.get_by_role("link", name="API docs").click()
+    page.locator('[data-path="/tokenize"]').click()
+    page.get_by_role("tab", name="Schema").first.click()
+    expect(page.locator(".opblock.is-open")).to_contain_text("The text to tokenize.")
     expect(try_out(page, "/health")).to_contain_text('"ok"')
     assert page.evaluate("document.documentElement.scrollWidth") <= PHONE["width"]

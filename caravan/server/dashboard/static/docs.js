@@ -26,6 +26,8 @@ function show(spec) {
     domNode: byId("swagger"),
     spec: { ...spec, servers },
     deepLinking: true,
+    defaultModelExpandDepth: 2, // so that each field shows its description
+    defaultModelsExpandDepth: -1, // a list of every schema would only repeat the routes
     validatorUrl: null, // it would send the spec to swagger.io
     onComplete: () => currentKey() && swagger.preauthorizeApiKey("bearer", currentKey()),
   });

@@ -184,3 +184,11 @@ def test_props_and_slots_add_up_a_models_replicas(http, gateway, served):
     assert http.get("/slots?model=absent").status_code == 404
     assert http.get("/models").json() == http.get("/v1/models").json()
     assert "`lora`" in http.post("/lora-adapters", json=[]).json()["error"]["message"]
+
+
+@pytest.mark.parametrize("path", GENERATING)
+def test_a_request_without_the_cache_has_a_key_of_its_own(http, gateway, path):
+    for cache_prompt in (True, True, False, False):
+        http.post(path, json=GENERATING[path] | {"cache_prompt": cache_prompt})
+    keys = [run.sequences[0].cache_key for run in gateway.runs]
+    assert (keys[0] == keys[1], len(set(keys))) == (True, 3)

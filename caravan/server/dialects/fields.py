@@ -1,12 +1,13 @@
 """The request fields that every generating route takes, and the settings that they come to."""
 
+import secrets
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar
 
 import msgspec
 from msgspec import Meta, structs
 
-from caravan.cluster.messages import AdapterSet, adapter_set
+from caravan.cluster.messages import ONE_OFF, AdapterSet, adapter_set
 from caravan.cluster.sampling.order import arranged, read_order
 from caravan.cluster.sampling.sampler import is_plain
 from caravan.cluster.sampling.settings import DEFAULT_ORDER, MAX_BREAKERS, TUNABLES, Sampling
@@ -19,8 +20,8 @@ from caravan.server.generation.job import Settings
 from caravan.server.generation.prompts import check_tokens
 from caravan.server.models import ServedModel
 
-Priority = Annotated[int, Meta(ge=-100, le=100, description="Lower goes first.")]
-Amount = Annotated[int, Meta(ge=-1, lt=2**63 - 1, description="-1 means no limit.")]
+Priority = Annotated[int, Meta(ge=-100, le=100)]
+Amount = Annotated[int, Meta(ge=-1, lt=2**63 - 1)]  # -1 means no limit
 Factor = Annotated[float, Meta(ge=0.01, le=100)]
 Choices = Annotated[int, Meta(ge=1, le=limits.CHOICES)]
 TopLogprobs = Annotated[int, Meta(ge=0, le=limits.TOP_LOGPROBS)]
@@ -90,6 +91,7 @@ class GenerationBody(_Tunables, kw_only=True):
     skip_special_tokens: bool = True
     priority: Priority = 0
     cache_salt: Annotated[str, Meta(max_length=1024)] = ""
+    cache_prompt: bool = True
     lora: Annotated[list[LoraScale], Meta(max_length=1024)] | None = None
 
     def settings(self, model: ServedModel, more_stops: list[str] | None = None) -> Settings:
@@ -108,7 +110,7 @@ class GenerationBody(_Tunables, kw_only=True):
             ignore_eos=self.ignore_eos,
             skip_special_tokens=self.skip_special_tokens,
             priority=self.priority,
-            cache_salt=self.cache_salt,
+            cache_salt=self.cache_salt if self.cache_prompt else secrets.token_hex(16) + ONE_OFF,
             adapters=_chosen_adapters(self.lora, model) if self.lora else model.adapters,
         )
 

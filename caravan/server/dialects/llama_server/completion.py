@@ -1,14 +1,12 @@
 """llama-server's own /completion and /infill."""
 
 import math
-import secrets
 import time
 from functools import partial
 from typing import Annotated, Any, ClassVar
 
 from msgspec import Meta, structs
 
-from caravan.cluster.messages import ONE_OFF
 from caravan.server.dialects import llama_fields
 from caravan.server.dialects.fields import Amount, Choices, TopLogprobs
 from caravan.server.dialects.logprobs import chat_logprobs
@@ -36,16 +34,11 @@ class LlamaBody(ConstrainedBody, kw_only=True):
     n_probs: TopLogprobs = 0
     n_indent: Annotated[int, Meta(ge=0)] = 0
     t_max_predict_ms: Amount = 0
-    cache_prompt: bool = True
     return_tokens: bool = False
     post_sampling_probs: bool = False
     timings_per_token: bool = False
     return_progress: bool = False
     response_fields: Annotated[list[str], Meta(max_length=64)] | None = None
-
-    def __post_init__(self) -> None:
-        if not self.cache_prompt:
-            self.cache_salt = secrets.token_hex(16) + ONE_OFF
 
 
 class LlamaCompletionBody(LlamaBody, kw_only=True):

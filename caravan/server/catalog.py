@@ -7,7 +7,9 @@ from typing import NamedTuple
 
 from caravan.cluster.specs import Task
 from caravan.config.changes import Change, LoadModel, Registrar, Word
-from caravan.config.schema import AccessConfig, Config, name_of
+from caravan.config.schema import AccessConfig, Config, ModelConfig, name_of
+from caravan.errors import UserError
+from caravan.llama.errors import LlamaError
 from caravan.llama.gguf_file import shard_names
 from caravan.server.errors import ApiError
 from caravan.server.models import ServedModel
@@ -36,6 +38,7 @@ class Catalog:
     ) -> None:
         self.registrar = registrar
         self._loading: dict[str, asyncio.Task[str]] = {}
+        self._looking = asyncio.Lock()
         self.update(models, access, config, takes_any_name=len(models) == 1)
 
     def update(
@@ -85,7 +88,18 @@ class Catalog:
             self._loading[name] = asyncio.create_task(self._load(offer))
             self._loading[name].add_done_callback(lambda _: self._loading.pop(name))
         if cause := await asyncio.shield(self._loading[name]):
-            raise ApiError(f"The model {name} cannot be loaded: {cause}", "model", status=503)
+            raise _unloadable(name, cause)
+
+    async def look_at(self, name: str) -> ServedModel:
+        """To describe it. Front ends ask about every model on offer, so none is loaded for that."""
+        if not (offer := await self.offered_as(name)):
+            return self.find(name)
+        config = ModelConfig(model=str(offer.path), name=offer.name)
+        try:
+            async with self._looking:  # each takes a vocabulary's memory
+                return await asyncio.to_thread(ServedModel.load, config, offer.path)
+        except (UserError, LlamaError) as error:
+            raise _unloadable(offer.name, error) from None
 
     def find(self, name: str, task: Task | None = None) -> ServedModel:
         model = self.by_name.get(self.served(name) or name) or self._implied(name, task)
@@ -118,9 +132,14 @@ def check_task(model: ServedModel, task: Task) -> None:
         raise ApiError(f"The model {model.name} is {purposes}", "model")
 
 
-def _spellings(name: str) -> tuple[str, ...]:
-    """To Ollama's clients, NAME and NAME:latest are the same."""
-    return name, name.removesuffix(":latest"), f"{name}:latest"
+def _unloadable(name: str, cause: object) -> ApiError:
+    return ApiError(f"The model {name} cannot be loaded: {cause}", "model", status=503)
+
+
+def _spellings(name: str) -> list[str]:
+    """To Ollama's clients NAME and NAME:latest are the same, and a repository is hf.co/ORG/NAME."""
+    names = name, name.removeprefix("hf.co/").removeprefix("huggingface.co/")
+    return [one for n in names for one in (n, n.removesuffix(":latest"), f"{n}:latest")]
 
 
 def _offered_by(config: Config) -> dict[str, Offer]:

@@ -46,15 +46,15 @@ class Service:
             threads, body = self._large, await in_thread(self._large, parse, data, endpoint.body)
         else:
             threads, body = self._ordinary, parse(data, endpoint.body)
-        if body.model not in self._catalog.by_name:
-            with _on_long_wait(on_long_wait):
-                await self._catalog.load_if_offered(body.model)
-        model = self._catalog.find(body.model, endpoint.task)
-        record.model, record.model_key = model.name, model.key
-        context = RequestContext(
-            model, tenant, self._gateway, record, self._catalog.stores_responses
-        )
         with _on_long_wait(on_long_wait):
+            if isinstance(endpoint, LocalEndpoint) and not endpoint.loads:
+                model = await self._catalog.look_at(body.model)
+            else:
+                await self._catalog.load_if_offered(body.model)
+                model = self._catalog.find(body.model, endpoint.task)
+            record.model, record.model_key = model.name, model.key
+            stores = self._catalog.stores_responses
+            context = RequestContext(model, tenant, self._gateway, record, stores)
             if (reply := await endpoint.prelude(body, context)) is not None:
                 return encode(reply)
         if isinstance(endpoint, LocalEndpoint):

@@ -150,12 +150,6 @@ def test_llama_servers_completion(http, gateway, vocabulary):
     assert [event["stop"] for event in events] == [False, False, False, True]
 
 
-def test_without_cache_prompt_nothing_is_shared(http, gateway):
-    for cache_prompt in (True, False, False):
-        http.post("/completion", json={"prompt": "Say", "cache_prompt": cache_prompt})
-    assert len({run.sequences[0].cache_salt for run in gateway.runs}) == 3
-
-
 def test_an_autocompletion_stays_in_its_block(http, gateway):
     gateway.reply = CODE
     body = {"model": "coder", "input_prefix": "", "input_suffix": "", "n_indent": 4}

@@ -7,11 +7,12 @@ from dataclasses import replace
 
 import httpx
 import pytest
+from starlette.testclient import TestClient
 
 from caravan.cluster.sampling.settings import LLAMA_ORDER
 from caravan.config.changes import LoadModel, UnloadModel, Word
 from caravan.config.keys import keys_in_list
-from caravan.config.schema import AccessConfig
+from caravan.config.schema import AccessConfig, Config
 from caravan.server.app import create_app
 from tests.support.api import HI, WEATHER, call_text
 
@@ -168,7 +169,9 @@ def test_only_an_admin_changes_models_but_anyone_may_pull_one_that_is_served(mod
     def ask(key, method, model):
         client = httpx.AsyncClient(transport=transport, base_url="http://test")
         path, headers = "/api/pull" if method == "POST" else "/api/delete", {"x-api-key": key}
-        response = asyncio.run(client.request(method, path, json={"name": model}, headers=headers))
+        response = asyncio.run(
+            client.request(method, path, json={"model": "", "name": model}, headers=headers)
+        )
         return response.status_code, list(map(json.loads, response.text.splitlines()))
 
     assert ask("user", "POST", "small:latest") == (200, [{"status": "success"}])
@@ -182,3 +185,19 @@ def test_only_an_admin_changes_models_but_anyone_may_pull_one_that_is_served(mod
     assert registrar.changes == [loaded, UnloadModel("small")]
     assert ask("admin", "POST", "absent")[1][-1] == {"error": "absent"}
     assert ask("admin", "DELETE", "absent") == (404, [{"error": "absent"}])
+
+
+def test_describing_a_model_on_offer_does_not_load_it(models, gateway, small_model, tmp_path):
+    (tmp_path / "offered.gguf").symlink_to(small_model)
+    (tmp_path / "broken.gguf").write_bytes(b"GGUF")
+    config, registrar = Config(models_dir=str(tmp_path)), Registrar()
+    client = TestClient(create_app(models, gateway, config=config, registrar=registrar))
+    names = [card["name"] for card in client.get("/api/tags").json()["models"]]
+    assert names[-2:] == ["broken:latest", "offered:latest"]
+    shown = client.post("/api/show", json={"model": "", "name": "offered:latest"}).json()
+    assert shown == client.post("/api/show", json={"model": "hf.co/small"}).json() | {
+        "modelfile": "FROM offered"
+    }
+    assert client.get("/props?model=offered").json()["is_sleeping"]
+    assert "truncated" in client.post("/api/show", json={"model": "broken"}).json()["error"]
+    assert not registrar.changes

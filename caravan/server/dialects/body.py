@@ -59,8 +59,9 @@ def _own_fields(given: dict[str, Any], kind: type[Body], prefix: str = "") -> di
         if fields[name] not in kind.refused[name] and name not in kind.__struct_fields__:
             raise unsupported(prefix + name)
     for synonym, name in kind.synonyms.items():
-        if synonym in fields and synonym not in kind.__struct_fields__:
-            fields.setdefault(name, fields[synonym])
+        is_unset = fields.get(name, "") == ""  # clients in Go send both, and leave one empty
+        if is_unset and synonym in fields and synonym not in kind.__struct_fields__:
+            fields[name] = fields[synonym]
     for name, inner in kind.nested.items():
         if isinstance(fields.get(name), dict):
             fields[name] = _own_fields(fields[name], inner, f"{name}.")

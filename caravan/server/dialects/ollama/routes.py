@@ -56,5 +56,6 @@ OLLAMA_ENDPOINTS: list[AnyEndpoint] = [
         {"model": ""},
         models.OllamaNameBody,
         models.show,
+        loads=False,
     ),
 ]

@@ -199,5 +199,6 @@ def test_describing_a_model_on_offer_does_not_load_it(models, gateway, small_mod
         "modelfile": "FROM offered"
     }
     assert client.get("/props?model=offered").json()["is_sleeping"]
-    assert "truncated" in client.post("/api/show", json={"model": "broken"}).json()["error"]
+    broken = client.post("/api/show", json={"model": "broken"})
+    assert (broken.status_code, "broken cannot be loaded" in broken.json()["error"]) == (503, True)
     assert not registrar.changes

@@ -60,6 +60,10 @@ class Catalog:
     def stores_responses(self) -> bool:
         return self.config is None or self.config.router.stored_responses_mb > 0
 
+    @property
+    def _has_offers(self) -> bool:
+        return bool(self.config and (self.config.models_dir or self.config.cached_models))
+
     def served(self, name: str) -> str | None:
         """The name that it is served under, if it is."""
         return next(filter(self.by_name.__contains__, _spellings(name)), None)
@@ -76,7 +80,7 @@ class Catalog:
 
     async def offered(self) -> dict[str, Offer]:
         """By name. No other name in a request reaches the disk."""
-        if not (self.config and (self.config.models_dir or self.config.cached_models)):
+        if not (self.config and self._has_offers):
             return {}
         return await asyncio.to_thread(_offered_by, self.config)
 
@@ -118,6 +122,8 @@ class Catalog:
         if self.models and not name:  # llama-server's clients send none
             return next((model for model in self.models if model.task == task), self.models[0])
         served = ", ".join(self.by_name) or "none yet; see `caravan load`"
+        if self._has_offers:
+            served = f"{', '.join(self.by_name) or 'none yet'}. GET /v1/models lists those on offer"
         raise ApiError(
             f"The model {name[:200]!r} does not exist. Served here: {served}",
             "model",

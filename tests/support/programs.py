@@ -9,6 +9,7 @@ import pytest
 _TOOLS = Path(__file__).parents[2] / ".tools/programs/bin"
 _FROM_CONDA = "micromamba create -p .tools/programs -c conda-forge kubernetes-{helm,server} etcd"
 _INSTALL_LINES = {
+    "node-with-zod": "a script that runs Node.js with zod 3, zod 4 and zod-to-json-schema",
     "helm": _FROM_CONDA,
     "etcd": _FROM_CONDA,
     "kube-apiserver": _FROM_CONDA,

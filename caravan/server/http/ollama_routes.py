@@ -93,9 +93,9 @@ def ollama_routes(catalog: Catalog, gateway: Gateway, bodies: BodyReader) -> API
             outcome([word async for word in catalog.apply(change)][-1])
         if offer := await catalog.offered_as(name):
             raise ApiError(
-                f"{offer.name} is not loaded now, but stays on offer while its file is there. This "
-                "route deletes no file: on the server, use `caravan models remove` or `ollama rm`, "
-                "or take it out of models_dir."
+                f"{offer.name} is not loaded now, but stays on offer while its file is there. "
+                "Caravan deletes no file for a client. On the server, use `caravan models remove` "
+                "for one of its cache, or Ollama itself for one of Ollama's."
             )
         return Response()
 

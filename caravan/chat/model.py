@@ -1,18 +1,17 @@
 """Turns a conversation into a prompt, a grammar and a parser for the reply."""
 
-import json
 import logging
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from caravan.chat.formats.registry import UNRECOGNISED
 from caravan.chat.formats.reply import Layout
-from caravan.chat.grammar.constraints import check_size, lark_of, pattern_of
-from caravan.chat.grammar.lark import Lark
-from caravan.chat.grammar.schemas import for_arguments, json_grammar
-from caravan.chat.grammar.trial import TOO_COMPLEX, GrammarTrials
+from caravan.chat.grammar.constraints import GrammarBuilder, check_size
+from caravan.chat.grammar.schema.shapes import ANY_OBJECT
+from caravan.chat.grammar.trial import GrammarTrials
 from caravan.chat.output.layout import Start
 from caravan.chat.output.parser import ReplyParser
 from caravan.chat.prompt.capabilities import Capabilities, probe
@@ -21,7 +20,6 @@ from caravan.chat.prompt.template import CHATML, SlowTemplateError, Template
 from caravan.chat.prompt.tools import offered_tools, simplified
 from caravan.chat.reply_grammar import ReplyShape, can_think, reply_grammar
 from caravan.chat.request import (
-    RAW_INPUT,
     ChatError,
     ChatRequest,
     Constraint,
@@ -59,7 +57,8 @@ class ChatModel:
             probe(Template(tool_template, variables)) if tool_template else self._plain
         )
         self._tokenizer = PromptTokenizer(vocabulary, template + (tool_template or ""))
-        self._trials = GrammarTrials(vocabulary.size, self._tokenizer.control)
+        trials = GrammarTrials(vocabulary.size, self._tokenizer.control)
+        self._new_builder = partial(GrammarBuilder, vocabulary, self._tokenizer, trials)
         self._end_tokens = vocabulary.end_tokens
         self.format_name = self._with_tools.format.name
         if self.format_name == UNRECOGNISED.name:
@@ -68,6 +67,8 @@ class ChatModel:
                 "generic format, which the model may follow less well.",
                 name,
             )
+        if not self._plain.shows_history:
+            logger.warning("The chat template of %s leaves out or refuses earlier messages.", name)
 
     @property
     def thinks(self) -> bool:
@@ -120,12 +121,8 @@ class ChatModel:
 
     def compile(self, constraint: Constraint) -> str:
         """The grammar of a raw completion."""
-        try:
-            grammar = lark_of(constraint)
-            self._trials.check(grammar)
-        except (ValueError, RecursionError) as error:
-            raise _unenforceable(constraint.field, error) from None
-        return grammar
+        with _enforcing(constraint.field):
+            return self._new_builder().answer(constraint)
 
     def _grammar(
         self,
@@ -134,66 +131,43 @@ class ChatModel:
         start: Start,
         schemas: dict[str, Any],
     ) -> str | None:
-        choice = request.tool_choice
+        choice, constraint = request.tool_choice, request.constraint
         functions = [tool["function"] for tool in request.tools or ()]
         strict = {function["name"] for function in functions if function.get("strict")}
-        inputs = {
-            name: self._input_schema(constraint)
-            for name, constraint in request.input_constraints.items()
-            if name in schemas
-        }
+        is_forced = choice == "required" or isinstance(choice, Named)
+        follows_schemas = is_forced or constraint or strict & schemas.keys()
+        inputs = {name: one for name, one in request.input_constraints.items() if name in schemas}
         budget = request.thinking_budget_tokens if can_think(start, capabilities) else None
+        if not (follows_schemas or inputs or budget is not None):
+            return None
+        builder = self._new_builder()
         shape = ReplyShape(
             start,
-            schemas | inputs,
+            {name: [ANY_OBJECT] for name in schemas},
             request.parallel_tool_calls,
             "free",
             thinking_budget_tokens=budget,
             thinking_budget_message=request.thinking_budget_message,
         )
-        if request.constraint:
-            answer = self.compile(request.constraint)
-            shape = replace(shape, answer="constrained", answer_grammar=answer)
-        if isinstance(choice, Named):
-            only = {choice.name: shape.tools[choice.name]}
-            shape = replace(shape, tools=only, parallel=False, answer="forbidden")
-        elif choice == "required":
-            shape = replace(shape, answer="forbidden")
-        elif not request.constraint and not strict & schemas.keys():
-            if budget is None and not inputs:
-                return None
-            # Nobody asked for the other tools' schemas to be enforced.
-            shape = replace(shape, tools={name: {"type": "object"} for name in schemas} | inputs)
-        field = request.constraint.field if request.constraint and not shape.tools else "tools"
-        check_size(shape.tools, field)
-        # A tool that is not strict is better called without its patterns, which may use
-        # look-around, than not at all.
-        for patterns_of in (set(schemas), strict | inputs.keys()):
-            try:
-                tools = {
-                    name: for_arguments(schema, strict=name in strict, patterns=name in patterns_of)
-                    for name, schema in shape.tools.items()
-                }
-                grammar = reply_grammar(
-                    replace(shape, tools=tools), capabilities, Lark(self._tokenizer)
+        if constraint:
+            with _enforcing(constraint.field):
+                shape = replace(
+                    shape, answer="constrained", answer_grammar=builder.answer(constraint)
                 )
-                self._trials.check(grammar)
-                return grammar
-            except (ValueError, RecursionError) as error:
-                refusal = _unenforceable(field, error)
-                if str(error) == TOO_COMPLEX or '"pattern"' not in json.dumps(shape.tools):
-                    break
-        raise refusal
-
-    def _input_schema(self, constraint: Constraint) -> dict[str, Any]:
-        if constraint.kind == "regex":
-            self.compile(constraint)  # alone, where a stray bracket has nothing to pair with
-        try:
-            text = {"type": "string", "pattern": pattern_of(constraint)}
-            self._trials.check(f"start: {json_grammar(text)}")
-        except (ValueError, RecursionError) as error:
-            raise _unenforceable(constraint.field, error) from None
-        return {"type": "object", "properties": {RAW_INPUT: text}, "required": [RAW_INPUT]}
+        for name, one in inputs.items():
+            with _enforcing(one.field):
+                shape.tools[name] = builder.raw_input(one)
+        if isinstance(choice, Named):
+            shape = replace(shape, tools={choice.name: shape.tools[choice.name]}, parallel=False)
+        if follows_schemas:
+            enforced = {name: schemas[name] for name in shape.tools if name not in inputs}
+            check_size(enforced, "tools")
+            for name, schema in enforced.items():
+                with _enforcing("tools", f"in the parameters of {name[:100]}, "):
+                    shape.tools[name] = builder.arguments(schema, name in strict)
+        shape = replace(shape, answer="forbidden") if is_forced else shape
+        with _enforcing(constraint.field if constraint and not shape.tools else "tools"):
+            return builder.checked(reply_grammar(shape, capabilities, builder.new_lark()))
 
     def _visible_tokens(self, capabilities: Capabilities, has_tools: bool) -> frozenset[int]:
         tags, texts = capabilities.tags, list(capabilities.answer.markers)
@@ -222,9 +196,13 @@ def _render(
         return render_prompt(messages, variables | plain, capabilities, continues)
 
 
-def _unenforceable(field: str, error: Exception) -> ChatError:
-    cause = "it is nested too deeply" if isinstance(error, RecursionError) else error
-    return ChatError(f"{field} cannot be enforced: {cause}", field)
+@contextmanager
+def _enforcing(field: str, place: str = "") -> Iterator[None]:
+    try:
+        yield
+    except (ValueError, RecursionError) as error:
+        cause = "it is nested too deeply" if isinstance(error, RecursionError) else error
+        raise ChatError(f"{field} cannot be enforced: {place}{cause}", field) from None
 
 
 def _check(request: ChatRequest) -> None:

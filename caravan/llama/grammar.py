@@ -3,7 +3,7 @@
 import re
 from collections.abc import Sequence
 from functools import lru_cache
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
@@ -15,9 +15,23 @@ if TYPE_CHECKING:
 # An endless grammar forces text up to llguidance's own limits, which takes a second each step.
 MAX_FORCED_BYTES = 10_000
 
+MATCHES_NOTHING = "no text matches it"
+PARSER_LIMITS: dict[str, Any] = {
+    # Verbose errors quote the text so far, which must not reach a log.
+    "verbose_errors": False,
+    # The default of 2,000 is passed in mid-reply by a wide object. A step's work has its own limit.
+    "max_items_in_row": 50_000,
+    "step_max_items": 500_000,
+    # Intersected patterns need more than the default, the first time that each state is met.
+    "step_lexer_fuel": 1_000_000,
+}
+
 _CACHED_GRAMMARS = 32
-# Verbose errors quote the text so far, which must not reach a log.
-_LIMITS = LLParserLimits(verbose_errors=False)
+_LIMITS = LLParserLimits(**PARSER_LIMITS)
+# llguidance's messages for its own limits name settings that a client cannot change.
+_OVER_A_LIMIT = re.compile(
+    r"fuel|too (many|big|large|expensive|complex)|max is \d|limit|LexerTooComplex", re.IGNORECASE
+)
 
 
 class GrammarMatcher:
@@ -143,8 +157,10 @@ class _Tokens:
 def describe_error(error: str) -> str:
     """One line from an error of llguidance, which quotes the grammar below the cause."""
     if error.startswith("NoExtension"):
-        return "no text matches it"
+        return MATCHES_NOTHING
     if regex_cause := re.search(r"^error: (.*)", error, re.MULTILINE):
         return f"invalid regular expression: {regex_cause[1][:300]}"
     first_line = error.strip().partition("\n")[0]
+    if _OVER_A_LIMIT.search(re.sub(r'".*"', "", first_line)):
+        return "it is too complex: too many of its parts can match the same text"
     return re.sub(r"^at .*?: failed to compile JSON schema: ", "", first_line)[:300]

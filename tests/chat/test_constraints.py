@@ -166,14 +166,17 @@ def chain(link, end, length):
 
 
 LOOP = {"type": "object", "properties": {"a": {"type": "string"}, "b": {"$ref": "#"}}}
-REFERENCES = {f"d{i}": {"items": {"$ref": f"#/$defs/d{i + 1}"}} for i in range(7000)}
+REFERENCES = {
+    f"d{i}": {"type": "array", "items": {"$ref": f"#/$defs/d{i + 1}"}} for i in range(2000)
+}
+REFERENCES["d2000"] = {}
 
 
 @pytest.mark.parametrize(
     ("kind", "value", "cause"),
     [
-        ("json_schema", {"type": "integer", "minimum": 5, "maximum": 1}, "Unsatisfiable"),
-        ("json_schema", {"type": "array", "uniqueItems": True}, "uniqueItems"),
+        ("json_schema", {"type": "integer", "minimum": 5, "maximum": 1}, "`minimum` at #"),
+        ("json_schema", {"type": "array", "contains": {}}, "contains"),
         ("json_schema", {"$ref": "#/$defs/missing"}, "missing"),
         ("json_schema", LOOP | {"required": ["a", "b"]}, "contain itself"),
         ("json_schema", {"$ref": "#/$defs/d0", "$defs": REFERENCES}, "nested too deeply"),

@@ -33,7 +33,6 @@ from tests.support.templates import real_template, template_names
 EXCEPTIONS = {
     "MiniMax-M3": "it leaves out a null, so only calls without one come back",
     "deepseek-ai-DeepSeek-R1-Distill-Llama-8B": "it needs null content, and arguments as text",
-    "fireworks-ai-llama-3-firefunction-v2": "it needs its tools in a variable of its own",
     "meetkai-functionary-medium-v3.2": "it needs arguments as text",
 }
 # These show one call in a turn, so a history's parallel calls become a series of turns.
@@ -304,7 +303,7 @@ def test_a_demanded_call_is_valid_whatever_the_model_prefers(name, has_controls)
     jsonschema.validate(arguments, SCHEMA)
 
 
-@pytest.mark.parametrize("name", [name for name in CALLERS if "firefunction" not in name])
+@pytest.mark.parametrize("name", CALLERS)
 @both_vocabularies
 def test_only_the_answer_is_content(name, has_controls):
     player = player_of(name, has_controls)

@@ -251,7 +251,11 @@ def test_a_null_keyword_is_absent(template):
 
 def test_a_schema_whose_references_multiply_is_refused():
     listed = {f"p{i}": {"$ref": "#/$defs/big"} for i in range(3000)}
-    schema = {"properties": listed, "$defs": {"big": {"enum": list(range(20_000))}}}
+    schema = {
+        "properties": listed,
+        "required": list(listed),
+        "$defs": {"big": {"enum": list(range(20_000))}},
+    }
     with pytest.raises(ChatError, match="too complex"):
         chat_model("Qwen3-Coder").prepare(ChatRequest(ASK, [tool("f", schema)], "required"))
 
@@ -279,7 +283,7 @@ def test_broken_arguments_in_the_history_do_not_end_the_conversation():
 
 @pytest.mark.parametrize("template", ["Qwen3-Coder", "Qwen-Qwen3-0.6B", "google-gemma-4-31B-it"])
 def test_what_cannot_be_enforced_is_refused_only_for_a_strict_tool(template):
-    schema = {"properties": {"id": {"type": "string", "pattern": "^(?!x).+$"}}}
+    schema = {"properties": {"id": {"type": "string", "pattern": r"^(.)\1$"}}}
     model = chat_model(template)
     assert model.prepare(ChatRequest(ASK, [tool("f", schema)], "required")).grammar
     with pytest.raises(ChatError, match="tools cannot be enforced"):

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from caravan.chat.formats.patterns import NAME_SLOT, fixed_start, pattern_grammar
 from caravan.chat.formats.syntax import CallSyntax
 from caravan.chat.grammar.lark import Lark, either, quote
-from caravan.chat.grammar.values import Schema
+from caravan.chat.grammar.schema.shapes import Record
 
-Tools = dict[str, Schema]  # the schema of each tool's arguments
+Tools = dict[str, list[Record]]  # the objects that each tool takes as its arguments
 
 _JSON_LEXEME = re.compile(r'"[^"]*"|[,:] ?|.', re.DOTALL)
 
@@ -35,8 +35,8 @@ def calls_grammar(lark: Lark, syntax: CallSyntax, tools: Tools, parallel: bool) 
     shared = fixed_start(syntax.head) if syntax.triggers else ""
     calls = [
         f"{_head(lark, syntax, syntax.head.removeprefix(shared).replace(NAME_SLOT, name))} "
-        + syntax.arguments.grammar(lark, schema)
-        for name, schema in tools.items()
+        + syntax.arguments.grammar(lark, arguments)
+        for name, arguments in tools.items()
     ]
     call = lark.rule(f"{either(calls)} {pattern_grammar(lark, syntax.tail)}")
     more = ""

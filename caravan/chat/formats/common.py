@@ -18,7 +18,6 @@ class ToolFormat:
     shows_tools: bool = True  # the template does; otherwise we describe them in the system message
     shows_calls: bool = True  # the template does; otherwise we write them into the content
     short_ids: bool = False  # the template demands call ids of nine letters and digits
-    calls_exclude_content: bool = False  # its template can show only thinking before a call
     # Only harmony replaces these.
     read: Callable[[Layout, Reader, ReplyBuilder], Reading[None]] = read_reply
     grammar: Callable[[Lark, CallSyntax, Tools, bool], CallsGrammar] = calls_grammar

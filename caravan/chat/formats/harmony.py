@@ -51,9 +51,10 @@ def _read_reply(layout: Layout, reader: Reader, reply: ReplyBuilder) -> Reading[
 def _grammar(lark: Lark, syntax: CallSyntax, tools: Tools, parallel: bool) -> CallsGrammar:
     """The recipient may come before the channel or after it."""
     calls = []
-    for name, schema in tools.items():
+    for name, arguments in tools.items():
         heads = [one.head.replace(NAME_SLOT, name) for one in (syntax, *syntax.variants)]
-        calls.append(f"{either(list(map(lark.markup, heads)))} {lark.json(schema)}")
+        head = either(list(map(lark.markup, heads)))
+        calls.append(f"{head} {syntax.arguments.grammar(lark, arguments)}")
     call = lark.rule(either(calls))
     more = f"({lark.markup(syntax.joint)} {call})*" if parallel and syntax.joint else ""
     return CallsGrammar("", f"{call} {more}")

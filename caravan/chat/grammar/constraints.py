@@ -1,18 +1,30 @@
-"""Turns a request's constraint into a Lark grammar, the form that llguidance reads."""
+"""Turns a request's constraint or tools into Lark, the form that llguidance reads."""
 
 import json
 import re
-from typing import Any
+from functools import partial
+from typing import TYPE_CHECKING, Any
 
-from llguidance import gbnf_to_lark, regex_to_lark
+from llguidance import regex_to_lark
 
+from caravan.chat.grammar.gbnf.parser import parse_gbnf
+from caravan.chat.grammar.gbnf.writer import gbnf_grammar
+from caravan.chat.grammar.json_rules import JsonRules
+from caravan.chat.grammar.lark import Lark
 from caravan.chat.grammar.lark_regex import regex_of
-from caravan.chat.grammar.schemas import for_generation, json_grammar
-from caravan.chat.request import ChatError, Constraint
+from caravan.chat.grammar.schema.nodes import COMBINERS, PLAIN_KEYWORDS
+from caravan.chat.grammar.schema.reader import read_schema
+from caravan.chat.grammar.schema.shapes import ANY_OBJECT, Numeric, Record, String, Value
+from caravan.chat.grammar.trial import CpuBudget, GrammarTrials
+from caravan.chat.grammar.values import Schema
+from caravan.chat.request import RAW_INPUT, ChatError, Constraint
+from caravan.chat.tokenizer import PromptTokenizer
+
+if TYPE_CHECKING:
+    from caravan.llama.vocabulary import Vocabulary
 
 MAX_SCHEMA_CHARACTERS = 500_000  # also for a list of choices, and for all constrained tools
 MAX_GRAMMAR_CHARACTERS = 100_000  # also for a regular expression
-MAX_GBNF_RULES = 1000
 
 _EXPECTED = {
     "json_schema": "a JSON schema that allows some value",
@@ -22,35 +34,87 @@ _EXPECTED = {
 }
 # llguidance's own test takes time in the square of the blank lines, holding the interpreter's lock.
 _LARK = re.compile(r"^[ \t]*(%llguidance\b|\??start[ \t]*:(?!:))", re.MULTILINE)
-_ESCAPE = re.compile(r"\\(?:u([0-9a-fA-F]{4})|U([0-9a-fA-F]{8})|.)")
+_GBNF = re.compile(r"^[ \t]*root[ \t]*::=", re.MULTILINE)
 
 
-def lark_of(constraint: Constraint) -> str:
-    """The grammar of the texts that meet the constraint. It is not yet known to compile."""
-    value, field = constraint.value, constraint.field
-    check_size(value, field)
-    match constraint.kind, value:
-        case "json_object", _:
-            return f"start: {json_grammar({'type': 'object'})}"
-        case "json_schema", dict() | True:
-            return f"start: {json_grammar({} if value is True else for_generation(value))}"
-        case "regex", str() if value:
-            return f"start: /{regex_to_lark(value, 'dw')}/"
-        case "choice", [_, *_] if all(isinstance(choice, str) for choice in value):
-            return f"start: CHOICE\nCHOICE: {' | '.join(map(json.dumps, value))}"
-        case "grammar", str() if value.strip():
-            text = value.removeprefix("\ufeff").replace("\r\n", "\n")
-            return text if _LARK.search(text) else _from_gbnf(text, field)
-    raise ChatError(f"{field} must be {_EXPECTED[constraint.kind]}", field)
+class GrammarBuilder:
+    """For one request, whose parts share a budget. Its methods raise ValueError with a cause."""
 
+    def __init__(
+        self, vocabulary: "Vocabulary", tokenizer: PromptTokenizer, trials: GrammarTrials
+    ) -> None:
+        self._vocabulary = vocabulary
+        self._tokenizer = tokenizer
+        self._trials = trials
+        self._budget = CpuBudget()
+        self._faults: dict[String | Numeric, str] = {}
 
-def pattern_of(constraint: Constraint) -> str:
-    """A regular expression or a Lark grammar as the `pattern` of a string in a schema."""
-    text = constraint.value
-    check_size(text, constraint.field)
-    if constraint.kind == "grammar":
-        text = regex_of(text.removeprefix("\ufeff"))
-    return f"^(?:{text})$"
+    def new_lark(self) -> Lark:
+        return Lark(self._tokenizer, self._budget)
+
+    def checked(self, grammar: str) -> str:
+        """The grammar, once it is known to compile."""
+        self._trials.check(grammar, self._budget)
+        return grammar
+
+    def answer(self, constraint: Constraint) -> str:
+        """The grammar of the texts that meet the constraint."""
+        return self.checked(self._untried(constraint))
+
+    def arguments(self, schema: Schema, is_strict: bool) -> list[Record]:
+        """Unless `is_strict`, a keyword that cannot be enforced is ignored, and no error."""
+        keywords = schema.keys() & {*PLAIN_KEYWORDS, *COMBINERS}
+        if keywords == {"type", "properties"} and schema["properties"] == {}:
+            return [Record({})]  # how a function without parameters is written
+        value = read_schema(schema, is_strict, self._fault, self._budget.check)
+        return [shape for shape in value.shapes if isinstance(shape, Record)]
+
+    def raw_input(self, constraint: Constraint) -> list[Record]:
+        """The arguments of a custom tool, whose one string follows a regex or a Lark grammar."""
+        regex = constraint.value
+        check_size(regex, constraint.field)
+        if constraint.kind == "regex":
+            self.answer(constraint)  # alone, where a stray bracket has nothing to pair with
+        else:
+            regex = regex_of(regex.removeprefix("\ufeff"))
+        text = Value([String(regex=f"(?:{regex})")])
+        self.checked(self._json(text))
+        return [Record({RAW_INPUT: text}, frozenset([RAW_INPUT]))]
+
+    def _untried(self, constraint: Constraint) -> str:
+        value, field = constraint.value, constraint.field
+        check_size(value, field)
+        match constraint.kind, value:
+            case "json_object", _:
+                return self._json(Value([ANY_OBJECT]))
+            case "json_schema", dict() | True:
+                return self._json(read_schema(value, True, self._fault, self._budget.check))
+            case "regex", str() if value:
+                return f"start: /{regex_to_lark(value, 'dw')}/"
+            case "choice", [_, *_] if all(isinstance(choice, str) for choice in value):
+                return f"start: CHOICE\nCHOICE: {' | '.join(map(json.dumps, value))}"
+            case "grammar", str() if value.strip():
+                text = value.removeprefix("\ufeff").replace("\r\n", "\n")
+                is_lark = _LARK.search(text) and not _GBNF.search(text)
+                return text if is_lark else self._from_gbnf(text, field)
+        raise ChatError(f"{field} must be {_EXPECTED[constraint.kind]}", field)
+
+    def _json(self, value: Value) -> str:
+        lark = self.new_lark()
+        return lark.finish(JsonRules(lark).value(value))
+
+    def _fault(self, shape: String | Numeric) -> str:
+        if shape not in self._faults:
+            self._faults[shape] = self._trials.fault(self._json(Value([shape])), self._budget)
+        return self._faults[shape]
+
+    def _from_gbnf(self, text: str, field: str) -> str:
+        vocabulary = self._vocabulary
+        try:
+            rules = parse_gbnf(text, partial(vocabulary.tokenize, parse_special=True))
+        except ValueError as error:
+            raise ChatError(f"{field} cannot be read as GBNF or Lark: {error}", field) from None
+        return gbnf_grammar(rules, self.new_lark(), vocabulary.size, vocabulary.end_tokens)
 
 
 def check_size(value: Any, field: str) -> None:
@@ -65,43 +129,3 @@ def check_size(value: Any, field: str) -> None:
         ) from None
     if len(text) > limit:
         raise ChatError(f"{field} has {len(text)} characters; the limit is {limit}", field)
-
-
-def _from_gbnf(text: str, field: str) -> str:
-    try:
-        rules = gbnf_to_lark.GrammarParser().parse(_ESCAPE.sub(_plain_escape, text))
-        if len(rules) > MAX_GBNF_RULES:  # resolving them takes quadratic time
-            raise ValueError(f"it has {len(rules)} rules; the limit is {MAX_GBNF_RULES}")
-        # Lark has fewer names: `start` is taken, and `a-b`, `a_b` and `aB` would become one.
-        names = {name: name if name == "root" else f"rule_{i}" for i, name in enumerate(rules)}
-        pending: list[gbnf_to_lark.ASTNode] = list(rules.values())
-        while pending:
-            node = pending.pop()
-            pending += node.children()
-            if isinstance(node, gbnf_to_lark.RuleNode | gbnf_to_lark.RuleRefNode):
-                if node.name not in names:
-                    raise ValueError(f"the rule {node.name!r} is not defined")
-                node.name = names[node.name]
-            elif isinstance(node, gbnf_to_lark.RegexNode) and node.rx == ".":
-                node.rx = "(?s:.)"  # GBNF's dot matches a newline too
-        rules = {rule.name: rule for rule in rules.values()}
-        gbnf_to_lark.resolve(rules)
-        start = rules["start"]
-        if not start.alternatives.is_terminal():
-            return "\n".join(map(str, rules.values()))
-        # Lark's lexer is greedy, so `word "s"` would never end. One terminal has no such seams.
-        start.name = "START"
-        return "\n".join(["start: START", *map(str, rules.values())])
-    except Exception as error:  # the converter raises bare Exceptions
-        raise ChatError(
-            f"{field} cannot be read as GBNF or Lark: {str(error)[:300]}", field
-        ) from None
-
-
-def _plain_escape(escape: re.Match[str]) -> str:
-    """The converter drops the leading zeros of Unicode escapes, which breaks them."""
-    digits = escape[1] or escape[2]
-    if digits is None:
-        return escape[0]
-    code = int(digits, 16)
-    return f"\\x{code:02x}" if code < 0x80 else chr(code)

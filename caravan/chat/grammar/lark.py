@@ -2,12 +2,11 @@
 
 import json
 import re
-import time
 
-from llguidance import regex_to_lark
-
-from caravan.chat.grammar.schemas import json_grammar
-from caravan.chat.grammar.trial import TOO_COMPLEX, TRIAL_CPU_LIMIT_S
+from caravan.chat.grammar.expressions import NO_MATCH
+from caravan.chat.grammar.schema.shapes import String
+from caravan.chat.grammar.strings import StringTerminals
+from caravan.chat.grammar.trial import CpuBudget
 from caravan.chat.grammar.values import Schema
 from caravan.chat.tokenizer import PromptTokenizer
 
@@ -15,17 +14,20 @@ ANY_TEXT = "/(?s:.*)/"
 # llguidance's lexer is greedy and never backs up, so where two literals compete, neither may be the
 # beginning of the other. Markup is therefore always cut at the same places: at blanks and tags.
 _LEXEME = re.compile(r"<?[^\s<>]+>?|.", re.DOTALL)
+_SHORT_CHAIN = 4
+_WITHOUT_BLANKS = {"x-guidance": {"whitespace_flexible": False}}
 
 
 class Lark:
     """Methods return expressions to be used in later rules."""
 
-    def __init__(self, tokenizer: PromptTokenizer) -> None:
+    def __init__(self, tokenizer: PromptTokenizer, budget: CpuBudget) -> None:
         self._tokenizer = tokenizer
         self._rules: list[str] = []
         self._names: dict[str, str] = {}
         self._count = 0
-        self._deadline_s = time.thread_time() + TRIAL_CPU_LIMIT_S
+        self.check_time = budget.check  # references let a small schema stand for a huge grammar
+        self._limits: dict[tuple[String, str], list[str]] = {}
 
     def finish(self, start: str) -> str:
         return "\n".join([f"start: {start}", *self._rules])
@@ -38,9 +40,7 @@ class Lark:
         self._rules.append(f"{name}: {body}")
 
     def rule(self, body: str, attribute: str = "") -> str:
-        # References let a small schema stand for a huge grammar.
-        if time.thread_time() > self._deadline_s:
-            raise ValueError(TOO_COMPLEX)
+        self.check_time()
         if attribute + body not in self._names:
             name = self._names[attribute + body] = self.new_name()
             self.define(name + attribute, body)
@@ -66,16 +66,33 @@ class Lark:
         return f"{quote(text + plain)} {self.markup(rest)}"
 
     def json(self, schema: Schema) -> str:
-        return self.rule(json_grammar(schema))
+        """A scalar, by llguidance's own reading of a schema."""
+        return self.rule(f"%json {json.dumps(schema | _WITHOUT_BLANKS)}")
+
+    def limits(self, text: String, mark: str = "") -> list[str]:
+        """Terminals that a string must all match, when bare or between these quotes."""
+        if (text, mark) not in self._limits:
+            self._limits[text, mark] = StringTerminals(self.terminal, mark).limits(text)
+        return list(self._limits[text, mark])
+
+    def quoted_string(self, text: String, mark: str) -> str:
+        limits = self.limits(text, mark) or [StringTerminals(self.terminal, mark).characters()]
+        # With the quotes inside each limit, llguidance can allow whole classes of tokens at once.
+        return self.terminal(
+            " & ".join(
+                f"{'~' * one.startswith('~')}({quote(mark)} {one.lstrip('~')} {quote(mark)})"
+                for one in limits
+            )
+        )
 
     def text_through(
-        self, marker: str, schema: Schema | None = None, lead: str = "", without: str = ""
+        self, marker: str, string: String | None = None, lead: str = "", without: str = ""
     ) -> str:
         """Any text up to and including `marker`, with none of the characters of `without`.
 
-        If a string's schema restricts it, the text meets that and is followed by `lead`.
+        If `string` has limits, the text meets them and is followed by `lead`.
         """
-        limits = string_limits(schema or {})
+        limits = self.limits(string or String())
         lead = lead if limits else ""
         limits += [f"/[^{re.escape(without)}]*/"] if without else []
         plain, rest = self._before_control(marker)
@@ -89,7 +106,7 @@ class Lark:
         return self.rule(f"{self.terminal(' & '.join(limits))} {quote(lead + marker)}", "[lazy]")
 
     def tokens_through(self, marker: str, most_tokens: int, message: str = "") -> str:
-        """Any text up to and including `marker`. After `most_tokens`, `message` and it are forced."""
+        """Any text through `marker`. After `most_tokens`, `message` and the marker are forced."""
         # The last lexemes to run out count as matched, so text that ends freely runs out earlier.
         longest, shorter = f"max_tokens={most_tokens}", f"max_tokens={most_tokens - 1}"
         if self._before_control(marker)[1]:
@@ -122,6 +139,7 @@ class Lark:
         return plain, marker[len(plain) :]
 
     def terminal(self, body: str) -> str:
+        self.check_time()
         if (key := f"terminal {body}") not in self._names:
             self._names[key] = self.new_name().upper()
             self.define(self._names[key], body)
@@ -132,26 +150,15 @@ def quote(text: str) -> str:
     return json.dumps(text)
 
 
+def compiled_first(chain: list[str]) -> str:
+    """Adds no text. Each of these rules may refer to earlier ones, in a chain of any length.
+
+    llguidance compiles a rule where it first meets it, and would else recurse down the chain.
+    """
+    return f"(/{NO_MATCH}/ {' '.join(chain)})?" if len(chain) > _SHORT_CHAIN else ""
+
+
 def either(options: list[str]) -> str:
     if not options:
         raise ValueError("the schema allows no value")
     return f"({' | '.join(dict.fromkeys(options))})"
-
-
-def bounds(schema: Schema, low_key: str, high_key: str) -> tuple[int, int | None]:
-    low, high = schema.get(low_key), schema.get(high_key)
-    return low if isinstance(low, int) else 0, high if isinstance(high, int) else None
-
-
-def string_limits(schema: Schema) -> list[str]:
-    limits = []
-    low, high = bounds(schema, "minLength", "maxLength")
-    if low or high is not None:
-        limits.append(f"/(?s:.{{{low},{'' if high is None else high}}})/")
-    if isinstance(pattern := schema.get("pattern"), str):
-        # A schema's pattern may match anywhere, unless it is anchored.
-        before = "" if pattern.startswith("^") else "(?s:.*)"
-        after = "" if pattern.endswith("$") and not pattern.endswith("\\$") else "(?s:.*)"
-        core = pattern.removeprefix("^") if after else pattern.removeprefix("^")[:-1]
-        limits.append(f"/{before}(?:{regex_to_lark(core, 'dw')}){after}/")
-    return limits

@@ -4,25 +4,41 @@ llguidance overflows its stack on a long chain of rules or references, and spend
 small patterns. Neither can be caught or stopped inside the process that it happens in.
 """
 
+import hashlib
 import json
 import signal
 import subprocess
 import sys
 import threading
+import time
 import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from functools import lru_cache
 from pathlib import Path
 
-from caravan.llama.grammar import MAX_FORCED_BYTES, describe_error
+from caravan.llama.grammar import MAX_FORCED_BYTES, PARSER_LIMITS, describe_error
 
 TRIAL_CPU_LIMIT_S = 0.5
-TOO_COMPLEX = f"it is too complex to compile in {TRIAL_CPU_LIMIT_S} s"
+BUDGET_CPU_S = 2.0
+TOO_COMPLEX = "it is too complex to compile in the time allowed"
 _MAX_WORKERS = 4
-_REMEMBERED_GRAMMARS = 64
+_REMEMBERED_GRAMMARS = 4096
 
 _Worker = subprocess.Popen[str]
+
+
+class CpuBudget:
+    """The CPU time that one request's grammar may take: on this thread, and in its trials."""
+
+    def __init__(self) -> None:
+        self._deadline_s = time.thread_time() + BUDGET_CPU_S
+
+    def spend(self, cpu_s: float) -> None:
+        self._deadline_s -= cpu_s
+
+    def check(self) -> None:
+        if time.thread_time() > self._deadline_s:
+            raise ValueError(f"{TOO_COMPLEX}; use fewer or smaller parts")
 
 
 class _Pool:
@@ -86,25 +102,37 @@ class GrammarTrials:
 
     def __init__(self, vocabulary_size: int, control_tokens: dict[str, int]) -> None:
         self._setup = json.dumps([vocabulary_size, control_tokens])
-        self._fault = lru_cache(_REMEMBERED_GRAMMARS)(self._try)
+        self._faults: dict[bytes, str] = {}  # by the grammar's hash
 
-    def check(self, grammar: str) -> None:
+    def check(self, grammar: str, budget: CpuBudget) -> None:
         """Raises ValueError, with the cause, unless an engine can follow the grammar."""
-        if fault := self._fault(grammar):
+        if fault := self.fault(grammar, budget):
             raise ValueError(fault)
 
-    def _try(self, grammar: str) -> str:
-        trial = json.dumps([self._setup, grammar, TRIAL_CPU_LIMIT_S, MAX_FORCED_BYTES])
+    def fault(self, grammar: str, budget: CpuBudget) -> str:
+        key = hashlib.sha256(grammar.encode()).digest()
+        if (fault := self._faults.get(key)) is None:
+            fault, cpu_s = self._try(grammar)
+            budget.spend(cpu_s)
+            if len(self._faults) >= _REMEMBERED_GRAMMARS:
+                self._faults.clear()
+            self._faults[key] = fault
+        return fault
+
+    def _try(self, grammar: str) -> tuple[str, float]:
+        limits = [TRIAL_CPU_LIMIT_S, MAX_FORCED_BYTES, PARSER_LIMITS]
+        trial = json.dumps([self._setup, grammar, *limits])
         with _POOL.worker() as worker:
             assert worker.stdin is not None
             assert worker.stdout is not None
             with suppress(BrokenPipeError):
                 print(trial, file=worker.stdin, flush=True)
             if answer := worker.stdout.readline():
-                return describe_error(json.loads(answer))
+                error, cpu_s = json.loads(answer)
+                return describe_error(error), cpu_s
             _close_all([worker])
         if worker.returncode == -signal.SIGPROF:
-            return TOO_COMPLEX
+            return TOO_COMPLEX, TRIAL_CPU_LIMIT_S
         if -worker.returncode in (signal.SIGSEGV, signal.SIGBUS, signal.SIGABRT, signal.SIGILL):
-            return "its rules or references are nested too deeply"
+            return "its rules or references are nested too deeply", TRIAL_CPU_LIMIT_S
         raise RuntimeError(f"the process that checks grammars ended with {worker.returncode}")

@@ -8,6 +8,7 @@ import resource
 import signal
 import sys
 import threading
+import time
 from functools import lru_cache
 from itertools import count, islice
 
@@ -43,8 +44,9 @@ def _tokenizer(setup: str) -> LLTokenizer:
     return LLTokenizer(TokenizerWrapper(_ByteTokens(*json.loads(setup))), slices=[])
 
 
-def _fault(tokenizer: LLTokenizer, grammar: str, max_forced_bytes: int) -> str:
-    limits = LLParserLimits(verbose_errors=False)
+def _fault(
+    tokenizer: LLTokenizer, grammar: str, max_forced_bytes: int, limits: LLParserLimits
+) -> str:
     matcher = LLMatcher(tokenizer, grammar, log_level=0, limits=limits)
     if len(matcher.compute_ff_bytes()) > max_forced_bytes:
         return f"it never ends, or forces more than {max_forced_bytes} bytes of text in a row"
@@ -54,13 +56,14 @@ def _fault(tokenizer: LLTokenizer, grammar: str, max_forced_bytes: int) -> str:
 
 def _serve() -> None:
     for line in sys.stdin:
-        setup, grammar, cpu_limit_s, max_forced_bytes = json.loads(line)
+        setup, grammar, cpu_limit_s, max_forced_bytes, limits = json.loads(line)
         tokenizer = _tokenizer(setup)
+        started_s = time.process_time()
         # The signal ends the process. Unlike the clock, CPU time is fair on a busy machine.
         signal.setitimer(signal.ITIMER_PROF, cpu_limit_s)
-        fault = _fault(tokenizer, grammar, max_forced_bytes)
+        fault = _fault(tokenizer, grammar, max_forced_bytes, LLParserLimits(**limits))
         signal.setitimer(signal.ITIMER_PROF, 0)
-        print(json.dumps(fault), flush=True)
+        print(json.dumps([fault, time.process_time() - started_s]), flush=True)
 
 
 if __name__ == "__main__":

@@ -2,10 +2,9 @@
 
 import json
 from typing import Any, NoReturn
+from urllib.parse import unquote
 
 Schema = dict[str, Any]
-
-ANY_VALUE = {"type": ["string", "number", "boolean", "null", "array", "object"]}
 
 _MAX_VISITS = 2000  # references may loop, or multiply
 _PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}  # as Jinja prints them
@@ -34,6 +33,10 @@ def alternatives(schema: Any, root: Schema) -> list[Schema]:
             return found
         node = pending.pop()
         node = dict(node) if isinstance(node, dict) else {}
+        if node.pop("nullable", None) is True:
+            pending.append({"type": "null"})
+        if node.get("not") == {}:
+            continue
         if isinstance(reference := node.pop("$ref", None), str):
             pending.append(_merge(follow(reference, root), node))
         elif isinstance(parts := node.pop("allOf", None), list) and parts:
@@ -41,9 +44,9 @@ def alternatives(schema: Any, root: Schema) -> list[Schema]:
         elif isinstance(options := node.pop("anyOf", None) or node.pop("oneOf", None), list):
             pending += [_merge(option, node) for option in reversed(options)]
         elif "const" in node:
-            found.append({"const": node["const"], "type": type_name(node["const"])})
+            found.append(_of_constant(node["const"]))
         elif isinstance(values := node.pop("enum", None), list):
-            found += [{"const": value, "type": type_name(value)} for value in values]
+            found += map(_of_constant, values)
         elif isinstance(kind := node.pop("type", None), list):
             pending += [{**node, "type": one} for one in reversed(kind)]
         elif kind in _JSON_TYPES:
@@ -51,6 +54,16 @@ def alternatives(schema: Any, root: Schema) -> list[Schema]:
         else:
             found.append({**node, "type": "object"} if "properties" in node else node)
     return [{}]
+
+
+def constant_schema(constant: list[Any] | dict[str, Any]) -> Schema:
+    """The schema that allows only this array or object."""
+    if isinstance(constant, list):
+        items = [{"const": item} for item in constant]
+        return {"type": "array", "prefixItems": items, "items": False, "minItems": len(items)}
+    listed = {key: {"const": value} for key, value in constant.items()}
+    closed = {"required": list(listed), "additionalProperties": False}
+    return {"type": "object", "properties": listed, **closed}
 
 
 def properties(schema: Schema) -> dict[str, tuple[Any, bool]]:
@@ -67,11 +80,40 @@ def object_variants(root: Schema) -> list[Schema]:
 
 
 def property_schemas(key: str, variants: list[Schema], root: Schema) -> list[Schema]:
-    """What the first of an object's variants that has this property allows in it."""
-    for variant in variants:
-        if isinstance(listed := variant.get("properties"), dict) and key in listed:
-            return alternatives(listed[key], root)
-    return [{}]
+    """What an object's variants allow in this property."""
+    parts = [
+        listed[key]
+        for variant in variants
+        if isinstance(listed := variant.get("properties"), dict) and key in listed
+    ]
+    for variant in [] if parts else variants:
+        if isinstance(patterned := variant.get("patternProperties"), dict):
+            parts += patterned.values()
+        if isinstance(others := variant.get("additionalProperties"), dict):
+            parts.append(others)
+    return alternatives({"anyOf": parts}, root) or [{}]
+
+
+def item_schemas(index: int, variants: list[Schema], root: Schema) -> list[Schema]:
+    """What an array's variants allow in this place."""
+    parts = []
+    for variant in (one for one in variants if one.get("type") == "array"):
+        first, rest = variant.get("prefixItems"), variant.get("items")
+        if isinstance(rest, list):
+            first, rest = rest, variant.get("additionalItems")
+        parts.append(first[index] if isinstance(first, list) and index < len(first) else rest)
+    return alternatives({"anyOf": parts}, root) or [{}]
+
+
+def narrowed(variants: list[Schema], key: str, text: str, root: Schema) -> list[Schema]:
+    """The variants of a tagged union that remain once a property has been read as this JSON."""
+
+    def allows(variant: Schema) -> bool:
+        options = property_schemas(key, [variant], root)
+        texts = [json.dumps(one["const"], ensure_ascii=False) for one in options if "const" in one]
+        return len(texts) < len(options) or text in texts
+
+    return (len(variants) > 1 and list(filter(allows, variants))) or variants
 
 
 def type_name(value: Any) -> str:
@@ -103,9 +145,18 @@ def follow(reference: str, root: Schema) -> Any:
         return None
     node: Any = root
     for step in reference.split("/")[1:]:
+        if isinstance(node, list):
+            node = {str(index): item for index, item in enumerate(node)}
+        if not isinstance(node, dict):
+            return None
         key = step.replace("~1", "/").replace("~0", "~")
-        node = node.get(key) if isinstance(node, dict) else None
+        node = node.get(key, node.get(unquote(key)))
     return node
+
+
+def _of_constant(value: Any) -> Schema:
+    parts = constant_schema(value) if isinstance(value, list | dict) else {}
+    return parts | {"const": value, "type": type_name(value)}
 
 
 def _merge(first: Any, second: Schema) -> Schema:

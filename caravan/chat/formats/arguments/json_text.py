@@ -3,8 +3,9 @@
 import json
 from dataclasses import dataclass
 
+from caravan.chat.grammar.json_rules import JsonRules
 from caravan.chat.grammar.lark import Lark
-from caravan.chat.grammar.schemas import in_style
+from caravan.chat.grammar.schema.shapes import Record, Value
 from caravan.chat.grammar.values import Schema
 from caravan.chat.output.reader import Reader, Reading, Sink
 
@@ -22,8 +23,8 @@ class JsonArguments:
     ) -> Reading[None]:
         return read_json_arguments(reader, sink)
 
-    def grammar(self, lark: Lark, root: Schema) -> str:
-        return lark.json(in_style(root, self.comma, self.colon, self.is_ascii))
+    def grammar(self, lark: Lark, arguments: list[Record]) -> str:
+        return JsonRules(lark, self.comma, self.colon, self.is_ascii).value(Value([*arguments]))
 
 
 def read_json_arguments(reader: Reader, sink: Sink) -> Reading[None]:

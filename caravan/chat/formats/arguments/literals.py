@@ -10,12 +10,20 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
-from caravan.chat.formats.arguments.notation import Separators, items_grammar, members_grammar
 from caravan.chat.formats.arguments.python_strings import python_string_grammar, read_python_string
-from caravan.chat.formats.arguments.value_rules import ValueRules, json_value_grammar, spellings
 from caravan.chat.grammar.lark import Lark, either, quote
-from caravan.chat.grammar.schemas import part_of
-from caravan.chat.grammar.values import Schema, as_json, object_variants, quoted
+from caravan.chat.grammar.numbers import number_grammar
+from caravan.chat.grammar.rules import Separators, ValueRules, members_grammar, spellings
+from caravan.chat.grammar.schema.shapes import (
+    Array,
+    Constant,
+    Numeric,
+    Record,
+    Shape,
+    String,
+    Value,
+)
+from caravan.chat.grammar.values import Schema, as_json, quoted
 from caravan.chat.output.reader import Reader, Reading, Sink
 
 _SEPARATORS = re.compile(r"[\s,]*")
@@ -91,9 +99,9 @@ class LiteralArguments:
             return True
         return False
 
-    def grammar(self, lark: Lark, root: Schema) -> str:
-        rules = LiteralRules(lark, root, self)
-        variants = [rules.members(one, self.assign, True) for one in object_variants(root)]
+    def grammar(self, lark: Lark, arguments: list[Record]) -> str:
+        rules = LiteralRules(lark, self)
+        variants = [rules.members(one, self.assign, True) for one in arguments]
         return f"{either(variants)} {quote(self.closer)}"
 
     def escaped(self, arguments: dict[str, Any]) -> dict[str, Any]:
@@ -107,54 +115,43 @@ class LiteralArguments:
 
 
 class LiteralRules(ValueRules):
-    def __init__(self, lark: Lark, root: Schema, notation: LiteralArguments) -> None:
-        super().__init__(lark, root)
+    def __init__(self, lark: Lark, notation: LiteralArguments) -> None:
+        super().__init__(lark)
         self._notation = notation
         self._comma = quote(notation.comma)
 
-    def plain(self, schema: Schema) -> str:
-        if "const" in schema:
-            return self._constant(schema["const"])
-        fence = self._notation.fence
-        match schema["type"]:
-            case "string" if fence:
-                return f"{self.lark.markup(fence)} {self.lark.text_through(fence, schema)}"
-            case "string":
-                as_json = self.lark.json(part_of(self.root, schema))
-                return python_string_grammar(self.lark, schema, as_json)
-            case "array":
-                return f'"[" {items_grammar(schema, self.value, self._comma)} "]"'
-            case "object":
-                return f'"{{" {self.members(schema, self._notation.colon, bool(fence))} "}}"'
-        return json_value_grammar(self.lark, schema, self.root)
+    def shape(self, shape: Shape) -> str:
+        lark, fence = self.lark, self._notation.fence
+        match shape:
+            case Constant(str(text)) if fence:
+                return f"{lark.markup(fence)} {lark.text_then(text, fence)}"
+            case Constant(str(text)):
+                return either([quote(repr(text)), quote(quoted(text))])
+            case Constant(value):
+                return either(list(map(quote, spellings(value))))
+            case Numeric():
+                return number_grammar(lark, shape)
+            case String() if fence:
+                return f"{lark.markup(fence)} {lark.text_through(fence, shape)}"
+            case String():
+                return python_string_grammar(lark, shape)
+            case Array():
+                return f'"[" {self.items(shape, self._comma)} "]"'
+        return f'"{{" {self.members(shape, self._notation.colon, bool(fence))} "}}"'
 
-    def members(self, schema: Schema, colon: str, has_bare_keys: bool) -> str:
-        def member(key: str | None, value: Any) -> str:
+    def members(self, record: Record, colon: str, has_bare_keys: bool) -> str:
+        def member(key: str | String, value: Value) -> str:
             return f"{self._key(key, colon, has_bare_keys)} {self.value(value)}"
 
         separators = Separators("", self._comma)
-        return members_grammar(self.lark, schema, member, separators, self._notation.is_sorted)
+        return members_grammar(self.lark, record, member, separators, self._notation.is_sorted)
 
-    def _key(self, key: str | None, colon: str, is_bare: bool) -> str:
-        if key is None:
-            any_key = f"/{_PLAIN_KEY}/" if is_bare else self.value({"type": "string"})
-            return f"{any_key} {quote(colon)}"
-        if is_bare and re.fullmatch(_PLAIN_KEY, key):
-            return quote(key + colon)
-        return f"{self._constant(key)} {quote(colon)}"
-
-    def _constant(self, value: Any) -> str:
-        fence, joint = self._notation.fence, f" {self._comma} "
-        if isinstance(value, str):
-            if fence:
-                return f"{self.lark.markup(fence)} {self.lark.text_then(value, fence)}"
-            return either([quote(repr(value)), quote(quoted(value))])
-        if isinstance(value, list):
-            return '"[" ' + joint.join(map(self._constant, value)) + ' "]"'
-        if isinstance(value, dict):
-            members = (
-                f"{self._key(key, self._notation.colon, bool(fence))} {self._constant(item)}"
-                for key, item in value.items()
-            )
-            return '"{" ' + joint.join(members) + ' "}"'
-        return either(list(map(quote, spellings(value))))
+    def _key(self, key: str | String, colon: str, is_bare: bool) -> str:
+        if isinstance(key, str):
+            if is_bare and re.fullmatch(_PLAIN_KEY, key):
+                return quote(key + colon)
+            return f"{self.shape(Constant(key))} {quote(colon)}"
+        limits = self.lark.limits(key)
+        bare = [self.lark.terminal(" & ".join([f"/{_PLAIN_KEY}/", *limits]))] if is_bare else []
+        may_need_quotes = key.patterns or not is_bare
+        return f"{either([*bare, self.shape(key)] if may_need_quotes else bare)} {quote(colon)}"

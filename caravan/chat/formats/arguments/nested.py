@@ -8,14 +8,25 @@ Only the schema tells a number from a string, or an empty list from an empty str
 from dataclasses import dataclass
 from typing import Any
 
-from caravan.chat.formats.arguments.notation import Separators, items_grammar, members_grammar
-from caravan.chat.formats.arguments.value_rules import ValueRules, json_value_grammar, spellings
+from caravan.chat.formats.arguments.notation import recorded
 from caravan.chat.grammar.lark import Lark, either, quote
+from caravan.chat.grammar.numbers import number_grammar
+from caravan.chat.grammar.rules import Separators, ValueRules, members_grammar, spellings
+from caravan.chat.grammar.schema.shapes import (
+    Array,
+    Constant,
+    Numeric,
+    Record,
+    Shape,
+    String,
+    Value,
+)
 from caravan.chat.grammar.values import (
     Schema,
     alternatives,
     as_json,
-    object_variants,
+    item_schemas,
+    narrowed,
     property_schemas,
     quoted,
 )
@@ -40,10 +51,9 @@ class NestedArguments:
     ) -> Reading[None]:
         closing = f"{self.start}/"
         sink("{")
-        stack = [("}", alternatives(schema, schema))]  # each open value's closer and schemas
-        separator = ""
+        stack = [_Open("}", alternatives(schema, schema))]
         while tag := (yield from reader.take_after_blanks(closing, self.start)):
-            closer, outer = stack[-1]
+            outer = stack[-1]
             if tag == closing and len(stack) == 1:
                 reader.unread("</")
                 sink("}")
@@ -52,33 +62,38 @@ class NestedArguments:
             if not (yield from reader.until((">",), parts.append)):
                 return
             if tag == closing:
-                sink(stack.pop()[0])
-                separator = ", "
+                sink(stack.pop().closer)
                 continue
-            if closer == "]":
-                inner = [one for s in outer for one in _item_schemas(s, schema)] or [{}]
+            key, separator = "".join(parts), ", " if outer.length else ""
+            if outer.closer == "]":
+                inner = item_schemas(outer.length, outer.schemas, schema)
                 sink(separator)
             else:
-                inner = property_schemas("".join(parts), outer, schema)
-                sink(f"{separator}{quoted(''.join(parts))}: ")
+                inner = property_schemas(key, outer.schemas, schema)
+                sink(f"{separator}{quoted(key)}: ")
+            outer.length += 1
             types = {one.get("type") for one in inner}
             following = yield from reader.sees(closing, f"{self.start}{_ITEM}>", self.start)
+            value: list[str] = []
             if following not in ("", closing):
                 is_list = following != self.start and ("array" in types or "object" not in types)
                 sink("[" if is_list else "{")
-                stack.append(("]" if is_list else "}", inner))
-                separator = ""
-            elif (yield from _read_scalar(reader, sink, types, closing)):
+                stack.append(_Open("]" if is_list else "}", inner))
+            elif (yield from _read_scalar(reader, recorded(sink, value), types, closing)):
                 yield from reader.until((">",), discard)
-                separator = ", "
+                outer.schemas = narrowed(outer.schemas, key, "".join(value), schema)
 
-    def grammar(self, lark: Lark, root: Schema) -> str:
-        rules = _NestedRules(lark, root, self.markup)
-        return either([rules.plain(one) for one in object_variants(root)])
+    def grammar(self, lark: Lark, arguments: list[Record]) -> str:
+        return either(list(map(_NestedRules(lark, self.markup).shape, arguments)))
 
 
-def _item_schemas(schema: Schema, root: Schema) -> list[Schema]:
-    return alternatives(schema.get("items"), root) if schema.get("type") == "array" else []
+@dataclass
+class _Open:
+    """An array or an object that is being read."""
+
+    closer: str
+    schemas: list[Schema]
+    length: int = 0
 
 
 def _read_scalar(reader: Reader, sink: Sink, types: set[Any], closing: str) -> Reading[str]:
@@ -99,40 +114,30 @@ def _read_scalar(reader: Reader, sink: Sink, types: set[Any], closing: str) -> R
 class _NestedRules(ValueRules):
     """Each value includes the marker that follows it, because that is what ends a string."""
 
-    def __init__(self, lark: Lark, root: Schema, marker: str) -> None:
-        super().__init__(lark, root)
+    def __init__(self, lark: Lark, marker: str) -> None:
+        super().__init__(lark)
         self._marker = marker
         self._alone = lark.exactly(marker)
 
-    def plain(self, schema: Schema) -> str:
-        kind = schema["type"]
-        if "const" in schema and kind not in ("array", "object"):
-            texts = [schema["const"]] if kind == "string" else spellings(schema["const"])
-            return either([self.lark.text_then(text, self._marker) for text in texts])
-        if "const" in schema:
-            schema = _spelled_out(schema["const"])
-        if kind == "string":
-            return self.lark.text_through(self._marker, schema)
-        if kind == "array":
-            inside = items_grammar(schema, lambda item: self._element(_ITEM, item), "")
-        elif kind == "object":
-            inside = self._members(schema)
-        else:
-            inside = json_value_grammar(self.lark, schema, self.root)
+    def shape(self, shape: Shape) -> str:
+        match shape:
+            case Constant(value):
+                texts = [value] if isinstance(value, str) else spellings(value)
+                return either([self.lark.text_then(text, self._marker) for text in texts])
+            case String():
+                return self.lark.text_through(self._marker, shape)
+            case Numeric():
+                inside = number_grammar(self.lark, shape)
+            case Array():
+                inside = self.items(shape, "", lambda item: self._element(_ITEM, item))
+            case Record():
+                inside = members_grammar(self.lark, shape, self._element, Separators("", ""))
         return f"{inside} {self._alone}"
 
-    def _members(self, schema: Schema) -> str:
-        return members_grammar(self.lark, schema, self._element, Separators("", ""))
-
-    def _element(self, key: str | None, schema: Any) -> str:
-        opening, closing = r"/<[^<>\/\n]+>/", r"/<\/[^<>\n]+>/"
-        if key is not None:
+    def _element(self, key: str | String, value: Value) -> str:
+        if isinstance(key, str):
             opening, closing = quote(f"<{key}>"), quote(f"</{key}>")
-        return f"{self._alone} {opening} {self.value(schema)} {closing}"
-
-
-def _spelled_out(constant: list[Any] | dict[str, Any]) -> Schema:
-    if isinstance(constant, list):
-        return {"prefixItems": [{"const": item} for item in constant]}
-    listed = {key: {"const": value} for key, value in constant.items()}
-    return {"properties": listed, "required": list(listed), "additionalProperties": False}
+        else:
+            name = " & ".join([r"/[^<>\/\n][^<>\n]*/", *self.lark.limits(key)])
+            opening, closing = self.lark.terminal(f'"<" ({name}) ">"'), r"/<\/[^<>\n]+>/"
+        return f"{self._alone} {opening} {self.value(value)} {closing}"

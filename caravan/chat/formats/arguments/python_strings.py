@@ -3,15 +3,18 @@
 import re
 import sys
 
-from caravan.chat.grammar.lark import Lark, bounds, either, quote, string_limits
-from caravan.chat.grammar.values import Schema, quoted
+from caravan.chat.grammar.expressions import quantifier
+from caravan.chat.grammar.json_rules import JsonRules
+from caravan.chat.grammar.lark import Lark, either, quote
+from caravan.chat.grammar.schema.shapes import String
+from caravan.chat.grammar.values import quoted
 from caravan.chat.output.reader import Reader, Reading, Sink, discard
 
 _ESCAPES = {"n": "\n", "t": "\t", "r": "\r", "b": "\b", "f": "\f", "/": "/"}
 _ESCAPES |= {same: same for same in "\\'\""}
 _HEX_DIGITS = {"x": 2, "u": 4, "U": 8}
-# A pattern with any of these may allow a quote or a backslash.
-_MAY_NEED_ESCAPES = re.compile(r"""[.'"\\]|\[\^|^[^^]|[^$]$""")
+# A custom tool's regex with any of these may allow a quote or a backslash.
+_MAY_NEED_ESCAPES = re.compile(r"""[.'"\\]|\[\^""")
 _KEYWORD = re.compile(r"[\w.$-]*")
 
 
@@ -66,17 +69,18 @@ def _call_goes_on(reader: Reader) -> Reading[bool]:
     return bool((yield from reader.take_after_blanks("=")))
 
 
-def python_string_grammar(lark: Lark, schema: Schema, as_json: str) -> str:
-    """A `pattern` can see through escapes only in JSON's spelling, which is valid Python too."""
-    pattern = schema.get("pattern")
-    low, high = bounds(schema, "minLength", "maxLength")
-    options = [as_json] if isinstance(pattern, str) else []
-    if isinstance(pattern, str) and _MAY_NEED_ESCAPES.search(pattern):
-        return as_json
+def python_string_grammar(lark: Lark, text: String) -> str:
+    """Patterns see through JSON's escapes, which are valid Python too."""
+    if text.regex:
+        as_json = JsonRules(lark).shape(text)
+        if _MAY_NEED_ESCAPES.search(text.regex):
+            return as_json
+        return either([as_json, lark.terminal(f'"\'" {lark.limits(text)[0]} "\'"')])
+    if text != String(text.min_length, text.max_length):
+        return either([lark.quoted_string(text, mark) for mark in "'\""])
+    options = []
     for mark in "'\"":
         character = rf"[^{mark}\\]|\\[\\'\x22\/ntrbf]|\\(u00|x)[0-9a-f]{{2}}"
-        body = f"/({character}){{{low},{'' if high is None else high}}}/"
-        if isinstance(pattern, str):
-            body = " & ".join([*string_limits(schema), rf"/[^{mark}\\]*/"])
-        options.append(lark.terminal(f"{quote(mark)} ({body}) {quote(mark)}"))
+        body = f"/({character}){quantifier(text.min_length, text.max_length)}/"
+        options.append(lark.terminal(f"{quote(mark)} {body} {quote(mark)}"))
     return either(options)

@@ -12,16 +12,17 @@ from functools import partial
 from typing import Any
 
 from caravan.chat.formats.arguments.literals import LiteralArguments, LiteralRules
-from caravan.chat.formats.arguments.notation import Separators, members_grammar
-from caravan.chat.formats.arguments.value_rules import json_value_grammar, spellings
+from caravan.chat.formats.arguments.notation import recorded
 from caravan.chat.formats.patterns import TYPE_SLOT, atoms, read_pattern
+from caravan.chat.grammar.json_rules import JsonRules
 from caravan.chat.grammar.lark import Lark, either, quote
+from caravan.chat.grammar.rules import Separators, ValueRules, members_grammar, spellings
+from caravan.chat.grammar.schema.shapes import ANY, Constant, Record, Shape, String, Value, type_of
 from caravan.chat.grammar.values import (
-    ANY_VALUE,
     Schema,
     alternatives,
     as_json,
-    object_variants,
+    narrowed,
     property_schemas,
     quoted,
 )
@@ -69,8 +70,10 @@ class TaggedArguments:
                 types = {kind for kind, word in self.type_words.items() if word == slots[TYPE_SLOT]}
             sink(f"{separator}{quoted(key)}: ")
             separator = ", "
-            if not (yield from self._read_value(reader, sink, types or {None})):
+            value: list[str] = []
+            if not (yield from self._read_value(reader, recorded(sink, value), types or {None})):
                 return
+            variants = narrowed(variants, key, "".join(value), schema)
         yield from reader.blanks()
         if (yield from reader.sees(*ends)):
             sink("}")
@@ -96,44 +99,44 @@ class TaggedArguments:
         sink(as_json(text, types))
         return bool(end)
 
-    def grammar(self, lark: Lark, root: Schema) -> str:
-        member = partial(self._member, LiteralRules(lark, root, LiteralArguments()))
+    def grammar(self, lark: Lark, arguments: list[Record]) -> str:
+        rules = LiteralRules(lark, LiteralArguments()) if self.is_python else JsonRules(lark)
+        member = partial(self._member, rules)
         separators = Separators(*map(lark.markup, (self.first, self.joint, self.empty)))
-        variants = object_variants(root)
-        return either([members_grammar(lark, one, member, separators) or '""' for one in variants])
+        return either([members_grammar(lark, one, member, separators) for one in arguments])
 
-    def _member(self, rules: LiteralRules, key: str | None, schema: Any) -> str:
+    def _member(self, rules: ValueRules, key: str | String, value: Value) -> str:
         lark = rules.lark
         values: dict[str, list[str]] = {}  # by the text that comes before them
-        for given in alternatives(schema, rules.root):
-            needs_type = "type" not in given and self.type_words
-            for one in alternatives(ANY_VALUE, rules.root) if needs_type else [given]:
-                word = self.type_words.get(one.get("type", ""), "")
-                middle = self.middle.replace(TYPE_SLOT, word)
-                values.setdefault(middle, []).append(self._value(rules, one))
+        # Where no tag names the type, free text already spells every value.
+        for shape in [String()] if value is ANY and not self.type_words else value.shapes:
+            middle = self.middle.replace(TYPE_SLOT, self.type_words.get(type_of(shape), ""))
+            values.setdefault(middle, []).append(self._value(rules, shape))
         rest = [f"{lark.markup(middle)} {either(options)}" for middle, options in values.items()]
-        name = rf"/[^<>\n{re.escape(self.middle[0])}]+/" if key is None else quote(key)
+        if isinstance(key, str):
+            name = quote(key)
+        else:
+            any_name = rf"/[^<>\n{re.escape(self.middle[0])}]+/"
+            name = lark.terminal(" & ".join([any_name, *lark.limits(key)]))
         return f"{lark.markup(self.start)} {name} {lark.rule(either(rest))}"
 
-    def _value(self, rules: LiteralRules, schema: Schema) -> str:
+    def _value(self, rules: ValueRules, shape: Shape) -> str:
         """A value and its closing tag."""
-        lark, kind = rules.lark, schema.get("type", "string")
-        if self.is_python and kind in ("array", "object"):
-            return f"{rules.plain(schema)} {lark.markup(self.end)}"
-        if "const" in schema:
-            texts = [schema["const"]] if kind == "string" else spellings(schema["const"])
-            if self.shield and kind == "string":
-                texts.append(texts[0].join(self.shield))
+        lark = rules.lark
+        if isinstance(shape, Constant):
+            texts = [shape.value] if isinstance(shape.value, str) else spellings(shape.value)
+            if self.shield and isinstance(shape.value, str):
+                texts.append(shape.value.join(self.shield))
             return either([lark.text_then(text, self.end) for text in texts])
-        if kind != "string":
-            return f"{json_value_grammar(lark, schema, rules.root)} {lark.markup(self.end)}"
+        if not isinstance(shape, String):
+            return f"{rules.shape(shape)} {lark.markup(self.end)}"
         tag = self.end.lstrip()
         bare = lark.text_through(
-            tag, schema, lead=self.end.removesuffix(tag), without="<" if self.shield else ""
+            tag, shape, lead=self.end.removesuffix(tag), without="<" if self.shield else ""
         )
         if not self.shield:
             return bare
-        inside = lark.text_through(self.shield[1], schema)
+        inside = lark.text_through(self.shield[1], shape)
         return f"({bare} | {lark.markup(self.shield[0])} {inside} {lark.markup(self.end)})"
 
 

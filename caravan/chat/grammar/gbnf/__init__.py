@@ -1,0 +1,1 @@
+"""Reads llama.cpp's GBNF, and writes it as Lark."""

@@ -1,0 +1,1 @@
+"""Reads a JSON schema into the shapes of its values, from which each notation writes a grammar."""

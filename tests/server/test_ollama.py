@@ -195,9 +195,9 @@ def test_describing_a_model_on_offer_does_not_load_it(models, gateway, small_mod
     names = [card["name"] for card in client.get("/api/tags").json()["models"]]
     assert names[-2:] == ["broken:latest", "offered:latest"]
     shown = client.post("/api/show", json={"model": "", "name": "offered:latest"}).json()
-    assert shown == client.post("/api/show", json={"model": "hf.co/small"}).json() | {
-        "modelfile": "FROM offered"
-    }
+    own = client.post("/api/show", json={"model": "hf.co/small"}).json()
+    assert (shown["parameters"], own["parameters"]) == ("num_ctx 8192", "num_ctx 2048")
+    assert (shown["model_info"], shown["template"]) == (own["model_info"], own["template"])
     assert client.get("/props?model=offered").json()["is_sleeping"]
     broken = client.post("/api/show", json={"model": "broken"})
     assert (broken.status_code, "broken cannot be loaded" in broken.json()["error"]) == (503, True)

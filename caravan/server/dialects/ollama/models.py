@@ -2,18 +2,31 @@
 
 import hashlib
 import json
+from contextlib import suppress
 from pathlib import Path
 from typing import ClassVar
 
+from caravan.cluster.gateway import UnavailableError
 from caravan.server.dialects.body import Body
 from caravan.server.dialects.ollama.common import timestamp
 from caravan.server.errors import Json
+from caravan.server.generation.generation import RequestContext
 from caravan.server.model_file import ModelFile, read_model_file
 from caravan.server.models import ServedModel
 
 
 class OllamaNameBody(Body, kw_only=True):
     synonyms: ClassVar[dict[str, str]] = {"name": "model"}
+
+
+class OllamaShowBody(OllamaNameBody, kw_only=True, dict=True):
+    def __post_init__(self) -> None:
+        self.context_tokens = 0  # until the cluster has been asked, and if it does not know
+
+
+async def ask_context(body: OllamaShowBody, context: RequestContext) -> None:
+    with suppress(UnavailableError):
+        body.context_tokens = (await context.gateway.status()).longest_context(context.model.name)
 
 
 def listed(name: str, path: Path, model: ServedModel | None) -> Json:
@@ -31,9 +44,13 @@ def listed(name: str, path: Path, model: ServedModel | None) -> Json:
     } | ({"capabilities": _capabilities(model)} if model else {})
 
 
-def show(body: OllamaNameBody, model: ServedModel) -> Json:
+def show(body: OllamaShowBody, model: ServedModel) -> Json:
     file = read_model_file(model.path)
-    values = [*model.sampling.items(), *(("stop", stop) for stop in model.stop)]
+    # Without num_ctx, Continue assumes 8,192 tokens and asks for the rest to be dropped.
+    values: list[tuple[str, object]] = [
+        ("num_ctx", body.context_tokens or model.expected_context_tokens)
+    ]
+    values += [*model.sampling.items(), *(("stop", stop) for stop in model.stop)]
     values += [("num_predict", model.max_tokens)] if model.max_tokens else []
     parameters = [f"{name} {json.dumps(value, ensure_ascii=False)}" for name, value in values]
     modelfile = [f"FROM {model.name}", *(f"PARAMETER {line}" for line in parameters)]

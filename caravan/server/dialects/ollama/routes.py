@@ -54,8 +54,9 @@ OLLAMA_ENDPOINTS: list[AnyEndpoint] = [
         "/api/show",
         "Describe a model, as Ollama does",
         {"model": ""},
-        models.OllamaNameBody,
+        models.OllamaShowBody,
         models.show,
+        prelude=models.ask_context,
         loads=False,
     ),
 ]

@@ -1,16 +1,19 @@
 """llama-server's own routes, and its fields on OpenAI's."""
 
 from dataclasses import replace
+from datetime import date
 
 import numpy as np
 import pytest
 from starlette.testclient import TestClient
 
+from caravan.chat.model import ChatModel
 from caravan.cluster.status import ClusterStatus, ReplicaStatus
 from caravan.server.app import create_app
 from caravan.server.pairs import PairEncoder
 from tests.support.api import GENERATING, HI, events_of
 from tests.support.gateway import PREFILL_CHUNK, vector_of
+from tests.support.templates import real_template
 
 CHAT = "/v1/chat/completions"
 WITH_TIMINGS = [path for path in GENERATING if path != "/v1/messages"]
@@ -18,11 +21,13 @@ WITH_TIMINGS = [path for path in GENERATING if path != "/v1/messages"]
 
 @pytest.fixture(scope="module")
 def models(served, thinker):
+    llama_3 = real_template("meta-llama-Llama-3.3-70B-Instruct")
     return [
         served,
         replace(thinker, name="thinker"),
         replace(served, name="embedder", task="embed"),
         replace(served, name="ranker", task="rerank", pairs=PairEncoder(served.vocabulary, {})),
+        replace(served, name="llama", chat=ChatModel(served.vocabulary, llama_3)),
     ]
 
 
@@ -59,6 +64,8 @@ def test_a_stream_reports_its_prompt_and_then_its_timings(http, gateway, path):
     assert {(r["total"], r["cache"]) for r in reports} == {(total, 3)}
     timings = [event["timings"] for event in events if "timings" in event]
     assert [t["predicted_n"] for t in timings][:3] == [1, 2, 3]
+    at_once = events_of(http.post(path, json=body | {"return_progress": False}))
+    assert sum("timings" in event for event in at_once) == len(timings)
     assert (timings[-1]["cache_n"], timings[-1]["prompt_n"]) == (3, total - 3)
 
     unasked = events_of(http.post(path, json=GENERATING[path] | {"stream": True}))
@@ -192,3 +199,13 @@ def test_a_request_without_the_cache_has_a_key_of_its_own(http, gateway, path):
         http.post(path, json=GENERATING[path] | {"cache_prompt": cache_prompt})
     keys = [run.sequences[0].cache_key for run in gateway.runs]
     assert (keys[0] == keys[1], len(set(keys))) == (True, 3)
+
+
+def test_a_template_knows_todays_date_unless_it_is_told_another(http):
+    def prompt(**kwargs):
+        body = {"model": "llama", "messages": HI, "chat_template_kwargs": kwargs}
+        return http.post("/apply-template", json=body).json()["prompt"]
+
+    before, text, after = date.today(), prompt(), date.today()
+    assert any(f"Today Date: {day:%d %b %Y}" in text for day in (before, after))
+    assert "Today Date: never" in prompt(date_string="never")

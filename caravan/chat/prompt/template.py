@@ -25,6 +25,8 @@ CHATML = (
 )
 # TranslateGemma reads these in each part. llama-server has the same default.
 _PART_VARIABLES = {"source_lang_code": "en-GB", "target_lang_code": "en-GB"}
+# As in llama-server. Without the first, Llama 3's templates say that today is in July 2024.
+_DATE_VARIABLES = {"date_string": "%d %b %Y", "datetime": "%b %d %Y"}
 
 _deadline = threading.local()  # of the rendering on each thread
 
@@ -62,7 +64,8 @@ class Template:
         return template
 
     def render(self, variables: Mapping[str, Any]) -> str:
-        variables = {**self.variables, **variables}
+        today = {name: _strftime_now(pattern) for name, pattern in _DATE_VARIABLES.items()}
+        variables = {**today, **self.variables, **variables}
         if self._roles_with_parts:
             variables["messages"] = self._in_parts(variables["messages"], variables)
         _deadline.cpu_s = time.thread_time() + CPU_LIMIT_S

@@ -70,7 +70,8 @@ class ChatFormatter(OpenAIFormatter):
 
     def opening(self) -> bytes:
         role = {"role": "assistant", "content": self.opening_content}
-        return b"".join(self._delta(choice, role) for choice in self.generation.choices)
+        fields = {"delta": role, "logprobs": None, "finish_reason": None}
+        return b"".join(self.chunk({"index": c.index} | fields) for c in self.generation.choices)
 
     def events(self, update: Update) -> bytes:
         choice, logprobs = update.choice, self._logprobs(update) if update.scored else None

@@ -84,7 +84,7 @@ class OpenAIFormatter(Formatter):
         """What a chunk has beside its choice. The summary goes with the usage, if there is any."""
         if is_last and not self._include_usage:
             return self._summary(choice)
-        if self._timings_per_token and choice.tokens:
+        if self._timings_per_token:
             return {"timings": llama_fields.timings(self.generation, choice)}
         return None
 

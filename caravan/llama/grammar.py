@@ -30,7 +30,7 @@ _CACHED_GRAMMARS = 32
 _LIMITS = LLParserLimits(**PARSER_LIMITS)
 # llguidance's messages for its own limits name settings that a client cannot change.
 _OVER_A_LIMIT = re.compile(
-    r"fuel|too (many|big|large|expensive|complex)|max is \d|limit|LexerTooComplex", re.IGNORECASE
+    r"fuel|too (many|big|expensive|complex)|max is \d|limit|LexerTooComplex", re.IGNORECASE
 )
 
 
@@ -163,4 +163,5 @@ def describe_error(error: str) -> str:
     first_line = error.strip().partition("\n")[0]
     if _OVER_A_LIMIT.search(re.sub(r'".*"', "", first_line)):
         return "it is too complex: too many of its parts can match the same text"
-    return re.sub(r"^at .*?: failed to compile JSON schema: ", "", first_line)[:300]
+    # A Lark grammar may hold a schema, which is llguidance's to read.
+    return re.sub(r"^at .*?: failed to compile JSON schema: |\. Enable '.*", "", first_line)[:300]

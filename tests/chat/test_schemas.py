@@ -143,6 +143,30 @@ def test_properties_are_counted(low, high, required, others):
     assert_same_verdicts(schema, [dict.fromkeys(keys, True) for keys in subsets])
 
 
+@pytest.mark.parametrize("size", [63, 64])
+def test_a_set_repeats_no_value_of_an_enum_up_to_the_limit(size):
+    grammar = grammar_of({"type": "array", "items": {"enum": [*range(size)]}, "uniqueItems": True})
+    assert allows(grammar, json.dumps([*reversed(range(size))]))
+    assert allows(grammar, "[62, 1, 62]") == (size > 63)
+
+
+@pytest.mark.parametrize("as_tool", [False, True])
+def test_sets_and_multiples_work_after_a_thinking_budget(as_tool):
+    even = {"type": ["integer", "null"], "multipleOf": 2}
+    letters = {"type": "array", "items": {"enum": ["a", "b"]}, "uniqueItems": True}
+    schema = holding({"anyOf": [even, letters, STRING]})
+    asked = {"constraint": Constraint("json_schema", schema, "response_format")}
+    frame = "<think>a</think>\n\n%s"
+    if as_tool:
+        asked = {"tools": [tool("f", schema)], "tool_choice": "required"}
+        frame %= '<tool_call>\n{"name": "f", "arguments": %s}\n</tool_call>'
+    request = ChatRequest(ASK, thinking_budget_tokens=5, **asked)
+    grammar = chat_model("Qwen-Qwen3-0.6B").prepare(request).grammar
+    values = [4, None, ["b", "a"], "x", 3, ["a", "a"]]
+    verdicts = [allows(grammar, frame % json.dumps({"v": value})) for value in values]
+    assert verdicts == [True] * 4 + [False] * 2
+
+
 def test_random_ranges_hold_exactly_their_numbers():
     rng = random.Random(0)
     for _ in range(40):

@@ -4,6 +4,7 @@ import sys
 import unicodedata
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from functools import lru_cache
 
 Ranges = tuple[tuple[int, int], ...]  # inclusive, sorted and apart
 
@@ -30,13 +31,6 @@ class Chars(Expression):
         )
         return is_listed != self.is_negated
 
-    def regex(self) -> str:
-        ranges = complement(merged([*complement(self.ranges), _SURROGATES]))  # no text has those
-        spans = (_escaped(a) if a == b else f"{_escaped(a)}-{_escaped(b)}" for a, b in ranges)
-        if listed := "".join([*spans, *self.properties]):
-            return f"[{'^' * self.is_negated}{listed}]"
-        return r"[\s\S]" if self.is_negated else NO_MATCH
-
 
 @dataclass(frozen=True, eq=False)
 class Series(Expression):
@@ -58,6 +52,7 @@ class Repeat(Expression):
 ANY_CHAR = Chars((), is_negated=True)
 
 
+@lru_cache(4096)
 def char(code: int) -> Chars:
     return Chars(((code, code),))
 
@@ -76,6 +71,16 @@ def quantifier(low: int, high: int | None) -> str:
     """In the notation that Lark and regular expressions share."""
     short = {(0, None): "*", (1, None): "+", (0, 1): "?", (1, 1): ""}
     return short.get((low, high), f"{{{low},{'' if high is None else high}}}")
+
+
+@lru_cache(4096)
+def class_regex(chars: Chars) -> str:
+    ranges = complement(merged([*complement(chars.ranges), _SURROGATES]))  # no text has those
+    spans = [_escaped(a) if a == b else f"{_escaped(a)}-{_escaped(b)}" for a, b in ranges]
+    if listed := "".join([*spans, *chars.properties]):
+        is_one = len(ranges) == 1 and listed == _escaped(ranges[0][0]) and not chars.is_negated
+        return listed if is_one else f"[{'^' * chars.is_negated}{listed}]"
+    return r"[\s\S]" if chars.is_negated else NO_MATCH
 
 
 def regex_text(node: Expression, spell: Callable[[Chars], str]) -> str:

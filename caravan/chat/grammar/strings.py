@@ -18,6 +18,7 @@ from caravan.chat.grammar.expressions import (
     Options,
     Repeat,
     Series,
+    class_regex,
     literal,
     merged,
     quantifier,
@@ -38,7 +39,7 @@ def spelled(chars: Chars, mark: str) -> str:
     Each character has one spelling, so negating the spelled text negates the string.
     """
     if not mark:
-        return chars.regex()
+        return class_regex(chars)
     special = [*_CONTROLS, "\\", mark]
     escapes = [
         _SHORT_ESCAPES.get(one, one if one == mark else f"u{ord(one):04x}")
@@ -46,10 +47,10 @@ def spelled(chars: Chars, mark: str) -> str:
         if one in chars
     ]
     if not escapes:
-        return chars.regex()
+        return class_regex(chars)
     codes = [ord(one) for one in special]
-    unescaped = Chars(merged(zip(codes, codes, strict=True)), is_negated=True).regex()
-    plain = unescaped if chars == ANY_CHAR else f"[{chars.regex()}&&{unescaped}]"
+    unescaped = class_regex(Chars(merged(zip(codes, codes, strict=True)), is_negated=True))
+    plain = unescaped if chars == ANY_CHAR else f"[{class_regex(chars)}&&{unescaped}]"
     return rf"(?:{plain}|\\(?:{'|'.join(escapes)}))"
 
 

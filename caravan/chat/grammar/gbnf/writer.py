@@ -10,6 +10,7 @@ from caravan.chat.grammar.expressions import (
     Options,
     Repeat,
     Series,
+    class_regex,
     complement,
     merged,
     parts,
@@ -37,7 +38,13 @@ def gbnf_grammar(
 
 
 def _leaves(node: Expression) -> list[Expression]:
-    return [leaf for part in parts(node) for leaf in _leaves(part)] or [node]
+    """Its references and its token rules."""
+    found, pending = [], [node]
+    while pending:
+        if not isinstance(one := pending.pop(), Chars):
+            pending += parts(one)
+            found += [one] if isinstance(one, Reference | TokenSet) else []
+    return found
 
 
 def _used(rules: dict[str, Expression]) -> dict[str, Expression]:
@@ -56,10 +63,13 @@ def _without_dead_ends(
     dead: set[str] = set()
 
     def cleaned(node: Expression) -> Expression:
+        if isinstance(node, Chars):
+            listed = Chars(complement(node.ranges)) if node.is_negated else node
+            return _NOTHING if class_regex(listed) == NO_MATCH else node
         items = [cleaned(part) for part in parts(node)]
         match node:
             case Series():
-                return _NOTHING if _NOTHING in items else Series(tuple(items))
+                return _NOTHING if any(item is _NOTHING for item in items) else Series(tuple(items))
             case Options():
                 living = tuple(item for item in items if item is not _NOTHING)
                 return Options(living) if living else _NOTHING
@@ -72,9 +82,6 @@ def _without_dead_ends(
                 ends = zip(end_tokens, end_tokens, strict=True)
                 ids = complement(merged([*unwanted, *ends]), vocabulary_size - 1)
                 return TokenSet(ids) if ids else _NOTHING
-            case Chars(ranges, _, is_negated):
-                listed = Chars(complement(ranges)) if is_negated else node
-                return _NOTHING if listed.regex() == NO_MATCH else node
         return _NOTHING if isinstance(node, Reference) and node.name in dead else node
 
     while True:
@@ -91,6 +98,7 @@ class _Writer:
         leaves = {name: set(_leaves(body)) for name, body in rules.items()}
         # A regular rule has no token rule and no recursion, however far down.
         self._regular_rules: set[str] = set()
+        self._regular_nodes: dict[Expression, bool] = {}
         self._cut: set[Expression] = set()
         needs = {
             name: {leaf.name for leaf in found if isinstance(leaf, Reference)}
@@ -117,10 +125,13 @@ class _Writer:
         return self._lark.finish(self._text(Reference("root"), is_terminal=False))
 
     def _is_regular(self, node: Expression) -> bool:
-        self._lark.check_time()
+        if isinstance(node, Chars | TokenSet):
+            return isinstance(node, Chars)
         if isinstance(node, Reference):
             return node.name in self._regular_rules
-        return not isinstance(node, TokenSet) and all(map(self._is_regular, parts(node)))
+        if node not in self._regular_nodes:
+            self._regular_nodes[node] = all(map(self._is_regular, parts(node)))
+        return self._regular_nodes[node]
 
     def _is_lexeme(self, node: Expression) -> bool:
         return node not in self._cut and self._is_regular(node)
@@ -141,21 +152,24 @@ class _Writer:
         self._lark.check_time()
         if not is_terminal and self._is_lexeme(node):
             return self._lark.terminal(self._text(node, is_terminal=True))
-        if is_terminal and not any(isinstance(leaf, Reference) for leaf in _leaves(node)):
-            return f"/{regex_text(node, Chars.regex)}/"
-        # Each part is named, because Lark allows only a few brackets within each other.
-        name = self._lark.terminal if is_terminal else self._lark.rule
-        texts = [self._text(part, is_terminal) for part in parts(node)]
+        if is_terminal and not _leaves(node):
+            return f"/{regex_text(node, class_regex)}/"
+        texts = [self._named(part, is_terminal) for part in parts(node)]
         match node:
             case Reference(rule):
                 return self._names[rule].upper() if is_terminal else self._names[rule]
             case TokenSet():
                 return self._token_lexemes[node]
             case Repeat(_, low, high):
-                return name(texts[0] + quantifier(low, high))
-            case Options():
-                return name(either(texts))
-        return name(" ".join(texts) or '""')
+                return texts[0] + quantifier(low, high)
+        return (" | " if isinstance(node, Options) else " ").join(texts) or '""'
+
+    def _named(self, node: Expression, is_terminal: bool) -> str:
+        """As one word, because Lark allows only a few brackets within each other."""
+        text = self._text(node, is_terminal)
+        if not parts(node) or (not is_terminal and self._is_lexeme(node)):
+            return text
+        return self._lark.terminal(text) if is_terminal else self._lark.rule(text)
 
 
 def _disjoint_lexemes(sets: set[TokenSet], lark: Lark) -> dict[TokenSet, str]:

@@ -74,7 +74,7 @@ class Lookahead(Expression):
     is_negated: bool
 
 
-@lru_cache(256)
+@lru_cache(64)
 def parse_pattern(pattern: str) -> Expression:
     """Raises ValueError, with words that follow the keyword's name in a sentence."""
     if len(pattern) > MAX_PATTERN_CHARACTERS:

@@ -158,6 +158,8 @@ class _Reader:
         if node.get(keyword) is None:
             return []
         options = [self._branches(option) for option in node.parts(keyword)]
+        if sum(map(len, options)) > _MAX_BRANCHES:
+            raise _too_many(node)
         union = [branch for option in options for branch in option]
         match node.schema.get("discriminator"):
             case {"propertyName": str(name)}:

@@ -8,7 +8,7 @@ from caravan.chat.grammar.values import type_name
 
 Scalar = str | int | float | bool | None
 
-MAX_UNIQUE_CHOICES = 64  # a grammar remembers those that were written in one 64-bit number
+MAX_UNIQUE_CHOICES = 63  # llguidance can count this many bits of a rule's parameter
 
 
 @dataclass(eq=False)

@@ -5,13 +5,23 @@ import enum
 import ipaddress
 import uuid
 from collections import Counter, deque
+from decimal import Decimal
+from fractions import Fraction
 from pathlib import Path
 from typing import Annotated, Any, Literal, NamedTuple
 
 import pydantic
 from pydantic import BaseModel, Field, StringConstraints
+from pydantic.json_schema import GenerateJsonSchema
 
 Digits = Annotated[str, StringConstraints(pattern=r"^\d{1,3}$")]
+
+
+class WithDecimalPatterns(GenerateJsonSchema):
+    """By default, the schema of a decimal allows any string."""
+
+    def get_decimal_pattern(self, schema):
+        return self.build_decimal_pattern(schema)
 
 
 class Colour(enum.StrEnum):
@@ -87,6 +97,8 @@ class Numbers(BaseModel):
     e: Annotated[int, Field(multiple_of=7, ge=1, le=99)]
     f: pydantic.FiniteFloat
     g: pydantic.NegativeInt
+    h: Decimal
+    i: Fraction
 
 
 class Times(BaseModel):

@@ -17,7 +17,7 @@ from tests.chat.helpers import (
     says,
     tool,
 )
-from tests.chat.libraries.pydantic_types import MODELS
+from tests.chat.libraries.pydantic_types import MODELS, WithDecimalPatterns
 from tests.support.programs import find_program
 
 WALKS = 3
@@ -88,7 +88,8 @@ def zod():
 @every_notation
 @pytest.mark.parametrize("model", MODELS)
 def test_pydantic_takes_every_reply(model, notation):
-    for value in random_values(model.model_json_schema(), notation):
+    schema = model.model_json_schema(schema_generator=WithDecimalPatterns)
+    for value in random_values(schema, notation):
         model.model_validate_json(json.dumps(value))
 
 

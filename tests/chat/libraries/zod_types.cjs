@@ -59,7 +59,7 @@ function common(z) {
       g: z.string().base64(),
       h: z.string().ulid(),
       i: z.string().cuid2().max(5),
-      j: z.string().startsWith("a b-").endsWith("é."),
+      j: z.string().startsWith("a b-").endsWith("é.").regex(/^[ -é]{0,9}$/),
       k: z.string().regex(/^(?=.*\d)(?!.*__)[\w-.]{2,6}$/),
     },
   };

@@ -29,6 +29,7 @@ _IPV4_PREFIXED = rf"{_IPV4}/(?:3[0-2]|[12]?\d)"
 _IPV6_PREFIXED = rf"{_IPV6}/(?:12[0-8]|1[01]\d|[1-9]?\d)"
 
 _LABEL = "[a-zA-Z0-9](?:[a-zA-Z0-9-]{0,61}[a-zA-Z0-9])?"
+_MAILBOX = r"[\w+-]+(?:['.][\w+-]+)*"
 _URL_CHAR = rf"(?:[\w.~!$&'()*+,;=:@-]|%{_HEX}{{2}})"
 # A host that ends in a number is read as an address.
 _HOST = rf"(?:(?:[a-zA-Z0-9][\w-]*\.)*[a-zA-Z][\w-]*|{_IPV4}|\[{_IPV6}\])"
@@ -52,7 +53,7 @@ _BODIES = {
     "date-time": f"{_DATE}T{_CLOCK}{_ZONE}",
     "time": f"{_CLOCK}{_ZONE}?",  # zod takes no zone, and RFC 3339 asks for one
     "duration": rf"P(?:{_DAYS}(?:{_HOURS})?|{_HOURS}|\d{{1,4}}W)",
-    "email": r"[\w+-]+(?:['.][\w+-]+)*@(?:[a-zA-Z0-9]+(?:-+[a-zA-Z0-9]+)*\.)+[a-zA-Z]{2,}",
+    "email": rf"(?=[^@]{{1,64}}@)(?=.{{1,254}}$){_MAILBOX}@(?:{_LABEL}\.)+[a-zA-Z]{{2,63}}",
     "hostname": rf"{_LABEL}(?:\.{_LABEL})*",
     "uri": _URI,
     "uuid": _uuid(_HEX, _HEX),

@@ -39,7 +39,8 @@ def gbnf_grammar(
 
 def _leaves(node: Expression) -> list[Expression]:
     """Its references and its token rules."""
-    found, pending = [], [node]
+    found: list[Expression] = []
+    pending = [node]
     while pending:
         if not isinstance(one := pending.pop(), Chars):
             pending += parts(one)

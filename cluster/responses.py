@@ -57,6 +57,7 @@ class _Entry:
     response: StoredResponse
     previous: "_Entry | None"
     size_bytes: int
+    depth: int  # responses before it in its conversation
     continuations: int = 0
     deleted: bool = False  # only its continuations can still reach it
 
@@ -73,14 +74,17 @@ class _KeyStore:
         entry = self.entries.get(response_id)
         return None if entry is None or entry.deleted else entry
 
-    def use(self, entry: _Entry | None) -> list[_Entry]:
-        """Returns its conversation, newest first."""
-        chain = []
-        while entry:
+    def use(self, *entries: _Entry) -> list[_Entry]:
+        """Returns them with all that they continue, each before the one that it continues."""
+        used: dict[_Entry, None] = {}
+        link: _Entry | None
+        for link in entries:
+            while link and link not in used:
+                used[link], link = None, link.previous
+        ordered = sorted(used, key=lambda entry: -entry.depth)
+        for entry in ordered:
             self.entries.move_to_end(entry.response.id)
-            chain.append(entry)
-            entry = entry.previous
-        return chain
+        return ordered
 
     def add(self, entry: _Entry) -> None:
         self.entries[entry.response.id] = entry
@@ -134,7 +138,8 @@ class ResponseStore:
         if response.previous_id and previous is None:
             return StoreAnswer([], missing=response.previous_id)
         parts = response.body, *response.input_items, *response.output_items.values()
-        entry = _Entry(response, previous, sum(len(part) + _OVERHEAD_BYTES for part in parts))
+        size_bytes = sum(len(part) + _OVERHEAD_BYTES for part in parts)
+        entry = _Entry(response, previous, size_bytes, previous.depth + 1 if previous else 0)
         store.add(entry)
         if sum(link.size_bytes for link in store.use(entry)) > self._capacity_bytes:
             store.delete(entry)  # before it drives out all the others in vain
@@ -147,11 +152,7 @@ class ResponseStore:
 def _read_items(store: _KeyStore, call: ReadItems) -> StoreAnswer:
     if missing := [item_id for item_id in call.ids if item_id not in store.by_item]:
         return StoreAnswer([], missing=missing[0])
-    # A conversation that has been walked once is not walked again for each of its items.
-    used: set[_Entry] = set()
-    for entry in map(store.by_item.__getitem__, reversed(call.ids)):
-        if entry not in used:
-            used.update(store.use(entry))
+    store.use(*(store.by_item[item_id] for item_id in call.ids))
     return _within([store.by_item[i].response.output_items[i] for i in call.ids], call.most_bytes)
 
 

@@ -99,6 +99,7 @@ class ClusterStatus(Struct):
     scaling: list[PoolStatus] = []
     context_tokens: dict[str, int] = {}  # by model, counting pools that restart or sleep
     models: list[ModelStatus] = []
+    stored_responses_bytes: int = 0
 
     def ready_targets(self, model: str | None = None) -> list[ReplicaStatus]:
         ready = (r for r in self.replicas if r.role == "target" and r.state == "ready")

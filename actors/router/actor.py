@@ -314,7 +314,9 @@ class RouterActor(OwnedActor):
         status.queue_wait_ms = dict.fromkeys(status.queued, 0.0)
         for waiting in reversed(self._waiting.values()):  # the oldest comes last
             status.queue_wait_ms[waiting.request.model] = now_ms - waiting.since_ms
-        return self._roster.named(status)
+        return replace(
+            self._roster.named(status), stored_responses_bytes=self._responses.size_bytes
+        )
 
     def _wake(self, model: str) -> None:
         """Spares the first request the wait for the next round of decisions."""

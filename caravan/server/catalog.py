@@ -1,15 +1,13 @@
 """The models that an ingress serves now, and the one that a request means."""
 
 import asyncio
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Collection
 from pathlib import Path
 from typing import NamedTuple
 
 from caravan.cluster.specs import Task
 from caravan.config.changes import Change, LoadModel, Registrar, Word
-from caravan.config.schema import AccessConfig, Config, ModelConfig, name_of
-from caravan.errors import UserError
-from caravan.llama.errors import LlamaError
+from caravan.config.schema import AccessConfig, Config, name_of
 from caravan.llama.gguf_file import shard_names
 from caravan.server.errors import ApiError
 from caravan.server.models import ServedModel
@@ -38,7 +36,6 @@ class Catalog:
     ) -> None:
         self.registrar = registrar
         self._loading: dict[str, asyncio.Task[str]] = {}
-        self._looking = asyncio.Lock()
         self.update(models, access, config, takes_any_name=len(models) == 1)
 
     def update(
@@ -66,7 +63,7 @@ class Catalog:
 
     def served(self, name: str) -> str | None:
         """The name that it is served under, if it is."""
-        return next(filter(self.by_name.__contains__, _spellings(name)), None)
+        return _match(name, self.by_name)
 
     def apply(self, change: Change) -> AsyncIterator[Word]:
         if self.registrar is None:
@@ -75,8 +72,11 @@ class Catalog:
 
     async def offered_as(self, name: str) -> Offer | None:
         """Unless it is served already."""
-        offered = {} if self.served(name) else await self.offered()
-        return next(filter(None, map(offered.get, _spellings(name))), None)
+        if (served := self.served(name)) and served in name:
+            return None  # only a name in another case could be some file's
+        offered = await self.offered()
+        found = _match(name, [*self.by_name, *offered])
+        return None if found is None or found in self.by_name else offered[found]
 
     async def offered(self) -> dict[str, Offer]:
         """By name. No other name in a request reaches the disk."""
@@ -92,18 +92,7 @@ class Catalog:
             self._loading[name] = asyncio.create_task(self._load(offer))
             self._loading[name].add_done_callback(lambda _: self._loading.pop(name))
         if cause := await asyncio.shield(self._loading[name]):
-            raise _unloadable(name, cause)
-
-    async def look_at(self, name: str) -> ServedModel:
-        """To describe it. Front ends ask about every model on offer, so none is loaded for that."""
-        if not (offer := await self.offered_as(name)):
-            return self.find(name)
-        config = ModelConfig(model=str(offer.path), name=offer.name)
-        try:
-            async with self._looking:  # each takes a vocabulary's memory
-                return await asyncio.to_thread(ServedModel.load, config, offer.path)
-        except (UserError, LlamaError) as error:
-            raise _unloadable(offer.name, error) from None
+            raise ApiError(f"The model {name} cannot be loaded: {cause}", "model", status=503)
 
     def find(self, name: str, task: Task | None = None) -> ServedModel:
         model = self.by_name.get(self.served(name) or name) or self._implied(name, task)
@@ -138,21 +127,26 @@ def check_task(model: ServedModel, task: Task) -> None:
         raise ApiError(f"The model {model.name} is {purposes}", "model")
 
 
-def _unloadable(name: str, cause: object) -> ApiError:
-    return ApiError(f"The model {name} cannot be loaded: {cause}", "model", status=503)
+def _match(name: str, known: Collection[str]) -> str | None:
+    """To Ollama's clients NAME:latest and hf.co/NAME are NAME, and letter case does not matter."""
+    if name in known:
+        return name
+    plain = _plain(name)
+    return next((other for other in known if _plain(other) == plain), None)
 
 
-def _spellings(name: str) -> list[str]:
-    """To Ollama's clients NAME and NAME:latest are the same, and a repository is hf.co/ORG/NAME."""
-    names = name, name.removeprefix("hf.co/").removeprefix("huggingface.co/")
-    return [one for n in names for one in (n, n.removesuffix(":latest"), f"{n}:latest")]
+def _plain(name: str) -> str:
+    return (
+        name.lower().removeprefix("hf.co/").removeprefix("huggingface.co/").removesuffix(":latest")
+    )
 
 
 def _offered_by(config: Config) -> dict[str, Offer]:
     found = []
     if config.cached_models:
         for own in list_ollama_models():  # by name, so that its parameters come with it
-            found.append(Offer(own.name.removesuffix(":latest"), own.path, own.name))
+            if not own.damaged:
+                found.append(Offer(own.name.removesuffix(":latest"), own.path, own.name))
         for cached in list_cached():
             if not cached.name.rpartition(":")[2].startswith((ADAPTER_LABEL, COPY_LABEL)):
                 found.append(Offer(name_of(cached.name), cached.path, str(cached.path)))

@@ -6,8 +6,11 @@ from typing import Any, NamedTuple
 
 from gguf import LlamaFileType
 
+from caravan.cluster.specs import Task
+from caravan.errors import UserError
 from caravan.llama.errors import LoadError
 from caravan.llama.gguf_file import read_gguf, shard_paths
+from caravan.store.inspect import inspect_model
 
 _FILE_TYPES = {kind.value: kind.name.partition("_")[2] for kind in LlamaFileType}
 
@@ -17,10 +20,16 @@ class ModelFile(NamedTuple):
     parameters: int = 0
     size_bytes: int = 0
     modified_s: float = 0.0
+    task: Task | None = None
+    chat_template: str = ""
 
     @property
     def architecture(self) -> str:
         return str(self.metadata.get("general.architecture", ""))
+
+    @property
+    def trained_tokens(self) -> object:
+        return self.metadata.get(f"{self.architecture}.context_length", 0)
 
     @property
     def quantization(self) -> str:
@@ -31,7 +40,7 @@ def read_model_file(path: Path) -> ModelFile:
     """This blocks. A file that is damaged or gone has no facts, and must not fail a listing."""
     try:
         return _read(path, path.stat().st_mtime)
-    except (OSError, LoadError):
+    except (OSError, LoadError, UserError):
         return ModelFile({})
 
 
@@ -44,4 +53,6 @@ def _read(path: Path, modified_s: float) -> ModelFile:
         if not (isinstance(value, list | tuple) or key.startswith("tokenizer.chat_template"))
     }
     parameters = sum(tensor.values for shard in shards for tensor in shard.tensors.values())
-    return ModelFile(metadata, parameters, sum(shard.size_bytes for shard in shards), modified_s)
+    size_bytes = sum(shard.size_bytes for shard in shards)
+    template = str(shards[0].metadata.get("tokenizer.chat_template", ""))
+    return ModelFile(metadata, parameters, size_bytes, modified_s, inspect_model(path), template)

@@ -47,11 +47,8 @@ class Service:
         else:
             threads, body = self._ordinary, parse(data, endpoint.body)
         with _on_long_wait(on_long_wait):
-            if isinstance(endpoint, LocalEndpoint) and not endpoint.loads:
-                model = await self._catalog.look_at(body.model)
-            else:
-                await self._catalog.load_if_offered(body.model)
-                model = self._catalog.find(body.model, endpoint.task)
+            await self._catalog.load_if_offered(body.model)
+            model = self._catalog.find(body.model, endpoint.task)
             record.model, record.model_key = model.name, model.key
             stores = self._catalog.stores_responses
             context = RequestContext(model, tenant, self._gateway, record, stores)
@@ -60,11 +57,12 @@ class Service:
         if isinstance(endpoint, LocalEndpoint):
             return await in_thread(threads, lambda: encode(endpoint.answer(body, model)))
 
-        streams, asked_s = body.streams, monotonic()
+        # A model's first replica may take minutes to load, and a stream owes heartbeats. But a
+        # prompt can be cut only to a context that is known.
+        may_guess, asked_s = body.streams and not body.truncates, monotonic()
         try:
-            # A model's first replica may take minutes to load, and a stream owes heartbeats.
             with _on_long_wait(on_long_wait):
-                async with asyncio.timeout(_CONTEXT_WAIT_S if streams else None):
+                async with asyncio.timeout(_CONTEXT_WAIT_S if may_guess else None):
                     context_tokens, guessed = await self._gateway.context_tokens(model.key), False
         except TimeoutError:
             context_tokens, guessed = model.expected_context_tokens, True
@@ -77,7 +75,7 @@ class Service:
             return endpoint.formatter(generation, body)
 
         formatter = await in_thread(threads, plan)
-        return StreamWriter(formatter) if streams else formatter
+        return StreamWriter(formatter) if body.streams else formatter
 
     async def call(self, path: str, data: bytes) -> AsyncGenerator[bytes]:
         """For callers inside Ray, where keys guard nothing: the reply's chunks, or an ApiError."""

@@ -68,3 +68,14 @@ def test_a_conversation_larger_than_the_store_costs_nobody_anything():
     assert save(store, "a", "first", size=CAPACITY // 4)
     assert not save(store, "a", "second", "first", size=CAPACITY // 4)
     assert has(store, "a", "first")
+
+
+def test_reading_many_items_touches_each_response_once(monkeypatch):
+    store, names = ResponseStore(2**20), list(map(str, range(50)))
+    for previous, name in zip([None, *names], names, strict=False):
+        save(store, "a", name, previous)
+    touched = []
+    monkeypatch.setattr(store._by_key["a"].entries, "move_to_end", touched.append)
+    for order in (names, names[::-1]):
+        store.answer("a", ReadItems([f"item-{name}" for name in order], 2**20))
+    assert touched == names[::-1] * 2

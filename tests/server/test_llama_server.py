@@ -167,6 +167,9 @@ def test_every_rerank_route_and_format_ranks_alike(http):
     best = http.post("/v1/rerank", json=body | {"documents": texts}).json()["results"]
     for path in ("/rerank", "/reranking", "/v1/reranking", "/v2/rerank"):
         assert http.post(path, json=body | {"documents": texts}).json()["results"] == best
+    for top_k, count in ((1, 1), (0, 3), (-1, 3)):
+        reply = http.post("/rerank", json={"query": "Hi", "documents": texts, "top_k": top_k})
+        assert len(reply.json()["results"]) == count
     assert http.post("/rerank", json=body | {"texts": texts, "return_text": True}).json() == [
         {"index": r["index"], "score": r["relevance_score"], "text": texts[r["index"]]}
         for r in best

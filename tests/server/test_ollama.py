@@ -15,6 +15,7 @@ from caravan.config.keys import keys_in_list
 from caravan.config.schema import AccessConfig, Config
 from caravan.server.app import create_app
 from tests.support.api import HI, WEATHER, call_text
+from tests.support.server import wait_until
 
 CHAT, GENERATE, EMBED = "/api/chat", "/api/generate", "/api/embed"
 TOOLS = [{"type": "function", "function": {"name": n, "parameters": WEATHER}} for n in "ab"]
@@ -69,6 +70,7 @@ def test_its_defaults_lie_beneath_the_models_and_the_options(post, gateway, prom
     ("path", "fields", "named"),
     [
         (CHAT, {"options": {"mirostat": 2}}, "options.mirostat"),
+        (CHAT, {"options": {"grammar": "root ::= [a]"}}, "options.grammar"),
         (CHAT, {"options": {"top_p": 3}}, "options.top_p"),
         (CHAT, {"keep_alive": "soon"}, "keep_alive"),
         (CHAT, {"format": "yaml"}, "format"),
@@ -130,6 +132,13 @@ def test_keep_alive_counts_from_the_end_of_the_request(post, gateway, keep_alive
     assert gateway.kept_alive == [("small", idle_s)]
 
 
+def test_keep_alive_holds_when_the_client_leaves(http, gateway):
+    gateway.hold_after = 1
+    with http.stream("POST", GENERATE, json={"model": "SMALL", "prompt": "Hi", "keep_alive": 0}):
+        assert not gateway.kept_alive
+    assert wait_until(lambda: gateway.kept_alive, 10) == [("small", 0)]
+
+
 def test_an_empty_request_loads_or_unloads(post, gateway):
     assert post(GENERATE, model="embedder")["done_reason"] == "load"
     assert (gateway.woken, gateway.kept_alive) == (["embedder"], [])
@@ -187,7 +196,10 @@ def test_only_an_admin_changes_models_but_anyone_may_pull_one_that_is_served(mod
     assert ask("admin", "DELETE", "absent") == (404, [{"error": "absent"}])
 
 
-def test_describing_a_model_on_offer_does_not_load_it(models, gateway, small_model, tmp_path):
+def test_describing_a_model_on_offer_does_not_load_it(
+    models, gateway, small_model, tmp_path, monkeypatch
+):
+    monkeypatch.delattr("caravan.server.models.Model")  # a file that is unchecked could abort it
     (tmp_path / "offered.gguf").symlink_to(small_model)
     (tmp_path / "broken.gguf").write_bytes(b"GGUF")
     config, registrar = Config(models_dir=str(tmp_path)), Registrar()
@@ -198,7 +210,6 @@ def test_describing_a_model_on_offer_does_not_load_it(models, gateway, small_mod
     own = client.post("/api/show", json={"model": "hf.co/small"}).json()
     assert (shown["parameters"], own["parameters"]) == ("num_ctx 8192", "num_ctx 2048")
     assert (shown["model_info"], shown["template"]) == (own["model_info"], own["template"])
-    assert client.get("/props?model=offered").json()["is_sleeping"]
-    broken = client.post("/api/show", json={"model": "broken"})
-    assert (broken.status_code, "broken cannot be loaded" in broken.json()["error"]) == (503, True)
+    assert shown["capabilities"] == own["capabilities"] == ["completion", "tools"]
+    assert client.post("/api/show", json={"model": "broken"}).json()["capabilities"] == []
     assert not registrar.changes

@@ -41,9 +41,16 @@ def test_each_token_of_a_text_gets_its_bias(sampling_of, vocabulary, form):
     assert not vocabulary.end_tokens & expected.keys()
 
 
-def test_digits_are_an_id_as_a_key_and_text_in_a_pair(sampling_of, vocabulary):
+def test_digits_are_an_id(sampling_of):
     assert biases(sampling_of(logit_bias={"7": 1})) == {7: 1}
-    assert biases(sampling_of(logit_bias=[["7", 1]])) == {vocabulary.tokenize("7")[0]: 1}
+    assert biases(sampling_of(logit_bias=[["7", 1]])) == {7: 1}
+
+
+def test_what_front_ends_send_for_a_sampler_that_is_off_is_not_checked(sampling_of):
+    idle = {"dry_allowed_length": 256, "dry_sequence_breakers": "\n", "xtc_threshold": 1.5}
+    assert is_plain(sampling_of(**idle))
+    as_json = sampling_of(dry_multiplier=1, dry_sequence_breakers='["\\n", "a"]')
+    assert as_json.dry_sequence_breakers == ("\n", "a")
 
 
 @pytest.mark.parametrize(
@@ -51,9 +58,9 @@ def test_digits_are_an_id_as_a_key_and_text_in_a_pair(sampling_of, vocabulary):
     [
         {"samplers": "kq"},
         {"samplers": ["top_k", "mirostat"]},
-        {"dry_sequence_breakers": [str(n) for n in range(65)]},
-        {"dry_sequence_breakers": "\n"},
-        {"dry_allowed_length": 256},
+        {"dry_sequence_breakers": [str(n) for n in range(65)], "dry_multiplier": 1},
+        {"dry_sequence_breakers": "\n", "dry_multiplier": 1},
+        {"dry_allowed_length": 256, "dry_multiplier": 1},
         {"xtc_probability": 2},
         {"min_tokens": -1},
         {"logit_bias": {"five": True}},

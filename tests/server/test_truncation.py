@@ -1,6 +1,7 @@
 """Input is cut only when a request asks for it, and the reply says so."""
 
 import random
+import threading
 from dataclasses import replace
 from itertools import pairwise
 
@@ -53,7 +54,7 @@ def test_old_messages_go_when_asked_and_the_reply_says_so(http, gateway, prompt_
     assert response.headers["x-caravan-truncated"] == f"messages={dropped}"
     assert [f"<{i}>" in prompt_text() for i in range(101)] == [i >= dropped for i in range(101)]
     assert (messages[dropped]["role"], "Keep this rule." in prompt_text()) == ("user", True)
-    assert gateway.sequence.max_tokens >= 2048 // 4
+    assert gateway.sequence.max_tokens >= 2048 // 8
 
     short = http.post(path, json={field: messages[:3]} | asking)
     assert "truncation_report" not in short.json()
@@ -78,7 +79,7 @@ def test_most_turns_of_a_long_chat_continue_the_last_prompt(http, gateway, rule_
         assert http.post(CHAT, json=body).is_success
     prompts = [run.sequences[0].prompt for run in gateway.runs]
     restarts = sum(after[: len(before)] != before for before, after in pairwise(prompts))
-    room, history = 2048 * 3 // 4 - rule_words, sum(m["content"].count(" ") + 8 for m in messages)
+    room, history = 2048 * 7 // 8 - rule_words, sum(m["content"].count(" ") + 8 for m in messages)
     assert 0 < restarts <= history / (room / 2)
     assert min(map(len, prompts[40:])) > rule_words + room / 4
 
@@ -113,6 +114,27 @@ def test_the_last_turn_is_never_cut(http, gateway):
     assert ask(1900).json()["truncation_report"] == {"messages": 4}
     assert len(gateway.sequence.prompt) > 1900
     assert ask(2100).json()["error"]["code"] == "context_length_exceeded"
+
+
+def test_a_document_that_fits_is_not_dropped_with_the_turn_before_it(http, prompt_text):
+    document = {"role": "user", "content": "1,2,3,4,5,6\n" * 20 + "prose " * 1200}
+    old, answer = {"role": "user", "content": "old " * 400}, {"role": "assistant", "content": "Ok"}
+    messages = [old, answer, document, answer, {"role": "user", "content": "Sum it up"}]
+    reply = http.post("/api/chat", json={"messages": messages, "stream": False}).json()
+    assert reply["truncation_report"] == {"messages": 2}
+    assert document["content"] in prompt_text()
+
+
+@pytest.mark.parametrize("path", ASKING)
+def test_a_stream_is_cut_to_the_real_context_of_a_model_that_wakes(
+    http, gateway, monkeypatch, path
+):
+    monkeypatch.setattr("caravan.server.service._CONTEXT_WAIT_S", 0.01)
+    (asking, field), gateway.context = ASKING[path], None
+    threading.Timer(0.2, setattr, (gateway, "context", 512)).start()
+    response = http.post(path, json={field: turns(41)} | asking | {"stream": True})
+    assert "there" in response.text
+    assert len(gateway.sequence.prompt) < 512
 
 
 def test_a_raw_prompt_loses_its_beginning(http, gateway, vocabulary):

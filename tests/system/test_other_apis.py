@@ -24,6 +24,7 @@ def test_a_pulled_model_sleeps_on_time_reports_its_prefill_and_remembers(small_m
         wait_until(lambda: 3000 < seconds_left()[0] <= 3600)
 
         first = post(server, "/v1/responses", model=name, input="Hi", max_output_tokens=4).json()
+        assert server.get("/cluster").json()["stored_responses_bytes"] > 0
         fields = {"input": "word " * 700, "previous_response_id": first["id"], "stream": True}
         fields |= {"model": name, "max_output_tokens": 1, "return_progress": True}
         events = events_of(post(server, "/v1/responses", **fields))

@@ -34,6 +34,11 @@ class Body(msgspec.Struct, kw_only=True):
     def streams(self) -> bool:
         return bool(getattr(self, "stream", False))
 
+    @property
+    def truncates(self) -> bool:
+        """Whether its prompt may be cut to fit the context."""
+        return False
+
 
 B = TypeVar("B", bound=Body)
 

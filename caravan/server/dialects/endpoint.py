@@ -47,7 +47,6 @@ class LocalEndpoint(Endpoint[B]):
 
     answer: Callable[[B, ServedModel], Json]
     task: Task | None = None  # None takes any model
-    loads: bool = True  # a model that is only on offer
 
 
 AnyEndpoint = JobEndpoint[Any] | LocalEndpoint[Any]

@@ -10,7 +10,13 @@ from msgspec import Meta, structs
 from caravan.cluster.messages import ONE_OFF, AdapterSet, adapter_set
 from caravan.cluster.sampling.order import arranged, read_order
 from caravan.cluster.sampling.sampler import is_plain
-from caravan.cluster.sampling.settings import DEFAULT_ORDER, MAX_BREAKERS, TUNABLES, Sampling
+from caravan.cluster.sampling.settings import (
+    DEFAULT_ORDER,
+    MAX_BREAKERS,
+    MAX_REPEAT_TOKENS,
+    TUNABLES,
+    Sampling,
+)
 from caravan.llama.breakers import with_breakers
 from caravan.server import limits
 from caravan.server.dialects.body import Body
@@ -29,6 +35,7 @@ Stop = Annotated[str, Meta(max_length=limits.STOP_CHARS)]
 Samplers = Annotated[str, Meta(max_length=1024)] | Annotated[list[Stop], Meta(max_length=64)]
 Stops = Annotated[list[Stop], Meta(max_length=limits.STOPS)]
 
+_Breakers = Annotated[list[Stop], Meta(max_length=1024)]
 
 if TYPE_CHECKING:
     _Tunables = Body
@@ -80,7 +87,10 @@ class GenerationBody(_Tunables, kw_only=True):
     repetition_penalty: Factor | None = None
     typ_p: Annotated[float, Meta(ge=0, le=1)] | None = None
     dry_base: Annotated[float, Meta(ge=0, le=100)] | None = None  # below 1 is the model's own
-    dry_sequence_breakers: Annotated[list[Stop], Meta(max_length=1024)] | None = None
+    # Front ends send these while the sampler is off, so they are checked only when it is on.
+    dry_allowed_length: Annotated[int, Meta(ge=0, lt=2**31)] | None = None
+    dry_sequence_breakers: _Breakers | Annotated[str, Meta(max_length=65_536)] | None = None
+    xtc_threshold: Annotated[float, Meta(ge=0)] | None = None
     samplers: Samplers | None = None
     logit_bias: Biases | None = None
     stop: Stop | Stops = msgspec.field(default_factory=list)
@@ -137,8 +147,12 @@ def _sampling(body: GenerationBody, model: ServedModel, stop_tokens: Iterable[in
     values |= {name: value for name, value in given.items() if value is not None}
     if values.get("top_k") == -1:
         values["top_k"] = 0
-    if "dry_sequence_breakers" in values:
-        values["dry_sequence_breakers"] = _distinct_breakers(values["dry_sequence_breakers"])
+    breakers = values.pop("dry_sequence_breakers", None)
+    if values.get("dry_multiplier"):
+        if values.get("dry_allowed_length", 0) > MAX_REPEAT_TOKENS:
+            raise ApiError(f"is over the limit of {MAX_REPEAT_TOKENS}", "dry_allowed_length")
+        if breakers is not None:
+            values["dry_sequence_breakers"] = _distinct_breakers(breakers)
     if values.get("min_tokens"):
         values["end_tokens"] = tuple(stop_tokens)
     try:
@@ -152,7 +166,14 @@ def _sampling(body: GenerationBody, model: ServedModel, stop_tokens: Iterable[in
     return with_breakers(sampling, model.vocabulary)
 
 
-def _distinct_breakers(texts: list[str]) -> tuple[str, ...]:
+def _distinct_breakers(texts: list[str] | str) -> tuple[str, ...]:
+    if isinstance(texts, str):  # as text-generation-webui's clients send them
+        try:
+            texts = msgspec.json.decode(texts, type=_Breakers)
+        except msgspec.DecodeError:
+            raise ApiError(
+                "must be a list of texts, or one in JSON", "dry_sequence_breakers"
+            ) from None
     distinct = tuple(dict.fromkeys(texts))
     if len(distinct) > MAX_BREAKERS:
         over = f"{len(distinct)} are over the limit of {MAX_BREAKERS}"

@@ -5,9 +5,12 @@ computed again each time. So the possible cuts lie about half a context apart, m
 conversation's start. They stay where they are as it grows, and one cut serves many turns.
 """
 
-from collections.abc import Iterator, Sequence
+from bisect import bisect_left
+from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
-from itertools import accumulate, takewhile
+from functools import cache
+from itertools import accumulate, pairwise, takewhile
 
 import msgspec
 
@@ -18,9 +21,8 @@ from caravan.server.errors import TooLongError
 from caravan.server.generation.truncation import Truncation, prompt_budget
 from caravan.server.models import ServedModel
 
-_SAMPLE_CHARS = 256
+_SAMPLES, _SAMPLE_CHARS = 4, 64
 _MARKUP_TOKENS = 4  # that a template puts around a message
-_ESTIMATE_MARGIN = 1.5  # a cut that leaves this much more than fits is not worth rendering
 
 
 def prepare_fitted(
@@ -34,45 +36,49 @@ def prepare_fitted(
     """`most_tokens` is what the request cuts its prompt to: -1 for what fits, or None not to."""
     if most_tokens is None:
         return prepare(model, request, context_tokens, field), Truncation()
-    budget = prompt_budget(context_tokens, max_tokens, most_tokens)
-    messages = request.messages
-    for kept in _ever_shorter(model, request, budget):
-        try:
-            chat = prepare(model, replace(request, messages=kept), context_tokens, field, budget)
-        except TooLongError:
-            continue
+    messages, budget = request.messages, prompt_budget(context_tokens, max_tokens, most_tokens)
+
+    def prepare_from(start: int, limit: int) -> tuple[PreparedChat, Truncation]:
+        kept = _from(messages, start)
+        chat = prepare(model, replace(request, messages=kept), context_tokens, field, limit)
         return chat, Truncation(len(messages) - len(kept))
+
+    @cache
+    def fitted(start: int) -> tuple[PreparedChat, Truncation] | None:
+        with suppress(TooLongError):
+            return prepare_from(start, budget)
+        return None
+
+    if whole := fitted(0):
+        return whole
+    cuts = _cuts(model, request, budget)
+    first = bisect_left(cuts, True, hi=len(cuts) - 1, key=lambda start: fitted(start) is not None)
     # The last turn is never cut, even if it leaves the reply less room than it should have.
     limit = context_tokens if most_tokens == -1 else min(most_tokens, context_tokens)
     try:
-        chat = prepare(model, replace(request, messages=kept), context_tokens, field, limit)
+        return fitted(cuts[first]) or prepare_from(cuts[first], limit)
     except TooLongError as error:
         error.message += " Older messages were dropped, but the last turn is never cut."
         raise
-    return chat, Truncation(len(messages) - len(kept))
 
 
-def _ever_shorter(
-    model: ServedModel, request: ChatRequest, budget: int
-) -> Iterator[Sequence[Message]]:
-    """The whole conversation first, and its last turn last."""
+def _cuts(model: ServedModel, request: ChatRequest, budget: int) -> list[int]:
+    """The messages that it may begin with, in order. The last begins its last turn."""
     messages, vocabulary = request.messages, model.vocabulary
-    yield messages
-    starts = [i for i in range(1, len(messages)) if _may_begin(messages[i - 1], messages[i])]
-    if not starts:
-        return
+    starts = [0, *(i for i in range(1, len(messages)) if _may_begin(messages[i - 1], messages[i]))]
     fixed = [m["content"] for m in takewhile(_is_system, messages)] or [model.system_prompt or ""]
     fixed += [msgspec.json.encode(tool).decode() for tool in request.tools or ()]
-    room = max(1, budget - sum(_estimate(vocabulary, text) for text in fixed))
+    step = max(1, (budget - sum(_estimate(vocabulary, text) for text in fixed)) // 2)
     sizes = (0 if _is_system(m) else _estimate(vocabulary, shown_text(m)) for m in messages)
     before = list(accumulate(sizes, initial=0))
-    step, passed = max(1, room // 2), 0
-    for start in starts[:-1]:
-        if before[start] // step > passed:
-            passed = before[start] // step
-            if before[-1] - before[start] <= _ESTIMATE_MARGIN * room:
-                yield _from(messages, start)
-    yield _from(messages, starts[-1])
+    cuts = {starts[-1]}
+    for start, end in pairwise(starts):
+        if before[start] // step < before[end] // step:
+            # A long turn, such as a document, is not dropped for the sake of the ones before it,
+            # and does not take the ones after it along.
+            is_long = before[end] - before[start] > step // 2
+            cuts |= {start, end} if is_long else {end}
+    return sorted(cuts)
 
 
 def _may_begin(before: Message, message: Message) -> bool:
@@ -92,6 +98,7 @@ def _is_system(message: Message) -> bool:
 
 
 def _estimate(vocabulary: Vocabulary, text: str) -> int:
-    """Its tokens, from its beginning. It only has to come out the same on every turn."""
-    sample = text[:_SAMPLE_CHARS]
+    """Its tokens, from a few places in it. It only has to come out the same on every turn."""
+    stride = max(_SAMPLE_CHARS, len(text) // _SAMPLES + 1)
+    sample = "".join(text[at : at + _SAMPLE_CHARS] for at in range(0, len(text), stride))
     return _MARKUP_TOKENS + len(vocabulary.tokenize(sample)) * len(text) // max(1, len(sample))

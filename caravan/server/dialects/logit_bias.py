@@ -24,8 +24,8 @@ _TEXT_CHARS = 16 * limits.LOGIT_BIASES  # of all texts together, checked before 
 
 def logit_bias(given: Biases, vocabulary: Vocabulary) -> LogitBias:
     """An id has its last bias, to which each text adds its own wherever it holds that token."""
-    if isinstance(given, dict):
-        given = [(int(key) if _ID.fullmatch(key) else key, bias) for key, bias in given.items()]
+    pairs = given.items() if isinstance(given, dict) else given
+    given = [(int(key) if _ID.fullmatch(str(key)) else key, bias) for key, bias in pairs]
     if any(bias is True for _, bias in given):
         raise ApiError("a bias is a number, or false to ban the token", "logit_bias")
     entries = [(key, -math.inf if bias is False else bias) for key, bias in given]

@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import AsyncGenerator, Iterator
+from collections.abc import AsyncGenerator, Callable, Iterator
 from contextlib import closing
 from typing import NamedTuple
 
@@ -40,6 +40,7 @@ class Generation:
         self.record.truncated = str(job.truncation)
         self.created = int(time.time())
         self.context_is_guessed = False  # `context_tokens` is not yet any replica's word
+        self.on_end: Callable[[], None] = lambda: None  # however it ends, once it has begun
         self._gateway = context.gateway
         self._sequences = job.sequences(context_tokens, context.tenant)
         self.choices = [Choice(i, sequence, job) for i, sequence in enumerate(self._sequences)]
@@ -93,6 +94,7 @@ class Generation:
                         yield update
         finally:
             self._fill_record()
+            self.on_end()
 
     def _scored_first(self, events: list[Progress]) -> Iterator[Progress]:
         """Only a prompt's first choice has its logprobs, so the others' events wait for that."""

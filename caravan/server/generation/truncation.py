@@ -34,7 +34,7 @@ class Truncation(Struct, omit_defaults=True):
 def prompt_budget(context_tokens: int, max_tokens: int | None, asked: int = -1) -> int:
     """How long a prompt that is being cut should be at most, so that a reply has room."""
     wanted = _USUAL_REPLY_TOKENS if max_tokens in (None, -1) else max_tokens or 0
-    budget = context_tokens - min(wanted, max(1, context_tokens // 4))
+    budget = context_tokens - min(wanted, max(1, context_tokens // 8))
     return budget if asked == -1 else min(budget, asked)
 
 

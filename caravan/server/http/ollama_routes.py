@@ -1,19 +1,21 @@
-"""Ollama's routes that list and change models."""
+"""Ollama's routes that describe and change models."""
 
 import asyncio
 import time
 from collections.abc import AsyncIterator
+from contextlib import suppress
+from typing import ClassVar
 
 from fastapi import APIRouter
 from starlette.requests import Request
 from starlette.responses import Response, StreamingResponse
 
-from caravan.cluster.gateway import Gateway
+from caravan.cluster.gateway import Gateway, UnavailableError
 from caravan.config.changes import LoadModel, UnloadModel, Word
 from caravan.server.catalog import Catalog
-from caravan.server.dialects.body import parse
+from caravan.server.dialects.body import Body, parse
 from caravan.server.dialects.ollama.common import NDJSON, json_line, timestamp
-from caravan.server.dialects.ollama.models import OllamaNameBody, listed
+from caravan.server.dialects.ollama.models import listed, shown
 from caravan.server.errors import ApiError, Json
 from caravan.server.http.admin_routes import DELETE_PATH, NOT_ADMIN, PULL_PATH, outcome
 from caravan.server.http.bodies import BodyReader
@@ -23,18 +25,22 @@ from caravan.server.http.transport import json_response
 # that is served here, of which logprobs came last.
 _VERSION = "0.12.11"
 _CENTURY_S = 100 * 365 * 86_400  # Ollama says "never" with a date
+_SHOW_SCHEMA = {"properties": {"model": {"type": "string", "description": "The model's name."}}}
+_SHOW_SPEC = {"requestBody": {"content": {"application/json": {"schema": _SHOW_SCHEMA}}}}
 
 
-class _PullBody(OllamaNameBody, kw_only=True):
+class _NameBody(Body, kw_only=True):
+    synonyms: ClassVar[dict[str, str]] = {"name": "model"}
+
     stream: bool = True
 
 
 def ollama_routes(catalog: Catalog, gateway: Gateway, bodies: BodyReader) -> APIRouter:
     router = APIRouter()
 
-    async def read(request: Request) -> _PullBody:
+    async def read(request: Request) -> _NameBody:
         async with bodies.read(request) as (data, _):
-            body = await asyncio.to_thread(parse, data, _PullBody)
+            body = await asyncio.to_thread(parse, data, _NameBody)
         if not body.model.strip():
             raise ApiError("this field is required", "model")
         return body
@@ -52,6 +58,18 @@ def ollama_routes(catalog: Catalog, gateway: Gateway, bodies: BodyReader) -> API
         offered = [(o.name, o.path, None) for o in offers if not catalog.served(o.name)]
         cards = await asyncio.to_thread(lambda: [listed(*one) for one in (*known, *offered)])
         return json_response({"models": cards})
+
+    @router.post("/api/show", summary="Describe a model, as Ollama does", openapi_extra=_SHOW_SPEC)
+    async def show(request: Request) -> Response:
+        """Front ends ask this of every model on offer, so it loads none."""
+        name = (await read(request)).model
+        if offer := await catalog.offered_as(name):
+            return json_response(await asyncio.to_thread(shown, offer.name, offer.path, None, 0))
+        model = catalog.find(name)
+        tokens = model.expected_context_tokens
+        with suppress(UnavailableError):
+            tokens = (await gateway.status()).longest_context(model.name) or tokens
+        return json_response(await asyncio.to_thread(shown, model.name, model.path, model, tokens))
 
     @router.get("/api/ps", summary="List the models that are in memory, as Ollama does")
     async def running() -> Response:

@@ -90,6 +90,8 @@ class Exposition:
             return
         started: Rows = {(): snapshot.started_s}
         yield _gauge("router_start_time_seconds", "When the counters began.", [], started)
+        stored: Rows = {(): snapshot.status.stored_responses_bytes}
+        yield _gauge("stored_responses_bytes", "Responses kept in the router.", [], stored)
         yield from self._pools(snapshot.status)
         kernels: Rows = {(r.model, r.id, r.kernels): 1 for r in snapshot.status.replicas}
         labels = [_MODEL, "replica", "kernels"]

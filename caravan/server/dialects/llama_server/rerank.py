@@ -31,12 +31,13 @@ class RerankBody(VectorsBody, kw_only=True):
         "normalize": (True,),
         "rank_fields": ([], ["text"]),
     }
-    synonyms: ClassVar[dict[str, str]] = {"top_k": "top_n", "return_text": "return_documents"}
+    synonyms: ClassVar[dict[str, str]] = {"return_text": "return_documents"}
 
     query: Annotated[str, Meta(min_length=1)]
     documents: Annotated[list[str | Document], _SomeDocuments] | None = None
     texts: Annotated[list[str | Document], _SomeDocuments] | None = None
     top_n: Positive | None = None
+    top_k: int = 0
     return_documents: bool = False
     max_tokens_per_doc: Annotated[int, Meta(ge=0)] = 0
 
@@ -68,7 +69,9 @@ class RerankFormatter(Formatter):
     def whole(self, updates: list[Update]) -> object:
         body, texts = self._body, self._body.document_texts()
         scores = [float(np.frombuffer(u.choice.embedding, np.float32)[0]) for u in updates]
-        best = sorted(range(len(scores)), key=lambda i: -scores[i])[: body.top_n]
+        best = sorted(range(len(scores)), key=lambda i: -scores[i])[
+            : body.top_n or max(0, body.top_k) or None
+        ]
         if body.field == "texts":
             return [
                 {"index": i, "score": scores[i]}

@@ -5,13 +5,15 @@ import re
 import time
 from dataclasses import replace
 from datetime import UTC, datetime
-from typing import Annotated, ClassVar
+from functools import partial
+from typing import Annotated, Any, ClassVar
 
 from msgspec import Meta, field
 
 from caravan.cluster.sampling.settings import LLAMA_ORDER
 from caravan.server.dialects.body import Body
 from caravan.server.dialects.fields import GenerationBody
+from caravan.server.dialects.structured_output import ONLY_ELSEWHERE
 from caravan.server.errors import ApiError, Json
 from caravan.server.generation.generation import Generation, RequestContext
 from caravan.server.generation.job import Settings
@@ -30,6 +32,8 @@ _DURATION = re.compile(rf"[-+]?(?:{_NUMBER}|(?:{_SPAN.pattern})+)")
 class OllamaOptions(GenerationBody, kw_only=True):
     """Those that say how to load a model, such as `num_gpu`, are the server's to decide."""
 
+    refused: ClassVar[dict[str, tuple[Any, ...]]] = GenerationBody.refused | ONLY_ELSEWHERE
+    synonyms: ClassVar[dict[str, str]] = {"max_tokens": "num_predict"}
     default_samplers: ClassVar[tuple[str, ...]] = LLAMA_ORDER
 
     num_predict: Annotated[int, Meta(ge=-2, lt=2**63 - 1)] = -1
@@ -54,6 +58,10 @@ class OllamaBody(Body, kw_only=True):
     options: OllamaOptions = field(default_factory=OllamaOptions)
     keep_alive: float | Annotated[str, Meta(max_length=64)] | None = None
     truncate: bool = True
+
+    @property
+    def truncates(self) -> bool:
+        return self.truncate
 
     def idle_s(self) -> float | None:
         """`keep_alive` is seconds, or a duration as Go writes it. A negative one is for ever."""
@@ -91,13 +99,10 @@ class OllamaFormatter(Formatter):
     def __init__(self, generation: Generation, body: OllamaBody) -> None:
         super().__init__(generation)
         self.model_name = body.model or generation.job.model.reply_name
-        self._idle_s = body.idle_s()
-
-    async def conclude(self) -> None:
-        """Only now, or a short time could run out before the request has its target."""
-        if self._idle_s is not None:
-            context = self.generation.context
-            context.gateway.keep_alive(context.model.key, self._idle_s)
+        # Only at the end, or a short time could run out before the request has its target.
+        if (idle_s := body.idle_s()) is not None:
+            context = generation.context
+            generation.on_end = partial(context.gateway.keep_alive, context.model.key, idle_s)
 
     def failure(self, error: ApiError) -> bytes:
         return json_line(error.for_ollama())

@@ -2,31 +2,12 @@
 
 import hashlib
 import json
-from contextlib import suppress
 from pathlib import Path
-from typing import ClassVar
 
-from caravan.cluster.gateway import UnavailableError
-from caravan.server.dialects.body import Body
 from caravan.server.dialects.ollama.common import timestamp
 from caravan.server.errors import Json
-from caravan.server.generation.generation import RequestContext
 from caravan.server.model_file import ModelFile, read_model_file
 from caravan.server.models import ServedModel
-
-
-class OllamaNameBody(Body, kw_only=True):
-    synonyms: ClassVar[dict[str, str]] = {"name": "model"}
-
-
-class OllamaShowBody(OllamaNameBody, kw_only=True, dict=True):
-    def __post_init__(self) -> None:
-        self.context_tokens = 0  # until the cluster has been asked, and if it does not know
-
-
-async def ask_context(body: OllamaShowBody, context: RequestContext) -> None:
-    with suppress(UnavailableError):
-        body.context_tokens = (await context.gateway.status()).longest_context(context.model.name)
 
 
 def listed(name: str, path: Path, model: ServedModel | None) -> Json:
@@ -41,29 +22,29 @@ def listed(name: str, path: Path, model: ServedModel | None) -> Json:
         "size": file.size_bytes,
         "digest": digest,
         "details": _details(file),
-    } | ({"capabilities": _capabilities(model)} if model else {})
+        "capabilities": _capabilities(file, model),
+    }
 
 
-def show(body: OllamaShowBody, model: ServedModel) -> Json:
-    file = read_model_file(model.path)
+def shown(name: str, path: Path, model: ServedModel | None, context_tokens: int) -> Json:
+    """llama.cpp sees no file that has yet to pass the checks of a load, for one can abort it."""
+    file, system = read_model_file(path), (model and model.system_prompt) or ""
     # Without num_ctx, Continue assumes 8,192 tokens and asks for the rest to be dropped.
-    values: list[tuple[str, object]] = [
-        ("num_ctx", body.context_tokens or model.expected_context_tokens)
-    ]
-    values += [*model.sampling.items(), *(("stop", stop) for stop in model.stop)]
-    values += [("num_predict", model.max_tokens)] if model.max_tokens else []
-    parameters = [f"{name} {json.dumps(value, ensure_ascii=False)}" for name, value in values]
-    modelfile = [f"FROM {model.name}", *(f"PARAMETER {line}" for line in parameters)]
-    modelfile += [f'SYSTEM """{model.system_prompt}"""'] if model.system_prompt else []
+    values: list[tuple[str, object]] = [("num_ctx", context_tokens or file.trained_tokens)]
+    if model:
+        values += [*model.sampling.items(), *(("stop", stop) for stop in model.stop)]
+        values += [("num_predict", model.max_tokens)] if model.max_tokens else []
+    parameters = [f"{key} {json.dumps(value, ensure_ascii=False)}" for key, value in values]
+    modelfile = [f"FROM {name}", *(f"PARAMETER {line}" for line in parameters)]
     return {
-        "modelfile": "\n".join(modelfile),
+        "modelfile": "\n".join(modelfile + ([f'SYSTEM """{system}"""'] if system else [])),
         "parameters": "\n".join(parameters),
-        "template": model.chat_template,
-        "system": model.system_prompt or "",
+        "template": model.chat_template if model else file.chat_template,
+        "system": system,
         "license": file.metadata.get("general.license", ""),
         "details": _details(file),
         "model_info": {"general.parameter_count": file.parameters} | file.metadata,
-        "capabilities": _capabilities(model),
+        "capabilities": _capabilities(file, model),
         "modified_at": timestamp(file.modified_s),
     }
 
@@ -80,8 +61,10 @@ def _details(file: ModelFile) -> Json:
     }
 
 
-def _capabilities(model: ServedModel) -> list[str]:
-    if model.chat is None:
-        return ["embedding" if model.task == "embed" else "reranking"]
-    fills_in = {"prefix", "suffix", "middle"} <= model.vocabulary.fim_tokens.keys()
-    return ["completion", "tools", *["insert"] * fills_in, *["thinking"] * model.chat.thinks]
+def _capabilities(file: ModelFile, model: ServedModel | None) -> list[str]:
+    """A template that has not been loaded is judged by its words."""
+    if (task := model.task if model else file.task) != "generate":
+        return [{"embed": "embedding", "rerank": "reranking"}[task]] if task else []
+    thinks = model.chat.thinks if model and model.chat else "think" in file.chat_template
+    fills_in = bool(model and {"prefix", "suffix", "middle"} <= model.vocabulary.fim_tokens.keys())
+    return ["completion", "tools", *["insert"] * fills_in, *["thinking"] * thinks]

@@ -1,13 +1,12 @@
-"""Ollama's routes that answer for one model. Those that list or change models are in `http/`."""
+"""Ollama's routes that run a model. Those that describe or change models are in `http/`."""
 
 from caravan.server.dialects.endpoint import (
     EXAMPLE_CHAT,
     QUESTION,
     AnyEndpoint,
     JobEndpoint,
-    LocalEndpoint,
 )
-from caravan.server.dialects.ollama import embed, models, reply, request
+from caravan.server.dialects.ollama import embed, reply, request
 
 OLLAMA_ENDPOINTS: list[AnyEndpoint] = [
     JobEndpoint(
@@ -49,14 +48,5 @@ OLLAMA_ENDPOINTS: list[AnyEndpoint] = [
         embed.OllamaEmbedFormatter,
         "embed",
         prelude=embed.answer_empty,
-    ),
-    LocalEndpoint(
-        "/api/show",
-        "Describe a model, as Ollama does",
-        {"model": ""},
-        models.OllamaShowBody,
-        models.show,
-        prelude=models.ask_context,
-        loads=False,
     ),
 ]

@@ -46,6 +46,10 @@ class OpenAIBody(ConstrainedBody, kw_only=True):
     return_progress: bool = False
     verbose: bool = False
 
+    @property
+    def truncates(self) -> bool:
+        return self.truncate_prompt_tokens is not None
+
     def predicted_tokens(self, model: ServedModel, context_tokens: int) -> list[int]:
         """A hint only, so what no reply could reach is dropped."""
         if self.prediction is None:

@@ -98,6 +98,10 @@ class ResponsesBody(GenerationBody, kw_only=True, dict=True):
     def __post_init__(self) -> None:
         self.earlier: list[Item] = []  # those of `previous_response_id`, once they are recalled
 
+    @property
+    def truncates(self) -> bool:
+        return self.truncation == "auto"
+
     def items(self) -> list[Item]:
         if not isinstance(self.input, str):
             return self.input
@@ -121,7 +125,7 @@ def plan(body: ResponsesBody, model: ServedModel, context_tokens: int) -> Job:
     if "message.output_text.logprobs" in (body.include or ()):
         raise unsupported("include", "message.output_text.logprobs")
     request, limit = _chat_request(body, model), body.max_output_tokens
-    most_tokens = -1 if body.truncation == "auto" else None
+    most_tokens = -1 if body.truncates else None
     chat, truncation = prepare_fitted(model, request, context_tokens, "input", limit, most_tokens)
     job = Job(model, body.settings(model), [chat.prompt], "input", limit, chat=chat)
     job.truncation, job.reports_prefill = truncation, body.stream and body.return_progress

@@ -1,6 +1,7 @@
 """Holds a sequence to a grammar, token by token, with llguidance."""
 
 import re
+import time
 from collections.abc import Sequence
 from functools import lru_cache
 from typing import TYPE_CHECKING, Any
@@ -19,13 +20,19 @@ MATCHES_NOTHING = "no text matches it"
 PARSER_LIMITS: dict[str, Any] = {
     # Verbose errors quote the text so far, which must not reach a log.
     "verbose_errors": False,
-    # The default of 2,000 is passed in mid-reply by a wide object. A step's work has its own limit.
-    "max_items_in_row": 50_000,
-    "step_max_items": 500_000,
+    # A mask cannot be interrupted, and its time can grow with the square of a row. This one is
+    # just enough for the widest object.
+    "max_items_in_row": 2500,
+    # GBNF that has to be read a character at a time needs more than the default.
+    "step_max_items": 200_000,
     # Intersected patterns need more than the default, the first time that each state is met.
     "step_lexer_fuel": 1_000_000,
 }
+# The limits above still allow a slow mask at every token, while an engine's other sequences wait.
+MASK_CPU_S = 0.05  # on average
+MASK_RESERVE_CPU_S = 0.5
 
+_AMBIGUOUS = "it is too complex: too many of its parts can match the same text"
 _CACHED_GRAMMARS = 32
 _LIMITS = LLParserLimits(**PARSER_LIMITS)
 # llguidance's messages for its own limits name settings that a client cannot change.
@@ -34,12 +41,29 @@ _OVER_A_LIMIT = re.compile(
 )
 
 
+class _MaskBudget:
+    """Shared by a request's sequences. Slow masks use up the reserve, and quick ones refill it."""
+
+    def __init__(self) -> None:
+        self._reserve_s = MASK_RESERVE_CPU_S
+
+    def bitmask(self, matcher: LLMatcher) -> bytes:
+        if self._reserve_s < 0:
+            raise ValueError(_AMBIGUOUS)
+        started_s = time.thread_time()
+        bits = matcher.compute_bitmask()
+        spare_s = MASK_CPU_S - (time.thread_time() - started_s)
+        self._reserve_s = min(self._reserve_s + spare_s, MASK_RESERVE_CPU_S)
+        return bits
+
+
 class GrammarMatcher:
     """One sequence's position in a grammar."""
 
-    def __init__(self, matcher: LLMatcher, end_tokens: frozenset[int]) -> None:
+    def __init__(self, matcher: LLMatcher, end_tokens: frozenset[int], budget: _MaskBudget) -> None:
         self._matcher = matcher
         self._end_tokens = end_tokens
+        self._budget = budget
         self._ended = False  # an end token is ours to count: the matcher never sees one
 
     @property
@@ -48,7 +72,7 @@ class GrammarMatcher:
         return self._ended or (self._matcher.is_stopped() and not self._matcher.is_error())
 
     def copy(self) -> "GrammarMatcher":
-        other = GrammarMatcher(self._matcher.deep_copy(), self._end_tokens)
+        other = GrammarMatcher(self._matcher.deep_copy(), self._end_tokens, self._budget)
         other._ended = self._ended
         return other
 
@@ -59,7 +83,7 @@ class GrammarMatcher:
             allowed[list(self._end_tokens)] = 1
         else:
             self._check_forced()
-            bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
+            bits = np.frombuffer(self._budget.bitmask(self._matcher), np.uint8)
             self._raise_error()
             allowed = np.unpackbits(bits, count=len(logits), bitorder="little")
         np.putmask(logits, allowed == 0, -np.inf)
@@ -114,7 +138,7 @@ class GrammarCompiler:
 
     def compile(self, grammar: str) -> GrammarMatcher:
         """Raises ValueError if the grammar is malformed, too complex or matches nothing."""
-        return GrammarMatcher(self._start(grammar).deep_copy(), self._end_tokens)
+        return GrammarMatcher(self._start(grammar).deep_copy(), self._end_tokens, _MaskBudget())
 
     def _build(self, grammar: str) -> LLMatcher:
         matcher = LLMatcher(self._tokenizer, grammar, log_level=0, limits=_LIMITS)
@@ -162,6 +186,6 @@ def describe_error(error: str) -> str:
         return f"invalid regular expression: {regex_cause[1][:300]}"
     first_line = error.strip().partition("\n")[0]
     if _OVER_A_LIMIT.search(re.sub(r'".*"', "", first_line)):
-        return "it is too complex: too many of its parts can match the same text"
+        return _AMBIGUOUS
     # A Lark grammar may hold a schema, which is llguidance's to read.
     return re.sub(r"^at .*?: failed to compile JSON schema: |\. Enable '.*", "", first_line)[:300]

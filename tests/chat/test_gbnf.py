@@ -236,6 +236,15 @@ def test_a_refusal_says_where_and_why(vocabulary, grammar, cause):
         ours(grammar, vocabulary)
 
 
+def test_an_option_that_also_begins_a_recursive_one_stays_within_the_parsers_limits():
+    vocabulary = real_vocabulary("qwen2")
+    grammar = ours('root ::= [a-z] root [a-z] | [a-z] | ""', vocabulary)
+    state, letter = compiler_of(vocabulary).compile(grammar), vocabulary.tokenize("a")
+    for _ in range(30):
+        assert our_mask(state, letter, vocabulary) == letter
+        state.advance(*letter)
+
+
 def test_left_recursion_and_underscores_are_taken_too():
     grammar = chat_model().compile(
         Constraint("grammar", 'root ::= root "+" a_b | a_b\na_b ::= [0-9]+', "g")

@@ -71,6 +71,10 @@ def test_replies_to_what_servers_of_tools_write_are_valid(schema, notation):
         ),
         ({"type": "number", "maximum": 1.7976931348623157e308}, [1e-7, 2.5e30, "1"]),
         ({"type": "number", "multipleOf": 0.25, "maximum": 1}, [-7, 0.75, 0.8, 1.25]),
+        (
+            {"type": "integer", "multipleOf": 2, "minimum": 10**18 + 2},
+            [10**18, 10**18 + 128, 10**18 + 129, 8 * 10**18],
+        ),
         ({"type": "integer", "allOf": [{"multipleOf": 2}, {"multipleOf": 3}]}, range(-7, 13)),
         (
             {"type": ["string", "integer"], "enum": ["a", "bb", 1, True], "maxLength": 1},
@@ -167,6 +171,26 @@ def test_sets_and_multiples_work_after_a_thinking_budget(as_tool):
     assert verdicts == [True] * 4 + [False] * 2
 
 
+@pytest.mark.parametrize(("step", "triple"), [(0.07, "0.21"), (0.28, "0.84"), (0.009, "0.027")])
+def test_a_step_need_not_be_exact_as_a_double(step, triple):
+    grammar = grammar_of({"type": "number", "multipleOf": step})
+    assert allows(grammar, triple)
+    assert not allows(grammar, triple[:-1] + "5")
+
+
+def test_the_options_of_one_of_may_differ_far_down():
+    options = [{"const": 1}, {"const": 2}]
+    values = [1, 2, 3]
+    for _ in range(8):
+        options, values = list(map(holding, options)), [{"v": value} for value in values]
+    assert_same_verdicts({"oneOf": options}, values)
+
+
+def test_a_required_property_ends_a_run_of_optional_ones():
+    schema = {"properties": {str(i): BOOLEAN for i in range(1200)}, "required": ["600"]}
+    assert_same_verdicts(schema, [{"0": True, "600": True, "1199": False}, {"1199": False}])
+
+
 def test_random_ranges_hold_exactly_their_numbers():
     rng = random.Random(0)
     for _ in range(40):
@@ -194,6 +218,7 @@ def test_random_ranges_hold_exactly_their_numbers():
         r"^P(?:(\d+W)|(?!.*W)(?=\d|T\d)(\d+D)?(T(?=\d)(\d+H)?)?)$",
         *(r"^a|1$", r"(^|\.)a", r"^(a+(\.|$))+$", r"^$|^a{2}", r"a(?!1)", r"(?i)^A[^B]"),
         *(r'^["\\\n]+$', r"^[^a-]\.?\Z", r"\é{,|\x61\u0031", r"[&&~~[]"),
+        *(r"^[]a]+$", r"^[^]a]$", r"^[^][]$"),
     ],
 )
 @pytest.mark.filterwarnings("ignore::FutureWarning")
@@ -212,7 +237,7 @@ def test_a_pattern_matches_what_pythons_engine_does(pattern):
     [
         ({"format": "date"}, "2000-02-29", "1900-02-29"),
         ({"format": "date-time"}, "2024-12-31T23:59:59.5+02:00", "2024-12-31T23:59:60Z"),
-        ({"format": "time"}, "14:30:00", "24:00:00"),
+        ({"format": "time"}, "14:30:00Z", "14:30:00"),
         ({"format": "duration"}, "P1DT2H30M", "PT"),
         ({"format": "email"}, "o'neil+x@mail.example.org", "a@b"),
         ({"format": "uri"}, "https://u:p@xn--a.example:8080/a%20b?c=d/e#f", "http://a:65536"),
@@ -222,6 +247,11 @@ def test_a_pattern_matches_what_pythons_engine_does(pattern):
         ({"format": "path", "nullable": True}, None, 1),
         ({"pattern": r"^[\w-.]\uD83D\uDE00[^]$"}, "-😀\n", "/😀\n"),
         ({"pattern": r"^(?<n>\p{Lu})[[:digit:]]\z"}, "É1", "é1"),
+        ({"pattern": r"^\p{ASCII}$"}, '"', "é"),
+        ({"pattern": r"^\p{Han}$", "enum": ["中", "a"]}, "中", "a"),
+        ({"pattern": r"^[^\W\d]$"}, "a", "\ue000"),
+        ({"pattern": r"^[^\x00-\ud7ff\ue000-\uffff]$"}, "😀", "\ud7ff"),
+        ({"format": "email", "enum": ["root@localhost"]}, "root@localhost", "a@b.org"),
     ],
 )
 def test_strings(schema, good, bad):
@@ -255,6 +285,7 @@ IGNORED_UNLESS_STRICT = [
     ({"contains": STRING}, "contains", "prefixItems"),
     ({"unevaluatedProperties": False}, "unevaluatedProperties", "additionalProperties"),
     ({"oneOf": [{"type": "integer"}, {"type": "number"}]}, "oneOf", "anyOf"),
+    ({"oneOf": [holding(STRING)] * 2, "discriminator": {"propertyName": "v"}}, "oneOf", "const"),
     ({"$ref": "https://example.com/other"}, "$ref", "$defs"),
     ({"type": "int"}, "type", "integer"),
     ({"type": "object", "required": True}, "required", "list of names"),
@@ -264,6 +295,7 @@ IGNORED_UNLESS_STRICT = [
     (STRING | {"pattern": "^((?!ab).)*$"}, "pattern", "before the repeated part"),
     (STRING | {"pattern": "(a"}, "pattern", "not closed"),
     (STRING | {"pattern": r"\p{Nonsense}"}, "pattern", "simpler"),
+    (STRING | {"pattern": "".join(rf"\p{{L{i}}}" for i in range(65))}, "pattern", "wider"),
     ({"patternProperties": {"[": {}}}, "patternProperties", "not finished"),
     ({"type": "number", "multipleOf": 0.123456789012345}, "multipleOf", "rounder"),
 ]

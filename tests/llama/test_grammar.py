@@ -1,9 +1,11 @@
 from concurrent.futures import ThreadPoolExecutor
+from itertools import count
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
-from caravan.llama.grammar import tokenize_continuation
+from caravan.llama.grammar import MASK_CPU_S, MASK_RESERVE_CPU_S, tokenize_continuation
 from tests.chat.helpers import compiler_of
 from tests.support.templates import real_vocabulary
 
@@ -86,9 +88,29 @@ def test_an_end_token_finishes_a_grammar_that_could_go_on(vocabulary):
     assert grammar.done
 
 
+def test_slow_masks_end_their_request_and_no_other(vocabulary, monkeypatch):
+    def mask(grammar, cpu_s):
+        clock = SimpleNamespace(thread_time=count(step=cpu_s).__next__)
+        monkeypatch.setattr("caravan.llama.grammar.time", clock)
+        assert allowed(grammar, vocabulary)
+
+    grammar, slow_s = start(vocabulary, "/[0-9]+/"), MASK_CPU_S + 0.6 * MASK_RESERVE_CPU_S
+    for cpu_s in [slow_s, *[0] * 30, slow_s, slow_s]:  # quick masks refill the reserve, to its cap
+        mask(grammar.copy(), cpu_s)
+    with pytest.raises(ValueError, match="too complex"):
+        mask(grammar, 0)
+    mask(start(vocabulary, "/[0-9]+/"), 0)
+
+
+def test_a_row_wider_than_the_widest_object_needs_is_refused(vocabulary):
+    options = " | ".join(f'/[a-f]/ "{number}"' for number in range(3000))
+    with pytest.raises(ValueError, match="too complex"):
+        allowed(start(vocabulary, f"/[x-z]/ ({options})", "x"), vocabulary)
+
+
 def test_copies_of_one_grammar_advance_apart_on_many_threads(vocabulary):
-    def left(count):
-        return start(vocabulary, "/(a ){8}/", "a " * count).forced()
+    def left(written):
+        return start(vocabulary, "/(a ){8}/", "a " * written).forced()
 
     with ThreadPoolExecutor(4) as pool:
         texts = [vocabulary.detokenize(tokens) for tokens in pool.map(left, range(8))]

@@ -1,14 +1,16 @@
 """Regular expressions as trees, which schemas' patterns and GBNF's rules are both read into."""
 
 import sys
-import unicodedata
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import lru_cache
 
+from llguidance import LLMatcher, LLTokenizer
+
 Ranges = tuple[tuple[int, int], ...]  # inclusive, sorted and apart
 
 NO_MATCH = r"[^\s\S]"
+MAX_PROPERTIES = 64  # different ones in a pattern, as each is compiled in this process
 _SURROGATES = (0xD800, 0xDFFF)
 
 
@@ -25,9 +27,9 @@ class Chars(Expression):
     is_negated: bool = False
 
     def __contains__(self, character: str) -> bool:
-        code, category = ord(character), unicodedata.category(character)
+        code = ord(character)
         is_listed = any(low <= code <= high for low, high in self.ranges) or any(
-            (name[3:-1] in (category, category[0])) == (name[1] == "p") for name in self.properties
+            _has_property(character, name) for name in self.properties
         )
         return is_listed != self.is_negated
 
@@ -75,7 +77,13 @@ def quantifier(low: int, high: int | None) -> str:
 
 @lru_cache(4096)
 def class_regex(chars: Chars) -> str:
-    ranges = complement(merged([*complement(chars.ranges), _SURROGATES]))  # no text has those
+    # No text has surrogates, so no range may end at one. A range is not split around them either,
+    # as Rust negates the two halves wrongly.
+    first, last = _SURROGATES
+    ranges = merged(
+        (last + 1 if low == first else low, first - 1 if high == last else high)
+        for low, high in merged([*chars.ranges, _SURROGATES])
+    )
     spans = [_escaped(a) if a == b else f"{_escaped(a)}-{_escaped(b)}" for a, b in ranges]
     if listed := "".join([*spans, *chars.properties]):
         is_one = len(ranges) == 1 and listed == _escaped(ranges[0][0]) and not chars.is_negated
@@ -112,6 +120,18 @@ def complement(ranges: Ranges, last: int = sys.maxunicode) -> Ranges:
     starts = [0, *(high + 1 for _, high in ranges)]
     ends = [*(min(low - 1, last) for low, _ in ranges), last]
     return merged(zip(starts, ends, strict=True))
+
+
+@lru_cache(4096)
+def _has_property(character: str, name: str) -> bool:
+    """Python has no table of scripts, or of most other properties."""
+    tokens = list(character.encode())
+    return _property_matcher(name).deep_copy().validate_tokens(tokens) == len(tokens)
+
+
+@lru_cache(4 * MAX_PROPERTIES)
+def _property_matcher(name: str) -> LLMatcher:
+    return LLMatcher(LLTokenizer("byte"), f"start: /{name}/", log_level=0)
 
 
 def _escaped(code: int) -> str:

@@ -15,7 +15,10 @@ _ANY_NUMBER = (
     rf"/-?(0|[1-9][0-9]{{0,{_WHOLE_DIGITS - 1}}})(\.[0-9]{{1,{_PLACES}}})?"
     r"([eE](-[0-9]{1,3}|\+?([01]?[0-9]{1,2}|2[0-5][0-9])))?/"
 )
-_LARGEST_MULTIPLE = 10**15  # llguidance keeps bounds as doubles
+# llguidance's own schemas hold an integer in 64 bits, and a decimal in the digits of a double.
+_LARGEST_INTEGER = 9 * 10**18
+_LARGEST_DECIMAL = 10**15
+_NEIGHBOURS = 4
 
 
 def number_grammar(lark: Lark, number: Numeric) -> str:
@@ -82,11 +85,37 @@ def _at_least(bound: int, places: int) -> str:
 def _multiples(lark: Lark, number: Numeric) -> str:
     """Only llguidance's own schemas can ask its lexer for a remainder."""
     assert number.step is not None
-    largest = Fraction(_LARGEST_MULTIPLE // number.step.denominator)
+    is_whole = number.step.denominator == 1
+    largest = Fraction(
+        _LARGEST_INTEGER if is_whole else _LARGEST_DECIMAL // number.step.denominator
+    )
+    low = -largest if number.low is None else max(number.low, -largest)
+    high = largest if number.high is None else min(number.high, largest)
     schema = {
-        "type": "integer" if number.step.denominator == 1 else "number",
-        "multipleOf": float(min(number.step, Fraction(_LARGEST_MULTIPLE))),
-        "minimum": float(-largest if number.low is None else max(number.low, -largest)),
-        "maximum": float(largest if number.high is None else min(number.high, largest)),
+        "type": "integer" if is_whole else "number",
+        "multipleOf": _step_as_read(min(number.step, largest)),
+        "minimum": -_double_up_to(-int(low)) if is_whole else float(low),
+        "maximum": _double_up_to(int(high)) if is_whole else float(high),
     }
     return lark.json(schema)
+
+
+def _double_up_to(bound: int) -> int:
+    """llguidance keeps bounds as doubles, and rounding must not widen one."""
+    return int(float(bound) if float(bound) <= bound else math.nextafter(bound, -math.inf))
+
+
+def _step_as_read(step: Fraction) -> float:
+    """llguidance multiplies a step by ten until it is whole, and so reads 0.07 as 7000000000000001.
+
+    A neighbouring double often comes out right.
+    """
+    nearest = float(step)
+    for distance in sorted(range(-_NEIGHBOURS, _NEIGHBOURS + 1), key=abs):
+        scaled = double = nearest + distance * math.ulp(nearest)
+        places = 0
+        while not scaled.is_integer():
+            scaled, places = scaled * 10, places + 1
+        if scaled == step * 10**places:
+            return double
+    return nearest

@@ -23,6 +23,7 @@ from caravan.chat.grammar.lark import Lark, either
 
 _NOTHING = Options(())
 _EMPTY = Series(())
+_FEW_OPTIONS = 8
 
 
 def gbnf_grammar(
@@ -146,11 +147,16 @@ class _Writer:
         items: list[Expression] = []
         for is_regular, group in groupby(node.items, self._is_regular):
             run = tuple(group)
-            items += [type(node)(run)] if is_regular else map(self._grouped, run)
+            # An option often begins a recursive one too, and masks are several times quicker where
+            # the two have the same lexeme.
+            is_joined = is_regular and (isinstance(node, Series) or len(run) > _FEW_OPTIONS)
+            items += [type(node)(run)] if is_joined else map(self._grouped, run)
         return type(node)(tuple(items))
 
     def _text(self, node: Expression, is_terminal: bool) -> str:
         self._lark.check_time()
+        if isinstance(node, Series) and not node.items:
+            return '""'  # as a lexeme, it would make every mask slow
         if not is_terminal and self._is_lexeme(node):
             return self._lark.terminal(self._text(node, is_terminal=True))
         if is_terminal and not _leaves(node):
@@ -163,7 +169,7 @@ class _Writer:
                 return self._token_lexemes[node]
             case Repeat(_, low, high):
                 return texts[0] + quantifier(low, high)
-        return (" | " if isinstance(node, Options) else " ").join(texts) or '""'
+        return (" | " if isinstance(node, Options) else " ").join(texts)
 
     def _named(self, node: Expression, is_terminal: bool) -> str:
         """As one word, because Lark allows only a few brackets within each other."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from itertools import groupby
 from typing import Protocol
 
 from caravan.chat.grammar.schema.nodes import Conjunction, Subschema, blamed, given
@@ -85,11 +86,13 @@ def read_record(branch: Conjunction, reader: PartReader) -> Record:
         return reader.value(nodes)
 
     keys = dict.fromkeys([*listed, *required, *(names if is_open or not listed else ())])
-    if (optional := len(keys) - len(set(required))) > MAX_OPTIONAL_PROPERTIES:
+    runs = groupby(keys, set(required).__contains__)
+    optional = max((len(list(run)) for is_required, run in runs if not is_required), default=0)
+    if optional > MAX_OPTIONAL_PROPERTIES:
         keyword = "properties" if listed else "propertyNames"
         words = (
-            f"has {optional} optional properties, and the limit is {MAX_OPTIONAL_PROPERTIES}; "
-            "group them in nested objects"
+            f"has {optional} optional properties in a row, and the limit is "
+            f"{MAX_OPTIONAL_PROPERTIES}; group them in nested objects"
         )
         raise ValueError(blamed(branch, keyword).fault(keyword, words))
     forms_left = [replace(form, avoided_texts=tuple(keys)) for form in forms]

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from fractions import Fraction
+from functools import cache
 from itertools import permutations, product
 
 from caravan.chat.grammar.schema.scalars import admits
@@ -16,12 +17,13 @@ from caravan.chat.grammar.schema.shapes import (
     Value,
 )
 
-_MAX_DEPTH = 3
+_MAX_DEPTH = 16
 
 
 def may_overlap(options: list[Value], check_time: Callable[[], None]) -> bool:
     """False only if nothing that is written for one option is valid for another."""
 
+    @cache
     def values_meet(written: Value, other: Value, depth: int) -> bool:
         pairs = product(written.shapes, other.shapes)
         return depth == _MAX_DEPTH or any(shapes_meet(a, b, depth + 1) for a, b in pairs)

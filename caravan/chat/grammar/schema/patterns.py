@@ -8,6 +8,7 @@ from functools import lru_cache
 
 from caravan.chat.grammar.expressions import (
     ANY_CHAR,
+    MAX_PROPERTIES,
     Chars,
     Expression,
     Options,
@@ -29,6 +30,8 @@ _CODE = re.compile(r"[xu]\{([\da-fA-F]{1,6})\}|x([\da-fA-F]{2})|u([\da-fA-F]{4})
 _LOW_SURROGATE = re.compile(r"\\u([dD][c-fC-F][\da-fA-F]{2})")
 _PROPERTY = re.compile(r"([pP])(?:\{([\w =:.-]+)\}|([A-Z]))", re.ASCII)
 _POSIX_CLASS = re.compile(r"\[:([a-z]+):\]")
+# To JavaScript, `[]` and `[^]` are whole classes. To Rust and Python, that `]` is a member.
+_LEADING_BRACKET = re.compile(r"(?=\](?:\[\]|(?:\\.|[^\[\]\\])*\]))")
 _COMMENT = re.compile(r"(?:\s|#[^\n]*)*")
 _CONTROLS = {"t": 9, "n": 10, "v": 11, "f": 12, "r": 13, "0": 0, "a": 7}
 _MAX_FOLDED_RANGE = 128
@@ -122,6 +125,7 @@ class _Parser(Scanner):
     def __init__(self, text: str) -> None:
         super().__init__(text)
         self._flags: set[str] = set()
+        self._properties: set[str] = set()
 
     def whole(self) -> Expression:
         node = self._options()
@@ -203,7 +207,8 @@ class _Parser(Scanner):
         is_negated = bool(self.take("^"))
         ranges: list[tuple[int, int]] = []
         properties: list[str] = []
-        while not self.take("]"):
+        has_bracket = self.match(_LEADING_BRACKET)
+        while (has_bracket and not ranges) or not self.take("]"):
             members = [self._member()]
             if self.peek(2) != "-]" and self.take("-"):
                 members += [ord("-"), self._member()]
@@ -236,6 +241,9 @@ class _Parser(Scanner):
                 raise self._malformed("a code past the end of Unicode")
             return code
         if name := self.match(_PROPERTY):
+            self._properties.add(name[0])
+            if len(self._properties) > MAX_PROPERTIES:
+                raise ValueError(f"has over {MAX_PROPERTIES} Unicode properties; use wider ones")
             return Chars((), (f"\\{name[1]}{{{name[2] or name[3]}}}",))
         letter = self._next()
         if ranges := _CLASSES.get(letter.lower()):

@@ -41,6 +41,8 @@ _UNSUPPORTED = {
     "$dynamicRef": "use `$ref`",
     "$recursiveRef": "use `$ref`",
 }
+# A format's pattern allows less than the format does, and must not rule out a listed value.
+_MET_BY_CONSTANTS = ("const", "enum", "format", "contentEncoding")
 _NUMERIC_KEYS = {True: r"^(?:0|-?[1-9]\d*)$", False: r"^-?(?:0|[1-9]\d*)(?:\.\d+)?$"}
 
 
@@ -160,15 +162,15 @@ class _Reader:
         options = [self._branches(option) for option in node.parts(keyword)]
         if sum(map(len, options)) > _MAX_BRANCHES:
             raise _too_many(node)
-        union = [branch for option in options for branch in option]
         match node.schema.get("discriminator"):
             case {"propertyName": str(name)}:
                 # A tag with a default is not listed as required, but nothing is read without it.
-                return [union, self._branches(node.standing_for({"required": [name]}))]
+                tagged = self._branches(node.standing_for({"required": [name]}))
+                options = [self._product([option, tagged], node) for option in options]
         if keyword == "oneOf" and node.document.is_strict:
             values = [self._value_of(self._product([own, option], node)) for option in options]
             self._exclusive.append((node, values))
-        return [union]
+        return [[branch for option in options for branch in option]]
 
     def _product(self, factors: list[list[Conjunction]], node: Subschema) -> list[Conjunction]:
         branches = factors[0]
@@ -223,7 +225,7 @@ class _Reader:
     ) -> Iterator[Shape]:
         node = blamed(branch, keyword)
         plain = tuple(
-            one.standing_for({k: v for k, v in one.schema.items() if k not in ("const", "enum")})
+            one.standing_for({k: v for k, v in one.schema.items() if k not in _MET_BY_CONSTANTS})
             for one in branch
         )
         scalar_kinds = [kind for kind in kinds if kind not in ("array", "object")]

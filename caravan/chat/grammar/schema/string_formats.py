@@ -51,7 +51,7 @@ def _uuid(version: str, variant: str) -> str:
 _BODIES = {
     "date": _DATE,
     "date-time": f"{_DATE}T{_CLOCK}{_ZONE}",
-    "time": f"{_CLOCK}{_ZONE}?",  # zod takes no zone, and RFC 3339 asks for one
+    "time": f"{_CLOCK}{_ZONE}",
     "duration": rf"P(?:{_DAYS}(?:{_HOURS})?|{_HOURS}|\d{{1,4}}W)",
     "email": rf"(?=[^@]{{1,64}}@)(?=.{{1,254}}$){_MAILBOX}@(?:{_LABEL}\.)+[a-zA-Z]{{2,63}}",
     "hostname": rf"{_LABEL}(?:\.{_LABEL})*",

@@ -43,7 +43,11 @@ def test_a_load_step_scales_from_none_to_two_and_back_and_fails_no_request(clust
     assert not any(pool["wanted"] for pool in cluster.status()["scaling"])  # a probe wakes nothing
 
     cluster.cues.pace(400)
+    (hold := cluster.cues.folder / "hold-None").touch()  # no replica finishes loading
     requests = [cluster.stream(max_tokens=300, seed=n // 2, stream=n < 5) for n in range(6)]
+    wait_until(lambda: all(request.heartbeats for request in requests[:5]), 60)
+    assert not cluster.ready()
+    hold.unlink()
     wait_until(lambda: cluster.status().get("queue_wait_ms", {}).get("script", 0) > 1000)
     cluster.wait_ready(targets=2, drafts=1)
     wait_until(lambda: (cluster.total("running"), cluster.queued()) == (4, 2))
@@ -62,7 +66,6 @@ def test_a_load_step_scales_from_none_to_two_and_back_and_fails_no_request(clust
     outcomes = [request.wait().outcome for request in requests]
     assert outcomes[::2] == outcomes[1::2]
     assert {tokens for _, _, (_, tokens) in outcomes} == {300}
-    assert requests[0].heartbeats  # while the model loaded
 
     wait_asleep(cluster)
     assert cluster.server.healthy()

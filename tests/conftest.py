@@ -11,13 +11,15 @@ from caravan.store.resolve import resolve_model
 from tests.support.large_models import write_large_model
 
 # These mostly wait, so they run beside the others. They include every test that makes network
-# namespaces or takes a block of ports, which must not run at once.
+# namespaces or takes a block of ports, which must not run at once. The sanitiser's test
+# is here to make the two lanes equally long.
 _WAITING = (
     "tests/failover/",
     "tests/scaling/",
     "tests/k8s/",
     "tests/gpu/",
     "tests/actors/test_router_actor.py",
+    "tests/kernels/test_build.py",
     "tests/deploy/launch/test_handshake.py",
     "tests/deploy/launch/test_joining.py",
     "tests/deploy/launch/test_public_api.py",

@@ -84,7 +84,7 @@ class Catalog:
             return {}
         return await asyncio.to_thread(_offered_by, self.config)
 
-    async def load_if_offered(self, name: str) -> None:
+    async def _load_if_offered(self, name: str) -> None:
         if not (offer := await self.offered_as(name)):
             return
         name = offer.name
@@ -94,6 +94,10 @@ class Catalog:
         if cause := await asyncio.shield(self._loading[name]):
             raise ApiError(f"The model {name} cannot be loaded: {cause}", "model", status=503)
 
+    async def load_and_find(self, name: str, task: Task | None = None) -> ServedModel:
+        await self._load_if_offered(name)
+        return self.find(name, task)
+
     def find(self, name: str, task: Task | None = None) -> ServedModel:
         model = self.by_name.get(self.served(name) or name) or self._implied(name, task)
         if task:
@@ -102,7 +106,7 @@ class Catalog:
 
     async def _load(self, offer: Offer) -> str:
         change = LoadModel({"model": offer.source, "name": offer.name}, for_request=True)
-        last = [word async for word in self.apply(change)][-1]
+        last = await last_word(self.apply(change))
         return "" if last.kind == "done" else last.text
 
     def _implied(self, name: str, task: Task | None) -> ServedModel:
@@ -119,6 +123,11 @@ class Catalog:
             status=404,
             code="model_not_found",
         )
+
+
+async def last_word(words: AsyncIterator[Word]) -> Word:
+    """How a change has ended."""
+    return [word async for word in words][-1]
 
 
 def check_task(model: ServedModel, task: Task) -> None:

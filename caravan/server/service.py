@@ -47,8 +47,7 @@ class Service:
         else:
             threads, body = self._ordinary, parse(data, endpoint.body)
         with _on_long_wait(on_long_wait):
-            await self._catalog.load_if_offered(body.model)
-            model = self._catalog.find(body.model, endpoint.task)
+            model = await self._catalog.load_and_find(body.model, endpoint.task)
             record.model, record.model_key = model.name, model.key
             stores = self._catalog.stores_responses
             context = RequestContext(model, tenant, self._gateway, record, stores)

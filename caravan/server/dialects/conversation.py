@@ -152,11 +152,12 @@ def thinking_kwargs(effort: str | None, thinking: Thinking | None = None) -> dic
     return kwargs
 
 
-def thinking_budget(budget: int | None, max_tokens: int | None) -> int | None:
+def thinking_budget(*spellings: int | None, max_tokens: int | None) -> int | None:
     """A budget costs a grammar, so one that `max_tokens` enforces already is left out.
 
     Claude Code asks for one token less than `max_tokens`, and the opening tag takes that one.
     """
+    budget = next((tokens for tokens in spellings if tokens is not None), None)
     if budget is None or budget < 0 or (max_tokens is not None and 0 <= max_tokens <= budget + 1):
         return None
     return budget

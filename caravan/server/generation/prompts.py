@@ -100,6 +100,10 @@ class ExtraFile(Struct):
     filename: str | None = None
 
 
+def can_fill_in(vocabulary: Vocabulary) -> bool:
+    return {"prefix", "suffix", "middle"} <= vocabulary.fim_tokens.keys()
+
+
 def around_suffix(
     vocabulary: Vocabulary, prefixes: Sequence[RawPrompt], suffix: str, context_tokens: int
 ) -> list[list[int]]:
@@ -128,7 +132,7 @@ def fill_in_prompt(
 ) -> list[int]:
     """The layout is llama-server's. Source files are text, whatever tokens they spell."""
     fim = vocabulary.fim_tokens
-    if not {"prefix", "suffix", "middle"} <= fim.keys():
+    if not can_fill_in(vocabulary):
         raise ApiError("this model has no fill-in-the-middle tokens", field)
     return [
         *([vocabulary.bos] if vocabulary.adds_bos and vocabulary.bos is not None else []),

@@ -8,7 +8,7 @@ from starlette.requests import Request
 from starlette.responses import Response, StreamingResponse
 
 from caravan.config.changes import Change, LoadModel, Reload, UnloadModel, Word
-from caravan.server.catalog import Catalog
+from caravan.server.catalog import Catalog, last_word
 from caravan.server.errors import ApiError, Json
 from caravan.server.generation.writers import encode
 from caravan.server.http.bodies import BodyReader
@@ -41,7 +41,7 @@ def admin_routes(catalog: Catalog, bodies: BodyReader) -> APIRouter:
         words = catalog.apply(change)
         if streams:
             return StreamingResponse(_events(words), media_type="text/event-stream")
-        return json_response(outcome([word async for word in words][-1]))
+        return json_response(outcome(await last_word(words)))
 
     @router.post(LOAD_PATH, summary="Load a model, or swap the one of that name")
     async def load(request: Request) -> Response:

@@ -16,7 +16,6 @@ from caravan.server.dialects.openai.common import FINGERPRINT
 from caravan.server.errors import ApiError
 from caravan.server.http.transport import json_response
 from caravan.server.model_file import read_model_file
-from caravan.server.models import ServedModel
 
 ModelName = Annotated[str, Query(description="Left out, it is the first model.")]
 
@@ -30,13 +29,9 @@ _NOT_SETTABLE = {
 def llama_server_routes(catalog: Catalog, gateway: Gateway) -> APIRouter:
     router = APIRouter()
 
-    async def find(name: str) -> ServedModel:
-        await catalog.load_if_offered(name)
-        return catalog.find(name)
-
     @router.get("/props", summary="A model's defaults, template and size")
     async def props(model: ModelName = "") -> Response:
-        served, status = await find(model), await gateway.status()
+        served, status = await catalog.load_and_find(model), await gateway.status()
         targets, vocabulary = status.ready_targets(served.name), served.vocabulary
         defaults = {
             "params": sampling_settings(Sampling(**served.sampling), None, served.max_tokens),
@@ -63,7 +58,7 @@ def llama_server_routes(catalog: Catalog, gateway: Gateway) -> APIRouter:
     @router.get("/slots", summary="One entry for each sequence that a model can run at once")
     async def slots(model: ModelName = "", fail_on_no_slot: str = "") -> Response:
         """A sequence has no fixed slot, so the busy ones of each replica are simply its first."""
-        served, status = await find(model), await gateway.status()
+        served, status = await catalog.load_and_find(model), await gateway.status()
         seats = [(t, i) for t in status.ready_targets(served.name) for i in range(t.parallel)]
         entries = [
             {
@@ -80,7 +75,7 @@ def llama_server_routes(catalog: Catalog, gateway: Gateway) -> APIRouter:
 
     @router.get("/lora-adapters", summary="A model's adapters, by their ids in `lora`")
     async def adapters(model: ModelName = "") -> Response:
-        served = await find(model)
+        served = await catalog.load_and_find(model)
         aliases = catalog.find(served.name).aliases.values()
         names = [alias.adapter_name for alias in aliases if alias.adapter_name]
         scales = dict(served.adapters)

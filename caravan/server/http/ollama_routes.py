@@ -12,7 +12,7 @@ from starlette.responses import Response, StreamingResponse
 
 from caravan.cluster.gateway import Gateway, UnavailableError
 from caravan.config.changes import LoadModel, UnloadModel, Word
-from caravan.server.catalog import Catalog
+from caravan.server.catalog import Catalog, last_word
 from caravan.server.dialects.body import Body, parse
 from caravan.server.dialects.ollama.common import NDJSON, json_line, timestamp
 from caravan.server.dialects.ollama.models import listed, shown
@@ -21,8 +21,7 @@ from caravan.server.http.admin_routes import DELETE_PATH, NOT_ADMIN, PULL_PATH, 
 from caravan.server.http.bodies import BodyReader
 from caravan.server.http.transport import json_response
 
-# Clients compare this with the release of Ollama that brought a feature. It is the first with all
-# that is served here, of which logprobs came last.
+# Clients compare this with the release of Ollama that brought a feature, so it is not our own.
 _VERSION = "0.12.11"
 _CENTURY_S = 100 * 365 * 86_400  # Ollama says "never" with a date
 _SHOW_SCHEMA = {"properties": {"model": {"type": "string", "description": "The model's name."}}}
@@ -101,14 +100,14 @@ def ollama_routes(catalog: Catalog, gateway: Gateway, bodies: BodyReader) -> API
         words = catalog.apply(LoadModel(settings, for_request=True))
         if body.stream:
             return StreamingResponse(_pull_lines(words), media_type=NDJSON)
-        return json_response(_pull_status([word async for word in words][-1]))
+        return json_response(_pull_status(await last_word(words)))
 
     @router.delete(DELETE_PATH, summary="Stop serving a model. No file is deleted")
     async def delete(request: Request) -> Response:
         name = (await read(request)).model
         if not await catalog.offered_as(name):
             change = UnloadModel(catalog.served(name) or name)
-            outcome([word async for word in catalog.apply(change)][-1])
+            outcome(await last_word(catalog.apply(change)))
         if offer := await catalog.offered_as(name):
             raise ApiError(
                 f"{offer.name} is not loaded now, but stays on offer while its file is there. "

@@ -38,7 +38,7 @@ def health_of(model: str, status: ClusterStatus, config: "Config | None") -> Mod
 
 def unstartable(status: ClusterStatus) -> set[str]:
     """The models that have no target because theirs fail to start, even those that may sleep."""
-    ready = {r.model for r in status.replicas if r.role == "target" and r.state == "ready"}
+    ready = {target.model for target in status.ready_targets()}
     return {failure.model for failure in status.failures if failure.role == "target"} - ready
 
 

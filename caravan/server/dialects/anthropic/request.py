@@ -81,7 +81,7 @@ class MessagesBody(CountTokensBody, kw_only=True):
 
 def plan(body: MessagesBody, model: ServedModel, context_tokens: int) -> Job:
     asked = body.thinking.budget_tokens if body.thinking else None
-    budget = conversation.thinking_budget(asked, body.max_tokens)
+    budget = conversation.thinking_budget(asked, max_tokens=body.max_tokens)
     request = replace(_chat_request(body, model.image_note), thinking_budget_tokens=budget)
     chat = conversation.prepare(model, request, context_tokens, "messages")
     settings = body.settings(model, body.stop_sequences)

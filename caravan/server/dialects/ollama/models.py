@@ -6,6 +6,7 @@ from pathlib import Path
 
 from caravan.server.dialects.ollama.common import timestamp
 from caravan.server.errors import Json
+from caravan.server.generation.prompts import can_fill_in
 from caravan.server.model_file import ModelFile, read_model_file
 from caravan.server.models import ServedModel
 
@@ -66,5 +67,5 @@ def _capabilities(file: ModelFile, model: ServedModel | None) -> list[str]:
     if (task := model.task if model else file.task) != "generate":
         return [{"embed": "embedding", "rerank": "reranking"}[task]] if task else []
     thinks = model.chat.thinks if model and model.chat else "think" in file.chat_template
-    fills_in = bool(model and {"prefix", "suffix", "middle"} <= model.vocabulary.fim_tokens.keys())
+    fills_in = model is not None and can_fill_in(model.vocabulary)
     return ["completion", "tools", *["insert"] * fills_in, *["thinking"] * thinks]

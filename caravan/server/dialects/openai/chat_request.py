@@ -115,7 +115,6 @@ def chat_request(body: ChatBody, model: ServedModel) -> ChatRequest:
     kwargs = conversation.thinking_kwargs(body.reasoning_effort, body.thinking)
     in_thinking = body.thinking.budget_tokens if body.thinking else None
     budgets = body.reasoning_budget_tokens, body.thinking_budget_tokens, in_thinking
-    budget = next((tokens for tokens in budgets if tokens is not None), None)
     return ChatRequest(
         messages=[
             _message(m, f"messages[{i}]", model.image_note) for i, m in enumerate(body.messages)
@@ -127,7 +126,7 @@ def chat_request(body: ChatBody, model: ServedModel) -> ChatRequest:
         continue_final_message=continues,
         add_generation_prompt=continues or body.add_generation_prompt is not False,
         constraint=body.constraint(),
-        thinking_budget_tokens=conversation.thinking_budget(budget, body.reply_tokens),
+        thinking_budget_tokens=conversation.thinking_budget(*budgets, max_tokens=body.reply_tokens),
         thinking_budget_message=body.reasoning_budget_message,
     )
 

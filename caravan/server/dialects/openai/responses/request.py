@@ -138,8 +138,7 @@ def count_tokens(body: ResponsesBody, model: ServedModel) -> Json:
 
 def _chat_request(body: ResponsesBody, model: ServedModel) -> ChatRequest:
     answer = body.text and body.text.format
-    budget = body.reasoning_budget_tokens
-    budget = body.thinking_budget_tokens if budget is None else budget
+    budgets = body.reasoning_budget_tokens, body.thinking_budget_tokens
     kwargs = conversation.thinking_kwargs(body.reasoning.effort if body.reasoning else None)
     tools = body.offered()
     return ChatRequest(
@@ -149,7 +148,9 @@ def _chat_request(body: ResponsesBody, model: ServedModel) -> ChatRequest:
         parallel_tool_calls=body.parallel_tool_calls,
         template_kwargs=kwargs | (body.chat_template_kwargs or {}),
         constraint=answer.constraint("text.format") if answer else None,
-        thinking_budget_tokens=conversation.thinking_budget(budget, body.max_output_tokens),
+        thinking_budget_tokens=conversation.thinking_budget(
+            *budgets, max_tokens=body.max_output_tokens
+        ),
         input_constraints={
             name: constraint
             for name, offered in tools.items()

@@ -1,6 +1,6 @@
 """What the logic asks of a model: llama.cpp in service, a script in tests and simulations."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from enum import Enum
 from typing import NamedTuple, Protocol
 
@@ -8,6 +8,7 @@ import numpy as np
 from msgspec import Struct
 from numpy.typing import NDArray
 
+from caravan.cluster.media import ChunkEmbedding, MediaFile, MediaLayout
 from caravan.cluster.memory_policy import MemoryPolicy
 from caravan.cluster.messages import AdapterSet
 
@@ -131,6 +132,20 @@ class Head(Protocol):
 
     def reset(self) -> None:
         """Forget those tokens. Nothing else may happen to the backend before this."""
+
+
+class Projector(Protocol):
+    """Turns images and sounds into a model's embeddings. A bad file raises BadMediaError."""
+
+    @property
+    def fingerprint(self) -> str:
+        """Equal where the same file gives the same chunks."""
+
+    def lay_out(self, file: MediaFile) -> MediaLayout:
+        """Decodes the whole file, and encodes nothing. It may run beside `encode`, on any thread."""
+
+    def encode(self, file: MediaFile) -> Iterator[ChunkEmbedding]:
+        """Each of the layout's chunks in turn. One thread may take turns between several files."""
 
 
 class Grammar(Protocol):

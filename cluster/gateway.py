@@ -1,9 +1,11 @@
 """What the HTTP API needs from the cluster behind it."""
 
+from collections.abc import Collection
 from typing import Literal, Protocol
 
 from msgspec import Struct
 
+from caravan.cluster.media import Attachment, MediaFile, MediaLayout
 from caravan.cluster.messages import Progress, Sequence
 from caravan.cluster.monitoring.messages import MonitorCall, Snapshot
 from caravan.cluster.responses import StoreAnswer, StoreCall
@@ -71,8 +73,18 @@ class Run(Protocol):
 
 
 class Gateway(Protocol):
-    def start(self, model: str, sequences: list[Sequence]) -> Run:
-        """They may differ only in the fields of `groups.GroupMember`."""
+    def start(
+        self, model: str, sequences: list[Sequence], attachments: Collection[Attachment] = ()
+    ) -> Run:
+        """They may differ only in the fields of `groups.GroupMember`.
+
+        Their prompts may hold the whole `layout.tokens()` of any of the attachments.
+        """
+
+    async def lay_out(
+        self, model: str, file: MediaFile, tenant: str = "", cache_salt: str = ""
+    ) -> MediaLayout:
+        """Has an encoder check the file. May raise `BadMediaError` or `RefusedError`."""
 
     async def context_tokens(self, model: str) -> int:
         """The longest sequence that a target of `model` takes. May raise `UnavailableError`."""

@@ -26,6 +26,7 @@ class Runtime:
     """What the application runs on. Tests and benchmarks put a scripted backend here."""
 
     backend: str = "caravan.llama.backend:LlamaBackend"  # called with a spec, a task and a role
+    projector: str = "caravan.llama.projector:LlamaProjector"  # called with an `EncoderSpec`
     gpus: int | None = None  # each machine's, for a backend that llama.cpp cannot count them for
     stall_s: float = 20.0  # a step may always take this long, and longer where steps are slow
     restarts_controller: bool = False  # a Serve that hangs is ours alone, so it may be ended
@@ -68,6 +69,17 @@ class TargetSpec(EngineSpec):
     task: Task = "generate"
     inter_token_ms: float | None = None
     ram_cache_mb: int | None = None
+    has_encoder_pool: bool = False  # so its prompts may hold images or sounds
+
+
+@dataclass(frozen=True, kw_only=True)
+class EncoderSpec(EngineSpec):
+    """`path` is the text model's file, of which only the vocabulary and the shape are read."""
+
+    projector_path: str  # an mmproj file on this node
+    image_min_tokens: int | None = None  # these two are for projectors that take any size
+    image_max_tokens: int | None = None
+    cache_mb: int = 256
 
 
 @dataclass(frozen=True, kw_only=True)

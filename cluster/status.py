@@ -6,7 +6,7 @@ from msgspec import Struct
 
 from caravan.cluster.memory_policy import MemoryName
 
-Role = Literal["target", "draft"]
+Role = Literal["target", "draft", "encoder"]
 
 
 class Totals(Struct, kw_only=True):
@@ -25,11 +25,11 @@ class Totals(Struct, kw_only=True):
 
 
 class ReplicaStatus(Totals):
-    """One target or draft actor."""
+    """One target, draft or encoder actor."""
 
     id: str
     role: Role
-    model: str  # the served model; a draft reports the model that it drafts for
+    model: str  # the served model; a draft or an encoder reports the model that it works for
     node: str
     pid: int
     device: str
@@ -56,6 +56,10 @@ class ReplicaStatus(Totals):
     kernels_reason: str = ""
     offload: str = ""  # what was left on the host for want of room on the GPU, in words
     draft_bytes: int | None = None  # what a target has left on its GPU for each of its drafts
+    # An encoder's. Its `running` and `waiting` count files, and `ram_cache_bytes` is its cache.
+    encoded_files: int = 0
+    cached_files: int = 0  # asked for, and not encoded again
+    encode_ms: float = 0.0
 
 
 class StartFailure(Struct):

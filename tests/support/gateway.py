@@ -13,6 +13,7 @@ from caravan.cluster.monitoring.monitor import Monitor
 from caravan.cluster.responses import ResponseStore
 from caravan.cluster.routing.allowance import Allowance
 from caravan.cluster.status import ClusterStatus, ReplicaStatus
+from tests.support.scripted_projector import ScriptedProjector
 
 PREFILL_CHUNK = 16
 
@@ -38,6 +39,8 @@ class ScriptedGateway:
         self.fail_after = None  # steps
         self.hold_after = None  # steps; -1 holds the request in the queue. `release` ends a hold
         self.runs = []
+        self.projector = ScriptedProjector()
+        self.laid_out = []
         self.allowances = defaultdict(Allowance)
         self.responses = ResponseStore(2**20)
         self.woken, self.kept_alive = [], []
@@ -52,9 +55,14 @@ class ScriptedGateway:
         """The first sequence of the latest request."""
         return self.runs[-1].sequences[0]
 
-    def start(self, model, sequences):
+    def start(self, model, sequences, attachments=()):
         self.runs.append(ScriptedRun(self, self.models[model], sequences))
+        self.runs[-1].attachments = list(attachments)
         return self.runs[-1]
+
+    async def lay_out(self, model, file, tenant="", cache_salt=""):
+        self.laid_out.append((file, tenant, cache_salt))
+        return self.projector.lay_out(file)
 
     async def context_tokens(self, model):
         while self.context is None:

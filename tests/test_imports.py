@@ -19,8 +19,12 @@ RULES = {
     "terminal": ("", ""),
     "cluster": ("", "msgspec numpy"),
     "kernels": ("", "numpy"),
-    "llama": ("errors cluster kernels", "llama_cpp llguidance msgspec numpy psutil tokenizers"),
-    "chat": ("errors llama", "jinja2 llguidance"),
+    "media": ("cluster", "PIL numpy"),
+    "llama": (
+        "errors cluster kernels media",
+        "llama_cpp llguidance msgspec numpy psutil tokenizers",
+    ),
+    "chat": ("errors cluster media llama", "jinja2 llguidance"),
     "config": ("errors cluster llama", "pydantic pydantic_core yaml"),
     "store": (
         "errors terminal cluster llama",
@@ -28,15 +32,15 @@ RULES = {
     ),
     "actors": ("cluster llama", "msgspec ray"),
     "server": (
-        "errors cluster llama chat config store",
+        "errors cluster media llama chat config store",
         "fastapi fastapi_offline gguf msgspec numpy opentelemetry prometheus_client starlette",
     ),
     "deploy": (
-        "errors terminal cluster llama config store actors server",
+        "errors terminal cluster media llama config store actors server",
         "fastapi msgspec psutil ray uvicorn",
     ),
     "cli": (
-        "errors terminal cluster kernels llama config store server deploy",
+        "errors terminal cluster kernels media llama config store server deploy",
         "aiohttp msgspec numpy",
     ),
 }

@@ -1,0 +1,1 @@
+"""Checks and decodes the images and sounds that clients send."""

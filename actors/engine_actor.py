@@ -1,4 +1,4 @@
-"""What target and draft actors have in common: a device, a worker thread and a reporter."""
+"""What targets, drafts and encoders have in common: a device, a worker thread and a reporter."""
 
 import asyncio
 import dataclasses
@@ -42,7 +42,8 @@ class EngineActor(OwnedActor, Generic[S]):
         self._reported_ms = 0.0
 
     @abstractmethod
-    def _load(self) -> Limits: ...
+    def _load(self) -> Limits | None:
+        """None for an actor without a llama.cpp context."""
 
     @abstractmethod
     def _turn(self) -> bool:
@@ -52,9 +53,9 @@ class EngineActor(OwnedActor, Generic[S]):
     def _report(self, snapshot: bool) -> Report:
         """On the worker's thread."""
 
-    @abstractmethod
     def _answer_locally(self, request: bytes) -> AsyncIterator[bytes]:
-        """The call that every step makes, from a process on this machine."""
+        """The call that every step of a context makes, from a process on this machine."""
+        raise NotImplementedError
 
     def _open_backend(self, task: Task = "generate") -> Backend:
         make: Callable[..., Backend] = pkgutil.resolve_name(self._spec.runtime.backend)
@@ -81,18 +82,11 @@ class EngineActor(OwnedActor, Generic[S]):
             pid=os.getpid(),
             device=f"gpu:{gpus}" if gpus else "cpu",
             threads=self._spec.threads,
-            ctx_size=limits.ctx_size,
-            parallel=limits.parallel,
             pool=self._spec.pool,
-            weights=limits.weights,
-            memory=limits.memory.name,
-            mtp=limits.has_head,
-            offload=limits.offload,
-            draft_bytes=limits.draft_bytes,
-            kernels=limits.kernels,
-            kernels_reason=limits.kernels_reason,
         )
-        self._local_address = await local_socket.listen(self._answer_locally)
+        if limits:
+            self._identity = _with_limits(self._identity, limits)
+        self._local_address = await local_socket.listen(self._answer_locally) if limits else None
         first = self._report(snapshot=True)
         self._worker.expect_turns_of(_MAX_CHUNK_TOKENS * first.step_ms / 1000)
         self._reporter = Reporter(partial(find, self._spec.router), first, self._apply)
@@ -122,3 +116,18 @@ class EngineActor(OwnedActor, Generic[S]):
 
     def _report_is_stale(self) -> bool:
         return clock_ms() - self._reported_ms > 0.9 * HEARTBEAT_MS
+
+
+def _with_limits(identity: ReplicaStatus, limits: Limits) -> ReplicaStatus:
+    return replace(
+        identity,
+        ctx_size=limits.ctx_size,
+        parallel=limits.parallel,
+        weights=limits.weights,
+        memory=limits.memory.name,
+        mtp=limits.has_head,
+        offload=limits.offload,
+        draft_bytes=limits.draft_bytes,
+        kernels=limits.kernels,
+        kernels_reason=limits.kernels_reason,
+    )

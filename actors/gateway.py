@@ -1,20 +1,24 @@
-"""The gateway to a cluster on Ray: how an ingress reaches the router and the targets."""
+"""The gateway to a cluster on Ray: how an ingress reaches the router, targets and encoders."""
 
 import asyncio
 import contextlib
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Collection
 from functools import partial
 from typing import TypeVar
 
 from msgspec import msgpack
+from msgspec.structs import replace
 
+from caravan.actors.encoder.client import EncoderClient
 from caravan.actors.handle import find
+from caravan.actors.media_feed import MediaFeed
 from caravan.actors.router.actor import RouterActor
 from caravan.actors.router.client import RESTART_S, RouterClient
 from caravan.actors.target.channel import Channel, PackedSettings
 from caravan.cluster.failover.tracker import RunTracker
-from caravan.cluster.gateway import OverloadedError, UnavailableError
+from caravan.cluster.gateway import UnavailableError, refused
+from caravan.cluster.media import Attachment, MediaFile, MediaLayout
 from caravan.cluster.messages import Progress, Sequence
 from caravan.cluster.monitoring.messages import MonitorCall, Snapshot
 from caravan.cluster.responses import StoreAnswer, StoreCall
@@ -41,12 +45,20 @@ class RayRun:
         sequences: list[Sequence],
         router: RouterClient,
         channel_to: Callable[[str], Channel],
+        attachments: Collection[Attachment] = (),
+        encoders: EncoderClient | None = None,
     ) -> None:
+        if chunks := {chunk: None for one in attachments for chunk in one.layout.chunks}:
+            sequences = [replace(sequence, media=list(chunks)) for sequence in sequences]
         self._router = router
         self._channel_to = channel_to
         self._settings = PackedSettings(sequences[0])
         self._tracker = RunTracker(model, sequences, self._on_change)
         self.placements = self._tracker.placements
+        self._feed = None
+        if attachments and encoders:
+            encode = partial(encoders.encode, model, sequences[0].tenant, sequences[0].cache_salt)
+            self._feed = MediaFeed(attachments, self._tracker, encode, channel_to, self._fail)
         self._changed = asyncio.Event()
         self._failure: Exception | None = None
         self._placing = asyncio.create_task(self._place())
@@ -69,6 +81,8 @@ class RayRun:
 
     def _on_change(self) -> None:
         self._changed.set()
+        if self._feed:
+            self._feed.update()
         if self._tracker.needs_target and self._placing.done() and not self._failure:
             self._placing = asyncio.create_task(self._place())
 
@@ -87,26 +101,36 @@ class RayRun:
                 if not tracker.awaits_answer:
                     self._router.withdraw(request)
                 elif isinstance(answer, Refusal):
-                    kind = OverloadedError if answer.queue_full else UnavailableError
-                    raise kind(answer.reason, answer.retry_after_s)
+                    raise refused(answer)
                 else:
                     channel = self._channel_to(answer.target)
                     sequences = tracker.place(answer, channel.cancel, time.monotonic())
                     channel.submit(tracker, request.id, self._settings, sequences, answer.donor)
         except Exception as error:
-            self._failure = error
-            self._changed.set()
+            self._fail(error)
+
+    def _fail(self, error: Exception) -> None:
+        self._failure = error
+        self._changed.set()
 
 
 class RayGateway:
     def __init__(self, router_name: str) -> None:
         self._router = RouterClient(partial(find, router_name))
+        self._encoders = EncoderClient(self._router)
         self._channels: dict[str, Channel] = {}
         self._contexts: dict[str, int] = {}
         self._refreshes: dict[str, tuple[float, asyncio.Task[str]]] = {}
 
-    def start(self, model: str, sequences: list[Sequence]) -> RayRun:
-        return RayRun(model, sequences, self._router, self._channel_to)
+    def start(
+        self, model: str, sequences: list[Sequence], attachments: Collection[Attachment] = ()
+    ) -> RayRun:
+        return RayRun(model, sequences, self._router, self._channel_to, attachments, self._encoders)
+
+    async def lay_out(
+        self, model: str, file: MediaFile, tenant: str = "", cache_salt: str = ""
+    ) -> MediaLayout:
+        return await self._encoders.lay_out(model, tenant, cache_salt, file)
 
     async def context_tokens(self, model: str) -> int:
         """Only the first request waits for the answer; later ones have the last that was heard."""
@@ -129,6 +153,7 @@ class RayGateway:
     def forget(self, model: str) -> None:
         self._contexts.pop(model, None)
         self._refreshes.pop(model, None)
+        self._encoders.forget(model)
 
     async def status(self) -> ClusterStatus:
         return _decode_status(await _promptly(self._router.call_once(RouterActor.status)))

@@ -8,7 +8,7 @@ import numpy as np
 from msgspec import Struct
 from numpy.typing import NDArray
 
-from caravan.cluster.media import ChunkEmbedding, MediaFile, MediaLayout
+from caravan.cluster.media import ChunkEmbedding, MediaFile, MediaLayout, MediaPiece
 from caravan.cluster.memory_policy import MemoryPolicy
 from caravan.cluster.messages import AdapterSet
 
@@ -40,6 +40,7 @@ class BatchEntry(Struct):
     cached_len: int
     output_rows: int = 1  # logits are wanted for this many of the last tokens
     branches: tuple[Branch, ...] = ()  # each adds a token and, after those, an output row
+    media: MediaPiece | None = None  # in place of the tokens; such an entry has a decode to itself
 
     @property
     def n_tokens(self) -> int:
@@ -67,6 +68,8 @@ class Limits(Struct, frozen=True, kw_only=True):
     vocabulary: str = ""
     adapters: dict[str, str] = {}  # the name of each LoRA adapter, by its fingerprint
     micro_batch_tokens: int = 0  # on a GPU, the most that it computes at once
+    embedding_width: int = 0  # of a media chunk's rows; 0 if it takes none
+    noncausal_tokens: int = 0  # the largest chunk whose cells can attend to each other
     has_head: bool = False  # these five are only passed on to `ReplicaStatus`
     offload: str = ""
     draft_bytes: int | None = None
@@ -142,7 +145,7 @@ class Projector(Protocol):
         """Equal where the same file gives the same chunks."""
 
     def lay_out(self, file: MediaFile) -> MediaLayout:
-        """Decodes the whole file, and encodes nothing. It may run beside `encode`, on any thread."""
+        """Decodes the file, and encodes nothing. It may run beside `encode`, on any thread."""
 
     def encode(self, file: MediaFile) -> Iterator[ChunkEmbedding]:
         """Each of the layout's chunks in turn. One thread may take turns between several files."""

@@ -34,6 +34,11 @@ class UnavailableError(RefusedError):
     """No target took the request before its deadline (HTTP 503)."""
 
 
+def refused(answer: Refusal) -> RefusedError:
+    kind = OverloadedError if answer.queue_full else UnavailableError
+    return kind(answer.reason, answer.retry_after_s)
+
+
 class Placement(Struct, kw_only=True):
     """Where some of a request's sequences went, and on what grounds."""
 

@@ -65,7 +65,9 @@ class MediaLayout(Struct, frozen=True):
         return sum(1 if isinstance(part, int) else part.cells for part in self.parts)
 
     def tokens(self) -> list[int]:
-        return [t for part in self.parts for t in ([part] if isinstance(part, int) else part.tokens())]
+        return [
+            t for part in self.parts for t in ([part] if isinstance(part, int) else part.tokens())
+        ]
 
 
 class Attachment(NamedTuple):
@@ -87,6 +89,14 @@ class ChunkEmbedding(NamedTuple):
     rows: NDArray[np.float32]  # one for each cell
     grid: NDArray[np.int32] | None = None  # shape (4, cells); None for consecutive positions
     grid_moves: NDArray[np.int32] | None = None  # 0 or 1, in the same shape
+
+
+class MediaPiece(NamedTuple):
+    """The part of a chunk that one decode reads: from its cell `offset` on."""
+
+    chunk: MediaChunk
+    embedding: ChunkEmbedding
+    offset: int
 
 
 class MediaSpan(NamedTuple):
@@ -118,6 +128,7 @@ class MediaSpans:
                 raise ValueError("the prompt has only a part of an image or of a sound")
             self.spans.append(MediaSpan(start, chunk))
             index += chunk.cells
+        self.cells = len(negative)
         self._ends = [span.end for span in self.spans]
 
     def __bool__(self) -> bool:
@@ -131,6 +142,17 @@ class MediaSpans:
         """The longest prefix of at most this length that does not end inside a span."""
         rest = self.after(n_tokens)
         return min(n_tokens, rest[0].start) if rest else n_tokens
+
+    def completed(self, n_tokens: int) -> int:
+        """The shortest prefix of at least this length that does not end inside a span."""
+        rest = self.after(n_tokens)
+        return rest[0].end if rest and rest[0].start < n_tokens else n_tokens
+
+    def cells_after(self, n_tokens: int) -> int:
+        return sum(span.end - max(span.start, n_tokens) for span in self.after(n_tokens))
+
+
+NO_SPANS = MediaSpans([], ())
 
 
 def text_tokens(tokens: Iterable[int]) -> list[int]:

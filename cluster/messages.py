@@ -6,6 +6,7 @@ from typing import Literal, NamedTuple
 
 from msgspec import Struct, field
 
+from caravan.cluster.media import MediaChunk
 from caravan.cluster.sampling.settings import Sampling
 
 FinishReason = Literal["stop", "length", "error", "moved"]
@@ -55,6 +56,7 @@ class Sequence(Struct, omit_defaults=True):
     tenant: str = ""  # tenants take turns in the router's queue
     cache_salt: str = ""  # sequences share cache and drafts only under one salt
     adapters: AdapterSet = ()
+    media: list[MediaChunk] = []  # those of all the request's prompts
     vocabulary: str = ""  # the fingerprint of the one that made the prompt, if it is known
     weights: str = ""  # the fingerprint of those that began the reply, which must also end it
     output: list[int] = []
@@ -122,6 +124,7 @@ class Progress(Struct, omit_defaults=True):
     bad_request: bool = False  # the error lies in the request's own settings
     embedding: bytes = b""  # float32, not normalised; a reranker's score is a vector of one
     prefilled: Prefilled | None = None  # such an event says nothing else
+    wants_media: list[str] = []  # nor does this: the sequence waits for these chunks' embeddings
     # The rest come once, with a sequence's first event.
     cached_tokens: int | None = None
     prompt_logprobs: list[Logprob] = []  # for prompt[1:]

@@ -6,6 +6,7 @@ from caravan.cluster.backend import Grammar, Limits
 from caravan.cluster.kv.cache import Slot
 from caravan.cluster.kv.prefixes import Prefix
 from caravan.cluster.kv.ram_tier import SavedState
+from caravan.cluster.media import NO_SPANS, ChunkEmbedding, MediaSpans
 from caravan.cluster.messages import (
     PRIORITY_STEP_MS,
     FinishReason,
@@ -48,6 +49,9 @@ class SequenceState(Prefix):
         self.alone = request.alone
         self._weights = limits.weights
 
+        self.spans = MediaSpans(request.prompt, request.media) if request.media else NO_SPANS
+        self.embeddings: dict[str, ChunkEmbedding] = {}  # by chunk, until its prompt has been read
+
         self.slot: Slot | None = None
         self.generating = False  # its prompt has been prefilled
         self.leader: SequenceState | None = None  # prefills our first `fork_at` tokens
@@ -87,6 +91,10 @@ class SequenceState(Prefix):
     def reusable_tokens(self) -> int:
         """How many tokens may come from a cache: not those whose logits are needed."""
         return len(self.prompt_logprobs) if self.scoring_prompt else len(self.tokens) - 1
+
+    def missing_chunks(self, n_cached: int) -> set[str]:
+        """Those whose embeddings it lacks, to go on from so many cached tokens."""
+        return {span.chunk.id for span in self.spans.after(n_cached)} - self.embeddings.keys()
 
     def fail(self, cause: str) -> None:
         """Broken logits are the model's fault. All else comes of its own settings or grammar."""

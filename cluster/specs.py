@@ -79,6 +79,7 @@ class EncoderSpec(EngineSpec):
     projector_path: str  # an mmproj file on this node
     image_min_tokens: int | None = None  # these two are for projectors that take any size
     image_max_tokens: int | None = None
+    noncausal_tokens: int = 512  # the targets' n_ubatch: such a chunk can be no larger
     cache_mb: int = 256
 
 

@@ -47,6 +47,7 @@ class ReplicaStatus(Totals):
     adapter_switches: int = 0
     running: int = 0
     waiting: int = 0
+    awaiting_media: int = 0  # sequences that wait for an encoder, and take no seat meanwhile
     preemptions: int = 0
     pool: str = ""  # its deployment's name in Serve
     weights: str = ""  # a fingerprint of the model that it has loaded
@@ -60,6 +61,10 @@ class ReplicaStatus(Totals):
     encoded_files: int = 0
     cached_files: int = 0  # asked for, and not encoded again
     encode_ms: float = 0.0
+
+    @property
+    def busy(self) -> bool:
+        return bool(self.running or self.waiting or self.awaiting_media)
 
 
 class StartFailure(Struct):

@@ -74,6 +74,7 @@ class RouterActor(OwnedActor):
         self._followers = Followers(spec.registry)
         # Calls that wait for a model's first target, and the news that ends their wait.
         self._wakers: Counter[str] = Counter()
+        self._unencoded: Counter[str] = Counter()  # calls that wait for a model's first encoder
         self._started: defaultdict[str, asyncio.Event] = defaultdict(asyncio.Event)
 
     async def ready(self) -> None:
@@ -173,6 +174,33 @@ class RouterActor(OwnedActor):
         await self.withdraw(request.model, request.id)
         reason = f"no replica of {request.model} had room within {timeout_s:g} s"
         return msgpack.encode(Refusal(reason, False, self._retry_after_s(request.model)))
+
+    async def encoder_for(self, model: str, file: str | None) -> str | Refusal:
+        """Waits while the model has none. `file` is as for `Router.encoder_for`."""
+        timeout_s = max(self._spec.queue_timeout_s, _ADMITTED_TIMEOUT_S if file else 0)
+        deadline_ms = clock_ms() + 1000 * timeout_s
+        self._wakers[model] += 1
+        self._unencoded[model] += 1
+        try:
+            while not (encoder := self._router.encoder_for(model, file)):
+                if model not in self._roster:
+                    return _UNLOADED
+                failures = self._failures.current()
+                pools = [f.pool for f in failures if (f.model, f.role) == (model, "encoder")]
+                if cause := self._failures.lasting_cause(pools):
+                    return Refusal(cause)
+                if clock_ms() > deadline_ms:
+                    return Refusal(f"no encoder of {model} started within {timeout_s:g} s")
+                self._wake(model)
+                if self._demand[model].lacks_encoder:
+                    self._scale(model)
+                await asyncio.sleep(_START_POLL_S)
+        except QueueFullError as error:
+            return Refusal(str(error), True, _LONGEST_RETRY_AFTER_S)
+        finally:
+            self._wakers[model] -= 1
+            self._unencoded[model] -= 1
+        return encoder
 
     async def allowance(self, call: AllowanceCall) -> Refusal | None:
         return self._allowances[call.key].answer(call, time.monotonic())
@@ -352,7 +380,7 @@ class RouterActor(OwnedActor):
             for a in (w.request for w in waiting)
         ]
         wait_ms = clock_ms() - waiting[0].since_ms if waiting else 0.0
-        backlog = Backlog(loads or [Load(1)] * self._wakers[model], wait_ms)
+        backlog = Backlog(loads or [Load(1)] * self._wakers[model], wait_ms, self._unencoded[model])
         status = self._router.status()
         spare = self._roster.spare_targets(model, status)
         self._demand.decide(model, status.replicas, backlog, spare)
@@ -387,5 +415,5 @@ class RouterActor(OwnedActor):
             for model in self._roster.forget_departed(self._router.status().replicas):
                 self._router.drop(model)
                 self._failures.drop(model)
-                for by_model in (self._weights, self._last_expected, self._wakers):
+                for by_model in (self._weights, self._last_expected, self._wakers, self._unencoded):
                     by_model.pop(model, None)

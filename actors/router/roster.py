@@ -82,8 +82,7 @@ class Roster:
                 present=bool(own) or (model.pinned and key in self._listed),
                 placed=loaded or key in self.loading,
                 loaded=loaded,
-                busy=key in wanted
-                or any(r.running or r.waiting for r in own if r.role == "target"),
+                busy=key in wanted or any(r.busy for r in own if r.role != "draft"),
                 wanted=key in wanted and key in self._listed,
             )
 

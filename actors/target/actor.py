@@ -14,7 +14,7 @@ from caravan.actors.engine_actor import EngineActor
 from caravan.actors.handle import UNREACHABLE, find
 from caravan.actors.target.disk_tier import DiskTier
 from caravan.actors.target.model_files import ModelFiles
-from caravan.actors.target.settings import GrammarError, SharedSettings
+from caravan.actors.target.settings import RequestError, SharedSettings
 from caravan.actors.worker import clock_ms
 from caravan.cluster.backend import Backend, Grammar, Limits
 from caravan.cluster.costs import check_numbers, warm_up
@@ -25,6 +25,7 @@ from caravan.cluster.failover.outbox import ABANDONED_S, LEASE_S, Key, Outbox
 from caravan.cluster.groups import SettingsCache
 from caravan.cluster.kv.prefixes import Prefix
 from caravan.cluster.kv.ram_tier import SavedState
+from caravan.cluster.media import ChunkEmbedding
 from caravan.cluster.messages import Progress, Sequence
 from caravan.cluster.routing.messages import Instructions, Report
 from caravan.cluster.specs import TargetSpec
@@ -107,6 +108,9 @@ class TargetActor(EngineActor[TargetSpec]):
     async def cancel(self, keys: list[Key]) -> None:
         self._cancel(keys)
 
+    async def supply(self, keys: list[Key], embeddings: list[ChunkEmbedding]) -> None:
+        self._worker.post(partial(self._supply, keys, embeddings))
+
     async def export(self, salt: str, tokens: list[int]) -> SavedState | None:
         return await self._worker.call(partial(self._engine.export, Prefix(salt, tokens)))
 
@@ -146,11 +150,11 @@ class TargetActor(EngineActor[TargetSpec]):
     def _load(self) -> Limits:
         self._files = ModelFiles(Path(self._spec.path))
         self._backend = self._open_backend(self._spec.task)
-        load = self._load_generator if self._spec.task == "generate" else self._load_encoder
+        load = self._load_generator if self._spec.task == "generate" else self._load_embedder
         self._engine = load(self._backend)
         return self._backend.limits
 
-    def _load_encoder(self, backend: Backend) -> TargetEngine:
+    def _load_embedder(self, backend: Backend) -> TargetEngine:
         started_ms = clock_ms()
         check_numbers(backend.embed([[0]])[0])  # a model that cannot pool fails here too
         # An input is read in one step, however long it is.
@@ -236,7 +240,7 @@ class TargetActor(EngineActor[TargetSpec]):
                 self._suspect = sequence.id, sequence.attempt
             wanted.append(sequence)
         if isinstance(grammar, ValueError):
-            is_own = isinstance(grammar, GrammarError)
+            is_own = isinstance(grammar, RequestError)
             self._emit([failure(sequence, str(grammar), bad_request=is_own) for sequence in wanted])
         else:
             self._engine.add_group(wanted, grammar, offered)
@@ -248,13 +252,19 @@ class TargetActor(EngineActor[TargetSpec]):
                 self._engine.cancel(sequence_id)
                 self._changed = True
 
+    def _supply(self, keys: list[Key], embeddings: list[ChunkEmbedding]) -> None:
+        for sequence_id, attempt in keys:
+            if self._attempts.get(sequence_id) == attempt:
+                self._engine.supply(sequence_id, embeddings)
+                self._changed = True
+
     def _emit(self, events: list[Progress]) -> None:
         self._loop.call_soon_threadsafe(self._outbox.deliver, events)
         for event in events:
             if event.finish:
                 self._attempts.pop(event.id, None)
                 self._in_use.pop(event.id, None)
-            if event.finish or event.cached_tokens is not None:
+            if event.finish or event.wants_media or event.cached_tokens is not None:
                 self._changed = True
 
     def _turn(self) -> bool:

@@ -3,8 +3,9 @@
 import asyncio
 import uuid
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
-from typing import Any
+from typing import Any, cast
 
+import ray
 from msgspec import msgpack
 
 from caravan.actors import local_socket
@@ -13,6 +14,7 @@ from caravan.actors.target.actor import TargetActor
 from caravan.cluster.failover.inbox import Inbox, Listener
 from caravan.cluster.failover.outbox import LEASE_S, Key
 from caravan.cluster.groups import RequestGroup, settings_of
+from caravan.cluster.media import ChunkEmbedding
 from caravan.cluster.messages import Progress, Sequence
 
 _SILENCE_S = LEASE_S + 3.0  # a target ends each lease on time, however long its step is
@@ -75,6 +77,10 @@ class Channel:
 
         self._inbox.submitted(keys, listener)
         self._spawn(send())
+
+    async def supply(self, keys: list[Key], encoded: "ray.ObjectRef[list[ChunkEmbedding]]") -> None:
+        """Ray gives the target what the reference names, straight from the object store."""
+        await self._actor.call(TargetActor.supply, keys, cast(list[ChunkEmbedding], encoded))
 
     def _send_cancel(self, keys: list[Key]) -> None:
         if self._open.is_set():

@@ -6,7 +6,7 @@ import threading
 from msgspec import msgpack
 
 from caravan.cluster.backend import Backend, Grammar
-from caravan.cluster.engine.protocol import settings_refusal
+from caravan.cluster.engine.protocol import chunk_refusal, settings_refusal
 from caravan.cluster.groups import RequestGroup
 from caravan.cluster.messages import Sequence
 
@@ -18,7 +18,7 @@ _decode_group = msgpack.Decoder(RequestGroup).decode
 Unpacked = tuple[list[Sequence], Grammar | ValueError | None]
 
 
-class GrammarError(ValueError):
+class RequestError(ValueError):
     """The request's own fault, unlike settings that no longer fit this target's model."""
 
 
@@ -53,13 +53,15 @@ class SharedSettings:
             for token in sequences[0].output:
                 grammar.advance(token)
         except ValueError as error:
-            return sequences, GrammarError(error)
+            return sequences, RequestError(error)
         return sequences, grammar
 
     def _prepare(self, settings: Sequence) -> Grammar | ValueError | None:
+        if cause := chunk_refusal(settings, self._backend.limits):
+            return RequestError(cause)
         if cause := settings_refusal(settings, self._backend.limits):
             return ValueError(cause)
         try:
             return self._backend.compile_grammar(settings.grammar) if settings.grammar else None
         except ValueError as error:
-            return GrammarError(error)
+            return RequestError(error)

@@ -11,7 +11,8 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from caravan.cluster.backend import BatchEntry, Bytes, Grammar, Limits, Logits
+from caravan.cluster.backend import BatchEntry, Branch, Bytes, Grammar, Limits, Logits
+from caravan.cluster.media import MediaPiece
 from caravan.cluster.messages import AdapterSet
 from caravan.cluster.specs import EngineSpec, Task
 from caravan.cluster.status import Role
@@ -26,16 +27,22 @@ from caravan.llama.host import share_of_memory_bytes
 from caravan.llama.kernels import choose_kernels, fits_packed
 from caravan.llama.library import on_warning
 from caravan.llama.mtp import MtpHead
+from caravan.llama.positions import Positions, positions_of
 from caravan.llama.sequences import Sequences, WholeWindows, WindowsAndStates
 from caravan.llama.sizing import FEWEST_CELLS, Sizes
 
 # About what we chose ourselves: a whole window cache, a head left out, or one that shares a cache.
-_EXPECTED_WARNING = re.compile("full-size SWA cache|has unused tensor|sharing with layer")
+# And about a picture under M-RoPE, whose positions a recurrent layer does not read.
+_EXPECTED_WARNING = re.compile(
+    "full-size SWA cache|has unused tensor|sharing with layer|non-consecutive token position"
+)
 
 logger = logging.getLogger(__name__)
 
 
 class LlamaBackend:
+    """Its callers count cells. All that it calls in turn counts positions."""
+
     model: EngineModel
     context: EngineContext
     head: MtpHead | None
@@ -69,6 +76,7 @@ class LlamaBackend:
         elif self.model.window_tokens and task == "generate":
             self._sequences = WholeWindows(context)
         self._batch = LlamaBatch(context.n_batch, 1 + sizes.branches)
+        self._positions = Positions()
         self._branch_ids: list[int] = []
         self._bookmarks: dict[int, int] = {}
         self.embed = context.embed
@@ -90,6 +98,10 @@ class LlamaBackend:
         return _shrinking(open_contexts, spec, found, who)
 
     def decode(self, entries: list[BatchEntry]) -> Logits:
+        if piece := entries[0].media:
+            return self._decode_media(entries[0], piece)
+        if self._positions:
+            entries = list(map(self._in_positions, entries))
         self._batch.clear()
         for entry in entries:
             if entry.branches:
@@ -103,31 +115,66 @@ class LlamaBackend:
             self.head.follow(entries)
         return logits
 
+    def _in_positions(self, entry: BatchEntry) -> BatchEntry:
+        lag = entry.cached_len - self._positions.of(entry.seq_id, entry.cached_len)
+        branches = tuple(Branch(position - lag, token) for position, token in entry.branches)
+        return replace(entry, cached_len=entry.cached_len - lag, branches=branches)
+
+    def _decode_media(self, entry: BatchEntry, piece: MediaPiece) -> Logits:
+        (chunk, embedding, offset), seq_id, size = piece, entry.seq_id, entry.n_tokens
+        start = self._positions.of(seq_id, entry.cached_len - offset)
+        if not offset:
+            self._positions.begin(seq_id, entry.cached_len, chunk)
+        rows, positions = embedding.rows[offset : offset + size], positions_of(piece, size, start)
+        logits = self.context.decode_embeddings(
+            rows, positions, seq_id, entry.output_rows, chunk.causal
+        )
+        # What follows the model takes the chunk's last cells for tokens, one for each position.
+        first, end = (max(0, n - chunk.cells + chunk.positions) for n in (offset, offset + size))
+        as_text = BatchEntry(seq_id, entry.kind, [0] * (end - first), start + first)
+        self._sequences.decoded([as_text])
+        if self.head:
+            self.head.follow([as_text], skipped_rows=size - as_text.n_tokens)
+        return logits
+
     def use_adapters(self, adapters: AdapterSet) -> None:
         """An MTP head goes without. It reads the adapted hidden states, and only guesses."""
         self._adapters.activate(self.context, adapters)
 
     def share(self, source: int, destination: int, n_tokens: int) -> None:
-        self._sequences.share(source, destination, n_tokens)
+        self._positions.share(source, destination, n_tokens)
+        self._share(source, destination, self._positions.of(source, n_tokens))
+
+    def _share(self, source: int, destination: int, length: int) -> None:
+        self._sequences.share(source, destination, length)
         if self.head:
-            self.head.share(source, destination, n_tokens)
+            self.head.share(source, destination, length)
 
     def truncate(self, seq_id: int, n_tokens: int) -> None:
-        self._sequences.truncate(seq_id, n_tokens)
+        length = self._forget_after(seq_id, n_tokens)
+        self._sequences.truncate(seq_id, length)
         if self.head:
-            self.head.truncate(seq_id, n_tokens)
+            self.head.truncate(seq_id, length)
+
+    def _forget_after(self, seq_id: int, n_tokens: int) -> int:
+        """Returns how many positions are left."""
+        self._positions.truncate(seq_id, n_tokens)
+        return self._positions.of(seq_id, n_tokens)
 
     def save(self, seq_id: int) -> Bytes:
         state = self._sequences.save(seq_id)
-        return join_states([state, *self.head.save(seq_id)]) if self.head else state
+        state = join_states([state, *self.head.save(seq_id)]) if self.head else state
+        return self._positions.pack(seq_id, state)
 
     def restore(self, seq_id: int, state: Bytes) -> None:
         with self._emptied_on_failure(seq_id):
+            state = self._positions.unpack(seq_id, state)
             own, *of_head = split_states(state) if self.head else [state]
             self._sequences.restore(seq_id, own)
             if self.head:
                 last_row, cells = of_head
-                self.head.restore(seq_id, last_row, cells)
+                length = max(self.context.length(seq_id), self._positions.least_length(seq_id))
+                self.head.restore(seq_id, length, last_row, cells)
 
     def checkpoint(self, seq_id: int) -> Bytes:
         state = self.context.save_partial(seq_id)
@@ -136,9 +183,10 @@ class LlamaBackend:
     def resume(self, seq_id: int, n_tokens: int, checkpoint: Bytes) -> None:
         with self._emptied_on_failure(seq_id):
             parts = split_states(checkpoint) if self.head else [checkpoint]
-            self._sequences.resume(seq_id, n_tokens, parts[0])
+            length = self._forget_after(seq_id, n_tokens)
+            self._sequences.resume(seq_id, length, parts[0])
             if self.head:
-                self.head.resume(seq_id, n_tokens, parts[-1])
+                self.head.resume(seq_id, length, parts[-1])
 
     def bookmark(self, seq_id: int) -> None:
         self._bookmarks[seq_id] = self.context.length(seq_id)
@@ -175,7 +223,7 @@ class LlamaBackend:
     def graft(self, seq_id: int, branch: int | None) -> None:
         if branch is not None:
             source = self._branch_ids[branch]
-            self.share(source, seq_id, self.context.length(source))
+            self._share(source, seq_id, self.context.length(source))
         for branch_id in self._branch_ids:
             self.context.cut(branch_id, 0)
 
@@ -212,6 +260,8 @@ def _limits_of(context: EngineContext, found: Fit, sizes: Sizes) -> Limits:
         branches=sizes.branches,
         bytes_per_cell=found.outline.cell_bytes(*types, swa_full=not memory.window_tokens),
         micro_batch_tokens=context.n_ubatch if found.gpus else 0,
+        embedding_width=0 if context.options.embeddings else context.embedding_width,
+        noncausal_tokens=min(context.n_ubatch, batch_tokens),
         fingerprint=f"{context.fingerprint} {memory.name}{' mtp' if found.head else ''}",
         weights=model.fingerprint,
         vocabulary=model.vocabulary.fingerprint,

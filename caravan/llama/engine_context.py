@@ -1,12 +1,16 @@
 """A model and a context with the unguarded calls that an engine's backend needs."""
 
+import ctypes
+
 import numpy as np
+from numpy.typing import NDArray
 
 from caravan.cluster.backend import Bytes, Logits
 from caravan.llama.context import Context
 from caravan.llama.errors import DecodeError, SequenceError
 from caravan.llama.library import explain, forget_errors, lib
 from caravan.llama.model import Model
+from caravan.llama.native import Native
 from caravan.llama.options import EngineContextOptions, EngineModelOptions
 
 
@@ -49,6 +53,31 @@ class EngineContext(Context):
         """A copy of what the last decode left for an MTP head."""
         rows = lib.llama_get_embeddings_nextn(self.pointer)
         return np.ctypeslib.as_array(rows, (n_rows, width)).copy()
+
+    @property
+    def embedding_width(self) -> int:
+        return int(lib.llama_model_n_embd_inp(lib.llama_get_model(self.pointer)))
+
+    def decode_embeddings(
+        self, rows: Logits, positions: NDArray[np.int32], seq_id: int, n_outputs: int, causal: bool
+    ) -> Logits:
+        """A run of one sequence, given as input embeddings with four positions each."""
+        batch = Native(lib.llama_batch_ext_init(self.pointer), lib.llama_batch_ext_free)
+        for index, row in enumerate(np.ascontiguousarray(rows, np.float32)):
+            data = ctypes.cast(row.ctypes.data, ctypes.POINTER(ctypes.c_float))
+            lib.llama_batch_ext_add_embd(batch.pointer, seq_id, lib.llama_embd(data, 1, len(row)))
+            lib.llama_batch_ext_set_pos(
+                batch.pointer, index, (ctypes.c_int32 * 4)(*positions[index])
+            )
+            if index >= len(rows) - n_outputs:
+                lib.llama_batch_ext_set_output_logits(batch.pointer, index, True)
+        lib.llama_set_causal_attn(self.pointer, causal)
+        try:
+            logits = self.process(batch.pointer, n_outputs)
+            lib.llama_synchronize(self.pointer)
+        finally:
+            lib.llama_set_causal_attn(self.pointer, True)
+        return logits
 
     def process(self, batch: int, n_outputs: int) -> Logits:
         """Decodes a `llama_batch_ext`. The logits are a view, as from `decode_batch`."""

@@ -72,9 +72,10 @@ class MtpHead:
             self.context.cut(seq_id, self._followed[seq_id].read_tokens)
         self._guessing.clear()
 
-    def follow(self, entries: list[BatchEntry]) -> None:
-        """After each of the model's decodes."""
-        rows = iter(self._target.hidden_rows(sum(e.n_tokens for e in entries), self._width))
+    def follow(self, entries: list[BatchEntry], skipped_rows: int = 0) -> None:
+        """After each of the model's decodes, whose first rows may be of no entry."""
+        n_rows = skipped_rows + sum(entry.n_tokens for entry in entries)
+        rows = iter(self._target.hidden_rows(n_rows, self._width)[skipped_rows:])
         # Only now, when no more of the earlier tokens can be taken back.
         behind = [i for i, one in self._followed.items() if len(one.unread) > _MOST_UNREAD_TOKENS]
         self._catch_up(behind)
@@ -112,9 +113,8 @@ class MtpHead:
         self._catch_up([seq_id])
         return [self.last_row(seq_id), self.context.save(seq_id)]
 
-    def restore(self, seq_id: int, last_row: Bytes, state: Bytes) -> None:
-        """After the model's own sequence has been restored."""
-        self._followed[seq_id] = _Followed(length := self._target.length(seq_id))
+    def restore(self, seq_id: int, length: int, last_row: Bytes, state: Bytes) -> None:
+        self._followed[seq_id] = _Followed(length)
         self.context.restore(seq_id, state)
         self.resume(seq_id, length, last_row)
 

@@ -118,7 +118,7 @@ class WindowsAndStates(Sequences):
         if not self._is_unified:
             return context.restore(destination, context.save(source))
         context.tag(source, destination, 0, n_tokens)
-        if n_tokens == context.length(source) and not self._can_lend(source):
+        if n_tokens >= context.length(source) and not self._can_lend(source):
             context.restore_partial(destination, context.save_partial(source))
         return None
 

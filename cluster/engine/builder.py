@@ -8,6 +8,7 @@ import numpy as np
 
 from caravan.cluster.backend import BatchEntry, BatchKind, Floats, Ints, Limits
 from caravan.cluster.costs import DEFAULT_INTER_TOKEN_MS, BatchShape, CostCurve, shape_of
+from caravan.cluster.media import MediaPiece
 from caravan.cluster.sequence import SequenceState
 from caravan.cluster.speculation.proposals import NO_DRAFT, Draft
 
@@ -63,6 +64,8 @@ class BatchBuilder:
     ) -> list[list[BatchItem]]:
         """The decodes of one step."""
         batches = self._batches(stepping, drafts, prefilling)
+        if any(sequence.spans for sequence in prefilling):
+            batches = [part for batch in batches for part in _media_apart(batch)]
         if self._limits.memory.has_state:
             return [runs for batch in batches for runs in _equal_runs(batch)]
         return batches
@@ -129,20 +132,43 @@ class BatchBuilder:
     ) -> list[BatchItem]:
         budget = min(budget, self._limits.batch_tokens - _tokens(beside))
         rows = self._limits.output_rows - sum(item.entry.n_outputs for item in beside)
-        chunks = []
+        chunks: list[BatchItem] = []
         for sequence in queue:
             if budget <= 0 or rows <= 0:
                 break
             assert sequence.slot is not None
-            size = sequence.slot.until_stop(min(sequence.pending, budget))
+            size, piece = _next_run(
+                sequence, sequence.slot.until_stop(min(sequence.pending, budget))
+            )
+            if chunks and size > budget:
+                continue
             if sequence.scoring_prompt:
                 size = outputs = min(size, rows)
             else:
                 outputs = int(size == sequence.pending)
             chunks.append(_item(sequence, BatchKind.PREFILL_CHUNK, size, outputs, NO_DRAFT))
+            chunks[-1].entry.media = piece
             budget -= size
             rows -= outputs
         return chunks
+
+
+def _next_run(sequence: SequenceState, most_tokens: int) -> tuple[int, MediaPiece | None]:
+    """Text up to the next media chunk, or a piece of that. One that is not causal comes whole."""
+    cached = sequence.cached
+    if not (spans := sequence.spans.after(cached)):
+        return most_tokens, None
+    start, chunk = spans[0]
+    if cached < start:
+        return min(most_tokens, start - cached), None
+    size = min(most_tokens, spans[0].end - cached) if chunk.causal else chunk.cells
+    return size, MediaPiece(chunk, sequence.embeddings[chunk.id], cached - start)
+
+
+def _media_apart(batch: list[BatchItem]) -> list[list[BatchItem]]:
+    """A decode takes tokens or embeddings, and is causal or not."""
+    text = [item for item in batch if not item.entry.media]
+    return ([text] if text else []) + [[item] for item in batch if item.entry.media]
 
 
 def _equal_runs(batch: list[BatchItem]) -> list[list[BatchItem]]:

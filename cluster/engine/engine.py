@@ -15,6 +15,7 @@ from caravan.cluster.engine.verifier import NOTHING_KEPT, Verdict, verify
 from caravan.cluster.kv.cache import KvCache
 from caravan.cluster.kv.prefixes import BLOCK_TOKENS, Prefix, resume_mark
 from caravan.cluster.kv.ram_tier import SavedState
+from caravan.cluster.media import ChunkEmbedding
 from caravan.cluster.messages import GUESSED, Prefilled, Progress, Sequence, adapter_key
 from caravan.cluster.routing.messages import AdapterReport, Report
 from caravan.cluster.sampling.row import logprob
@@ -53,7 +54,7 @@ class Engine(TargetEngine):
         self._clock_ms = clock_ms
         self.costs = CostCurve()
         self.cache = KvCache(backend, self.costs, ram_bytes, clock_ms)
-        self.scheduler = Scheduler(self.cache, limits)
+        self.scheduler = Scheduler(self.cache, limits, self._ask_for_media)
         self._builder = BatchBuilder(limits, self.costs, inter_token_ms)
         self.slices = AdapterSlices(backend, self.costs, inter_token_ms, clock_ms)
         self.speculator: Speculator | None = None
@@ -69,7 +70,11 @@ class Engine(TargetEngine):
 
     @property
     def busy(self) -> bool:
-        return bool(self.sequences or self._unstarted)
+        return bool(self._seats_taken or self._unstarted)
+
+    @property
+    def _seats_taken(self) -> int:
+        return len(self.sequences) - len(self.scheduler.awaiting_media)
 
     def add(
         self, request: Sequence, grammar: Grammar | None = None, offered: SavedState | None = None
@@ -97,7 +102,7 @@ class Engine(TargetEngine):
 
     def _fill_seats(self) -> None:
         deadline_ms = self._clock_ms() + _STARTING_MS
-        while self._unstarted and len(self.sequences) < self.limits.parallel:
+        while self._unstarted and self._seats_taken < self.limits.parallel:
             self._start_waiting(next(iter(self._unstarted)))
             if self._clock_ms() > deadline_ms:
                 break
@@ -132,6 +137,22 @@ class Engine(TargetEngine):
         self.cache.block_index.remove(self._announced.get(sequence.request.id, ()))
         self._announced[sequence.request.id] = hashes
 
+    def _ask_for_media(self, sequence: SequenceState, chunks: set[str]) -> None:
+        request = sequence.request
+        self._emit([Progress(request.id, request.attempt, wants_media=sorted(chunks))])
+
+    def supply(self, sequence_id: str, embeddings: list[ChunkEmbedding]) -> None:
+        sequence = self.sequences.get(sequence_id)
+        if sequence is None or sequence.generating:
+            return
+        shapes = {c.id: (c.cells, self.limits.embedding_width) for c in sequence.request.media}
+        if any(shapes.get(one.id) != one.rows.shape for one in embeddings):
+            self._emit([failure(sequence.request, "the projector does not fit this model")])
+            self.cancel(sequence_id)
+            return
+        sequence.embeddings |= {one.id: one for one in embeddings}
+        self.scheduler.supplied(sequence)
+
     def cancel(self, sequence_id: str) -> None:
         self._unstarted.pop(sequence_id, None)
         if sequence := self.sequences.pop(sequence_id, None):
@@ -150,6 +171,7 @@ class Engine(TargetEngine):
             **self.cache.usage(),
             running=len(running),
             waiting=len(waiting) + len(self._unstarted),
+            awaiting_media=len(self.scheduler.awaiting_media),
             preemptions=self.scheduler.preemptions,
             adapter=self.slices.describe(),
             adapter_switches=self.slices.switches,
@@ -188,7 +210,7 @@ class Engine(TargetEngine):
     def step(self) -> None:
         if self._unstarted:
             self._fill_seats()
-        if not self.sequences:
+        if not self._seats_taken:
             if self.speculator:
                 self.speculator.rest()
             return
@@ -255,6 +277,7 @@ class Engine(TargetEngine):
 
     def _extend(self, sequence: SequenceState, rows: Logits, draft: Draft) -> Verdict:
         sequence.generating = True
+        sequence.embeddings.clear()
         if sequence.room <= 0:
             sequence.finish = "length"
         try:

@@ -1,9 +1,10 @@
 """Who runs: admission in order of rank, and preemption of the newest when cells run out."""
 
 from bisect import insort
+from collections.abc import Callable
 
 from caravan.cluster.backend import Limits
-from caravan.cluster.kv.cache import KvCache, Slot
+from caravan.cluster.kv.cache import KvCache, Match, Slot
 from caravan.cluster.kv.prefixes import reusable
 from caravan.cluster.sequence import SequenceState
 
@@ -20,9 +21,14 @@ def _rank(sequence: SequenceState) -> float:
 class Scheduler:
     """After `schedule`, the pending tokens of all running sequences fit in the cache."""
 
-    def __init__(self, cache: KvCache, limits: Limits) -> None:
+    def __init__(
+        self, cache: KvCache, limits: Limits, ask: Callable[[SequenceState, set[str]], None]
+    ) -> None:
+        """`ask` is told when a sequence begins to wait for the embeddings of some media chunks."""
         self._cache = cache
         self._limits = limits
+        self._ask = ask
+        self.awaiting_media: dict[SequenceState, set[str]] = {}  # these hold up nobody
         self.waiting: list[SequenceState] = []  # both in order of rank
         self.running: list[SequenceState] = []
         self.preemptions = 0
@@ -32,12 +38,20 @@ class Scheduler:
         return self._cache.available_cells - sum(sequence.pending for sequence in self.running)
 
     def add(self, sequence: SequenceState) -> None:
-        insort(self.waiting, sequence, key=_rank)
+        if not (sequence.spans and self._awaits_media(sequence, self._match(sequence).n_tokens)):
+            insort(self.waiting, sequence, key=_rank)
+
+    def supplied(self, sequence: SequenceState) -> None:
+        wanted = self.awaiting_media.get(sequence)
+        if wanted and wanted <= sequence.embeddings.keys():
+            del self.awaiting_media[sequence]
+            insort(self.waiting, sequence, key=_rank)
 
     def remove(self, sequence: SequenceState) -> None:
         """Its cells stay cached, for a later request or for its own return."""
         if sequence.slot is None:
-            self.waiting.remove(sequence)
+            if not self.awaiting_media.pop(sequence, None):
+                self.waiting.remove(sequence)
             return
         self.running.remove(sequence)
         self._cache.release(sequence.slot)
@@ -61,7 +75,7 @@ class Scheduler:
             leader = sequence.leader
             if leader and leader.slot and leader.cached < sequence.fork_at:
                 continue
-            match = self._cache.match(sequence, sequence.reusable_tokens, sequence.offered)
+            match = self._match(sequence)
             if self._follow(sequence, match.n_tokens):
                 continue
             needed = len(sequence.tokens) - self._cache.already_pinned(match)
@@ -69,24 +83,42 @@ class Scheduler:
             if self.running and needed + headroom > self.spare_cells:
                 return
             self.waiting.remove(sequence)
-            sequence.slot = self._cache.acquire(sequence.salt, match)
-            self._cache.plan_checkpoints(sequence.slot, sequence.request.prompt, match)
-            sequence.offered = None
+            slot, sequence.offered = self._cache.acquire(sequence.salt, match), None
+            if self._awaits_media(sequence, len(slot.tokens)):  # what was cached has gone since
+                self._cache.release(slot)
+                continue
+            sequence.slot = slot
+            self._cache.plan_checkpoints(slot, sequence.request.prompt, match, sequence.spans)
             if sequence.cached_tokens is None:
                 sequence.cached_tokens = min(sequence.cached, sequence.prompt_tokens)
                 sequence.queue_ms = now_ms - sequence.arrived_ms
             insort(self.running, sequence, key=_rank)
 
+    def _match(self, sequence: SequenceState) -> Match:
+        """It never ends inside a media chunk, whose cells have no positions of their own."""
+        limit = sequence.reusable_tokens
+        while True:
+            match = self._cache.match(sequence, limit, sequence.offered)
+            if (limit := sequence.spans.whole(match.n_tokens)) == match.n_tokens:
+                return match
+
+    def _awaits_media(self, sequence: SequenceState, n_cached: int) -> bool:
+        if missing := sequence.missing_chunks(n_cached):
+            self.awaiting_media[sequence] = missing
+            self._ask(sequence, missing)
+        return bool(missing)
+
     def _follow(self, sequence: SequenceState, n_cached: int) -> bool:
         """Have the sequence wait for a running one that is about to compute its prefix."""
         sequence.leader = None
-        limit = sequence.reusable_tokens
+        whole = sequence.spans.whole
+        limit = whole(sequence.reusable_tokens)
         memory = self._limits.memory
         if not memory.shares or n_cached == limit:
             return False
         enough = min(limit, n_cached + _WORTH_WAITING_TOKENS)
         for other in self.running:
-            common = 0 if other.generating else reusable(other, sequence, limit)
+            common = 0 if other.generating else whole(reusable(other, sequence, limit))
             if common >= enough and (memory.keeps_history or other.cached < common):
                 sequence.leader, sequence.fork_at, enough = other, common, common + 1
         if sequence.leader and sequence.leader.slot and not memory.keeps_history:

@@ -3,10 +3,12 @@
 import uuid
 from collections.abc import Callable
 from itertools import islice, takewhile
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
 from caravan.cluster.failover.inbox import Cancel
+from caravan.cluster.failover.outbox import Key
 from caravan.cluster.gateway import Cause, Placement
 from caravan.cluster.messages import Progress, Sequence
 from caravan.cluster.routing.messages import Assignment, RouteRequest
@@ -17,6 +19,14 @@ _CRASHES_ALONE = 2
 _MAX_GROUPED_INPUTS = 32
 # Beyond this many, a client has stopped reading, and its sequences give up their places.
 MAX_UNREAD_EVENTS = 2048
+
+
+class MediaRequest(NamedTuple):
+    """A sequence waits on a target for the embeddings of these chunks."""
+
+    key: Key
+    target: str
+    chunks: list[str]
 
 
 class _Track:
@@ -40,7 +50,7 @@ class _Track:
 
 
 class RunTracker:
-    """Calls `on_change` when it may have events to take, or a request for the router."""
+    """Calls `on_change` when it may have events to take, or a request of any kind."""
 
     def __init__(
         self, model: str, sequences: list[Sequence], on_change: Callable[[], None]
@@ -53,6 +63,7 @@ class RunTracker:
         self._asked: list[_Track] = []
         self._parked: list[_Track] = []
         self._events: list[Progress] = []
+        self._media_requests: list[MediaRequest] = []
         self._weights = ""  # those that answered first
 
     @property
@@ -110,6 +121,22 @@ class RunTracker:
         events, self._events = self._events, []
         return events
 
+    def take_media_requests(self) -> list[MediaRequest]:
+        requests, self._media_requests = self._media_requests, []
+        return requests
+
+    def is_placed(self, key: Key) -> bool:
+        """Whether that attempt is still on its target."""
+        track = self._tracks.get(key[0])
+        return bool(track and track.cancel and track.sequence.attempt == key[1])
+
+    def fail(self, sequence_id: str, cause: str, *, bad_request: bool = False) -> None:
+        track = self._tracks[sequence_id]
+        self._recall(track)
+        event = Progress(sequence_id, finish="error", error=cause, bad_request=bad_request)
+        event.position = len(track.sequence.output)
+        self.receive(event)
+
     def stop(self, name: str | None = None) -> None:
         """One sequence, or all."""
         self._events = [event for event in self._events if name not in (None, event.id)]
@@ -123,6 +150,11 @@ class RunTracker:
     def receive(self, event: Progress) -> None:
         track = self._tracks[event.id]
         sequence = track.sequence
+        if event.wants_media and track.replica:
+            key = event.id, event.attempt
+            self._media_requests.append(MediaRequest(key, track.replica, event.wants_media))
+            self._on_change()
+            return
         if event.prefilled:
             if not track.begun:  # after a failover, the client has long had its first token
                 self._pass_on(track, event)
@@ -160,9 +192,7 @@ class RunTracker:
         # Counted over the whole request, or each of its choices would get to crash a target.
         alone = (max(0, t.crashes - _CRASHES_BEFORE_ALONE) for t in self._tracks.values())
         if track.sequence.alone and sum(alone) >= _CRASHES_ALONE:
-            cause = "this request crashed every replica that ran it"
-            position = len(track.sequence.output)
-            self.receive(Progress(sequence_id, position=position, finish="error", error=cause))
+            self.fail(sequence_id, "this request crashed every replica that ran it")
         else:
             self._place_again(track, "lost" if crashed else "moved")
 

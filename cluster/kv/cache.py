@@ -11,6 +11,7 @@ from caravan.cluster.kv.checkpoints import choose_checkpoints
 from caravan.cluster.kv.ledger import Ledger
 from caravan.cluster.kv.prefixes import BlockIndex, Prefix, PrefixTree, resume_mark, reusable
 from caravan.cluster.kv.ram_tier import Checkpoint, RamTier, SavedState
+from caravan.cluster.media import NO_SPANS, MediaSpans
 from caravan.cluster.messages import ONE_OFF
 
 # Saving is a bet that the prefix returns, so it may cost only this part of what it would spare.
@@ -126,13 +127,15 @@ class KvCache:
         self._tree.add(slot, slot.hashes)
         return self._go_back(slot, n_tokens, checkpoint)
 
-    def plan_checkpoints(self, slot: Slot, prompt: list[int], match: Match) -> None:
+    def plan_checkpoints(
+        self, slot: Slot, prompt: list[int], match: Match, spans: MediaSpans = NO_SPANS
+    ) -> None:
         """For a slot that is about to read the rest of this prompt."""
         memory, slot.prompt_tokens = self._memory, len(prompt)
         if not memory.keeps_history and memory.checkpoint_bytes < self.ram.capacity_bytes:
             gain = self._checkpoint_gain_tokens()
-            cached, branch = len(slot.tokens), match.common_tokens
-            slot.stops = choose_checkpoints(prompt, memory.control_tokens, cached, branch, gain)
+            cached, branch, between = len(slot.tokens), match.common_tokens, memory.control_tokens
+            slot.stops = choose_checkpoints(prompt, between, cached, branch, gain, spans)
 
     def make_room(self, cells: int) -> None:
         """Evict idle slots until `cells`, at most `available_cells`, are free."""

@@ -1,11 +1,13 @@
 """The router: who is alive, who drafts for whom, and the requests that wait for a target."""
 
 from collections import Counter, defaultdict
+from typing import get_args
 
+from caravan.cluster.routing.encoders import EncoderChoice
 from caravan.cluster.routing.messages import Assignment, Instructions, Policy, Report, RouteRequest
 from caravan.cluster.routing.pool import Pool
 from caravan.cluster.routing.queue import FairQueue
-from caravan.cluster.status import ClusterStatus, ReplicaStatus
+from caravan.cluster.status import ClusterStatus, ReplicaStatus, Role
 
 SILENCE_MS = 6_000.0  # an actor that is silent for this long counts as dead until it reports again
 
@@ -24,6 +26,7 @@ class Router:
         self._heard: dict[str, tuple[float, ReplicaStatus]] = {}  # longest silent first
         self._ready: defaultdict[tuple[str, str], dict[str, ReplicaStatus]] = defaultdict(dict)
         self._drafters: dict[str, str] = {}  # by target
+        self._encoders = EncoderChoice()
 
     def report(self, report: Report, now_ms: float) -> Instructions:
         status = report.status
@@ -33,7 +36,8 @@ class Router:
         ready.pop(status.id, None)
         if status.state == "ready":
             ready[status.id] = status
-        if status.role == "draft":
+        if status.role != "target":
+            self._encoders.forget_sent(status.id)
             return Instructions()
         pool = self.pools[status.model]
         in_sync = pool.update(report)
@@ -45,13 +49,14 @@ class Router:
             _, status = self._heard.pop(actor_id)
             self._ready[status.model, status.role].pop(actor_id, None)
             self._drafters.pop(actor_id, None)
+            self._encoders.forget_sent(actor_id)
             self.pools[status.model].remove(actor_id)
 
     def drop(self, model: str) -> None:
         """For one that has neither replicas nor requests any more."""
         self.pools.pop(model, None)
         self._queues.pop(model, None)
-        for role in ("target", "draft"):
+        for role in get_args(Role):
             self._ready.pop((model, role), None)
 
     def expire(self, now_ms: float) -> None:
@@ -94,6 +99,15 @@ class Router:
                 open_[pool.emptiest(eligible)] = False
                 suspect_waits |= request.alone  # a crash leaves many, which take turns on that one
         return assigned
+
+    def encoder_for(self, model: str, file: str | None) -> str | None:
+        """One that is ready, to encode the file with this key, or only to lay a new file out."""
+        if not (ready := self._ready.get((model, "encoder"))):
+            return None
+        queued = sum(encoder.waiting for encoder in ready.values())
+        if file is None and queued > self._max_queued:
+            raise QueueFullError(f"{queued} files already wait for the encoders of {model}")
+        return self._encoders.choose(ready, file)
 
     def backlog_ms(self, model: str) -> float:
         """How long the targets should need for all that waits."""

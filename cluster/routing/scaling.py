@@ -10,6 +10,7 @@ from caravan.cluster.status import PoolStatus, ReplicaStatus, Role
 
 _KV_TARGET = 0.8  # sequences grow, and a full cache preempts
 _BUSY_TARGET = 0.7  # targets wait for a draft actor that is at work for another
+_FILES_PER_ENCODER = 2  # one that it encodes, and one that waits
 _LONG_WAIT_MS = 1000.0
 _BUSY_WINDOW_MS = 3000.0  # several reports long, since they come unevenly
 _NEVER_S = 1e8  # three years: a delay that is longer means that none was wanted
@@ -40,6 +41,7 @@ class Backlog(NamedTuple):
 
     loads: Sequence[Load] = ()
     wait_ms: float = 0.0  # of the oldest
+    files: int = 0  # that wait for a first encoder
 
 
 class _Pool:
@@ -94,6 +96,7 @@ class Scaler:
         self._pools = {spec.name: _Pool(spec) for spec in pools}
         self._targets = [pool for pool in self._pools.values() if pool.spec.role == "target"]
         self._drafts = [pool for pool in self._pools.values() if pool.spec.role == "draft"]
+        self._encoders = [pool for pool in self._pools.values() if pool.spec.role == "encoder"]
         self._work: dict[str, int] = {}  # a count that any request moves, by replica
         self._meters: dict[str, _Meter] = {}  # by draft
         self._keep_alive_s: float | None = None  # a client's, in place of `down_delay_s`
@@ -107,6 +110,11 @@ class Scaler:
     @property
     def asleep(self) -> bool:
         return self.on_demand and not any(pool.wanted for pool in self._targets)
+
+    @property
+    def lacks_encoder(self) -> bool:
+        """Whether it is awake, and its pool of encoders is not."""
+        return not self.asleep and any(not pool.wanted for pool in self._encoders)
 
     @property
     def context_tokens(self) -> int:
@@ -164,11 +172,12 @@ class Scaler:
         targets = [replica for replica in replicas if replica.role == "target"]
         ready = [target for target in targets if target.state == "ready"]
         drafts = [replica for replica in replicas if replica.role == "draft"]
-        work, self._work = self._work, {t.id: t.served + t.steps for t in targets}
+        encoders = [replica for replica in replicas if replica.role == "encoder"]
+        work, self._work = self._work, {r.id: r.served + r.steps for r in (*targets, *encoders)}
         self._meters = {d.id: self._meters[d.id] for d in drafts if d.id in self._meters}
         # By the count too: a short request comes and goes between two decisions.
         at_work = {
-            t.pool for t in targets if t.running + t.waiting or self._work[t.id] > work.get(t.id, 0)
+            r.pool for r in (*targets, *encoders) if r.busy or self._work[r.id] > work.get(r.id, 0)
         }
 
         active = bool(at_work or backlog.loads)
@@ -206,6 +215,14 @@ class Scaler:
             # A target drafts with one actor, so more drafts than targets would stand idle.
             need = min(self._drafts_needed(drafts), len(ready))
             pool.follow(max(1, need) if active else 0, now_ms)
+
+        # Text needs no encoder, so a pool that may be empty waits for a file.
+        files = backlog.files + sum(encoder.running + encoder.waiting for encoder in encoders)
+        for pool in self._encoders:
+            if files and not pool.wanted:
+                pool.hold(1, now_ms)
+            need = math.ceil(files / _FILES_PER_ENCODER)
+            pool.follow(max(need, int(pool.spec.name in at_work)), now_ms)
 
     def _room_needed(self, loads: list[Load], ready: list[ReplicaStatus]) -> dict[_Pool, int]:
         """Long sequences first, since fewer pools can take them. The rest fill what they leave."""

@@ -9,8 +9,12 @@ TokenHistory = list[int] | NDArray[np.int32]
 
 
 def last_tokens(tokens: TokenHistory, count: int) -> NDArray[np.int32]:
-    """A count of -1 is all of them."""
-    return np.asarray(tokens if count < 0 else tokens[max(0, len(tokens) - count) :], np.int32)
+    """A count of -1 is all of them. The cells of images and sounds do not count."""
+    last = np.asarray(tokens if count < 0 else tokens[max(0, len(tokens) - count) :], np.int32)
+    if last.min(initial=0) >= 0:
+        return last
+    every = np.asarray(tokens, np.int32)
+    return last_tokens(every[every >= 0], count)
 
 
 class TokenMirror:

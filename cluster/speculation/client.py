@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Protocol
 
 from caravan.cluster.backend import Clock
+from caravan.cluster.media import text_tokens
 from caravan.cluster.sequence import SequenceState
 from caravan.cluster.speculation.controller import DraftCosts
 from caravan.cluster.speculation.messages import (
@@ -88,16 +89,21 @@ class DraftClient:
         """What the drafter has yet to read. It has probably cached what the target had."""
         key = sequence.request.id
         known = self._known.get(key, sequence.cached_tokens or 0)
-        return len(sequence.tokens) - known + self._backlog.get(key, 0)
+        unread = len(sequence.tokens) - known - sequence.spans.cells_after(known)
+        return unread + self._backlog.get(key, 0)
 
     def item(self, sequence: SequenceState, assumed: list[int]) -> DraftItem:
+        """A drafter reads the text alone, without the cells of images and sounds."""
         key = sequence.request.id
-        start = self._known.get(key, 0)
+        known, skipped = self._known.get(key, 0), sequence.spans.cells
         self._known[key] = len(sequence.tokens)
-        start_info = None
-        if not start:
-            start_info = SequenceStart(sequence.sampling, sequence.salt, sequence.prompt_tokens)
-        return DraftItem(key, start, sequence.tokens[start:] + assumed, start_info, len(assumed))
+        if known:
+            tokens = sequence.tokens[known:] + assumed
+            return DraftItem(key, known - skipped, tokens, None, len(assumed))
+        prompt_tokens = sequence.prompt_tokens - skipped
+        start_info = SequenceStart(sequence.sampling, sequence.salt, prompt_tokens, skipped)
+        tokens = text_tokens(sequence.tokens) if skipped else sequence.tokens
+        return DraftItem(key, 0, tokens + assumed, start_info, len(assumed))
 
     def send(self, request: DraftRequest, expected_ms: float | None = None) -> None:
         """Without `expected_ms`, nobody will wait for the reply."""

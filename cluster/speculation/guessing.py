@@ -32,11 +32,11 @@ def guess(
     runner_up: bool,
 ) -> bool:
     """Sample as the target will, noise and all, and add the token to `tokens` and `drafted`."""
-    settings, position = start.sampling, len(tokens)
+    settings, position = start.sampling, len(tokens) + start.skipped_tokens
     if settings.logit_bias.tokens.max(initial=0) >= len(row):
         return False
     late = adjust(row, settings, mirror.history(tokens, settings), start.prompt_tokens)
-    hold_back_end(row, settings, position - start.prompt_tokens)
+    hold_back_end(row, settings, len(tokens) - start.prompt_tokens)
     try:
         token = sample(row, settings, position, late)
         probability = confidence(row, token)

@@ -3,6 +3,8 @@
 from collections import deque
 from typing import NamedTuple
 
+from caravan.cluster.media import text_tokens
+
 LONGEST_MATCH_TOKENS = 32  # a longer one says no more
 _KEY_TOKENS = 3
 _STORE_TOKENS = 200_000
@@ -85,6 +87,7 @@ class Lookup:
 
     def __init__(self, salt: str, prediction: list[int], store: OutputStore) -> None:
         self.text = ""
+        self._read_tokens = 0
         self._salt = salt
         self._prediction = as_text(prediction)
         self._store = store
@@ -93,7 +96,8 @@ class Lookup:
         self._copied_to = 0  # the sequence's length then
 
     def find(self, tokens: list[int]) -> LookupMatch | None:
-        added = as_text(tokens[len(self.text) :])
+        added = as_text(tokens[self._read_tokens :] if self._read_tokens else text_tokens(tokens))
+        self._read_tokens = len(tokens)
         self.text += added
         found = self._follow(added) or self._resume()
         if found is None or found.matched_tokens < LONGEST_MATCH_TOKENS:

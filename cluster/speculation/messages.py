@@ -16,6 +16,7 @@ class SequenceStart(Struct, array_like=True):
     sampling: Sampling
     salt: str
     prompt_tokens: int
+    skipped_tokens: int = 0  # media cells, which the target counts when it draws its noise
 
 
 class DraftItem(Struct, array_like=True):

@@ -109,6 +109,8 @@ class ScriptedBackend:
             "branches": 2,
             "bytes_per_cell": 8,
             "fingerprint": "script",
+            "embedding_width": 1,
+            "noncausal_tokens": limits.get("batch_tokens", 512),
         }
         self.limits = Limits(
             vocabulary_size=self.script.vocabulary, end_tokens=frozenset({END}), **defaults | limits
@@ -118,6 +120,7 @@ class ScriptedBackend:
         self.sequences = [[] for _ in range(self.limits.sequence_ids)]
         self.used_cells = self.decoded_tokens = self.restores = self.grafts = 0
         self.last_batch = []
+        self.media_cells, self._unfinished = 0, {}
         # As in llama.cpp, the decode after a change of adapters is the one that takes longer.
         self.switch_ms, self._owed_ms, self._change = 0.0, 0.0, 0
         self._branches = []
@@ -149,7 +152,7 @@ class ScriptedBackend:
             assert entry.cached_len + len(entry.input_tokens) <= limits.ctx_size
             assert len(entry.branches) <= limits.branches
             own = []
-            for token in entry.input_tokens:
+            for token in self._inputs(entry, len(entries)):
                 cells.append(self._fill(cells[-1].digest if cells else 0, token))
                 own.append(self.script.row(cells[-1].digest, token))
             rows += own[len(own) - entry.output_rows :]
@@ -161,6 +164,22 @@ class ScriptedBackend:
         self.spend(self.cost(shape) + self._owed_ms)
         self._owed_ms = 0.0
         return self.script.logits(rows)
+
+    def _inputs(self, entry, n_entries):
+        """A scripted embedding is the token that stands for its cell."""
+        assert all(branch.token >= 0 for branch in entry.branches)
+        if entry.media is None:
+            assert min(entry.input_tokens) >= 0
+            return entry.input_tokens
+        chunk, embedding, offset = entry.media
+        assert n_entries == 1
+        assert offset + entry.n_tokens <= chunk.cells
+        assert chunk.causal or entry.n_tokens == chunk.cells <= self.limits.noncausal_tokens
+        # Only the sequence that began a chunk goes on with it.
+        assert not offset or self._unfinished.pop(entry.seq_id) == (chunk, offset)
+        self._unfinished[entry.seq_id] = chunk, offset + entry.n_tokens
+        self.media_cells += entry.n_tokens
+        return embedding.rows[offset : offset + entry.n_tokens, 0].view(np.int32).tolist()
 
     def use_adapters(self, adapters):
         assert all(adapter.fingerprint in self.limits.adapters for adapter in adapters)
@@ -219,11 +238,12 @@ class ScriptedBackend:
 
     def _cut(self, seq_id, n_tokens):
         self._unresumed.discard(seq_id)
+        self._unfinished.pop(seq_id, None)
         self._hold(self.sequences[seq_id][n_tokens:], -1)
         del self.sequences[seq_id][n_tokens:]
 
     def _fill(self, before, token):
-        assert 0 <= token < self.limits.vocabulary_size
+        assert token < self.limits.vocabulary_size
         cell = _Cell(self.script.digest(before, token + self._change))
         cell.holders = 1
         self.used_cells += 1
@@ -271,6 +291,7 @@ class Harness:
         self.clock = clock or self.backend.clock
         self.engine = Engine(self.backend, self._receive, self.clock, **settings)
         self.events, self.outputs, self.times_ms, self.finished = {}, {}, {}, {}
+        self.asked = []  # events that want media
 
     def run(self, *requests, most_steps=100_000):
         for request in requests:
@@ -293,6 +314,9 @@ class Harness:
     def _receive(self, events):
         for event in events:
             assert event.id not in self.finished
+            if event.wants_media:
+                self.asked.append(event)
+                continue
             assert event.error or event.position == len(self.outputs[event.id])
             self.events[event.id].append(event)
             self.times_ms[event.id].append(self.clock())

@@ -1,0 +1,1 @@
+"""The encoder actor, and an ingress's calls to it."""

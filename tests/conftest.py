@@ -7,9 +7,12 @@ import pytest
 
 from caravan.kernels.loader import UNSUPPORTED_CPU, UNSUPPORTED_PLATFORM
 from caravan.llama.library import installed_kernels
+from caravan.store.projectors import find_projector
 from caravan.store.resolve import resolve_model
 from tests.support.large_models import write_large_model
+from tests.support.ollama_store import altered
 
+_VISION_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct:Q8_0"
 # These mostly wait, so they run beside the others. They include every test that makes network
 # namespaces or takes a block of ports, which must not run at once. The sanitiser's test
 # is here to make the two lanes equally long.
@@ -80,6 +83,24 @@ def embedding_model():
 @pytest.fixture(scope="session")
 def rerank_model():
     return resolve_model("cross-encoder/ms-marco-MiniLM-L6-v2")
+
+
+@pytest.fixture(scope="session")
+def vision_model():
+    return resolve_model(_VISION_MODEL)
+
+
+@pytest.fixture(scope="session")
+def vision_projector(vision_model):
+    """As published: it cuts a picture into as many as 16 tiles, and adds an overview."""
+    return find_projector(_VISION_MODEL, vision_model, required=True)
+
+
+@pytest.fixture(scope="session")
+def quick_projector(vision_projector, tmp_path_factory):
+    """The same weights, for which any picture is one tile."""
+    path = tmp_path_factory.mktemp("projector") / "mmproj-SmolVLM-256M-Instruct-512.gguf"
+    return altered(vision_projector, path, {"clip.vision.preproc_image_size": 512})
 
 
 @pytest.fixture(scope="session")

@@ -2,7 +2,9 @@
 
 An entry is built under `partial/` while its source's lock is held, and reaches `models/` by one
 rename. Readers therefore need no lock, and never see half an entry. An MTP head lies beside its
-model and is not in the record, so an entry is whole without it.
+model and is not in the record, so an entry is whole without it. A projector is an entry of its own,
+which a model's quantisations share. A note beside each says which projector it has, if any; a model
+without the note was cached before anything looked.
 """
 
 import errno
@@ -16,11 +18,13 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 from caravan.errors import UnknownSourceError, UserError, did_you_mean
 from caravan.llama.sidecars import head_beside
 from caravan.store.gguf_names import is_sidecar
 from caravan.store.hub_names import read_hub_name
+from caravan.store.projector_names import PROJECTOR_LABEL
 
 # Raise this when a fix changes what the converter writes: older conversions are then redone.
 CONVERTER_VERSION = 1
@@ -31,6 +35,8 @@ COPY_LABEL = "COPY"  # another machine's file, which the hub has no name for
 
 _RECORD = "entry.json"
 _ORIGIN = "origin.json"  # beside an unfinished download
+_PROJECTOR_NOTE = "projector.json"
+_NOTE_VERSION = 1
 
 
 @dataclass(frozen=True)
@@ -40,6 +46,18 @@ class CachedModel:
     path: Path
     size_bytes: int
     damaged: bool = False  # a file of it is missing, or has not the size that it should
+
+    @property
+    def is_projector(self) -> bool:
+        return self.name.rpartition(":")[2].startswith(PROJECTOR_LABEL)
+
+
+class Origin(NamedTuple):
+    """What an entry was made from."""
+
+    source: str  # a repository, or a folder's absolute path
+    revision: str | None
+    stamp: str
 
 
 def cache_dir() -> Path:
@@ -71,16 +89,26 @@ class Shelf:
                 entry = self._folder / alias.read_text()
             record = json.loads((entry / _RECORD).read_bytes())
             sizes: dict[str, int] = record["files"]
+            # Early releases could download a sidecar in a model's place.
+            is_mistaken = is_sidecar(min(sizes)) and not record["label"].startswith(
+                (PROJECTOR_LABEL, COPY_LABEL)
+            )
             if (
                 record["stamp"] == self._stamp
                 and record["converter"] in (None, CONVERTER_VERSION)
-                and not (record["converter"] is None and is_sidecar(min(sizes)))
+                and not (record["converter"] is None and is_mistaken)
                 and _sizes_in(entry, sizes) == sizes
             ):
                 return entry / min(sizes)
         except (OSError, ValueError, KeyError):
             pass
         return None
+
+    def projectors(self) -> dict[str, Path]:
+        """The intact ones, by the name of their file."""
+        entries = (model for _, model in _entries(self._key) if model.is_projector)
+        paths = (self.find(model.name.rpartition(":")[2]) for model in entries)
+        return {path.name: path for path in paths if path}
 
     @contextmanager
     def locked(self) -> Iterator[None]:
@@ -184,6 +212,32 @@ class Shelf:
         return any(path.is_file() for path in self._partial.rglob("*"))
 
 
+def origin_of(model: Path) -> Origin | None:
+    """None for a file outside the cache, and for a copy of another machine's own file."""
+    with suppress(OSError, ValueError, KeyError, TypeError):
+        record = json.loads(model.with_name(_RECORD).read_bytes())
+        if model.name in record["files"] and record["label"] != COPY_LABEL:
+            return Origin(record["source"], record["revision"], record["stamp"])
+    return None
+
+
+def noted_projector(model: Path) -> str | None:
+    """The label of a cached model's projector: empty if it has none, and None if nobody knows."""
+    with suppress(OSError, ValueError, KeyError, TypeError):
+        note = json.loads(model.with_name(_PROJECTOR_NOTE).read_bytes())
+        if note["version"] == _NOTE_VERSION:
+            return str(note["label"])
+    return None
+
+
+def note_projector(model: Path, label: str) -> None:
+    """Where the cache cannot be written, the next start has to ask the hub again."""
+    with suppress(OSError):
+        draft = model.with_name(f"{_PROJECTOR_NOTE}.{os.urandom(8).hex()}")
+        draft.write_text(json.dumps({"version": _NOTE_VERSION, "label": label}))
+        draft.replace(model.with_name(_PROJECTOR_NOTE))
+
+
 def list_cached() -> list[CachedModel]:
     return sorted((model for _, model in _entries()), key=lambda m: (m.name, m.revision or ""))
 
@@ -200,15 +254,20 @@ def list_unfinished() -> list[CachedModel]:
 
 
 def remove_cached(name: str) -> list[CachedModel]:
-    """Delete `SOURCE:QUANT`, or every quantisation of `SOURCE`, with its unfinished downloads."""
+    """Delete `SOURCE:QUANT`, or every quantisation of `SOURCE`, with its unfinished downloads.
+
+    A projector goes with the last model that may use it.
+    """
     name = _as_cached(name)
     removed = []
     for source, model in list(_entries()):
         fold = str if os.path.isabs(source) else str.lower
         label = model.name.removeprefix(source)
         if fold(name[: len(source)]) == fold(source) and name[len(source) :].upper() in ("", label):
-            Shelf(source, model.revision).remove(model.path.parent)
-            removed.append(model)
+            for entry in [model, *_projectors_only_of(model)]:
+                if entry not in removed:
+                    Shelf(source, model.revision).remove(entry.path.parent)
+                    removed.append(entry)
     shelves = [
         Shelf(name, revision) for revision in {None, *(m.revision for m in list_unfinished())}
     ]
@@ -219,6 +278,16 @@ def remove_cached(name: str) -> list[CachedModel]:
         hint = did_you_mean(name, [model.name for model in list_cached()])
         raise UnknownSourceError(f"{name} is not in the model cache at {cache_dir()}{hint}")
     return removed
+
+
+def _projectors_only_of(model: CachedModel) -> list[CachedModel]:
+    entries = [entry for _, entry in _entries(model.path.parent.parent.name) if entry != model]
+    wanted = {noted_projector(entry.path) for entry in entries if not entry.is_projector}
+    if model.is_projector or None in wanted:
+        return []
+    projectors = {entry.name.rpartition(":")[2]: entry for entry in entries if entry.is_projector}
+    unused = {noted_projector(model.path)} - wanted if wanted else set(projectors)
+    return [entry for label, entry in projectors.items() if label in unused]
 
 
 def _as_cached(name: str) -> str:
@@ -237,8 +306,8 @@ def require_space(folder: Path, needed_bytes: int) -> None:
         raise _disk_full(f": {needed_bytes / 1e6:,.0f} MB needed, {free_bytes / 1e6:,.0f} MB free")
 
 
-def _entries() -> Iterator[tuple[str, CachedModel]]:
-    for path in cache_dir().glob(f"models/*/*/{_RECORD}"):
+def _entries(shelf_key: str = "*") -> Iterator[tuple[str, CachedModel]]:
+    for path in cache_dir().glob(f"models/{shelf_key}/*/{_RECORD}"):
         try:
             record = json.loads(path.read_bytes())
             source, sizes = record["source"], record["files"]

@@ -14,9 +14,10 @@ from typing import NamedTuple, Self
 from caravan.errors import UserError
 from caravan.llama.gguf_file import shard_paths
 from caravan.llama.sidecars import find_head, head_beside
-from caravan.store.cache import COPY_LABEL, Shelf, list_cached, require_space
+from caravan.store.cache import ADAPTER_LABEL, COPY_LABEL, Shelf, list_cached, require_space
 from caravan.store.gguf_names import canonical_quant
 from caravan.store.hub_names import read_hub_name
+from caravan.store.projector_names import PROJECTOR_LABEL
 
 Digest = Callable[[Path], str]
 
@@ -154,7 +155,8 @@ class Copy:
         with shelf.locked():
             path = shelf.publish(entry.label, files, converted=True, head=head)
             name = read_hub_name(self._source)
-            if name and name.repository.lower() == entry.repository.lower():
+            is_model = not entry.label.startswith((ADAPTER_LABEL, PROJECTOR_LABEL))
+            if is_model and name and name.repository.lower() == entry.repository.lower():
                 shelf.remember(name.quant and canonical_quant(name.quant), entry.label)
             return path
 

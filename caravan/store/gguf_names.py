@@ -65,7 +65,7 @@ def models_by_label(names: Iterable[str]) -> dict[str, str]:
     models: dict[str, str] = {}
     # Where a model is published both whole and split, the shorter name is the whole one.
     for name in sorted(firsts, key=lambda name: (len(name), name)):
-        quant = _quant_in(name)
+        quant = quant_in(name)
         models[quant if quant and quant not in models else name.upper()] = name
     return models
 
@@ -92,13 +92,13 @@ def canonical_quant(quant: str) -> str:
     return {"FP16": "F16", "FP32": "F32"}.get(quant.upper(), quant.upper())
 
 
-def _quant_in(name: str) -> str | None:
+def quant_in(name: str) -> str | None:
     found = _QUANT.findall(name.upper()) or _BARE_QUANT.findall(name.upper())
     return canonical_quant(found[-1]) if found else None
 
 
 def _distance_from_default(label: str) -> tuple[int, int, bool, str]:
-    digits = re.search(r"\d+", label) if _quant_in(f"-{label}.gguf") == label else None
+    digits = re.search(r"\d+", label) if quant_in(f"-{label}.gguf") == label else None
     bits = int(digits[0]) if digits else 0
     return (
         (*_PREFERRED, label).index(label),

@@ -38,6 +38,7 @@ from caravan.store.patience import describe, may_pass, patiently
 from caravan.store.progress import byte_bar
 
 _LISTING_TIMEOUT_S = 15
+_QUICK_TIMEOUT_S = 5
 _TRANSFER_TIMEOUT_S = 10.0
 _RANGE_BYTES = 8 << 30  # the hub refuses to send a very large file in one response
 _HEAD_BYTES = 1 << 16
@@ -51,15 +52,18 @@ class _Remote(NamedTuple):
 
 
 class Repository:
-    """One commit of a repository, so that its files belong together."""
+    """One commit of a repository, so that its files belong together.
 
-    def __init__(self, name: str, revision: str | None) -> None:
+    With `quick`, the hub gets one short try at the listing, for a caller that can do without it.
+    """
+
+    def __init__(self, name: str, revision: str | None, *, quick: bool = False) -> None:
         self.name, self._revision = name, revision
         self._api = HfApi(endpoint=os.environ.get("HF_ENDPOINT", "").rstrip("/") or None)
+        timeout_s = _QUICK_TIMEOUT_S if quick else _LISTING_TIMEOUT_S
+        ask = partial(self._api.model_info, name, revision=revision, timeout=timeout_s)
         with self._explained_errors():
-            info = patiently(
-                partial(self._api.model_info, name, revision=revision, timeout=_LISTING_TIMEOUT_S)
-            )
+            info = ask() if quick else patiently(ask)
         self.commit = info.sha or revision or "main"
         listed = (file.rfilename for file in info.siblings or [])
         self.files = [file for file in listed if not {"", ".."} & set(file.split("/"))]

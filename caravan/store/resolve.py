@@ -23,6 +23,7 @@ from caravan.store.gguf_names import (
 )
 from caravan.store.hub_names import HubName, read_hub_name
 from caravan.store.ollama.manifests import absence, find_manifest
+from caravan.store.projector_names import PROJECTOR_LABEL, is_projector_name
 
 _SOURCE_SUFFIXES = (".safetensors", ".json", ".jinja", ".model")
 
@@ -44,11 +45,12 @@ def resolve_model(
     source = source.strip()
     if not source or re.search(r"[\0\r\n]", source):
         raise UserError(f"{source!r} does not name a model")
-    if local := _as_local_path(source):
+    if local := as_local_path(source):
         path, quant = local
         if revision:
             raise UserError(f"a revision applies to a Hugging Face repository, not to {path}")
         if path.is_dir():
+            _refuse_projector(source, quant)
             return _from_folder(path, quant)
         if quant:
             raise UserError(f"{path} is a file: `:{quant}` applies to a folder or a repository")
@@ -66,13 +68,19 @@ def resolve_model(
             f"model not found: {source} (expected a GGUF file, a folder of safetensors "
             f"or a Hugging Face org/repo[:QUANT]){absence(source)}"
         )
+    _refuse_projector(source, name.quant)
     try:
         return _from_hub(name, offline or hub_is_off(), download, resume)
     except UnknownSourceError as error:
         raise UnknownSourceError(f"{error}{'' if revision else absence(source)}") from None
 
 
-def _as_local_path(source: str) -> tuple[Path, str | None] | None:
+def _refuse_projector(source: str, quant: str | None) -> None:
+    if quant and (is_projector_name(quant) or quant.upper().startswith(PROJECTOR_LABEL)):
+        raise UserError(f"{source} is a projector; serve its model, and give this with --mmproj")
+
+
+def as_local_path(source: str) -> tuple[Path, str | None] | None:
     """The file or folder that `source` names, if there is one, and its `:QUANT`."""
     name, quant = source, None
     if ":" in source and not os.path.exists(os.path.expanduser(source)):
@@ -116,7 +124,7 @@ def _from_file(path: Path) -> Path:
 
 def _from_folder(folder: Path, quant: str | None) -> Path:
     names = names_in(folder)
-    if _has_safetensors(names):
+    if has_safetensors(names):
         return _converted(shelf_of_folder(folder, names), folder, str(folder), quant)
     return _gguf_among(names, folder, quant)
 
@@ -124,7 +132,7 @@ def _from_folder(folder: Path, quant: str | None) -> Path:
 def _from_snapshot(shelf: Shelf, name: HubName, folder: Path) -> Path:
     """As in a repository, a GGUF file goes before safetensors."""
     names = names_in(folder)
-    if _has_safetensors(names) and not models_by_label(names):
+    if has_safetensors(names) and not models_by_label(names):
         return _converted(shelf, folder, name.repository, name.quant)
     return _gguf_among(names, folder, name.quant)
 
@@ -169,13 +177,13 @@ def _from_hub(wanted: HubName, offline: bool, download: bool, resume: bool) -> P
     if models_by_label(repository.files):
         with shelf.locked():
             return download_gguf(shelf, repository, quant)
-    if not _has_safetensors(repository.files):
+    if not has_safetensors(repository.files):
         raise _no_weights(name, repository.files)
     with shelf.locked():
         return convert_repository(shelf, repository, quant)
 
 
-def _has_safetensors(names: list[str]) -> bool:
+def has_safetensors(names: list[str]) -> bool:
     return any(name.endswith(".safetensors") and "/" not in name for name in names)
 
 

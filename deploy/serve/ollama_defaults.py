@@ -22,11 +22,19 @@ _OFF_UP_TO_ZERO = ("num_predict", "num_ctx", "top_k")
 # With these values, a parameter that Caravan lacks asks for nothing.
 _IDLE_PARAMETERS = {"mirostat": 0, "tfs_z": 1, "seed": -1, "num_keep": 0}
 _ADVICE = {
-    "projector": "its projector (Caravan serves text only)",
     "messages": "its example messages",
     "draft": "its draft model (give one with --draft)",
 }
-_HANDLED_LAYERS = ("model", "params", "system", "template", "prompt", "adapter", "license")
+_HANDLED_LAYERS = (
+    "model",
+    "projector",
+    "params",
+    "system",
+    "template",
+    "prompt",
+    "adapter",
+    "license",
+)
 _LLAMA3_END_OF_TURN = b"<|eot_id|>"
 
 logger = logging.getLogger(__name__)

@@ -24,6 +24,8 @@ SETTINGS_FILES = (
     "chat_template.jinja",
     "chat_template.json",
     "additional_chat_templates/*.jinja",
+    "preprocessor_config.json",
+    "processor_config.json",
     "modules.json",
     "*_Pooling/config.json",
 )

@@ -27,6 +27,7 @@ from caravan.store.convert.checkpoint import (
     to_float32,
 )
 from caravan.store.convert.decoder import Decoder
+from caravan.store.convert.idefics import IDEFICS_ARCHITECTURES, IdeficsProjector, IdeficsText
 from caravan.store.convert.peft import PEFT_CONFIG
 from caravan.store.convert.plan import CheckpointTensors, Family, PlannedTensor
 from caravan.store.gguf_names import canonical_quant
@@ -48,6 +49,8 @@ _FAMILIES |= {
     "BertForMaskedLM": Bert,
     "BertForSequenceClassification": partial(Bert, ranks=True),
 }
+_FAMILIES |= dict.fromkeys(IDEFICS_ARCHITECTURES, IdeficsText)
+_PROJECTORS = dict.fromkeys(IDEFICS_ARCHITECTURES, IdeficsProjector)
 _FILE_TYPES = {
     "F32": LlamaFileType.ALL_F32,
     "F16": LlamaFileType.MOSTLY_F16,
@@ -62,7 +65,8 @@ class Converter:
         self._folder, self._source = folder, source
         self._name = Path(source).name
         with _explained_errors(source):
-            self._family = _family_of(folder)
+            self._family, self._projector = _families_of(folder)
+        self.has_projector = self._projector is not None
         self.quant = canonical_quant(quant or self._family.default_quant)
         if self.quant not in (known := [*BITS_PER_WEIGHT, *_FILE_TYPES]):
             raise UserError(f"cannot convert to {quant}; choose one of {', '.join(known)}")
@@ -72,24 +76,39 @@ class Converter:
         with _explained_errors(self._source):
             tensors = self._family.tensors(CheckpointTensors(read_tensors(self._folder)))
             if self.quant in _FILE_TYPES:
-                self._write_floats(result, tensors, self.quant, spare_bytes=0)
+                self._write_floats(result, self._family, tensors, self.quant, spare_bytes=0)
             else:
                 n_weights = sum(math.prod(tensor.shape) for tensor in tensors)
                 result_bytes = int(n_weights * BITS_PER_WEIGHT[self.quant] / 8)
                 exact = scratch / "exact"
-                self._write_floats(exact, tensors, None, spare_bytes=result_bytes)
+                self._write_floats(exact, self._family, tensors, None, spare_bytes=result_bytes)
                 self._quantize(exact, result, result_bytes)
         inspect_model(result)
         return result
 
+    def write_projector(self, scratch: Path) -> Path:
+        """For a checkpoint that has one. Every quantisation of the model shares it."""
+        assert self._projector
+        quant = self._projector.default_quant
+        result = scratch / f"mmproj-{self._name}-{quant}.gguf"
+        with _explained_errors(self._source):
+            tensors = self._projector.tensors(CheckpointTensors(read_tensors(self._folder)))
+            self._write_floats(result, self._projector, tensors, quant, spare_bytes=0)
+        return result
+
     def _write_floats(
-        self, path: Path, tensors: list[PlannedTensor], dtype: str | None, spare_bytes: int
+        self,
+        path: Path,
+        family: Family,
+        tensors: list[PlannedTensor],
+        dtype: str | None,
+        spare_bytes: int,
     ) -> None:
         """Write the matrices as `dtype`, or with None as they are stored."""
-        writer = GGUFWriter(path, self._family.architecture)
+        writer = GGUFWriter(path, family.architecture)
         writer.add_name(self._name)
         writer.add_file_type(_FILE_TYPES[dtype or tensors[0].dtype])
-        self._family.describe(writer)
+        family.describe(writer)
         dtypes = [
             "F32" if tensor.keep_float32 or len(tensor.shape) == 1 else dtype or tensor.dtype
             for tensor in tensors
@@ -109,7 +128,8 @@ class Converter:
             writer.close()
 
         # GGUFWriter takes only whole tensors, and an embedding table can be gigabytes.
-        with path.open("ab") as file, byte_bar(f"Converting {self._name}", total_bytes) as bar:
+        title = f"Converting {self._name}" + ("'s projector" if family is self._projector else "")
+        with path.open("ab") as file, byte_bar(title, total_bytes) as bar:
             writer.write_padding(file, file.tell())
             for tensor, kind in zip(tensors, dtypes, strict=True):
                 for block in tensor.blocks():
@@ -160,7 +180,13 @@ def _explained_errors(source: str) -> Iterator[None]:
         raise UserError(f"cannot convert {source}: its files are malformed ({error})") from error
 
 
-def _family_of(folder: Path) -> Family:
+def converts_a_projector(config_text: bytes) -> bool:
+    """Whether a checkpoint gives one, by the first bytes of its config.json."""
+    return any(f'"{name}"'.encode() in config_text for name in _PROJECTORS)
+
+
+def _families_of(folder: Path) -> tuple[Family, Family | None]:
+    """The model's, and its projector's."""
     config = read_json(folder / "config.json")
     if not config and (folder / PEFT_CONFIG).exists():
         raise ConversionError("it is an adapter; serve its base model, and give this with --lora")
@@ -169,12 +195,13 @@ def _family_of(folder: Path) -> Family:
     (architecture, *_) = config.get("architectures") or [config.get("model_type", "unnamed")]
     if architecture not in _FAMILIES:
         raise UnsupportedError(
-            f"its architecture is {architecture}, not Llama, Mistral, Qwen2, Qwen3 or BERT"
+            f"its architecture is {architecture}, not Llama, Mistral, Qwen2, Qwen3, SmolVLM or BERT"
         )
     if quantization := config.get("quantization_config"):
         method = quantization.get("quant_method", "an unnamed method")
         raise UnsupportedError(f"it is already quantised, by {method}")
-    return _FAMILIES[architecture](folder, config)
+    projector = _PROJECTORS.get(architecture)
+    return _FAMILIES[architecture](folder, config), projector(folder, config) if projector else None
 
 
 def _cast(block: NDArray[Any], dtype: str) -> NDArray[Any]:

@@ -40,6 +40,11 @@ class CheckpointTensors:
     def __contains__(self, name: str) -> bool:
         return name in self._left
 
+    def part(self, belongs: Callable[[str], bool], prefix: str) -> "CheckpointTensors":
+        """Those of one file, where a checkpoint makes two. Their names lose `prefix`."""
+        names = filter(belongs, self._left)
+        return CheckpointTensors({name.removeprefix(prefix): self._left[name] for name in names})
+
     def take(self, name: str, *shape: int) -> StoredTensor:
         if name not in self._left:
             raise ConversionError(f"its weights lack {name}")

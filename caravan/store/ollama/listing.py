@@ -22,4 +22,6 @@ def _describe(manifest: Manifest) -> CachedModel | None:
     if not (models := [layer for layer in layers if layer.kind == "model"]):
         return None
     damaged = any(sizes.get(layer) != layer.size_bytes for layer in layers)
-    return CachedModel(manifest.name, None, paths[models[-1]], sizes.get(models[-1], 0), damaged)
+    used = [models[-1], *(layer for layer in layers if layer.kind == "projector")]
+    size_bytes = sum(sizes.get(layer, 0) for layer in used)
+    return CachedModel(manifest.name, None, paths[models[-1]], size_bytes, damaged)

@@ -63,6 +63,10 @@ class Manifest:
             cause = "its weights are in Ollama's own tensor format"
         raise UserError(f"Ollama's {self.name} has no GGUF file: {cause}")
 
+    def projector(self) -> Path | None:
+        layers = (one for one in read_layers(self.path, self.name) if one.kind == "projector")
+        return next(map(self.blob, layers), None)
+
 
 def ollama_stores() -> list[Path]:
     if chosen := os.environ.get("OLLAMA_MODELS", "").strip().strip("\"'"):  # as Ollama reads it

@@ -15,7 +15,8 @@ from caravan.llama.gguf_file import GgufFile, read_gguf
 from caravan.store.inspect import inspect_model
 
 # llama.cpp has the encoders for images and sound in another file, and other names for an MTP head.
-_FOREIGN_TENSORS = ("v.", "a.", "mm.", "s.", "model.vision_tower.", "mtp.")
+_ENCODER_TENSORS = ("v.", "a.", "mm.", "s.", "model.vision_tower.")
+_FOREIGN_TENSORS = (*_ENCODER_TENSORS, "mtp.")
 # llama.cpp would load a file with these, ignore them, and so compute something else.
 _FOREIGN_KEYS = (
     "gemma3.rope.global.freq_base",
@@ -61,7 +62,10 @@ def check_stock(blob: Path, name: str) -> None:
 
 def _foreign_layout(header: GgufFile) -> str:
     if tensor := next((name for name in header.tensors if name.startswith(_FOREIGN_TENSORS)), None):
-        return f"it has Ollama's own tensors, such as {tensor}"
+        cause = f"it has Ollama's own tensors, such as {tensor}"
+        if tensor.startswith(_ENCODER_TENSORS):
+            cause += ": the model and its projector are one file, where llama.cpp needs two"
+        return cause
     if key := next((key for key in _FOREIGN_KEYS if key in header.metadata), None):
         return f"it has Ollama's own setting {key}"
     kinds = (header.metadata.get(key) for key in ("general.architecture", "tokenizer.ggml.model"))

@@ -1,0 +1,214 @@
+"""Finds the projector (`mmproj`) with which a model takes images or audio."""
+
+import logging
+import os
+import re
+from contextlib import suppress
+from pathlib import Path
+
+from caravan.errors import UnknownSourceError, UserError
+from caravan.llama.errors import LoadError
+from caravan.llama.projector_file import check_pair
+from caravan.store.cache import Shelf, noted_projector, origin_of
+from caravan.store.gguf_names import canonical_quant, models_by_label, quant_in
+from caravan.store.hub_names import read_hub_name
+from caravan.store.hub_projectors import HubProjectors
+from caravan.store.inspect import read_whole
+from caravan.store.ollama.manifests import find_manifest, is_blob
+from caravan.store.projector_names import (
+    CONVERTED_LABEL,
+    choose_projector,
+    is_projector_name,
+    projectors_for,
+    stem_of,
+)
+from caravan.store.resolve import (
+    as_local_path,
+    has_safetensors,
+    hub_is_off,
+    names_in,
+    resolve_model,
+    shelf_of_folder,
+)
+
+logger = logging.getLogger(__name__)
+
+
+def find_projector(
+    source: str,
+    model_path: Path,
+    mmproj: str = "auto",
+    *,
+    offline: bool = False,
+    download: bool = True,
+    revision: str | None = None,
+    required: bool = False,
+) -> Path | None:
+    """A projector that fits `model_path`, which `resolve_model` made of `source` and `revision`.
+
+    `mmproj` is "off", "auto" or a source. A named projector that cannot be had, or does not fit,
+    raises UserError. With "auto" that costs only a warning, unless the projector is `required`.
+    """
+    if (mmproj := mmproj.strip()) == "off":
+        return None
+    offline = offline or hub_is_off()
+    try:
+        if mmproj == "auto":
+            path = _own(source.strip(), model_path, offline, download, revision, required)
+        else:
+            path = _named(mmproj, offline, download)
+        if path:
+            check_projector(path, model_path)
+        return path
+    except UserError as error:
+        if required or mmproj != "auto":
+            raise
+        warn_of_text_only(source, error)
+        return None
+
+
+def has_projector(
+    source: str, mmproj: str = "auto", *, offline: bool = False, revision: str | None = None
+) -> bool | None:
+    """Whether to expect one, without fetching any weights. None if this machine cannot tell."""
+    source, mmproj = source.strip(), mmproj.strip()
+    if mmproj != "auto":
+        return mmproj != "off"
+    with suppress(UserError, OSError, ValueError):
+        if local := as_local_path(source):
+            return _expected_at(source, local[0], offline or hub_is_off())
+        name = read_hub_name(source, revision)
+        if not (name and revision) and (manifest := find_manifest(source)):
+            return manifest.projector() is not None
+        if name:
+            model = Shelf(name.repository, name.revision).find(
+                name.quant and canonical_quant(name.quant)
+            )
+            hub = HubProjectors(name.repository, name.revision, offline or hub_is_off())
+            return hub.expects(model, name.quant)
+    return None
+
+
+def check_projector(path: Path, model_path: Path) -> None:
+    """Raises UserError unless it is a whole projector that can work with the model."""
+    read_whole(path)
+    try:
+        check_pair(path, model_path)
+    except LoadError as error:
+        raise UserError(str(error)) from None
+
+
+def warn_of_text_only(source: str, cause: object) -> None:
+    logger.warning("Warning: %s takes text only, for want of its projector: %s", source, cause)
+
+
+def _expected_at(source: str, path: Path, offline: bool) -> bool | None:
+    if path.is_dir() and has_safetensors(names_in(path)):
+        from caravan.store.convert.converter import converts_a_projector
+
+        return converts_a_projector((path / "config.json").read_bytes())
+    model = resolve_model(source)
+    if origin := origin_of(model):
+        if os.path.isabs(origin.source):
+            return bool(noted_projector(model))
+        return HubProjectors(origin.source, origin.revision, offline).expects(model, None)
+    try:
+        return find_projector(source, model, required=True) is not None
+    except UserError:
+        return False
+
+
+def _own(
+    source: str, model: Path, offline: bool, download: bool, revision: str | None, required: bool
+) -> Path | None:
+    if origin := origin_of(model):
+        if os.path.isabs(origin.source):
+            is_noted = noted_projector(model)
+            return _converted(Shelf(*origin), Path(origin.source)) if is_noted else None
+        hub = HubProjectors(origin.source, origin.revision, offline, download)
+        return hub.of_cached(model, required)
+    if local := as_local_path(source):
+        return _beside(model, local[0] if local[0] in model.parents else None)
+    if is_blob(model):
+        manifest = find_manifest(source)
+        return manifest.projector() if manifest else None
+    if offline and (name := read_hub_name(source, revision)):
+        return HubProjectors(name.repository, name.revision, offline).in_hub_cache(model)
+    return None
+
+
+def _beside(model: Path, folder: Path | None) -> Path | None:
+    """Unlike a repository, a folder may hold files that have nothing to do with each other."""
+    if folder is None:
+        named, quant = stem_of(model.parent.name), quant_in(model.parent.name)
+        is_nested = quant and named in ("", stem_of(model.name))  # a folder for each quantisation
+        folder = model.parent.parent if is_nested else model.parent
+    own, stem = model.relative_to(folder).as_posix(), stem_of(model.name)
+    files = {*folder.glob("*"), *model.parent.glob("*"), *folder.glob("[Mm][Mm][Pp][Rr][Oo][Jj]/*")}
+    names = sorted(file.relative_to(folder).as_posix() for file in files if os.path.isfile(file))
+    # A projector's name may stop short of its model's, as `mmproj-gemma-3-4b` does of `...-4b-it`.
+    candidates = [
+        name
+        for name in projectors_for(own, names)
+        if not stem_of(name) or not stem or f"{stem}-".startswith(f"{stem_of(name)}-")
+    ]
+    fitting = [name for name in candidates if _fits(folder / name, model)]
+    if fitting and stem and stem_of(fitting[0]) == stem:
+        return folder / fitting[0]
+    others = [name for name in models_by_label(names).values() if stem_of(name) != stem]
+    if not fitting:  # the caller's check says why, unless it may well be another model's
+        is_ours = candidates and (stem_of(candidates[0]) == stem or not others)
+        return folder / candidates[0] if is_ours else None
+    best = folder / fitting[0]
+    rivals = [name for name in fitting if stem_of(name) != stem_of(best.name)]
+    if rival := next(iter(rivals), None):
+        raise UserError(f"both {best} and {rival} fit it; name one with --mmproj")
+    if rival := next((name for name in others if _fits(best, folder / name)), None):
+        raise UserError(f"{best} may be {rival}'s; if it is this model's, name it with --mmproj")
+    return best
+
+
+def _fits(path: Path, model: Path) -> bool:
+    with suppress(UserError):
+        check_projector(path, model)
+        return True
+    return False
+
+
+def _named(source: str, offline: bool, download: bool) -> Path:
+    if not source or re.search(r"[\0\r\n]", source):
+        raise UserError(f"{source!r} does not name a projector")
+    if local := as_local_path(source):
+        path, wanted = local
+        if not path.is_dir():
+            if wanted:
+                raise UserError(
+                    f"{path} is a file: `:{wanted}` applies to a folder or a repository"
+                )
+            if not path.is_file():
+                raise UserError(f"{path} is not a GGUF file")
+            return path
+        names = names_in(path)
+        if has_safetensors(names) and not wanted and not any(map(is_projector_name, names)):
+            return _converted(shelf_of_folder(path, names), path)
+        return path / choose_projector(names, wanted, str(path))
+    if manifest := find_manifest(source):
+        if blob := manifest.projector():
+            return blob
+        raise UserError(f"Ollama's {manifest.name} has no projector layer")
+    if name := read_hub_name(source):
+        return HubProjectors(name.repository, name.revision, offline, download).named(name.quant)
+    raise UnknownSourceError(
+        f"projector not found: {source} (expected a GGUF file, a folder or a Hugging Face "
+        "org/repo[:FILE])"
+    )
+
+
+def _converted(shelf: Shelf, folder: Path) -> Path:
+    if cached := shelf.find(CONVERTED_LABEL):
+        return cached
+
+    from caravan.store.prepare import convert_projector
+
+    with shelf.locked():
+        return convert_projector(shelf, folder)

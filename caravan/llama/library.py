@@ -1,6 +1,7 @@
 """llama.cpp's process-wide state: its backends, its log, and functions that lack a binding."""
 
 import ctypes
+import importlib
 import logging
 import os
 import threading
@@ -14,6 +15,7 @@ from llama_cpp import llama_cpp
 
 from caravan.kernels import self_check
 from caravan.kernels.loader import Kernels, NoKernelsError
+from caravan.llama.errors import LoadError
 
 # Untyped on purpose: the bindings' annotations describe ctypes values that they never return.
 lib: Any = llama_cpp
@@ -82,6 +84,22 @@ def explain(message: str) -> str:
 def ggml(name: str, result: Any, *arguments: Any) -> Any:
     """A function of ggml, found through libllama so that it is the copy which libllama uses."""
     return ctypes.CFUNCTYPE(result, *arguments)((name, lib._lib))
+
+
+@cache
+def mtmd_library() -> Any:
+    """libmtmd's bindings, untyped like `lib`, with its log routed like llama.cpp's."""
+    initialise()
+    try:
+        mtmd = importlib.import_module("llama_cpp.mtmd_cpp")
+    except (ImportError, OSError, RuntimeError, AttributeError) as error:
+        raise LoadError(
+            f"images and audio need libmtmd, which this build of llama.cpp lacks ({error}); "
+            "build it again with `uv sync --reinstall-package llama-cpp-python`, or install "
+            "llama-cpp-python again with CMAKE_ARGS=-DLLAMA_BUILD_MTMD=ON and no cached wheel"
+        ) from None
+    mtmd.mtmd_helper_log_set(_callback, None)
+    return mtmd
 
 
 def _record(level: int, text: bytes, _: object) -> None:

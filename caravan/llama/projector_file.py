@@ -1,4 +1,4 @@
-"""An mmproj file, by its header: what it accepts, what it takes, and whether a model can have it."""
+"""An mmproj file, by its header: what it accepts and takes, and whether a model can have it."""
 
 from dataclasses import dataclass
 from pathlib import Path

@@ -53,6 +53,18 @@ def add_gemma3(weights):
         weights.feed_forward(block)
 
 
+def add_qwen3vl(weights):
+    """M-RoPE, with a base so low that a cell's row and column both matter."""
+    sections = [*(len(range(n, weights.head_size // 2, 3)) for n in range(3)), 0]
+    weights.settings({"rope.dimension_sections": sections, "rope.freq_base": 100.0})
+    weights.settings({"n_deepstack_layers": 1})
+    weights.norm("output_norm")
+    for block in trunk_blocks():
+        weights.norm(f"{block}.attn_norm")
+        weights.attention(block, head_norms=True)
+        weights.feed_forward(block)
+
+
 def add_gpt_oss(weights):
     routing = {"expert_count": EXPERTS, "expert_used_count": EXPERTS}
     weights.settings(routing | {"expert_feed_forward_length": WIDTH})

@@ -38,6 +38,7 @@ _TRUNKS = {
     "attention": ("llama", plain.add_llama),
     "experts": ("llama", plain.add_mixtral),
     "window": ("gemma3", plain.add_gemma3),
+    "qwen3vl": ("qwen3vl", plain.add_qwen3vl),
     "gpt-oss": ("gpt-oss", plain.add_gpt_oss),
     "hybrid": ("lfm2", plain.add_lfm2),
     "hybrid-window": ("lfm2", plain.add_windowed_lfm2),

@@ -21,6 +21,15 @@ class DiskCacheSpec(NamedTuple):
     size_bytes: int
 
 
+class EncoderRoom(NamedTuple):
+    """What a model's encoders take of the card that they share with a target."""
+
+    gpus: float  # the share that they hold together
+    size_bytes: int
+    unloaded_bytes: int  # the part that is not yet missing from the card's free memory
+    borrowers: int  # the targets among which the rest of their share is divided; 0 for none
+
+
 @dataclass(frozen=True, kw_only=True)
 class Runtime:
     """What the application runs on. Tests and benchmarks put a scripted backend here."""
@@ -51,6 +60,7 @@ class EngineSpec:
     draft: "EngineSpec | None" = None  # a target's, if the two are to divide a card between them
     draft_replicas: int = 1
     draft_is_loaded: bool = False  # so its part of the card is taken already
+    encoders: EncoderRoom | None = None  # a target's, if they share its card
     memory_share: float = 1.0  # how much of the host's memory this actor may count on
     ctx_size: int | None = None
     kv_cells: int | None = None

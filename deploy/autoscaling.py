@@ -14,9 +14,9 @@ from ray.serve.config import AutoscalingConfig, AutoscalingContext, AutoscalingP
 from caravan.actors.handle import NAMESPACE, Handle
 from caravan.actors.router.actor import RouterActor
 from caravan.actors.router.client import ROUTER_NAME
-from caravan.config.pools import MAX_REPLICAS, PoolConfig
+from caravan.config.pools import MAX_REPLICAS
 from caravan.deploy.placement.per_node import Node, PerNodeReplicas
-from caravan.deploy.placement.placement import PoolPlacement
+from caravan.deploy.placement.placement import AnyPool
 from caravan.deploy.ray_private.controller import hurry_serve_controller
 from caravan.deploy.ray_private.driver import draining_nodes
 
@@ -31,7 +31,7 @@ _POLICY_FIELDS = {name: name for name in ("labels", "gpus", "per_gpu")} | {
 }
 
 
-def autoscaling_config(pool: PoolPlacement[PoolConfig]) -> AutoscalingConfig | None:
+def autoscaling_config(pool: AnyPool) -> AutoscalingConfig | None:
     first = None
     if pool.scaling:
         policy = AutoscalingPolicy(policy_function=AskRouter)  # type: ignore[no-untyped-call]

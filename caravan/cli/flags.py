@@ -38,6 +38,12 @@ MODEL_FLAGS = {
     "draft.replicas": ("--draft-replicas", "N", "draft actors (default: 1)"),
     "speculation": ("--speculation", "auto|off|N", "tokens drafted each step (default: auto)"),
     "drafter": ("--drafter", "MODULE:NAME", "a DraftModel of your own"),
+    "mmproj": ("--mmproj -mm", "SOURCE", "its projector for images or audio (default: its own)"),
+    "encoder.replicas": ("--encoder-replicas", "N", "actors that run the projector (default: 1)"),
+    "encoder.threads": ("--encoder-threads", "N", "cores for each (default: shares the targets')"),
+    "encoder.gpus": ("--encoder-gpus", "N", "for each: a fraction, or 0 for the CPU"),
+    "encoder.image_min_tokens": ("--image-min-tokens", "N", "a smaller image is scaled up"),
+    "encoder.image_max_tokens": ("--image-max-tokens", "N", "a larger image is scaled down"),
 }
 CLUSTER_FLAGS = {
     "host": ("--host", "HOST", "the address to listen on (default: 127.0.0.1)"),
@@ -48,6 +54,7 @@ CLUSTER_FLAGS = {
     "models_dir": ("--models-dir", "DIR", "its GGUF files are loaded when a request names one"),
     "max_loaded_models": ("--max-loaded-models --models-max", "N", "default: as many as fit"),
     "access.cors_origins": ("--cors-origins", "URL,...", "web pages that may call (default: none)"),
+    "media_hosts": ("--media-host", "HOST", "images may be URLs there; give it once for each"),
     "disk_cache.path": ("--disk-cache", "DIR", "keep prefixes there too, across restarts"),
     "disk_cache.size_mb": ("--disk-cache-mb", "MIB", "its size on each machine (default: 10240)"),
     "logs.format": ("--log-format", "text|json", "default: text"),
@@ -56,8 +63,9 @@ CLUSTER_FLAGS = {
 _AUTOMATIC = (
     *(("ctx_size", "0"), ("threads", "-1"), ("parallel", "-1")),
     *(("n_gpu_layers", "auto"), ("max_tokens", "-1")),
+    *(("encoder.image_min_tokens", "-1"), ("encoder.image_max_tokens", "-1")),
 )
-_REPEATED = ("stop",)
+_REPEATED = ("stop", "media_hosts")
 
 
 def add_config_arguments(parser: argparse.ArgumentParser) -> None:
@@ -83,19 +91,21 @@ def add_model_arguments(parser: argparse.ArgumentParser) -> None:
         help="a GGUF file, a folder of safetensors, a Hugging Face org/repo[:QUANT],"
         " or the NAME[:TAG] of a model that Ollama has downloaded",
     )
-    _add_group(parser, "the model", MODEL_FLAGS)
+    group = _add_group(parser, "the model", MODEL_FLAGS)
+    group.add_argument("--no-mmproj", "--no-mmproj-auto", action="store_true", help="text only")
     llama_flags.add_flags(parser)
 
 
 def _add_group(
     parser: argparse.ArgumentParser, title: str, flags: dict[str, tuple[str, str, str]]
-) -> None:
+) -> argparse._ArgumentGroup:
     group = parser.add_argument_group(title)
     for setting, (spellings, value, description) in flags.items():
         action = "append" if setting in _REPEATED else "store"
         group.add_argument(
             *spellings.split(), action=action, dest=setting, metavar=value, help=description
         )
+    return group
 
 
 def read_model(arguments: argparse.Namespace) -> "ModelConfig":
@@ -136,6 +146,10 @@ def read_config(arguments: argparse.Namespace, *, may_be_empty: bool = False) ->
         raise UserError("--draft-replicas needs --draft")
     else:
         settings = {"models": [{}]}
+    if arguments.no_mmproj and "model" not in given:
+        settings["mmproj_auto"] = False
+    elif arguments.no_mmproj and given.setdefault("mmproj", "off") != "off":
+        raise UserError("--no-mmproj contradicts --mmproj")
     settings |= {name: True for name in ("offline", "cached_models") if getattr(arguments, name)}
     for key, value in given.items():
         if (key, value) not in _AUTOMATIC:
@@ -145,7 +159,9 @@ def read_config(arguments: argparse.Namespace, *, may_be_empty: bool = False) ->
                 section[parent] = section.get(parent) or {}
                 section = section[parent]
             section[name] = value
-    flags |= llama_flags.apply_flags(arguments, settings)
+    filled = {key: flags[key] for key in given} | llama_flags.apply_flags(arguments, settings)
+    flags |= filled
+    flags["encoder"] = next((f for key, f in filled.items() if key.startswith("encoder.")), "")
 
     def locate(path: KeyPath) -> str:
         whole = path[:-1] if path[-2:-1] and path[-2] in _REPEATED else path

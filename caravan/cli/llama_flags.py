@@ -133,6 +133,7 @@ SWITCHES: dict[str, tuple[str, object]] = {
     "-nkvo --no-kv-offload": ("context.offload_kqv", False),
     "--no-op-offload": ("context.op_offload", False),
     "--swa-full": ("context.swa_full", True),
+    "--no-mmproj-offload": ("encoder.gpus", 0),
 }
 # Each adds to the model's `adapters`: how its value is written, and its help.
 ADAPTER_FLAGS = {
@@ -142,7 +143,7 @@ ADAPTER_FLAGS = {
 # They ask for what Caravan always does.
 ALWAYS = (
     "--jinja -cb --cont-batching -kvu --kv-unified --cache-prompt --no-context-shift --metrics"
-    " --no-mmproj --ui --webui"
+    " --mmproj-auto --mmproj-offload --ui --webui"
 )
 # argparse would read an unlisted `-mm` as `-m m`, so every short spelling of that kind is here.
 REFUSED = {
@@ -164,7 +165,11 @@ REFUSED = {
     "-fit --fit -fitc -fitt": "leave it out: the KV cache fits the memory, or is --kv-cells",
     "--control-vector": "merge it into the weights, and serve the result",
     "--lora-init-without-apply": "leave it out: an adapter applies only when it is asked for",
-    "-mm --mmproj -mmu --mmproj-url": "leave it out: Caravan serves text only",
+    "-mmu --mmproj-url": "download the file, and give its path with --mmproj",
+    "-mmdev --mmproj-device": "give the encoder its share of a GPU with --encoder-gpus",
+    "--mtmd-batch-max-tokens": "leave it out: an encoder works on one chunk at a time",
+    "--video-fps --video-timestamp-interval --video-ffmpeg-dir": "send frames as images",
+    "--media-path": "send a file's contents, or a URL on a --media-host",
     "--chat-template": "put the Jinja template in a file, and give --chat-template-file",
     "--no-jinja": "leave it out: chats always use a Jinja template",
     "--reasoning-format": "leave it out: thoughts always go to reasoning_content",
@@ -192,7 +197,7 @@ REFUSED = {
     "--ssl-key-file --ssl-cert-file --api-prefix": "put a reverse proxy in front",
     "-to --timeout": "set router.queue_timeout_s in a --config file",
     "-ag --agent -no-ag --tools": "run tools in the client; the API returns the model's calls",
-    "-bs -bf -f -r -sp -nr -lv -lzm -lcs -lcd -mmdev": "leave it out",
+    "-bs -bf -f -r -sp -nr -lv -lzm -lcs -lcd": "leave it out",
     "--threads-http --no-warmup --no-ui --no-webui": "leave it out",
 }
 

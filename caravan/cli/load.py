@@ -37,7 +37,9 @@ def _with_absolute_paths(value: Any, key: str = "") -> Any:
         return {name: _with_absolute_paths(item, name) for name, item in value.items()}
     if isinstance(value, list):
         return list(map(_with_absolute_paths, value))
-    if key in ("model", "chat_template") and isinstance(value, str):
+    if key == "mmproj" and value in ("auto", "off"):
+        return value
+    if key in ("model", "mmproj", "chat_template") and isinstance(value, str):
         path = os.path.expanduser(value)  # a folder may end in :QUANT
         if os.path.exists(path) or os.path.isdir(path.rpartition(":")[0]):
             return os.path.abspath(path)

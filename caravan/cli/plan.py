@@ -74,6 +74,9 @@ def run(arguments: argparse.Namespace) -> None:
                 print(one_line(f"A {pool.role} of {pool.model} {_CHECKPOINTS[pool.memory]}."))
             if pool.mtp:
                 print(one_line(f"A target of {pool.model} drafts with the model's MTP head."))
+            if pool.modalities:
+                inputs = " and ".join({"image": "images"}.get(m, m) for m in pool.modalities)
+                print(one_line(f"An encoder of {pool.model} takes {inputs}."))
         for names in plan.together:
             print(
                 one_line(
@@ -98,9 +101,9 @@ def _row(pool: "PoolPlan") -> list[str]:
         pool.model,
         pool.role,
         replicas,
-        *map(str, numbers),
+        *(str(n or "-") for n in numbers),
         *(size(n) if n else "-" for n in sizes),
-        pool.kernels,
+        pool.kernels or "-",
     ]
 
 

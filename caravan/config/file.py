@@ -8,7 +8,7 @@ from typing import Any
 import yaml
 
 from caravan.config.errors import KeyPath, dotted, validate
-from caravan.config.schema import Config
+from caravan.config.schema import MMPROJ_WORDS, Config
 from caravan.config.text_files import encoding_of, read_small
 from caravan.errors import UserError
 
@@ -16,8 +16,11 @@ _MAX_VALUES = 100_000  # aliases can make a small file stand for a vast one
 _MAX_DEPTH = 32
 _VERBATIM = "chat_template_kwargs"  # its keys and values are the template's business
 _LABELS = "node_labels"  # Ray compares their names and values as written
-_PATH_KEYS = {"model", "chat_template", "api_key_file", "admin_key_file", "models_dir", "path"}
-_TEXT_KEYS = {*_PATH_KEYS, "name", "aliases", "revision", "host", "accelerator_type"}
+_PATH_KEYS = {
+    *("model", "mmproj", "chat_template"),
+    *("api_key_file", "admin_key_file", "models_dir", "path"),
+}
+_TEXT_KEYS = {*_PATH_KEYS, "name", "aliases", "revision", "host", "media_hosts", "accelerator_type"}
 
 
 def load_config(file: Path) -> Config:
@@ -83,7 +86,8 @@ class _Reader:
         key = next((step for step in reversed(path) if isinstance(step, str)), None)
         if key in _TEXT_KEYS and _VERBATIM not in path and not node.tag.endswith(":null"):
             # As written: a name of 1.10 or a revision of 0123 is not a number.
-            return self._beside(node.value) if key in _PATH_KEYS else node.value
+            is_word = key == "mmproj" and node.value.lower() in MMPROJ_WORDS
+            return self._beside(node.value) if key in _PATH_KEYS and not is_word else node.value
         if _VERBATIM in path:
             return self._loader.construct_object(node)
         if re.fullmatch(r"0\d+", node.value):  # YAML would read 010 as octal

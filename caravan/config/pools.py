@@ -8,6 +8,7 @@ from typing import Annotated, Any, Self
 
 from pydantic import Field, TypeAdapter, field_validator, model_validator
 
+from caravan.cluster.specs import EncoderSpec
 from caravan.config.fields import AnyCase, Count, Integer, Number, Section, SettingError, Text
 from caravan.llama.errors import OptionError
 from caravan.llama.options import (
@@ -21,6 +22,7 @@ from caravan.llama.options import (
 )
 
 MAX_REPLICAS = 1024
+MAX_IMAGE_TOKENS = 65_536
 
 # Context options that are another spelling of a pool's own setting.
 _SIZES = {"n_ctx": "kv_cells", "n_seq_max": "parallel", "n_threads": "threads"}
@@ -50,26 +52,14 @@ class ScalingConfig(Section):
         return self
 
 
-class ReplicaSettings(Section):
-    """A size left as None is chosen from the machine and the model."""
+class PoolSettings(Section):
+    """What any pool has. A size left as None is chosen from the machine and the model."""
 
     replicas: int | ScalingConfig | None = None
     node_labels: dict[str, str] = {}
     accelerator_type: Text | None = None
     threads: Annotated[Count, Field(le=MAX_THREADS)] | None = None
     gpus: Annotated[Number, Field(ge=0, le=256)] | None = None
-    n_gpu_layers: Annotated[Integer, Field(ge=-1)] | None = None
-    split_mode: Annotated[SplitMode, AnyCase] | None = None
-    tensor_split: list[Number] | None = None
-    n_cpu_moe: Integer | None = None
-    kernels: Annotated[KernelChoice, AnyCase] | None = None
-    kv_cells: Annotated[Count, Field(le=MAX_TOKENS)] | None = None
-    parallel: Annotated[Count, Field(le=MAX_SEQUENCES)] | None = None
-    context: dict[str, Any] = {}
-
-    @property
-    def llama_model_options(self) -> dict[str, Any]:
-        return self.model_dump(include=_MODEL_OPTIONS, exclude_none=True)
 
     @property
     def scaling(self) -> ScalingConfig | None:
@@ -81,7 +71,7 @@ class ReplicaSettings(Section):
 
     @property
     def needs_gpu(self) -> bool:
-        return bool(self.gpus or self.n_gpu_layers or self.accelerator_type)
+        return bool(self.gpus or self.accelerator_type)
 
     @property
     def label_selector(self) -> dict[str, str]:
@@ -89,10 +79,6 @@ class ReplicaSettings(Section):
         selector = self.node_labels | ({_ACCELERATOR_LABEL: kind} if kind else {})
         # Ray accepts a space after a comma, but its scheduler takes it for a part of the value.
         return {key: condition.replace(", ", ",") for key, condition in selector.items()}
-
-    def check_context_options(self, *path: str | int) -> None:
-        sizes = {"n_ctx": self.kv_cells or MAX_TOKENS, "n_seq_max": self.parallel or 1}
-        _check_options(ContextOptions, self.context | sizes, *path)
 
     @field_validator("replicas", mode="before")
     @classmethod
@@ -117,25 +103,6 @@ class ReplicaSettings(Section):
         return gpus
 
     @model_validator(mode="after")
-    def _check_model_options(self) -> Self:
-        for name, value in self.llama_model_options.items():
-            _check_options(ModelOptions, {name: value}, name)
-        if self.n_gpu_layers and self.gpus == 0:
-            raise SettingError("needs a GPU, but gpus is 0", "n_gpu_layers")
-        if self.n_gpu_layers == 0 and self.gpus is None:
-            self.gpus = 0
-        if self.tensor_split:
-            cards = max(card for card, share in enumerate(self.tensor_split, 1) if share)
-            self.gpus = cards if self.gpus is None else self.gpus
-            if cards > math.ceil(self.gpus):
-                raise SettingError(f"has more shares than gpus ({self.gpus:g})", "tensor_split")
-            if cards > 1 and self.split_mode == "none":
-                raise SettingError("contradicts split_mode none", "tensor_split")
-        if self.split_mode in ("row", "tensor") and (self.gpus or 0) < 2:
-            raise SettingError(f"{self.split_mode} needs gpus to be 2 or more", "split_mode")
-        return self
-
-    @model_validator(mode="after")
     def _check_labels(self) -> Self:
         if self.accelerator_type and self.gpus == 0:
             raise SettingError("needs a GPU, but gpus is 0", "accelerator_type")
@@ -147,6 +114,52 @@ class ReplicaSettings(Section):
                 raise SettingError("should be a word, !word, in(a,b) or !in(a,b)", *path)
             if self.node_labels.get(key, condition).replace(", ", ",") != condition:
                 raise SettingError(f"contradicts accelerator_type {condition}", *path)
+        return self
+
+
+class ReplicaSettings(PoolSettings):
+    """For replicas that run a language model."""
+
+    n_gpu_layers: Annotated[Integer, Field(ge=-1)] | None = None
+    split_mode: Annotated[SplitMode, AnyCase] | None = None
+    tensor_split: list[Number] | None = None
+    n_cpu_moe: Integer | None = None
+    kernels: Annotated[KernelChoice, AnyCase] | None = None
+    kv_cells: Annotated[Count, Field(le=MAX_TOKENS)] | None = None
+    parallel: Annotated[Count, Field(le=MAX_SEQUENCES)] | None = None
+    context: dict[str, Any] = {}
+
+    @property
+    def llama_model_options(self) -> dict[str, Any]:
+        return self.model_dump(include=_MODEL_OPTIONS, exclude_none=True)
+
+    @property
+    def needs_gpu(self) -> bool:
+        return super().needs_gpu or bool(self.n_gpu_layers)
+
+    def check_context_options(self, *path: str | int) -> None:
+        sizes = {"n_ctx": self.kv_cells or MAX_TOKENS, "n_seq_max": self.parallel or 1}
+        _check_options(ContextOptions, self.context | sizes, *path)
+
+    @model_validator(mode="after")
+    def _check_model_options(self) -> Self:
+        for name, value in self.llama_model_options.items():
+            _check_options(ModelOptions, {name: value}, name)
+        if self.n_gpu_layers and self.gpus == 0:
+            raise SettingError("needs a GPU, but gpus is 0", "n_gpu_layers")
+        if self.n_gpu_layers == 0 and self.gpus is None:
+            if self.accelerator_type:
+                raise SettingError("needs a GPU, but gpus is 0", "accelerator_type")
+            self.gpus = 0
+        if self.tensor_split:
+            cards = max(card for card, share in enumerate(self.tensor_split, 1) if share)
+            self.gpus = cards if self.gpus is None else self.gpus
+            if cards > math.ceil(self.gpus):
+                raise SettingError(f"has more shares than gpus ({self.gpus:g})", "tensor_split")
+            if cards > 1 and self.split_mode == "none":
+                raise SettingError("contradicts split_mode none", "tensor_split")
+        if self.split_mode in ("row", "tensor") and (self.gpus or 0) < 2:
+            raise SettingError(f"{self.split_mode} needs gpus to be 2 or more", "split_mode")
         return self
 
     @model_validator(mode="after")
@@ -196,6 +209,20 @@ class DraftConfig(PoolConfig):
     def _check_generates(self) -> Self:
         if self.context.pop("embeddings", False):
             raise SettingError("cannot be true for a draft", "context", "embeddings")
+        return self
+
+
+class EncoderConfig(PoolSettings):
+    """The replicas that run a model's projector."""
+
+    cache_mb: Annotated[Integer, Field(ge=0)] = EncoderSpec.cache_mb
+    image_min_tokens: Annotated[Count, Field(le=MAX_IMAGE_TOKENS)] | None = None
+    image_max_tokens: Annotated[Count, Field(le=MAX_IMAGE_TOKENS)] | None = None
+
+    @model_validator(mode="after")
+    def _check_order(self) -> Self:
+        if (most := self.image_max_tokens) and (self.image_min_tokens or 0) > most:
+            raise SettingError(f"cannot exceed image_max_tokens ({most})", "image_min_tokens")
         return self
 
 

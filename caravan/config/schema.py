@@ -25,11 +25,20 @@ from caravan.cluster.sampling.order import completed, read_order
 from caravan.cluster.sampling.settings import MAX_BREAKERS, TUNABLES
 from caravan.cluster.specs import RouterSpec, Task
 from caravan.config.fields import AnyCase, Count, Integer, Number, Section, SettingError, Text
+from caravan.config.hosts import read_host
 from caravan.config.keys import ADMIN_KEYS_VARIABLE, keys_in_environment, keys_in_file
-from caravan.config.pools import MAX_REPLICAS, DraftConfig, ExtraPoolConfig, PoolConfig
+from caravan.config.pools import (
+    MAX_REPLICAS,
+    DraftConfig,
+    EncoderConfig,
+    ExtraPoolConfig,
+    PoolConfig,
+)
 from caravan.llama.options import MAX_TOKENS
 
 MAX_GAMMA = 64
+# What `mmproj` may say in place of a source. YAML reads a bare `off` as false.
+MMPROJ_WORDS = {"auto": "auto", "true": "auto", "off": "off", "false": "off"}
 _HUB_URL = re.compile(r"(?i)^https?://(www\.)?(huggingface\.co|hf\.co)/([^?#]*?)/?([?#].*)?$")
 StopStrings = Annotated[
     list[Text],
@@ -128,7 +137,31 @@ class ModelConfig(PoolConfig):
     inter_token_ms: Annotated[Number, Field(gt=0)] | None = None
     ram_cache_mb: Annotated[Integer, Field(ge=0)] | None = None
     draft: DraftConfig | None = None
+    mmproj: Text = "auto"  # or "off", or the source of a projector
+    encoder: EncoderConfig | None = None
     extra_pools: list[ExtraPoolConfig] = []
+    _expected_pool: EncoderConfig | None = PrivateAttr(None)
+
+    @property
+    def projector(self) -> str | None:
+        """Its source, if `mmproj` names one."""
+        return None if self.mmproj in MMPROJ_WORDS else self.mmproj
+
+    @property
+    def encoder_pool(self) -> EncoderConfig | None:
+        """The settings of its encoders, if it has a projector or expects one."""
+        if self.mmproj == "off":
+            return None
+        return self.encoder or self._expected_pool or (EncoderConfig() if self.projector else None)
+
+    def expecting_projector(self, pool: EncoderConfig) -> Self:
+        """With an encoder pool for the projector that `auto` has yet to fetch."""
+        model = self.model_copy()
+        model._expected_pool = pool
+        return model
+
+    def without_projector(self) -> Self:
+        return self.model_copy(update={"mmproj": "off", "encoder": None})
 
     @property
     def names(self) -> list[str]:
@@ -165,9 +198,12 @@ class ModelConfig(PoolConfig):
             "ram_cache_mb",
             "adapters",
             "image_note",
+            "encoder",
         ):
             if getattr(self, name):
                 return (name,)
+        if self.projector:
+            return ("mmproj",)
         if isinstance(self.speculation, int):
             return ("speculation",)
         plain = AliasConfig(name=self.name)
@@ -189,6 +225,13 @@ class ModelConfig(PoolConfig):
             return int(text)
         raise ValueError(f"should be auto, off or a number of tokens from 1 to {MAX_GAMMA}")
 
+    @field_validator("mmproj", mode="before")
+    @classmethod
+    def _read_mmproj(cls, value: object) -> object:
+        if isinstance(value, str | bool):
+            return MMPROJ_WORDS.get(str(value).strip().lower(), str(value).strip())
+        return value
+
     @field_validator("drafter")
     @classmethod
     def _check_drafter(cls, drafter: str | None) -> str | None:
@@ -209,6 +252,8 @@ class ModelConfig(PoolConfig):
                 raise SettingError(f"contradicts task {self.task}", "context", "embeddings")
         if path := self.unused_setting():
             raise SettingError(f"is of no use to task {self.task}", *path)
+        if self.encoder and self.mmproj == "off":
+            raise SettingError("is of no use with mmproj off", "encoder")
         if self.draft and self.drafter:
             raise SettingError("takes the place of draft: give one of them", "drafter")
         for other in filter(None, (self.draft, *self.extra_pools)):
@@ -314,6 +359,8 @@ class Config(Section):
     models_dir: Text | None = None  # its models are loaded when a request names one
     cached_models: bool = False  # and so are those in the model cache
     max_loaded_models: Count | None = None
+    mmproj_auto: bool = True  # without it, only a model that names a projector has one
+    media_hosts: list[str] = []  # a request's image or sound may be a URL on one of these
     models: list[ModelConfig]
     _origin: ConfigOrigin = PrivateAttr(default_factory=ConfigOrigin)
 
@@ -326,6 +373,19 @@ class Config(Section):
     def _allow_no_models(cls, value: object) -> object:
         offers = isinstance(value, dict) and value.keys() & {"models_dir", "cached_models"}
         return {"models": []} | value if offers and isinstance(value, dict) else value
+
+    @field_validator("media_hosts", mode="before")
+    @classmethod
+    def _list_hosts(cls, hosts: object) -> object:
+        return [hosts] if isinstance(hosts, str) else hosts
+
+    @field_validator("media_hosts")
+    @classmethod
+    def _read_hosts(cls, given: list[str]) -> list[str]:
+        try:
+            return list(dict.fromkeys(read_host(h) for hosts in given for h in hosts.split(",")))
+        except ValueError as error:
+            raise SettingError(str(error)) from None
 
     @model_validator(mode="after")
     def _check_names(self) -> Self:

@@ -332,10 +332,16 @@ class _Fitter:
     def _available(self, left: _Left) -> list[int]:
         """A fraction of a card is a promise that only we keep."""
         share, most = min(1.0, self._spec.gpus), self._spec.gpu_bytes or math.inf
-        return [
-            int(min(free - left.of_free_bytes, share * total - left.of_share_bytes, most))
-            for _, free, total in self._cards
-        ]
+        available = []
+        for _, free, total in self._cards:
+            free, own = free - left.of_free_bytes, share * total - left.of_share_bytes
+            if encoders := self._spec.encoders:
+                # It makes up what their share lacks, and may use its part of what is over.
+                over = encoders.gpus * total - encoders.size_bytes
+                own += over if over < 0 else over / (encoders.borrowers or math.inf)
+                free -= encoders.unloaded_bytes
+            available.append(int(min(free, own, most)))
+        return available
 
     def _warnings(self, sizes: Sizes) -> list[str]:
         spec, trained, found = self._spec, self.rules.longest_tokens, []

@@ -31,21 +31,29 @@ def log_loading(placements: list[ModelPlacement]) -> None:
         logger.info("Loading %s", describe(model))
 
 
+def _status_of(application: str) -> ClusterStatus:
+    import ray
+
+    from caravan.actors.handle import NAMESPACE, Handle
+    from caravan.actors.router.actor import RouterActor
+    from caravan.actors.router.client import ROUTER_NAME
+
+    router = Handle(ray.get_actor(ROUTER_NAME.format(application), NAMESPACE))
+    status = ray.get(router.call(RouterActor.status), timeout=_FLUSH_S)
+    return msgpack.decode(status, type=ClusterStatus)
+
+
 def _flush_disk_caches(application: str) -> None:
     """The targets are about to be killed, perhaps with the last conversations still unwritten."""
     import ray
 
     from caravan.actors.handle import NAMESPACE, UNREACHABLE, Handle
-    from caravan.actors.router.actor import RouterActor
-    from caravan.actors.router.client import ROUTER_NAME
     from caravan.actors.target.actor import TargetActor
 
     with contextlib.suppress(*UNREACHABLE, ValueError):  # an actor has gone, or hangs
-        router = Handle(ray.get_actor(ROUTER_NAME.format(application), NAMESPACE))
-        status = ray.get(router.call(RouterActor.status), timeout=_FLUSH_S)
         flushes = [
             Handle(ray.get_actor(replica.id, NAMESPACE)).call(TargetActor.flush_disk, _FLUSH_S)
-            for replica in msgpack.decode(status, type=ClusterStatus).replicas
+            for replica in _status_of(application).replicas
             if replica.role == "target"
         ]
         ray.wait(flushes, num_returns=len(flushes), timeout=_FLUSH_S)
@@ -116,7 +124,8 @@ class Serving(Lifetime):
                 wait_for_applications_running=False,
             )
             for polls in itertools.count():
-                if (is_deployed(self.application) or not premises.alone) and self._is_healthy():
+                is_started = is_deployed(self.application) or not premises.alone
+                if is_started and self._is_healthy() and self._has_encoders(placements):
                     return
                 if failures.first:
                     raise UserError(failures.first)
@@ -124,6 +133,19 @@ class Serving(Lifetime):
                 time.sleep(0.1 if polls < _QUICK_POLLS else 1)
         finally:
             logging.getLogger("caravan.start").removeFilter(failures)
+
+    def _has_encoders(self, placements: list[ModelPlacement]) -> bool:
+        from caravan.actors.handle import UNREACHABLE
+        from caravan.deploy.registry.entries import Registry
+        from caravan.deploy.serve.readiness import has_its_encoders
+
+        if not any(model.encoder for model in placements):
+            return True
+        try:
+            status = _status_of(self.application)
+        except (*UNREACHABLE, ValueError):  # the router is restarting
+            return False
+        return has_its_encoders(Registry.of(self.config, placements).entries, status)
 
     def _is_healthy(self) -> bool:
         direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))

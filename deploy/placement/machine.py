@@ -51,7 +51,7 @@ def pinned_version() -> str:
 
 
 def rebuild_command(version: str, gpu_backend: str | None) -> str:
-    flags = "-DLLAVA_BUILD=OFF" + (f" -DGGML_{gpu_backend}=on" if gpu_backend else "")
+    flags = "-DMTMD_VIDEO=OFF" + (f" -DGGML_{gpu_backend}=on" if gpu_backend else "")
     return (
         f'CMAKE_ARGS="{flags}" uv pip install --no-cache'
         f" --reinstall-package {LLAMA_PACKAGE} {LLAMA_PACKAGE}=={version}"

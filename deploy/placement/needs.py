@@ -12,10 +12,12 @@ from typing import TYPE_CHECKING
 
 from caravan.cluster.routing.residency import Resources, total
 from caravan.cluster.specs import EngineSpec
-from caravan.config.pools import PoolConfig
+from caravan.config.pools import ReplicaSettings
 from caravan.config.schema import Config, ModelConfig
+from caravan.deploy.placement.gpu_shares import rounded_down
 from caravan.deploy.placement.machine import Machine
 from caravan.deploy.placement.placement import (
+    AnyPool,
     C,
     ModelPlacement,
     PoolPlacement,
@@ -130,30 +132,51 @@ def by_need(
         )
 
     offer = ModelPlacement(
-        counted, [*map(offered, alone.targets)], alone.draft and offered(alone.draft)
+        counted,
+        [*map(offered, alone.targets)],
+        alone.draft and offered(alone.draft),
+        encoder=alone.encoder and offered(alone.encoder),
     )
     plans = {id(pool): plan for pool, plan in _plans(offer, premises, cards, _MOST_CELLS)}
     tier_mb = min(_LARGEST_RAM_TIER_MB, int(_RAM_TIER_SHARE * left.host_bytes) >> 20)
     sizes: list[int] = []
 
+    def needed_gpus(pool: AnyPool) -> float:
+        share = _GPU_MARGIN * plans[id(pool)].gpu_bytes / min(card.total_bytes for card in cards)
+        return math.ceil(share * 1e3) / 1e3
+
+    def most_gpus(pool: AnyPool) -> float:
+        """Encoders beside a target get what they need, and it has the rest of both shares."""
+        most, encoder = pool.gpus + _lent_by_draft(offer, pool), offer.encoder
+        for target in offer.targets:
+            if encoder and offer.encoder_beside(target) and target.config.gpus is None:
+                if pool is encoder:
+                    return 1.0
+                if pool is target:
+                    over = (encoder.gpus - needed_gpus(encoder)) * encoder.replicas
+                    return max(0.001, rounded_down(most + over))
+        return most
+
     def fixed(pool: PoolPlacement[C]) -> PoolPlacement[C]:
         if (plan := plans.get(id(pool))) is None:
             return pool
-        settings: dict[str, float] = {"kv_cells": plan.kv_cells, "parallel": plan.parallel}
+        settings: dict[str, float] = {}
+        if isinstance(pool.config, ReplicaSettings):
+            settings |= {"kv_cells": plan.kv_cells, "parallel": plan.parallel}
         size, gpus = plan.host_bytes + _PROCESS_BYTES, pool.gpus
         if isinstance(pool.config, ModelConfig) and pool.config.task == "generate":
             mb = tier_mb if pool.config.ram_cache_mb is None else pool.config.ram_cache_mb
             settings["ram_cache_mb"], size = mb, size + (mb << 20)
         if gpus and pool.config.gpus is None:
-            share = _GPU_MARGIN * plan.gpu_bytes / min(card.total_bytes for card in cards)
-            gpus = min(gpus + _lent_by_draft(offer, pool), math.ceil(share * 1e3) / 1e3)
+            gpus = min(most_gpus(pool), needed_gpus(pool))
         sizes.append(size * _counted(offer, pool))
         own = pool.config.model_copy(update=settings | {"gpus": gpus})
         reserved_bytes = 0 if premises.alone else min(size, int(left.host_bytes))
         return replace(pool, config=own, gpus=gpus, reserved_bytes=reserved_bytes)
 
     targets, draft = [*map(fixed, offer.targets)], offer.draft and fixed(offer.draft)
-    return ModelPlacement(model, targets, draft, sum(sizes), by_need=True)
+    encoder = offer.encoder and fixed(offer.encoder)
+    return ModelPlacement(model, targets, draft, sum(sizes), by_need=True, encoder=encoder)
 
 
 def running_together(placements: list[ModelPlacement], capacity: Resources) -> list[list[str]]:
@@ -169,11 +192,11 @@ def running_together(placements: list[ModelPlacement], capacity: Resources) -> l
     return found[:_MOST_SETS]
 
 
-def _counted(model: ModelPlacement, pool: PoolPlacement[PoolConfig]) -> int:
+def _counted(model: ModelPlacement, pool: AnyPool) -> int:
     return max(1, pool.fewest_replicas) if model.config.sleeps else pool.fewest_replicas
 
 
-def _lent_by_draft(model: ModelPlacement, pool: PoolPlacement[PoolConfig]) -> float:
+def _lent_by_draft(model: ModelPlacement, pool: AnyPool) -> float:
     """A target that needs more of a card than its share takes it from its draft's."""
     beside = next((model.draft_beside(target) for target in model.targets if target is pool), None)
     return beside.gpus if beside else 0.0
@@ -181,17 +204,23 @@ def _lent_by_draft(model: ModelPlacement, pool: PoolPlacement[PoolConfig]) -> fl
 
 def _plans(
     model: ModelPlacement, premises: Premises, cards: "Sequence[Card]", most_cells: int | None
-) -> "list[tuple[PoolPlacement[PoolConfig], PoolPlan]]":
+) -> "list[tuple[AnyPool, PoolPlan]]":
     """None, if its files or the size of its GPUs are not known on this machine."""
-    from caravan.deploy.placement.pool_plans import fit_pools, pool_plan
+    from caravan.deploy.placement.pool_plans import encoder_plan, fit_pools, pool_plan
     from caravan.llama.errors import LoadError, OptionError
     from caravan.llama.fitting import Room
 
-    if any(not os.path.isfile(p.config.model) or (p.gpus and not cards) for p in pools([model])):
+    paths = [model.config.model, *([model.draft.config.model] if model.draft else [])]
+    paths += [model.config.projector or ""] if model.encoder else []
+    if not all(map(os.path.isfile, paths)) or (not cards and any(p.gpus for p in pools([model]))):
         return []
     name, room = model.config.name, Room(premises.host_bytes, cards)
     try:
         fitted = fit_pools(model, room, most_cells)
-        return [(pool, pool_plan(name, role, pool, found)) for pool, role, found in fitted]
+        plans: list[tuple[AnyPool, PoolPlan]]
+        plans = [(pool, pool_plan(name, role, pool, found)) for pool, role, found in fitted]
+        if model.encoder and (projector := model.config.projector):
+            plans.append((model.encoder, encoder_plan(name, projector, model.encoder, room)))
+        return plans
     except (LoadError, OptionError) as error:
         raise UserError(f"{name}: {error}") from None

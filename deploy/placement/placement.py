@@ -4,7 +4,14 @@ import math
 from dataclasses import dataclass, replace
 from typing import Any, Generic, Self, TypeVar
 
-from caravan.config.pools import PoolConfig, ScalingConfig
+from caravan.cluster.status import Role
+from caravan.config.pools import (
+    EncoderConfig,
+    PoolConfig,
+    PoolSettings,
+    ReplicaSettings,
+    ScalingConfig,
+)
 from caravan.config.schema import Config, ModelConfig
 from caravan.deploy.placement.gpu_shares import (
     ALONE_ON_A_CARD,
@@ -19,7 +26,7 @@ from caravan.deploy.placement.machine import Machine
 from caravan.deploy.placement.per_node import PerNodeReplicas
 from caravan.errors import UserError
 
-C = TypeVar("C", bound=PoolConfig, covariant=True)
+C = TypeVar("C", bound=PoolSettings, covariant=True)
 
 ENGINE_ENVIRONMENT = {
     # How long OpenMP's threads spin before they sleep: across llama.cpp's barriers, but not across
@@ -29,7 +36,7 @@ ENGINE_ENVIRONMENT = {
     "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1",
 }
 
-_DRAFT_MEMORY_WEIGHT = 0.25  # of a target's
+_HELPER_MEMORY_WEIGHT = 0.25  # of a target's
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -67,13 +74,17 @@ class PoolPlacement(Generic[C]):
         several = isinstance(self.config, ModelConfig) and self.replicas > 1
         return several and self.node_share is not None and not (self.cpus or self.gpus)
 
+    @property
+    def split_mode(self) -> str | None:
+        return self.config.split_mode if isinstance(self.config, ReplicaSettings) else None
+
     def engine_sizes(self) -> dict[str, Any]:
         """Fields of `EngineSpec`."""
+        sizes = {"threads": self.threads, "gpus": self.gpus, "memory_share": self.memory_share}
+        if not isinstance(self.config, ReplicaSettings):
+            return sizes
         on_cpu = {} if self.gpus else {"n_gpu_layers": 0}
-        return {
-            "threads": self.threads,
-            "gpus": self.gpus,
-            "memory_share": self.memory_share,
+        return sizes | {
             "kv_cells": self.config.kv_cells,
             "parallel": self.config.parallel,
             "model_options": self.config.llama_model_options | on_cpu,
@@ -85,11 +96,13 @@ class PoolPlacement(Generic[C]):
             return self
         share = min(1.0, self.node_share / (max(1, node.gpus) if self.gpus else 1))
         threads = self.config.threads or max(1, int(node.cpus * share + 1e-6))
-        weight = 1.0 if isinstance(self.config, ModelConfig) else _DRAFT_MEMORY_WEIGHT
+        weight = 1.0 if isinstance(self.config, ModelConfig) else _HELPER_MEMORY_WEIGHT
         return replace(self, threads=threads, memory_share=share * weight)
 
 
+AnyPool = PoolPlacement[PoolSettings]
 TargetPool = PoolPlacement[ModelConfig]
+EncoderPool = PoolPlacement[EncoderConfig]
 
 
 @dataclass(frozen=True)
@@ -99,6 +112,25 @@ class ModelPlacement:
     draft: PoolPlacement[PoolConfig] | None
     host_bytes: int | None = None  # for its fewest replicas, or one in each pool; once measured
     by_need: bool = False  # it has what it needs, and not a share of the machine
+    encoder: EncoderPool | None = None
+
+    @property
+    def roles(self) -> list[tuple[Role, AnyPool]]:
+        found: list[tuple[Role, AnyPool | None]] = [("target", pool) for pool in self.targets]
+        found += [("draft", self.draft), ("encoder", self.encoder)]
+        return [(role, pool) for role, pool in found if pool]
+
+    @property
+    def helper_gpus(self) -> float:
+        return sum(pool.gpus * pool.replicas for pool in (self.draft, self.encoder) if pool)
+
+    def encoder_beside(self, pool: TargetPool) -> EncoderPool | None:
+        """The encoders, if these targets leave them what they need, whatever their share."""
+        encoder = self.encoder
+        if encoder is None or not (0 < pool.gpus < 1 and 0 < encoder.gpus < 1):
+            return None
+        together = pool.config.label_selector == encoder.config.label_selector
+        return encoder if together and encoder.config.gpus is None else None
 
     def draft_beside(self, pool: TargetPool) -> PoolPlacement[PoolConfig] | None:
         """The draft, if these targets choose how a card is divided between the two.
@@ -125,8 +157,8 @@ def spread(placements: list[ModelPlacement], gpus: int) -> list[ModelPlacement]:
     """
     targets = [pool for model in placements for pool in model.targets]
     shares = [pool.gpus for pool in targets for _ in range(pool.replicas)]
-    drafts = sum(model.draft.gpus * model.draft.replicas for model in placements if model.draft)
-    if not (share := spreading_share(shares, drafts, gpus)):
+    helpers = sum(model.helper_gpus for model in placements)
+    if not (share := spreading_share(shares, helpers, gpus)):
         return placements
 
     def widened(pool: TargetPool) -> TargetPool:
@@ -136,11 +168,12 @@ def spread(placements: list[ModelPlacement], gpus: int) -> list[ModelPlacement]:
 
 
 def _place(config: Config, machine: Machine) -> list[ModelPlacement]:
-    targets, drafts = _count(config, machine.gpus)
-    shares = share_out(machine.gpus, targets, drafts)
-    free_cpus = max(0, machine.cpus - sum((pool.threads or 0) * n for pool, n in targets))
+    targets, helpers = _count(config, machine.gpus)
+    shares = share_out(machine.gpus, targets, helpers)
+    reserving = targets + [(pool, n) for pool, n in helpers if isinstance(pool, EncoderConfig)]
+    free_cpus = max(0, machine.cpus - sum((pool.threads or 0) * n for pool, n in reserving))
     cpus_each = free_cpus / max(1, sum(n for pool, n in targets if pool.threads is None))
-    weights = sum(n for _, n in targets) + _DRAFT_MEMORY_WEIGHT * sum(n for _, n in drafts)
+    weights = sum(n for _, n in targets) + _HELPER_MEMORY_WEIGHT * sum(n for _, n in helpers)
     counts = (n for _, n in targets)
 
     def place_target(pool: ModelConfig) -> TargetPool:
@@ -155,23 +188,34 @@ def _place(config: Config, machine: Machine) -> list[ModelPlacement]:
             scaling=pool.scaling,
         )
 
+    def place_helper(pool: C, placed: list[TargetPool]) -> PoolPlacement[C]:
+        default_gpus = shares.helper if placed[0].gpus or pool.needs_gpu else 0.0
+        return PoolPlacement(
+            config=pool,
+            replicas=pool.most_replicas or 1,
+            # A target waits while its draft is made, so the draft runs on the target's cores.
+            threads=pool.threads or placed[0].threads,
+            cpus=0,
+            gpus=default_gpus if pool.gpus is None else pool.gpus,
+            memory_share=_HELPER_MEMORY_WEIGHT / weights,
+            scaling=pool.scaling if pool.replicas else _with_targets(placed),
+        )
+
+    def place_encoder(own: EncoderConfig, placed: list[TargetPool]) -> EncoderPool:
+        if not own.label_selector:  # nobody may have asked for it, so it keeps to its model's nodes
+            own = own.model_copy(update={"node_labels": placed[0].config.label_selector})
+        pool = replace(place_helper(own, placed), cpus=own.threads or 0)
+        if asleep := _with_targets(placed):
+            scaling = (own.scaling or asleep).model_copy(update={"min": 0, "max": pool.replicas})
+            return replace(pool, scaling=scaling)
+        return pool
+
     placements = []
     for model in config.models:
         placed = [place_target(pool) for pool in model.target_pools()]
-        draft: PoolPlacement[PoolConfig] | None = None
-        if model.draft:
-            default_gpus = shares.draft if placed[0].gpus or model.draft.needs_gpu else 0.0
-            draft = PoolPlacement(
-                config=model.draft,
-                replicas=model.draft.most_replicas or 1,
-                # A target waits while its draft is made, so the draft runs on the target's cores.
-                threads=model.draft.threads or placed[0].threads,
-                cpus=0,
-                gpus=default_gpus if model.draft.gpus is None else model.draft.gpus,
-                memory_share=_DRAFT_MEMORY_WEIGHT / weights,
-                scaling=model.draft.scaling if model.draft.replicas else _with_targets(placed),
-            )
-        placements.append(ModelPlacement(model, placed, draft))
+        draft = model.draft and place_helper(model.draft, placed)
+        encoder = place_encoder(own, placed) if (own := model.encoder_pool) else None
+        placements.append(ModelPlacement(model, placed, draft, encoder=encoder))
     return placements
 
 
@@ -182,8 +226,9 @@ def place_on_cluster(config: Config, machine: Machine) -> list[ModelPlacement]:
     placements = []
     for model in here:
         targets = [found for pool in model.targets for found in cluster.target_pools(pool)]
-        draft = model.draft and cluster.draft_pool(model.draft, targets[0].node_share)
-        placements.append(ModelPlacement(model.config, targets, draft))
+        draft = model.draft and cluster.helper_pool(model.draft, targets[0].node_share)
+        encoder = model.encoder and cluster.helper_pool(model.encoder, targets[0].node_share)
+        placements.append(ModelPlacement(model.config, targets, draft, encoder=encoder))
     return placements
 
 
@@ -192,17 +237,17 @@ class _ClusterShares:
 
     def __init__(self, config: Config, machine: Machine, here: list[ModelPlacement]) -> None:
         self._machine = machine
-        targets, drafts = _count(config, machine.gpus)
+        targets, helpers = _count(config, machine.gpus)
         self._reserved_gpus = spoken_for(
-            [(pool, n) for pool, n in targets if pool.replicas], drafts
+            [(pool, n) for pool, n in targets if pool.replicas], helpers
         )
         if not machine.gpus:
-            drafts = [(pool, n) for pool, n in drafts if pool.needs_gpu]
-        self._shares = share_out(machine.gpus or self._reserved_gpus + 1, targets, drafts)
+            helpers = [(pool, n) for pool, n in helpers if pool.needs_gpu]
+        self._shares = share_out(machine.gpus or self._reserved_gpus + 1, targets, helpers)
         per_node = [pool for model in here for pool in model.targets if not pool.config.replicas]
         self._pools_on_gpus = sum(map(self._may_use_gpu, per_node))
         alone = self._pools_on_gpus == 1 and not self._reserved_gpus
-        beside = sum(m.draft.gpus * m.draft.replicas for m in here if m.draft)
+        beside = sum(model.helper_gpus for model in here)
         self._own_card = ALONE_ON_A_CARD if alone and beside + ALONE_ON_A_CARD <= 1 else 0.0
         self._pools_on_cpus = sum(not pool.config.needs_gpu for pool in per_node)
 
@@ -222,9 +267,9 @@ class _ClusterShares:
             found.append(replace(on_cpu, replicas=0 if pool.gpus else 1, per_node=rule))
         return sorted(found, key=lambda pool: not pool.replicas)
 
-    def draft_pool(self, pool: PoolPlacement[C], targets_share: float | None) -> PoolPlacement[C]:
+    def helper_pool(self, pool: PoolPlacement[C], targets_share: float | None) -> PoolPlacement[C]:
         if pool.gpus or pool.config.needs_gpu:
-            return _on_gpu(pool, self._shares.draft, targets_share)
+            return _on_gpu(pool, self._shares.helper, targets_share)
         return replace(pool, node_share=min(1.0, targets_share)) if targets_share else pool
 
     def _may_use_gpu(self, pool: TargetPool) -> bool:
@@ -249,8 +294,8 @@ def _on_gpu(pool: PoolPlacement[C], default: float, share: float | None = None) 
     return replace(pool, gpus=gpus, cpus=cpus, node_share=share or gpus)
 
 
-def pools(placements: list[ModelPlacement]) -> list[PoolPlacement[PoolConfig]]:
-    return [pool for model in placements for pool in (*model.targets, model.draft) if pool]
+def pools(placements: list[ModelPlacement]) -> list[AnyPool]:
+    return [pool for model in placements for _, pool in model.roles]
 
 
 def check_fit(placements: list[ModelPlacement], machine: Machine) -> None:
@@ -261,7 +306,7 @@ def check_fit(placements: list[ModelPlacement], machine: Machine) -> None:
                 machine.require_gpu()
                 if not pool.gpus:
                     raise UserError(f"{model.config.name} needs a GPU, but none is left for it")
-                machine.check_split(pool.config.split_mode)
+                machine.check_split(pool.split_mode)
     for grown in placements:  # models that scale may take turns on a GPU
         shares = [pool.gpus for _, pool in replicas_while(grown, placements)]
         if not fit(shares, machine.gpus):
@@ -279,7 +324,7 @@ def check_fit(placements: list[ModelPlacement], machine: Machine) -> None:
 
 def replicas_while(
     grown: ModelPlacement, placements: list[ModelPlacement]
-) -> list[tuple[ModelPlacement, PoolPlacement[PoolConfig]]]:
+) -> list[tuple[ModelPlacement, AnyPool]]:
     """Every replica, when one model has its most and the others their fewest."""
     return [
         (model, pool)
@@ -295,30 +340,31 @@ def describe(model: ModelPlacement) -> str:
 
     described = [
         (f"{pool.fewest_replicas} to " if pool.fewest_replicas < pool.replicas else "")
-        + f"{count(pool.replicas, 'draft' if pool is model.draft else 'target')} on "
+        + f"{count(pool.replicas, role)} on "
         + (count(pool.gpus, "GPU") if pool.gpus else count(pool.threads, "CPU thread"))
         + (" each" if pool.replicas > 1 else "")
-        for pool in pools([model])
+        for role, pool in model.roles
         if pool.replicas
     ]
     return f"{model.config.name}: {', '.join(described)}"
 
 
 def _count(config: Config, gpus: int) -> tuple[Counted, Counted]:
-    """The pools of targets and of drafts, each with the most replicas that it has."""
+    """The pools of targets and of their helpers, each with the most replicas that it has."""
     targets = [pool for model in config.models for pool in model.target_pools()]
-    drafts: Counted = [(m.draft, m.draft.most_replicas or 1) for m in config.models if m.draft]
-    gpus -= spoken_for([(pool, n) for pool in targets if (n := pool.most_replicas)], drafts)
+    others = (pool for model in config.models for pool in (model.draft, model.encoder_pool))
+    helpers: Counted = [(pool, pool.most_replicas or 1) for pool in others if pool]
+    gpus -= spoken_for([(pool, n) for pool in targets if (n := pool.most_replicas)], helpers)
     sharers = sum(not pool.replicas and pool.gpus != 0 for pool in targets)
 
     def by_machine(pool: ModelConfig) -> int:
         return 1 if pool.gpus == 0 else max(1, gpus // math.ceil(pool.gpus or 1) // sharers)
 
-    return [(pool, pool.most_replicas or by_machine(pool)) for pool in targets], drafts
+    return [(pool, pool.most_replicas or by_machine(pool)) for pool in targets], helpers
 
 
 def _with_targets(targets: list[TargetPool]) -> ScalingConfig | None:
-    """A draft would keep a part of the device that its idle model has freed."""
+    """A helper would keep a part of the device that its idle model has freed."""
     scaling = targets[0].scaling
     if scaling is None or any(pool.fewest_replicas for pool in targets):
         return None

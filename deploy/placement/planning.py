@@ -14,7 +14,7 @@ from caravan.deploy.placement.placement import (
     replicas_while,
 )
 from caravan.deploy.placement.pool_plans import PoolPlan as PoolPlan
-from caravan.deploy.placement.pool_plans import fit_pools, pool_plan
+from caravan.deploy.placement.pool_plans import encoder_plan, fit_pools, pool_plan
 from caravan.errors import UserError
 from caravan.llama.errors import LoadError, OptionError
 from caravan.llama.fitting import DRIVER_BYTES, Fit, Room
@@ -53,6 +53,11 @@ def make_plan(config: Config, cpus: int, room: Room) -> Plan:
                 planned[id(pool)] = pool_plan(name, role, pool, found)
                 warnings += (f"a {role} of {name} {warning}" for warning in found.warnings)
                 problems += (f"a {role} of {name} {shortage}" for shortage in _shortages(found))
+            if model.encoder and (projector := model.config.projector):
+                plan = planned[id(model.encoder)] = encoder_plan(
+                    name, projector, model.encoder, room
+                )
+                problems += _encoder_shortages(model, plan, room)
         except (LoadError, OptionError) as error:
             problems.append(f"{name}: {error}")
 
@@ -66,6 +71,16 @@ def make_plan(config: Config, cpus: int, room: Room) -> Plan:
             "free: lower `replicas`, `kv_cells` or `ctx_size`, or choose a smaller quantisation"
         )
     return Plan(list(planned.values()), list(dict.fromkeys(problems)), warnings, together)
+
+
+def _encoder_shortages(model: ModelPlacement, plan: PoolPlan, room: Room) -> Iterator[str]:
+    share = 1.0 if any(map(model.encoder_beside, model.targets)) else min(1.0, plan.gpus)
+    has = min((min(free, int(share * total)) for _, free, total in room.cards), default=None)
+    if has is not None and plan.gpu_bytes > has:
+        yield (
+            f"an encoder of {plan.model} needs {size(plan.gpu_bytes)} on a GPU where it has "
+            f"{size(has)}: raise `encoder.gpus` or set it to 0, or lower `encoder.image_max_tokens`"
+        )
 
 
 def _shortages(found: Fit) -> Iterator[str]:

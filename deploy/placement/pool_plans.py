@@ -3,24 +3,24 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 from caravan.cluster.memory_policy import MemoryName
 from caravan.cluster.specs import AdapterSpec, EngineSpec, Task
 from caravan.cluster.status import Role
 from caravan.config.pools import PoolConfig
-from caravan.deploy.placement.placement import (
-    ModelPlacement,
-    PoolPlacement,
-)
+from caravan.deploy.placement.encoders import encoder_bytes, encoder_room
+from caravan.deploy.placement.placement import EncoderPool, ModelPlacement, PoolPlacement
 from caravan.llama.fitting import DRIVER_BYTES, Fit, Room, fit
 from caravan.llama.kernels import choose_kernels
 from caravan.llama.outline import CELL_PADDING
+from caravan.llama.projector_file import read_projector
 
 
 @dataclass(frozen=True, kw_only=True)
 class PoolPlan:
-    """Sizes are for each replica."""
+    """Sizes are for each replica. An encoder has no context, and so those sizes are 0."""
 
     model: str
     role: Role
@@ -39,6 +39,7 @@ class PoolPlan:
     mtp: bool  # whether it drafts with its model's own head
     kernels: str
     offload: str  # what is left on the host for want of room on the GPU, in words
+    modalities: tuple[str, ...] = ()  # what an encoder takes
 
 
 def fit_pools(
@@ -70,6 +71,8 @@ def fit_pools(
         )
         if beside := model.draft_beside(pool):
             spec = replace(spec, draft=spec_of(beside), draft_replicas=beside.replicas)
+        if (encoders := model.encoder_beside(pool)) and (projector := config.projector):
+            spec = replace(spec, encoders=encoder_room(projector, encoders, pool))
         found = fit(spec, task, "target", room_of(spec))
         left += [] if found.draft_bytes is None else [found.draft_bytes]
         yield pool, "target", found
@@ -99,4 +102,31 @@ def pool_plan(name: str, role: Role, pool: PoolPlacement[PoolConfig], found: Fit
         mtp=bool(found.head),
         kernels=choose_kernels(pool.config.kernels or "auto").name,
         offload=found.offload,
+    )
+
+
+def encoder_plan(name: str, projector: str, pool: EncoderPool, room: Room) -> PoolPlan:
+    file, size_bytes = read_projector(Path(projector)), encoder_bytes(projector, pool)
+    host_bytes = 0 if pool.gpus else size_bytes
+    if pool.gpus and any(card.device.is_unified for card in room.cards):
+        host_bytes = size_bytes - DRIVER_BYTES
+    return PoolPlan(
+        model=name,
+        role="encoder",
+        min_replicas=pool.fewest_replicas,
+        max_replicas=pool.replicas,
+        gpus=pool.gpus,
+        threads=pool.threads,
+        ctx_size=0,
+        kv_cells=0,
+        parallel=1,
+        weight_bytes=file.size_bytes,
+        kv_bytes=0,
+        gpu_bytes=size_bytes if pool.gpus else 0,
+        host_bytes=host_bytes + (pool.config.cache_mb << 20),
+        memory="attention",
+        mtp=False,
+        kernels="",
+        offload="",
+        modalities=tuple(sorted(file.modalities)),
     )

@@ -13,7 +13,7 @@ from ray.serve._private.deployment_info import DeploymentInfo
 
 from caravan.deploy.ray_private.driver import changed, require
 
-POOL_PREFIXES = "target-", "draft-"
+POOL_PREFIXES = "target-", "draft-", "encoder-"
 
 
 @cache

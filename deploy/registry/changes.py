@@ -10,7 +10,7 @@ from caravan.config.entry import read_settings
 from caravan.config.errors import KeyPath, dotted
 from caravan.config.file import load_config
 from caravan.config.pools import ScalingConfig
-from caravan.config.schema import Config, ModelConfig
+from caravan.config.schema import MMPROJ_WORDS, Config, ModelConfig
 from caravan.deploy.placement.needs import Premises, by_need, measured, need_of, with_models
 from caravan.deploy.placement.placement import ModelPlacement, check_fit
 from caravan.deploy.registry.entries import Entry, Registry, stamp_of
@@ -105,9 +105,11 @@ def _load(change: LoadModel, registry: Registry) -> Difference:
         given = {name: value for name, value in settings.items() if name != "model"}
         before = served.config.model_dump(exclude_none=True)
         settings = before | given
-        for section in ("context", "sampling", "chat_template_kwargs"):
+        for section in ("context", "sampling", "chat_template_kwargs", "encoder"):
             if isinstance(given.get(section), dict):
-                settings[section] = before[section] | given[section]
+                settings[section] = before.get(section, {}) | given[section]
+        if MMPROJ_WORDS.get(str(given.get("mmproj")).lower()) == "off" and "encoder" not in given:
+            settings.pop("encoder", None)
         if isinstance(adapters := given.get("adapters"), list):
             names = [adapter.get("name") for adapter in adapters if isinstance(adapter, dict)]
             kept = [a.model_dump() for a in served.config.adapters if a.name not in names]
@@ -160,7 +162,8 @@ def _reload(registry: Registry) -> Difference:
                 difference.added.append(model)
             elif entry and entry.stamp != stamp_of(entry.config):
                 # An update may have moved the weights, as `ollama pull` does.
-                is_in_place = os.path.exists(entry.config.model)
+                paths = filter(None, (entry.config.model, entry.config.projector))
+                is_in_place = all(map(os.path.exists, paths))
                 difference.added.append(entry.config if is_in_place else model)
     config.access.read_key_files()
     return difference
@@ -183,7 +186,8 @@ def _check_names(models: list[ModelConfig]) -> None:
 
 def _without_cores(model: ModelPlacement) -> ModelPlacement:
     """The models that were there first have reserved them all."""
-    return replace(model, targets=[replace(pool, cpus=0) for pool in model.targets])
+    targets = [replace(pool, cpus=0) for pool in model.targets]
+    return replace(model, targets=targets, encoder=model.encoder and replace(model.encoder, cpus=0))
 
 
 def _check_room(

@@ -15,10 +15,9 @@ from caravan.cluster.routing.residency import Resources
 from caravan.cluster.routing.scaling import ScaledPool
 from caravan.cluster.specs import RoutedModel, RouterSpec
 from caravan.cluster.status import Role
-from caravan.config.pools import PoolConfig
 from caravan.config.schema import Config, ModelConfig
 from caravan.deploy.placement.needs import need_of
-from caravan.deploy.placement.placement import ModelPlacement, PoolPlacement
+from caravan.deploy.placement.placement import AnyPool, ModelPlacement
 from caravan.deploy.ray_private.driver import kv_get, kv_put
 
 Stage = Literal["staged", "listed", "retired"]
@@ -27,7 +26,7 @@ Stage = Literal["staged", "listed", "retired"]
 class NamedPool(NamedTuple):
     name: str  # of its deployment in Serve
     role: Role
-    placement: PoolPlacement[PoolConfig]
+    placement: AnyPool
 
 
 @dataclass(frozen=True)
@@ -48,9 +47,7 @@ class Entry:
     @classmethod
     def of(cls, key: str, model: ModelPlacement, taken: set[str]) -> "Entry":
         """Adds its pools' names to `taken`."""
-        roles: list[tuple[Role, PoolPlacement[PoolConfig]]] = [("target", p) for p in model.targets]
-        roles += [("draft", model.draft)] if model.draft else []
-        pools = (NamedPool(_pool_name(role, key, p, taken), role, p) for role, p in roles)
+        pools = (NamedPool(_pool_name(role, key, p, taken), role, p) for role, p in model.roles)
         return cls(key, model, tuple(pools), stamp_of(model.config))
 
 
@@ -124,6 +121,7 @@ def stamp_of(model: ModelConfig) -> tuple[int, ...]:
     """Changes when one of its files on this machine is replaced."""
     paths = [model.model, *(adapter.model for adapter in model.adapters)]
     paths += [model.draft.model] if model.draft else []
+    paths += [model.projector] if model.projector else []
     paths += filter(None, [model.chat_template, *(alias.chat_template for alias in model.aliases)])
     stamp: list[int] = []
     for path in paths:
@@ -143,7 +141,7 @@ def _routed(entry: Entry) -> RoutedModel:
     )
 
 
-def _pool_name(role: Role, model: str, pool: PoolPlacement[PoolConfig], taken: set[str]) -> str:
+def _pool_name(role: Role, model: str, pool: AnyPool, taken: set[str]) -> str:
     """Holds the reservation, so that a pool whose reservation changes is replaced as a whole.
 
     An update in place from one large replica to two small ones would never end: Serve keeps the

@@ -1,4 +1,4 @@
-"""The Serve application: an ingress, a router, and a pool of targets and of drafts per model."""
+"""The Serve application: an ingress, a router, and each model's pools."""
 
 import dataclasses
 import os
@@ -20,6 +20,7 @@ from caravan.deploy.ray_private.driver import HEAD_RESOURCE
 from caravan.deploy.registry.entries import Registry
 from caravan.deploy.serve.deployments import TOKEN_AMOUNT, deployment, pool_deployments
 from caravan.deploy.serve.ingress import ListeningIngress, ProxiedIngress
+from caravan.deploy.serve.preflight import with_expected_projectors
 from caravan.deploy.serve.router_replica import RouterReplica
 from caravan.errors import UserError
 from caravan.llama.host import available_memory_bytes
@@ -39,6 +40,7 @@ def build_app(args: dict[str, Any]) -> Application:
 
 
 def behind_proxy(config: Config, runtime: Runtime) -> Application:
+    config = with_expected_projectors(config)
     premises = Premises(cluster_machine(runtime), available_memory_bytes(), can_grow=True)
     return assemble(config, premises.shares(config), runtime, premises, listen=False)
 

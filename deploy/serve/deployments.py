@@ -5,12 +5,11 @@ from typing import Any
 from ray import serve
 
 from caravan.cluster.specs import Runtime
-from caravan.config.pools import PoolConfig
 from caravan.config.schema import Config
 from caravan.deploy.autoscaling import autoscaling_config
-from caravan.deploy.placement.placement import PoolPlacement
+from caravan.deploy.placement.placement import AnyPool
 from caravan.deploy.registry.entries import Entry
-from caravan.deploy.serve.engine_replicas import DraftReplica, TargetReplica
+from caravan.deploy.serve.engine_replicas import DraftReplica, EncoderReplica, TargetReplica
 from caravan.deploy.serve.replicas import CHECK_TIMEOUT_S, DRAIN_TIMEOUT_S
 
 _EVERY_DEPLOYMENT: dict[str, Any] = {
@@ -28,11 +27,16 @@ TOKEN_AMOUNT = 0.001
 def pool_deployments(entry: Entry, config: Config, runtime: Runtime) -> list[Any]:
     model, bound = entry.placement, []
     beside = list(map(model.draft_beside, model.targets))
+    encoders_name = next((pool.name for pool in entry.pools if pool.role == "encoder"), "")
     for index, (name, role, pool) in enumerate(entry.pools):
         common = entry.key, pool, config.offline, runtime
         if role == "target":
             replica = deployment(TargetReplica, name, **_pool_options(pool))
-            bound.append(replica.bind(*common, beside[index]))
+            encoders = model.encoder_beside(model.targets[index]), encoders_name
+            bound.append(replica.bind(*common, beside[index], *encoders))
+        elif role == "encoder":
+            replica = deployment(EncoderReplica, name, **_pool_options(pool))
+            bound.append(replica.bind(*common, model.config))
         else:
             replica = deployment(DraftReplica, name, **_pool_options(pool))
             bound.append(replica.bind(*common, model.config.name if any(beside) else None))
@@ -43,7 +47,7 @@ def deployment(replica: Any, name: str, **options: Any) -> Any:
     return serve.deployment(name=name, **(_EVERY_DEPLOYMENT | options))(replica)
 
 
-def _pool_options(pool: PoolPlacement[PoolConfig]) -> dict[str, Any]:
+def _pool_options(pool: AnyPool) -> dict[str, Any]:
     scaling = autoscaling_config(pool)
     count = {"autoscaling_config": scaling} if scaling else {"num_replicas": pool.replicas}
     labels = (pool.per_node or pool.config).label_selector

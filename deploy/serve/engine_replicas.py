@@ -1,4 +1,4 @@
-"""The replicas of targets and drafts: each fetches its model, and sizes itself for its node."""
+"""The replicas of targets, drafts and encoders: each fetches its files, and fits its node."""
 
 import asyncio
 import os
@@ -11,14 +11,21 @@ from msgspec import msgpack
 from ray import serve
 
 from caravan.actors.draft.actor import DraftActor
+from caravan.actors.encoder.actor import EncoderActor
 from caravan.actors.router.actor import RouterActor
 from caravan.actors.target.actor import TargetActor
-from caravan.cluster.specs import AdapterSpec, EngineSpec, Runtime, TargetSpec
+from caravan.cluster.specs import AdapterSpec, EncoderSpec, EngineSpec, Runtime, TargetSpec
 from caravan.cluster.status import ClusterStatus, ReplicaStatus, Role
 from caravan.config.pools import PoolConfig
 from caravan.config.schema import ModelConfig
+from caravan.deploy.placement.encoders import encoder_room, noncausal_tokens
 from caravan.deploy.placement.machine import Machine, find_machine
-from caravan.deploy.placement.placement import ENGINE_ENVIRONMENT, PoolPlacement
+from caravan.deploy.placement.placement import (
+    ENGINE_ENVIRONMENT,
+    AnyPool,
+    EncoderPool,
+    PoolPlacement,
+)
 from caravan.deploy.serve.preflight import fetch, on_this_node
 from caravan.deploy.serve.replicas import (
     ActorOwner,
@@ -41,10 +48,14 @@ class TargetReplica(ActorOwner):
         offline: bool,
         runtime: Runtime,
         beside: PoolPlacement[PoolConfig] | None = None,
+        encoders: EncoderPool | None = None,  # those that share its card
+        encoders_name: str = "",
     ) -> None:
         async def start() -> None:
             await tell_router(RouterActor.loading, model)
-            config = await asyncio.to_thread(on_this_node, pool.config, offline)
+            # It reads the projector only to see how much of the card to leave.
+            wanted = pool.config if encoders else pool.config.without_projector()
+            config = await asyncio.to_thread(on_this_node, wanted, offline)
             assert config.task != "auto"
             spec = TargetSpec(
                 **_engine_fields("target", model, pool),
@@ -55,6 +66,7 @@ class TargetReplica(ActorOwner):
                 speculation=config.speculation,
                 drafter=config.drafter,
                 has_draft_pool=config.draft is not None,
+                has_encoder_pool=pool.config.encoder_pool is not None,
                 adapters=tuple(AdapterSpec(a.name, a.model) for a in config.adapters),
                 inter_token_ms=config.inter_token_ms,
                 ram_cache_mb=config.ram_cache_mb,
@@ -64,6 +76,12 @@ class TargetReplica(ActorOwner):
                 draft = EngineSpec(**fields, path=config.draft.model)
                 spec = replace(spec, draft=draft, draft_replicas=beside.replicas)
                 spec = replace(spec, draft_is_loaded=bool(await _running(config.name, "draft")))
+            if encoders and config.projector:
+                loaded = sum(
+                    e.pool == encoders_name for e in await _running(config.name, "encoder")
+                )
+                room = encoder_room(config.projector, encoders, pool, loaded)
+                spec = replace(spec, encoders=room)
             await self.own(TargetActor, spec, spec.id, **await _engine_options(pool, runtime))
 
         await _attempt(start, "target", model, pool)
@@ -90,6 +108,30 @@ class DraftReplica(ActorOwner):
         await _attempt(start, "draft", model, pool)
 
 
+class EncoderReplica(ActorOwner):
+    async def __init__(  # type: ignore[misc]
+        self, model: str, pool: EncoderPool, offline: bool, runtime: Runtime, served: ModelConfig
+    ) -> None:
+        async def start() -> None:
+            alone = served.model_copy(update={"draft": None, "adapters": []})
+            config = await asyncio.to_thread(on_this_node, alone, offline)
+            if not config.projector:  # what `auto` expected is of no use, and text is still served
+                return
+            spec = EncoderSpec(
+                **_engine_fields("encoder", model, pool),
+                runtime=runtime,
+                path=config.model,
+                projector_path=config.projector,
+                image_min_tokens=pool.config.image_min_tokens,
+                image_max_tokens=pool.config.image_max_tokens,
+                noncausal_tokens=noncausal_tokens(config),
+                cache_mb=pool.config.cache_mb,
+            )
+            await self.own(EncoderActor, spec, spec.id, **await _engine_options(pool, runtime))
+
+        await _attempt(start, "encoder", model, pool)
+
+
 async def _running(model: str, role: Role) -> list[ReplicaStatus]:
     answer = await tell_router(RouterActor.status)
     replicas = msgpack.decode(answer, type=ClusterStatus).replicas if answer else []
@@ -106,7 +148,7 @@ async def _left_by_targets(model: str) -> int | None:
 
 
 async def _attempt(
-    start: Callable[[], Awaitable[None]], role: Role, model: str, pool: PoolPlacement[PoolConfig]
+    start: Callable[[], Awaitable[None]], role: Role, model: str, pool: AnyPool
 ) -> None:
     """Serve gives up for good on a pool whose first replicas all fail.
 
@@ -126,7 +168,7 @@ def _pool_name() -> str:
     return serve.get_replica_context().deployment
 
 
-def _engine_fields(role: Role, model: str, pool: PoolPlacement[PoolConfig]) -> dict[str, Any]:
+def _engine_fields(role: Role, model: str, pool: AnyPool) -> dict[str, Any]:
     context = serve.get_replica_context()
     if pool.node_share is not None:
         pool = pool.on_node(_this_machine())
@@ -147,11 +189,11 @@ def _this_machine() -> Machine:
     return Machine(min(cores, int(offered.get("CPU", 0)) or cores), int(offered.get("GPU", 0)))
 
 
-async def _engine_options(pool: PoolPlacement[PoolConfig], runtime: Runtime) -> dict[str, Any]:
+async def _engine_options(pool: AnyPool, runtime: Runtime) -> dict[str, Any]:
     if pool.gpus:
         machine = await asyncio.to_thread(find_machine, runtime.gpus)
         machine.require_gpu()
-        machine.check_split(pool.config.split_mode)
+        machine.check_split(pool.split_mode)
     options: dict[str, Any] = {"num_cpus": pool.cpus, "num_gpus": pool.reserved_gpus}
     if ray.util.get_current_placement_group() is None:  # which would keep the actor beside it
         options["scheduling_strategy"] = this_node()

@@ -1,5 +1,6 @@
 """Finds what would stop a cluster from starting, before anything slow has been started."""
 
+import logging
 import os
 import pkgutil
 import sys
@@ -8,16 +9,23 @@ from functools import partial
 from pathlib import Path
 
 from caravan.config.errors import dotted
-from caravan.config.pools import PoolConfig
+from caravan.config.pools import EncoderConfig, PoolConfig, ScalingConfig
 from caravan.config.schema import AdapterConfig, AliasConfig, Config, ModelConfig
 from caravan.deploy.serve.ollama_defaults import with_ollama_defaults
-from caravan.errors import UserError
+from caravan.deploy.serve.projector_files import fetch_projector
+from caravan.errors import HubOutageError, UserError
 from caravan.store.adapters import inspect_adapter, layout_of, resolve_adapter
 from caravan.store.cache import ADAPTER_LABEL
 from caravan.store.hub_names import read_hub_name
 from caravan.store.inspect import check_draft, inspect_model, warn_of_unfit_heads
 from caravan.store.ollama.manifests import is_blob
+from caravan.store.projectors import has_projector
 from caravan.store.resolve import resolve_model
+
+# For a model that may turn out to have a projector. It takes nothing until a file comes.
+_JUST_IN_CASE = EncoderConfig(replicas=ScalingConfig(min=0, max=1), gpus=0)
+
+logger = logging.getLogger(__name__)
 
 
 def check_listening(config: Config) -> None:
@@ -54,6 +62,43 @@ def _fetch_adapter(adapter: AdapterConfig, model: Path, offline: bool) -> Path:
     return path
 
 
+def _fetch_projector(model: ModelConfig, path: Path, offline: bool) -> Path | None:
+    """Where an encoder pool counts on it, an outage of the hub is an error even for `auto`."""
+    is_asked_for = model.projector or model.encoder
+    is_required = model.encoder_pool not in (None, _JUST_IN_CASE) or bool(is_asked_for)
+    try:
+        found = fetch_projector(model, path, offline, _from_anywhere, required=is_required)
+    except UserError as error:
+        if is_asked_for or isinstance(error, HubOutageError):
+            raise
+        logger.warning("Warning: %s takes text only: %s", model.name, error)
+        return None
+    if found is None and model.encoder:
+        raise UserError(f"{model.name} has no projector, so encoder is of no use: set mmproj")
+    return found
+
+
+def with_expected_projectors(config: Config) -> Config:
+    """For a config that is placed before its files are fetched: says which models get encoders."""
+
+    def settled(model: ModelConfig) -> ModelConfig:
+        if model.mmproj == "off" or model.encoder_pool:
+            return model
+        if model.task in ("embed", "rerank"):
+            return model.without_projector()
+        found = has_projector(model.model.strip(), offline=config.offline, revision=model.revision)
+        if found is False:
+            return model.without_projector()
+        return model.expecting_projector(EncoderConfig() if found else _JUST_IN_CASE)
+
+    models = [settled(_with_mmproj_default(model, config)) for model in config.models]
+    return config.model_copy(update={"models": models})
+
+
+def _with_mmproj_default(model: ModelConfig, config: Config) -> ModelConfig:
+    return model if config.mmproj_auto or model.projector else model.without_projector()
+
+
 def with_templates(model: ModelConfig) -> ModelConfig:
     """The result names template files that this node has."""
     found = model.model_copy(deep=True)
@@ -71,7 +116,8 @@ def claim_files(config: Config) -> None:
     for model in config.models:
         templates = [section.chat_template for section in _sections(model)]
         adapters = [adapter.model for adapter in model.adapters]
-        for path in (model.model, model.draft and model.draft.model, *templates, *adapters):
+        helpers = model.draft and model.draft.model, model.projector
+        for path in (model.model, *helpers, *templates, *adapters):
             if path:
                 claim(path)
 
@@ -113,7 +159,7 @@ def _template_file(template: str) -> Path:
 
 
 def on_this_node(model: ModelConfig, offline: bool) -> ModelConfig:
-    """Fetches and checks a model, its draft and adapters. The result has paths, and a task."""
+    """Fetches and checks a model and its other files. The result has paths, and a task."""
     path = fetch(model, offline)
     task = inspect_model(path) if model.task == "auto" else model.task
     warn_of_unfit_heads(path)
@@ -124,6 +170,8 @@ def on_this_node(model: ModelConfig, offline: bool) -> ModelConfig:
         found = with_ollama_defaults(source, found, _from_any_node)
     if unused := found.unused_setting():
         raise UserError(f"{model.name} does not generate text, so {dotted(unused)} is of no use")
+    projector = _fetch_projector(model, path, offline) if task == "generate" else None
+    found.mmproj = str(projector or "off")
     if found.draft:
         draft_path = fetch(found.draft, offline)
         check_draft(path, draft_path)
@@ -138,7 +186,7 @@ def with_local_files(config: Config) -> Config:
         if model.drafter:
             _check_drafter(model.drafter)
     models = [with_templates(model) for model in config.models]  # before any download
-    models = [on_this_node(model, config.offline) for model in models]
+    models = [on_this_node(_with_mmproj_default(model, config), config.offline) for model in models]
     return config.model_copy(update={"models": models})
 
 

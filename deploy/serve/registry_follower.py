@@ -152,6 +152,7 @@ def _open(entry: Entry, config: Config) -> _Opened:
             time.sleep(_HUB_RETRY_S)
     aliases = {name: replace(alias, generation=entry.key) for name, alias in model.aliases.items()}
     paths = [path, *(Path(adapter.model) for adapter in local.adapters)]
+    paths += [Path(local.projector)] if local.projector else []
     paths += [Path(entry.config.draft.model)] if entry.config.draft else []
     marks = [mark_in_use(path) for path in paths if path.is_file()]  # a draft may be elsewhere
     return _Opened(replace(model, generation=entry.key, aliases=aliases), marks)

@@ -2,12 +2,14 @@
 
 import asyncio
 import logging
+import time
 from collections.abc import AsyncIterator, Callable
 from dataclasses import replace
 from functools import partial
 from typing import Any, TypeVar
 
 import ray
+from msgspec import msgpack
 from ray import serve
 
 from caravan.actors.handle import find
@@ -16,6 +18,7 @@ from caravan.actors.router.client import RouterClient
 from caravan.actors.router.followers import Following
 from caravan.cluster.routing.residency import Resources, total
 from caravan.cluster.specs import RouterSpec, Runtime
+from caravan.cluster.status import ClusterStatus
 from caravan.config.changes import Change, Word
 from caravan.config.schema import Config, ModelConfig
 from caravan.deploy.placement.needs import Premises, need_of
@@ -25,6 +28,7 @@ from caravan.deploy.registry import changes
 from caravan.deploy.registry.entries import Entry, Registry
 from caravan.deploy.serve.deployments import pool_deployments
 from caravan.deploy.serve.preflight import claim_files, with_local_files
+from caravan.deploy.serve.readiness import has_its_encoders
 from caravan.deploy.serve.replicas import cause_of, router_name, this_node
 from caravan.errors import UserError
 from caravan.store.cache import list_unfinished
@@ -171,6 +175,21 @@ class RegistryKeeper:
                 await self._write(partial(_with_deployed, entry))
             if cause := await self._router.call(RouterActor.start, entry.key):
                 raise UserError(cause.replace(entry.key, entry.config.name))
+            if entry.placement.encoder:
+                await self._wait_for_encoders(entry)
+
+    async def _wait_for_encoders(self, entry: Entry) -> None:
+        limit_s = self.spec.queue_timeout_s
+        deadline_s = time.monotonic() + limit_s
+        while time.monotonic() < deadline_s:
+            status = msgpack.decode(await self._router.call(RouterActor.status), type=ClusterStatus)
+            try:
+                if has_its_encoders([entry], status):
+                    return
+            except UserError as error:
+                raise UserError(str(error).replace(entry.key, entry.config.name)) from None
+            await asyncio.sleep(4 * _POLL_S)
+        raise UserError(f"no encoder of {entry.config.name} started within {limit_s:g} s")
 
     async def _remove_when_finished(self, entries: list[Entry]) -> None:
         async def remove(key: str) -> None:

@@ -68,7 +68,7 @@ def reporting_failure(what: str) -> Iterator[None]:
 async def backing_off(role: Role, model: str, pool: str) -> AsyncIterator[None]:
     """Serve replaces a replica that fails to start at once, and for ever, so this one lingers."""
     try:
-        with reporting_failure(f"a {role} of {model}"):
+        with reporting_failure(f"{'an' if role == 'encoder' else 'a'} {role} of {model}"):
             yield
     except UserError as error:
         backoff_s = await tell_router(RouterActor.failed_to_start, role, model, pool, str(error))
@@ -127,6 +127,9 @@ class ActorOwner:
                 await free_name(self._name)
                 if isinstance(spec, TargetSpec):
                     await tell_router(RouterActor.loading, spec.model)
+                    if spec.encoders:
+                        encoders = spec.encoders._replace(unloaded_bytes=0)
+                        spec = dataclasses.replace(spec, encoders=encoders)
                 if isinstance(spec, EngineSpec):
                     spec = dataclasses.replace(spec, id=f"{name}.{restarts}", draft_is_loaded=True)
                     await self._start(spec, spec.id)

@@ -2,7 +2,8 @@
 
 import re
 
-from caravan.cluster.media import Modality
+from caravan.cluster.media import BadMediaError, MediaFile, Modality
+from caravan.media.limits import MAX_FILE_BYTES
 
 _SIGNATURES: dict[str, tuple[Modality, bytes]] = {
     "JPEG": ("image", rb"\xff\xd8\xff"),
@@ -24,3 +25,13 @@ def sniff(data: bytes) -> Modality | None:
     """None for a format that Caravan does not read."""
     name = format_of(data)
     return _SIGNATURES[name][0] if name else None
+
+
+def check_file(file: MediaFile) -> str:
+    """Returns the name of its format, if it is of its kind and not too large."""
+    if len(file.data) > MAX_FILE_BYTES:
+        raise BadMediaError(f"the file is larger than {MAX_FILE_BYTES // 2**20} MiB")
+    *others, last = names = [name for name, (kind, _) in _SIGNATURES.items() if kind == file.kind]
+    if (name := format_of(file.data)) is None or name not in names:
+        raise BadMediaError(f"the file is not {', '.join(others)} or {last}")
+    return name

@@ -91,7 +91,7 @@ def reference_logits(pair, *parts, **context_options):
 
 @contextmanager
 def reference_chunks(model, projector_path, parts):
-    """A libmtmd context, and the chunks that it makes of a prompt, as llama-server asks for them."""
+    """A libmtmd context, and its chunks for a prompt, as llama-server asks for them."""
     mtmd = mtmd_library()
     params = mtmd.mtmd_context_params_default()
     params.use_gpu, params.warmup, params.n_threads = False, False, 1
@@ -169,6 +169,13 @@ def _add_gemma3(weights, width):
     weights.random("mm.input_projection.weight", _INNER, width, scale=1 / np.sqrt(_INNER))
 
 
+def _add_idefics3(weights, width):
+    weights.settings({"vision.projector.scale_factor": 2, "vision.preproc_image_size": 2 * _SIDE})
+    _add_patches(weights, "weight")
+    _add_block(weights, "v.blk.0")
+    weights.linear("mm.model.fc", width, 4 * _INNER)
+
+
 def _add_ultravox(weights, width):
     weights.settings({"audio.num_mel_bins": _MELS, "audio.projector.stack_factor": _STACKED})
     for number, inputs in ((1, _MELS), (2, _INNER)):
@@ -189,4 +196,5 @@ _PAIRS = {
     "mrope-hybrid": ("qwen35", "qwen3vl_merger", partial(_add_qwen3vl, deepstack=False)),
     "gemma3": ("window", "gemma3", _add_gemma3),
     "audio": ("attention", "ultravox", _add_ultravox),
+    "tiles": ("attention", "idefics3", _add_idefics3),  # refused: no tiny model has its tokens
 }

@@ -6,7 +6,7 @@ from contextlib import suppress
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import ExifTags, Image
+from PIL import ExifTags, Image, UnidentifiedImageError
 
 from caravan.cluster.media import BadMediaError, MediaFile
 from caravan.media.formats import check_file
@@ -51,7 +51,7 @@ def decode_image(file: MediaFile) -> NDArray[np.uint8]:
         raise
     except Image.DecompressionBombError:
         raise BadMediaError(f"the image is too large: {_TOO_LARGE}") from None
-    except Image.UnidentifiedImageError:
+    except UnidentifiedImageError:
         raise BadMediaError(f"the {name} image has a damaged or unsupported header") from None
     except Exception as error:  # Pillow's decoders raise errors of many types
         raise BadMediaError(f"the {name} image is damaged ({error})") from None

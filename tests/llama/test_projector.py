@@ -195,6 +195,23 @@ def test_any_shape_is_encoded_as_it_was_laid_out(kind, size, projector):
     assert [(one.id, len(one.rows)) for one in projector(kind).encode(file)] == chunks
 
 
+def test_a_real_models_tiles_are_laid_out_as_by_libmtmd(vision_model, vision_projector):
+    mtmd, data = mtmd_library(), noise_picture(size=(300, 100))
+    layout = LlamaProjector(Pair(vision_model, vision_projector).spec()).lay_out(media(data))
+    expected = []
+    with (
+        Model(vision_model) as model,
+        reference_chunks(model, vision_projector, [data]) as (_, chunks),
+    ):
+        for index in range(mtmd.mtmd_input_chunks_size(chunks)):
+            chunk = mtmd.mtmd_input_chunks_get(chunks, index)
+            cells = mtmd.mtmd_input_chunk_get_n_tokens(chunk)
+            text = mtmd.mtmd_input_chunk_get_tokens_text(chunk, ctypes.c_size_t())
+            expected += text[:cells] if text else [-1] * cells
+    assert [max(token, -1) for token in layout.tokens()] == expected
+    assert len({chunk.id for chunk in layout.chunks}) == 9
+
+
 def test_files_take_turns_while_others_are_laid_out(projector):
     ours, files = projector("audio"), [media(sample("audio", seed)) for seed in (0, 1)]
     alone = [[one.rows for one in ours.encode(file)] for file in files]

@@ -15,6 +15,7 @@ from caravan.cluster.engine.engine import Engine
 from caravan.cluster.memory_policy import MemoryPolicy
 from caravan.cluster.sampling.sampler import adjust, sample
 from caravan.cluster.speculation.client import DrafterError
+from tests.support.scripted_projector import embedding_of
 
 END = 0
 _ROWS = 509
@@ -291,7 +292,8 @@ class Harness:
         self.clock = clock or self.backend.clock
         self.engine = Engine(self.backend, self._receive, self.clock, **settings)
         self.events, self.outputs, self.times_ms, self.finished = {}, {}, {}, {}
-        self.asked = []  # events that want media
+        self.asked, self.supplied_chunks = [], 0  # `asked` has the events that want media
+        self.embedding_of = embedding_of  # a chunk
 
     def run(self, *requests, most_steps=100_000):
         for request in requests:
@@ -299,6 +301,7 @@ class Harness:
         for _ in range(most_steps):
             if not self.engine.sequences:
                 return [self.outputs[request.id] for request in requests]
+            self.supply()
             self.engine.step()
         raise AssertionError("the engine never finished")
 
@@ -307,6 +310,14 @@ class Harness:
         self.outputs[request.id] = list(request.output)
         self.finished.pop(request.id, None)
         self.engine.add(request, **extras)
+
+    def supply(self):
+        while self.asked:
+            event = self.asked.pop(0)
+            if sequence := self.engine.sequences.get(event.id):
+                chunks = {c for c in sequence.request.media if c.id in event.wants_media}
+                self.supplied_chunks += len(chunks)
+                self.engine.supply(event.id, list(map(self.embedding_of, chunks)))
 
     def cached_tokens(self, sequence_id):
         return self.events[sequence_id][0].cached_tokens

@@ -33,7 +33,8 @@ RULES = {
     "actors": ("cluster llama", "msgspec ray"),
     "server": (
         "errors cluster media llama chat config store",
-        "fastapi fastapi_offline gguf msgspec numpy opentelemetry prometheus_client starlette",
+        "aiohttp fastapi fastapi_offline gguf msgspec numpy opentelemetry prometheus_client "
+        "starlette",
     ),
     "deploy": (
         "errors terminal cluster media llama config store actors server",

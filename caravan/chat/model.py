@@ -7,6 +7,7 @@ from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
+from caravan.chat.files import check_shown, files_in, spliced
 from caravan.chat.formats.registry import UNRECOGNISED
 from caravan.chat.formats.reply import Layout
 from caravan.chat.grammar.constraints import GrammarBuilder, check_size
@@ -79,9 +80,9 @@ class ChatModel:
         self,
         request: ChatRequest,
         check_text: Callable[[str], None] | None = None,
-        check_prompt: Callable[[list[int]], None] | None = None,
+        check_length: Callable[[int], None] | None = None,
     ) -> PreparedChat:
-        """The checks see the prompt as text and as tokens, and may raise to spare slow work."""
+        """The checks see the prompt's text and its length, and may raise to spare slow work."""
         _check(request)
         tools = offered_tools(request)
         uses_tools = tools or any(message.get("tool_calls") for message in request.messages)
@@ -96,7 +97,8 @@ class ChatModel:
         if not (request.add_generation_prompt or request.continue_final_message):
             variables["add_generation_prompt"] = False
         shown = protect(tools, "tools")
-        messages = protect(normalised(request.messages, capabilities), "messages")
+        messages = normalised(request.messages, capabilities)
+        messages = protect(messages, "messages", has_files=bool(request.files))
         messages = fitted(messages, shown, capabilities)
         text, start = _render(
             messages, shown, variables, capabilities, request.continue_final_message
@@ -104,11 +106,14 @@ class ChatModel:
         capabilities = capabilities.after_prompt(text)
         if check_text:
             check_text(unmarked(text))
-        prompt = self._tokenizer.tokenize(text)
-        if not prompt:
+        texts, indices = self._tokenizer.tokenize_around_files(text)
+        given = (index for m in request.messages for index in files_in(m.get("content") or ""))
+        check_shown(given, indices, request.files)
+        files = [request.files[index] for index in indices]
+        if not (length := sum(map(len, texts)) + sum(file.layout.n_tokens for file in files)):
             raise ChatError("the messages make an empty prompt", "messages")
-        if check_prompt:
-            check_prompt(prompt)
+        if check_length:
+            check_length(length)
         schemas = {tool["function"]["name"]: tool["function"]["parameters"] for tool in tools}
         grammar = self._grammar(request, capabilities, start, schemas)
         syntax = capabilities.format.syntax if tools else None
@@ -117,7 +122,9 @@ class ChatModel:
         read = partial(capabilities.format.read, layout)
         new_parser = partial(ReplyParser, read, schemas, request.parallel_tool_calls)
         visible = self._visible_tokens(capabilities, bool(tools))
-        return PreparedChat(prompt, grammar, visible, new_parser, unmarked(text))
+        return PreparedChat(
+            spliced(texts, files), grammar, visible, new_parser, unmarked(text), files
+        )
 
     def compile(self, constraint: Constraint) -> str:
         """The grammar of a raw completion."""

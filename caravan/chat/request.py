@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from caravan.chat.output.parser import ReplyParser
+from caravan.cluster.media import Attachment
 
 Message = dict[str, Any]
 Tool = dict[str, Any]
@@ -55,6 +56,7 @@ class ChatRequest:
     thinking_budget_message: str = ""  # ends thinking that has used up its budget
     # By tool, the regex or Lark grammar of its only argument, the string RAW_INPUT.
     input_constraints: Mapping[str, Constraint] = field(default_factory=dict)
+    files: Sequence[Attachment] = ()  # by the indices in the `file_mark`s of the messages' content
 
 
 @dataclass(frozen=True)
@@ -64,3 +66,4 @@ class PreparedChat:
     visible_tokens: frozenset[int]  # control tokens that the parser must see as text
     new_parser: Callable[[], ReplyParser]
     text: str = ""  # the prompt, as the template wrote it
+    attachments: Sequence[Attachment] = ()  # the files that the prompt holds

@@ -9,6 +9,7 @@ from collections.abc import Iterable, Mapping
 from itertools import groupby
 from typing import TYPE_CHECKING, Any
 
+from caravan.chat.files import FILE_EDGE, MEDIA_MARKER, file_mark, split_at_files, without_files
 from caravan.chat.request import ChatError
 from caravan.llama.grammar import tokenize_continuation
 from caravan.llama.special_tokens import by_first, longest_of
@@ -53,10 +54,10 @@ class PromptTokenizer:
         """Plain text at the even positions, control tokens at the odd ones."""
         return self._control.split(text)
 
-    def protect(self, value: Any, field: str) -> Any:
+    def protect(self, value: Any, field: str, *, has_files: bool = False) -> Any:
         """A copy of JSON-like data in which every special token is marked as text."""
         try:
-            return self._protect(value)
+            return self._protect(value, has_files)
         except UnicodeEncodeError:
             raise ChatError(f"{field} holds text that is not valid Unicode", field) from None
         except RecursionError:
@@ -64,29 +65,37 @@ class PromptTokenizer:
 
     def tokenize(self, text: str) -> list[int]:
         """The tokens of a rendered prompt, with BOS once if the model or the template wants it."""
-        for mark in (_TYPED, _SPLIT):
-            # A template that prints a whole dict or list spells the mark out.
-            text = text.replace(ascii(mark)[1:-1], mark)
-        if _TYPED in text or _SPLIT in text:
-            tokens = self._tokenize_marked(text)
-        else:
-            tokens = self._vocabulary.tokenize(text, parse_special=True)
+        tokens = self._tokenize(_with_marks_restored(text))
         bos = self._vocabulary.bos
         if self._vocabulary.adds_bos and bos is not None and tokens[:1] != [bos]:
             tokens.insert(0, bos)
         return tokens
 
-    def _protect(self, value: Any) -> Any:
+    def tokenize_around_files(self, text: str) -> tuple[list[list[int]], list[int]]:
+        """As in llama-server, the text on each side of a file is tokenised alone."""
+        (first, *others), indices = split_at_files(_with_marks_restored(text))
+        return [self.tokenize(first), *map(self._tokenize, others)], indices
+
+    def _tokenize(self, text: str) -> list[int]:
+        if _TYPED in text or _SPLIT in text:
+            return self._tokenize_marked(text)
+        return self._vocabulary.tokenize(text, parse_special=True)
+
+    def _protect(self, value: Any, has_files: bool = False) -> Any:
         if isinstance(value, str):
+            if has_files and FILE_EDGE in value:
+                texts, indices = split_at_files(value)
+                pairs = zip(texts, [*map(file_mark, indices), ""], strict=True)
+                return "".join(self._protect(text) + mark for text, mark in pairs)
             value.encode()
             for starts, mark in self._starts:
                 value = starts.sub(rf"\g<0>{mark}", value)
             # Text that happens to spell a mark out must not turn into one.
             return value.replace("\\udb7", f"\\{_TYPED}udb7")
         if isinstance(value, Mapping):
-            return {self._protect_key(key): self._protect(item) for key, item in value.items()}
+            return {self._protect_key(k): self._protect(v, has_files) for k, v in value.items()}
         if isinstance(value, list | tuple):
-            return [self._protect(item) for item in value]
+            return [self._protect(item, has_files) for item in value]
         return value
 
     def _protect_key(self, key: str) -> Any:
@@ -117,7 +126,16 @@ class PromptTokenizer:
 
 
 def unmarked(text: str) -> str:
+    """With llama-server's marker for each file."""
+    text = without_files(_with_marks_restored(text), MEDIA_MARKER)
     return text.replace(_TYPED, "").replace(_SPLIT, "")
+
+
+def _with_marks_restored(text: str) -> str:
+    """A template that prints a whole dict or list spells the marks out."""
+    for mark in (_TYPED, _SPLIT, FILE_EDGE):
+        text = text.replace(ascii(mark)[1:-1], mark)
+    return text
 
 
 def _starts(texts: Iterable[str]) -> re.Pattern[str]:

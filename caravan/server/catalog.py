@@ -58,6 +58,15 @@ class Catalog:
         return self.config is None or self.config.router.stored_responses_mb > 0
 
     @property
+    def media_hosts(self) -> list[str]:
+        return self.config.media_hosts if self.config else []
+
+    @property
+    def may_take_files(self) -> bool:
+        """Whether a request's model might, as far as is known before its body has been read."""
+        return self._has_offers or any(model.modalities for model in self.models)
+
+    @property
     def _has_offers(self) -> bool:
         return bool(self.config and (self.config.models_dir or self.config.cached_models))
 

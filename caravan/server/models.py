@@ -7,12 +7,14 @@ from pathlib import Path
 from typing import Any, Self
 
 from caravan.chat.model import ChatModel
+from caravan.cluster.media import Modality, text_tokens
 from caravan.cluster.messages import AdapterSet, adapter_set
 from caravan.cluster.specs import Task
 from caravan.config.schema import AliasConfig, ModelConfig, SamplingDefaults
 from caravan.errors import UserError
 from caravan.llama.adapter_file import adapter_fingerprint
 from caravan.llama.model import Model
+from caravan.llama.projector_file import read_projector
 from caravan.llama.vocabulary import Vocabulary
 from caravan.server.pairs import PairEncoder
 from caravan.store.inspect import inspect_model
@@ -35,6 +37,7 @@ class ServedModel:
     system_prompt: str | None = None
     stop: tuple[str, ...] = ()
     max_tokens: int | None = None
+    modalities: frozenset[Modality] = frozenset()  # what its projector takes
     image_note: str | None = None
     pairs: PairEncoder | None = None  # every reranker has one
     adapter_fingerprints: tuple[str, ...] = ()  # of all that the model has, by their ids in `lora`
@@ -55,7 +58,8 @@ class ServedModel:
         return cache(self.vocabulary.piece)
 
     def text_of(self, tokens: list[int]) -> str:
-        pieces = (self.piece(token, special=True) for token in tokens)
+        """A prompt's images and sounds have no text."""
+        pieces = (self.piece(token, special=True) for token in text_tokens(tokens))
         return b"".join(pieces).decode(errors="replace")
 
     @classmethod
@@ -63,6 +67,7 @@ class ServedModel:
         model = Model(path, vocab_only=True)
         task = inspect_model(path) if config.task == "auto" else config.task
         chat, template = _load_chat(config, model) if task == "generate" else (None, "")
+        projector = config.projector if task == "generate" else None
         served = cls(
             name=config.name,
             task=task,
@@ -76,6 +81,7 @@ class ServedModel:
             system_prompt=config.system_prompt,
             stop=tuple(config.stop or ()),
             max_tokens=config.max_tokens,
+            modalities=read_projector(Path(projector)).modalities if projector else frozenset(),
             image_note=config.image_note,
             pairs=PairEncoder(model.vocabulary, model.metadata) if task == "rerank" else None,
             adapter_fingerprints=tuple(adapter_fingerprint(Path(a.model)) for a in config.adapters),

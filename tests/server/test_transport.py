@@ -88,7 +88,7 @@ def test_a_late_refusal_is_an_error_event(http, gateway, path):
 def test_heartbeats_begin_before_the_first_replica_has_loaded(
     http, gateway, monkeypatch, path, fits
 ):
-    monkeypatch.setattr(service, "_CONTEXT_WAIT_S", 0.01)
+    monkeypatch.setattr(service, "_BRIEF_WAIT_S", 0.01)
     gateway.context = None
     with http.stream("POST", path, json=GENERATING[path] | {"stream": True}) as response:
         lines = response.iter_lines()

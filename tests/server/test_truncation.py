@@ -129,7 +129,7 @@ def test_a_document_that_fits_is_not_dropped_with_the_turn_before_it(http, promp
 def test_a_stream_is_cut_to_the_real_context_of_a_model_that_wakes(
     http, gateway, monkeypatch, path
 ):
-    monkeypatch.setattr("caravan.server.service._CONTEXT_WAIT_S", 0.01)
+    monkeypatch.setattr("caravan.server.service._BRIEF_WAIT_S", 0.01)
     (asking, field), gateway.context = ASKING[path], None
     threading.Timer(0.2, setattr, (gateway, "context", 512)).start()
     response = http.post(path, json={field: turns(41)} | asking | {"stream": True})

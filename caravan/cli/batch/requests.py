@@ -15,7 +15,7 @@ import msgspec
 
 from caravan.config.text_files import encoding_of
 from caravan.errors import UserError, did_you_mean
-from caravan.server.limits import BODY_BYTES
+from caravan.server.limits import BODY_BYTES, BODY_WITH_FILES_BYTES
 
 ID_PREFIX = "batch_req_"
 PATHS = (
@@ -25,7 +25,9 @@ PATHS = (
 
 _KEYS = ("custom_id", "method", "url", "body")
 _PADDING = " \t\r\n\xa0\u200b\ufeff\x1a"  # what editors leave, and the marks of joined files
-_MAX_LINE_CHARS = 2 * BODY_BYTES
+_MAX_LINE_CHARS = 2 * BODY_WITH_FILES_BYTES
+# A body with one of these may have images or sounds. The server judges how much of it they are.
+_FILE_WORD = re.compile(rb'"(?:images?|image_url|input_image|input_audio|multimodal_data)"')
 _PROMPT_FIELDS = ("model", "tools", "system", "instructions", "messages", "prompt", "input")
 _PREFIX_BYTES = (256, 1024, 4096)
 
@@ -57,7 +59,7 @@ class Requests:
         for number, line in enumerate(self._lines(file), 1):
             try:
                 if line is None:
-                    raise _BadLine(f"is over the limit of {BODY_BYTES >> 20} MB")
+                    raise _BadLine(f"is over the limit of {BODY_WITH_FILES_BYTES >> 20} MB")
                 if text := line.strip(_PADDING):
                     ranked.append(self._read(number, text))
             except _BadLine as error:
@@ -99,7 +101,9 @@ class Requests:
         if body.get("stream"):
             raise _BadLine("body.stream cannot be true in a batch")
         if len(data := msgspec.json.encode(body)) > BODY_BYTES:
-            raise _BadLine(f"is over the limit of {BODY_BYTES >> 20} MB")
+            most_bytes = BODY_WITH_FILES_BYTES if _FILE_WORD.search(data) else BODY_BYTES
+            if len(data) > most_bytes:
+                raise _BadLine(f"is over the limit of {most_bytes >> 20} MB")
         if (first := self._lines_by_id.setdefault(str(custom_id), number)) != number:
             raise _BadLine(f"custom_id {_shown(custom_id)} is also on line {first}")
 

@@ -2,11 +2,13 @@
 
 import codecs
 import re
+from functools import cached_property
 from typing import Any, ClassVar, TypeVar
 
 import msgspec
 import numpy as np
 
+from caravan.cluster.media import Attachment
 from caravan.server import limits
 from caravan.server.errors import ApiError, unsupported
 
@@ -17,7 +19,7 @@ _DEPTH_CHANGE[list(b"]}")] = -1
 _KEY = re.compile(rb'"(\w{1,64})"\s*:')
 
 
-class Body(msgspec.Struct, kw_only=True):
+class Body(msgspec.Struct, kw_only=True, dict=True):
     """Unknown fields are ignored, and `null` is the same as leaving a field out."""
 
     # Other servers' fields that would change the answer, each with its harmless values. One that a
@@ -39,13 +41,28 @@ class Body(msgspec.Struct, kw_only=True):
         """Whether its prompt may be cut to fit the context."""
         return False
 
+    @cached_property
+    def salt(self) -> str:
+        """The request's own part of the salt of all that is cached for it."""
+        return ""
+
+    @cached_property
+    def attachments(self) -> list[Attachment]:
+        """Its files in the order of their marks, which the service sets before it is planned."""
+        return []
+
+    @property
+    def stored_file_chars(self) -> int:
+        """How much of its files' base64 came from the store of responses, and not with it."""
+        return 0
+
 
 B = TypeVar("B", bound=Body)
 
 
-def check_size(size_bytes: int) -> None:
-    if size_bytes > limits.BODY_BYTES:
-        raise ApiError(f"The body is over the limit of {limits.BODY_BYTES} bytes", status=413)
+def check_size(size_bytes: int, most_bytes: int = limits.BODY_BYTES, what: str = "body") -> None:
+    if size_bytes > most_bytes:
+        raise ApiError(f"The {what} is over the limit of {most_bytes} bytes", status=413)
 
 
 def parse(data: bytes, kind: type[B]) -> B:

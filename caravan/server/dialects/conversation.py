@@ -7,10 +7,12 @@ from typing import Annotated, Any, Literal
 import msgspec
 from msgspec import Meta, Struct
 
+from caravan.chat.files import without_files
 from caravan.chat.formats.registry import without_thinking
 from caravan.chat.request import ChatError, ChatRequest, PreparedChat
 from caravan.server import limits
-from caravan.server.errors import ApiError, Json, TooLongError, unsupported
+from caravan.server.dialects.parts import FileFinder, Part, flatten
+from caravan.server.errors import ApiError, Json, TooLongError
 from caravan.server.generation.lengths import refuse_huge
 from caravan.server.generation.prompts import check_countable
 from caravan.server.models import ServedModel
@@ -23,93 +25,15 @@ Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 
 # Claude Code begins its system prompt with this line, and changes it with every request.
 _BILLING_LINE = re.compile(r"^x-anthropic-billing-header:.*\n*", re.MULTILINE)
-_TEXT_PARTS = ("text", "input_text", "output_text", "summary_text", "reasoning_text")
-_THINKING_PARTS = ("thinking", "reasoning", "redacted_thinking")
-_IMAGE_PARTS = ("image", "image_url", "input_image")
 # Below these, rendering is quick. Some templates take time in the square of the messages.
 _ALWAYS_RENDERED_CHARS = 500_000
 _ALWAYS_RENDERED_MESSAGES = 500
 _MAYBE_SHOWN = ("reasoning_content", "name", "tool_call_id")
 
 
-class Part(Struct, omit_defaults=True):
-    type: str
-    text: str | None = None
-    refusal: str | None = None
-    name: str | None = None  # of a tool that a result refers to
-    tool_name: str | None = None
-    # An assistant's thinking, as Anthropic, Mistral, LangChain and Responses write it.
-    thinking: "str | list[Part] | None" = None
-    reasoning: str | None = None
-    summary: "list[Part] | None" = None
-
-    @property
-    def is_thinking(self) -> bool:
-        return self.type in _THINKING_PARTS
-
-    def thought(self, field: str) -> str:
-        return flatten(self.thinking or self.reasoning or self.text or self.summary, field)
-
-
 class Thinking(Struct):
     type: Literal["enabled", "adaptive", "between_tools", "disabled"]
     budget_tokens: Annotated[int, Meta(ge=0)] | None = None
-
-
-def flatten(content: str | list[Part] | None, field: str, image_note: str | None = None) -> str:
-    if content is None or isinstance(content, str):
-        return content or ""
-    texts = (text_of_part(part, f"{field}[{i}]", image_note) for i, part in enumerate(content))
-    return "\n".join(texts)
-
-
-def thought_and_text(
-    content: str | list[Part] | None, field: str, image_note: str | None
-) -> tuple[str, str]:
-    """Of an assistant's message."""
-    if not isinstance(content, list):
-        return "", content or ""
-    parts = [(part, f"{field}[{i}]") for i, part in enumerate(content)]
-    thoughts = [part.thought(place) for part, place in parts if part.is_thinking]
-    texts = [text_of_part(part, place, image_note) for part, place in parts if not part.is_thinking]
-    return "\n".join(filter(None, thoughts)), "\n".join(texts)
-
-
-def with_images(text: str, images: list[Any] | None, field: str, image_note: str | None) -> str:
-    """For a message whose images lie beside its text, as Ollama's clients send them."""
-    return f"{text}\n{in_place_of_image(field, image_note)}" if images else text
-
-
-def in_place_of_image(field: str, image_note: str | None) -> str:
-    if image_note:
-        return image_note
-    # Claude Code drops an image and goes on only when it reads the first four words.
-    raise ApiError(
-        f"Could not process image at {field}: image input is not supported by this model. With "
-        "its setting image_note, the server puts a note in the image's place.",
-        field,
-        code="unsupported_parameter",
-    )
-
-
-def text_of_part(part: Part, field: str, image_note: str | None = None) -> str:
-    if part.type in _IMAGE_PARTS:
-        return in_place_of_image(field, image_note)
-    if part.type == "refusal":
-        return part.refusal or ""
-    if part.type == "tool_reference":
-        return required(part.tool_name or part.name, f"{field}.tool_name")
-    if part.type not in _TEXT_PARTS:
-        raise unsupported(field, f"content of type {part.type!r}")
-    if part.text is None:
-        raise ApiError("this field is required", f"{field}.text")
-    return part.text
-
-
-def required(value: str | None, field: str) -> str:
-    if not value:
-        raise ApiError("this field is required", field)
-    return value
 
 
 def text_message(role: str, text: str | None) -> Json:
@@ -119,11 +43,11 @@ def text_message(role: str, text: str | None) -> Json:
 
 
 def tool_result(
-    call_id: str | None, content: str | list[Part] | Json | None, field: str, image_note: str | None
+    call_id: str | None, content: str | list[Part] | Json | None, field: str, files: FileFinder
 ) -> Json:
     if isinstance(content, dict):
         raise ApiError("must be text or a list of parts", field)
-    return {"role": "tool", "content": flatten(content, field, image_note), "tool_call_id": call_id}
+    return {"role": "tool", "content": flatten(content, field, files), "tool_call_id": call_id}
 
 
 def tool_call(call_id: str, name: str, arguments: str | Json) -> Json:
@@ -180,9 +104,9 @@ def prepare(
         else:
             refuse_huge(model.vocabulary, text, limit, field)
 
-    def check_prompt(prompt: list[int]) -> None:
-        if limit is not None and len(prompt) > limit:
-            raise TooLongError(len(prompt), limit, field)
+    def check_length(tokens: int) -> None:
+        if limit is not None and tokens > limit:
+            raise TooLongError(tokens, limit, field)
 
     if limit is not None and not request.add_generation_prompt:
         raise ApiError(
@@ -200,7 +124,7 @@ def prepare(
     check_countable(sum(len(m.get(k) or "") for m in request.messages for k in _MAYBE_SHOWN), field)
     check_countable(len(msgspec.json.encode(request.template_kwargs)), "chat_template_kwargs")
     try:
-        return model.chat.prepare(request, check, check_prompt)
+        return model.chat.prepare(request, check, check_length)
     except ChatError as error:
         raise ApiError(str(error), field if error.field == "messages" else error.field) from None
 
@@ -212,7 +136,7 @@ def counted(model: ServedModel, request: ChatRequest, field: str) -> Json:
 
 def shown_text(message: Json) -> str:
     """What every template shows of a message."""
-    content = message["content"] or ""
+    content = without_files(message["content"] or "")
     calls = (call["function"]["arguments"] for call in message.get("tool_calls", ()))
     return (without_thinking(content) if message["role"] == "assistant" else content) + "".join(
         calls

@@ -6,6 +6,7 @@ from typing import Any, Generic, Self
 
 from caravan.cluster.specs import Task
 from caravan.server.dialects.body import B
+from caravan.server.dialects.parts import FileFinder
 from caravan.server.errors import Json
 from caravan.server.generation.generation import Generation, RequestContext
 from caravan.server.generation.job import Job
@@ -27,6 +28,8 @@ class Endpoint(Generic[B]):
     prelude: Callable[[B, RequestContext], Awaitable[Json | None]] = field(
         default=_nothing_first, kw_only=True
     )
+    # For a route that takes images and sounds: reads the body's content, as planning will again.
+    find_files: Callable[[B, FileFinder], object] | None = field(default=None, kw_only=True)
 
     def also_at(self, *paths: str) -> list[Self]:
         return [self, *(replace(self, path=path) for path in paths)]

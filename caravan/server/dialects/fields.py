@@ -2,6 +2,7 @@
 
 import secrets
 from collections.abc import Iterable
+from functools import cached_property
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar
 
 import msgspec
@@ -104,6 +105,10 @@ class GenerationBody(_Tunables, kw_only=True):
     cache_prompt: bool = True
     lora: Annotated[list[LoraScale], Meta(max_length=1024)] | None = None
 
+    @cached_property
+    def salt(self) -> str:
+        return self.cache_salt if self.cache_prompt else secrets.token_hex(16) + ONE_OFF
+
     def settings(self, model: ServedModel, more_stops: list[str] | None = None) -> Settings:
         own = [self.stop] if isinstance(self.stop, str) else self.stop
         stops = [*(more_stops or ()), *own, *model.stop]
@@ -120,7 +125,7 @@ class GenerationBody(_Tunables, kw_only=True):
             ignore_eos=self.ignore_eos,
             skip_special_tokens=self.skip_special_tokens,
             priority=self.priority,
-            cache_salt=self.cache_salt if self.cache_prompt else secrets.token_hex(16) + ONE_OFF,
+            cache_salt=self.salt,
             adapters=_chosen_adapters(self.lora, model) if self.lora else model.adapters,
         )
 

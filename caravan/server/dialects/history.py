@@ -14,6 +14,7 @@ from itertools import accumulate, pairwise, takewhile
 
 import msgspec
 
+from caravan.chat.files import files_in, without_files
 from caravan.chat.request import ChatRequest, Message, PreparedChat
 from caravan.llama.vocabulary import Vocabulary
 from caravan.server.dialects.conversation import prepare, shown_text
@@ -68,8 +69,18 @@ def _cuts(model: ServedModel, request: ChatRequest, budget: int) -> list[int]:
     starts = [0, *(i for i in range(1, len(messages)) if _may_begin(messages[i - 1], messages[i]))]
     fixed = [m["content"] for m in takewhile(_is_system, messages)] or [model.system_prompt or ""]
     fixed += [msgspec.json.encode(tool).decode() for tool in request.tools or ()]
-    step = max(1, (budget - sum(_estimate(vocabulary, text) for text in fixed)) // 2)
-    sizes = (0 if _is_system(m) else _estimate(vocabulary, shown_text(m)) for m in messages)
+
+    def file_tokens(text: str) -> int:
+        return sum(request.files[index].layout.n_tokens for index in files_in(text))
+
+    fixed_tokens = sum(_estimate(vocabulary, without_files(t)) + file_tokens(t) for t in fixed)
+    step = max(1, (budget - fixed_tokens) // 2)
+    sizes = (
+        0
+        if _is_system(m)
+        else _estimate(vocabulary, shown_text(m)) + file_tokens(m["content"] or "")
+        for m in messages
+    )
     before = list(accumulate(sizes, initial=0))
     cuts = {starts[-1]}
     for start, end in pairwise(starts):

@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import AsyncGenerator, Callable, Iterator
+from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator
 from contextlib import closing
 from typing import NamedTuple
 
@@ -41,6 +41,9 @@ class Generation:
         self.created = int(time.time())
         self.context_is_guessed = False  # `context_tokens` is not yet any replica's word
         self.on_end: Callable[[], None] = lambda: None  # however it ends, once it has begun
+        # While an encoder is slow, `job` has stand-ins for its files, and this brings the real one.
+        self.final_job: Callable[[], Awaitable[Job]] | None = None
+        self._context_tokens = context_tokens
         self._gateway = context.gateway
         self._sequences = job.sequences(context_tokens, context.tenant)
         self.choices = [Choice(i, sequence, job) for i, sequence in enumerate(self._sequences)]
@@ -54,11 +57,16 @@ class Generation:
         None says that a wait comes next, so a stream should send what it has. The first comes
         when a target has taken the request.
         """
+        if self.final_job:
+            waiting_s = time.monotonic()
+            self._take(await self.final_job())
+            self.record.waited_s += time.monotonic() - waiting_s
         job, record = self.job, self.record
         running = {choice.sequence.id: choice for choice in self.choices}
         record.submitted_s, record.generates = time.monotonic(), job.model.task == "generate"
+        files = job.chat.attachments if job.chat else job.attachments
         try:
-            with closing(self._gateway.start(job.model.key, self._sequences)) as run:
+            with closing(self._gateway.start(job.model.key, self._sequences, files)) as run:
                 record.placements = run.placements
                 if self.context_is_guessed:
                     context_tokens = await self._gateway.context_tokens(job.model.key)
@@ -95,6 +103,13 @@ class Generation:
         finally:
             self._fill_record()
             self.on_end()
+
+    def _take(self, job: Job) -> None:
+        """Formatters hold the choices, so those stay. The job differs only in its prompts."""
+        self.job, self.record.truncated = job, str(job.truncation)
+        self._sequences = job.sequences(self._context_tokens, self.context.tenant)
+        for choice, sequence in zip(self.choices, self._sequences, strict=True):
+            choice.sequence = sequence
 
     def _scored_first(self, events: list[Progress]) -> Iterator[Progress]:
         """Only a prompt's first choice has its logprobs, so the others' events wait for that."""

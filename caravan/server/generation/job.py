@@ -2,13 +2,14 @@
 
 import hashlib
 import secrets
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from msgspec import structs
 
 from caravan.chat.request import PreparedChat
+from caravan.cluster.media import Attachment
 from caravan.cluster.messages import AdapterSet, Sequence
 from caravan.cluster.sampling.settings import Sampling
 from caravan.server.errors import ApiError, TooLongError
@@ -22,6 +23,10 @@ class Tenant(NamedTuple):
     name: str = ""
     cache_salt: str = ""
     key: str = ""  # a mark of its API key, which is the same whatever other keys there are
+
+    def salted(self, own_salt: str) -> str:
+        """Every tenant's salt has one length, so no client's can spell another tenant's."""
+        return self.cache_salt + own_salt
 
 
 @dataclass(kw_only=True)
@@ -54,6 +59,7 @@ class Job:
     reports_prefill: bool = False
     truncation: Truncation = field(default_factory=Truncation)
     grammar: str | None = None  # of a raw prompt; a chat brings its own
+    attachments: Collection[Attachment] = ()  # likewise
     prediction: list[int] = field(default_factory=list)
     chat: PreparedChat | None = None  # reads reasoning and tool calls out of the reply
     # Makes what sees each piece of a choice's text, and ends it by saying how much of one to keep.
@@ -62,8 +68,7 @@ class Job:
     def sequences(self, context_tokens: int, tenant: Tenant) -> list[Sequence]:
         """One for each choice: the `n` of the first prompt, then those of the next."""
         settings, prefix = self.settings, secrets.token_hex(8)
-        # Every tenant's salt has one length, so no client's can spell another tenant's.
-        salt = tenant.cache_salt + settings.cache_salt
+        salt = tenant.salted(settings.cache_salt)
         return [
             Sequence(
                 id=f"{prefix}-{index}-{choice}",

@@ -5,6 +5,8 @@ from functools import partial
 
 from msgspec import Struct
 
+from caravan.chat.files import FILE_EDGE, spliced, split_at_files
+from caravan.cluster.media import Attachment
 from caravan.llama.vocabulary import Vocabulary
 from caravan.server import limits
 from caravan.server.errors import ApiError, TooLongError
@@ -24,12 +26,15 @@ def encode_prompts(
     context_tokens: int,
     field: str,
     cut_to_tokens: int | None = None,
+    files: Sequence[Attachment] = (),
 ) -> tuple[list[list[int]], Truncation]:
-    """With `cut_to_tokens`, a longer prompt loses its beginning. Otherwise it has to fit."""
+    """With `cut_to_tokens`, a longer prompt of text loses its beginning. Others have to fit."""
     cut = []
 
     def encode(index: int, prompt: RawPrompt) -> list[int]:
         place = item_field(field, index, len(prompts))
+        if isinstance(prompt, str) and FILE_EDGE in prompt:
+            return _with_files(vocabulary, prompt, files, context_tokens, place)
         if cut_to_tokens is None:
             return encode_prompt(vocabulary, prompt, context_tokens, place)
         whole = partial(encode_prompt, vocabulary, most_tokens=None, field=place)
@@ -70,6 +75,20 @@ def encode_prompt(
         del tokens[0]  # the text spelled one
     check_tokens(vocabulary, tokens, field)
     if most_tokens is not None and len(tokens) > most_tokens:
+        raise TooLongError(len(tokens), most_tokens, field)
+    return tokens
+
+
+def _with_files(
+    vocabulary: Vocabulary, prompt: str, files: Sequence[Attachment], most_tokens: int, field: str
+) -> list[int]:
+    """As in llama-server, the text on each side of a file is tokenised alone."""
+    (first, *others), indices = split_at_files(prompt)
+    refuse_huge(vocabulary, "".join([first, *others]), most_tokens, field)
+    texts = [encode_prompt(vocabulary, first, most_tokens, field)]
+    texts += [vocabulary.tokenize(text, parse_special=True) for text in others]
+    tokens = spliced(texts, [files[index] for index in indices])
+    if len(tokens) > most_tokens:
         raise TooLongError(len(tokens), most_tokens, field)
     return tokens
 

@@ -47,32 +47,37 @@ class BodyReader:
         self._uploads: set[_Upload] = set()  # those that hold room
 
     @contextlib.asynccontextmanager
-    async def read(self, request: Request) -> AsyncIterator[tuple[bytes, Callable[[], None]]]:
+    async def read(
+        self, request: Request, most_bytes: int = limits.BODY_BYTES
+    ) -> AsyncIterator[tuple[bytes, Callable[[], None]]]:
         """The body keeps its room until the block ends, or calls the function beside it."""
         if request.headers.get("content-encoding", "").lower() in _COMPRESSIONS:
             raise ApiError("A compressed body is not supported", "Content-Encoding", status=415)
         declared = request.headers.get("content-length", "")
         size_bytes = int(declared) if declared.isdecimal() and len(declared) < 20 else None
-        check_size(size_bytes or 0)
+        check_size(size_bytes or 0, most_bytes)
         chunks: list[bytes] = []
         stream = request.stream()
-        if (size_bytes or 0) <= _SMALL_BYTES and await self._receive(stream, chunks, small=True):
+        if (size_bytes or 0) <= _SMALL_BYTES and await self._receive(
+            stream, chunks, most_bytes, small=True
+        ):
             yield b"".join(chunks), lambda: None
             return
-        room = _Room(size_bytes or limits.BODY_BYTES)
+        room = _Room(size_bytes or most_bytes)
         self._waiting.append(room)
         try:
             self._admit()
             await asyncio.shield(room.given)
-            await self._receive(stream, chunks, small=False)
-            chunks[:] = [b"".join(chunks)]
+            await self._receive(stream, chunks, most_bytes, small=False)
+            is_huge = sum(map(len, chunks)) > limits.BODY_BYTES
+            chunks[:] = [await asyncio.to_thread(b"".join, chunks) if is_huge else b"".join(chunks)]
             self._shrink(room, len(chunks[0]))
             yield chunks.pop(), lambda: self._shrink(room, 0)
         finally:
             self._shrink(room, 0)
 
     async def _receive(
-        self, stream: AsyncIterator[bytes], chunks: list[bytes], *, small: bool
+        self, stream: AsyncIterator[bytes], chunks: list[bytes], most_bytes: int, *, small: bool
     ) -> bool:
         """Returns False if a body of no declared length proves not to be `small`."""
         try:
@@ -84,7 +89,7 @@ class BodyReader:
                 async for chunk in stream:
                     chunks.append(chunk)
                     upload.add(len(chunk))
-                    check_size(upload.size_bytes)
+                    check_size(upload.size_bytes, most_bytes)
                     if small and upload.size_bytes > _SMALL_BYTES:
                         return False
                     upload.set_deadline(hurried=bool(self._waiting) and not small)

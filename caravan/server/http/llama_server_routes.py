@@ -8,6 +8,7 @@ from fastapi import APIRouter, Query
 from starlette.requests import Request
 from starlette.responses import Response
 
+from caravan.chat.files import MEDIA_MARKER
 from caravan.cluster.gateway import Gateway, UnavailableError
 from caravan.cluster.sampling.settings import Sampling
 from caravan.server.catalog import Catalog
@@ -45,7 +46,12 @@ def llama_server_routes(catalog: Catalog, gateway: Gateway) -> APIRouter:
             "model_alias": served.reply_name,
             "model_path": served.path.name,  # the server's folders are not a client's business
             "model_ftype": (await asyncio.to_thread(read_model_file, served.path)).quantization,
-            "modalities": {"vision": False, "video": False, "audio": False},
+            "modalities": {
+                "vision": "image" in served.modalities,
+                "video": False,
+                "audio": "audio" in served.modalities,
+            },
+            "media_marker": MEDIA_MARKER,
             "endpoint_slots": True,
             "endpoint_props": False,
             "endpoint_metrics": True,

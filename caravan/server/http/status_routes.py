@@ -12,6 +12,7 @@ from caravan.cluster.gateway import Gateway, RefusedError, UnavailableError
 from caravan.cluster.monitoring.messages import Snapshot
 from caravan.cluster.status import ClusterStatus
 from caravan.config.schema import RouterConfig
+from caravan.media.limits import MAX_FILE_BYTES, MAX_FILES
 from caravan.server.catalog import Catalog
 from caravan.server.errors import Json
 from caravan.server.generation.writers import encode
@@ -85,6 +86,7 @@ def _card(name: str, model: ServedModel | None, status: ClusterStatus, created: 
         "max_model_len": context_tokens,
         # What llama-server's clients expect.
         "aliases": [root, *model.aliases] if model else [],
+        "architecture": _modalities(model) if model else None,
         "meta": {"n_ctx": context_tokens} | (_sizes(model) if model else {}),
         # What Anthropic's clients expect of the same route.
         "type": "model",
@@ -93,6 +95,11 @@ def _card(name: str, model: ServedModel | None, status: ClusterStatus, created: 
         "max_input_tokens": context_tokens,
         "created_at": time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(created)),
     }
+
+
+def _modalities(model: ServedModel) -> Json:
+    files = [kind for kind in ("image", "audio") if kind in model.modalities]
+    return {"input_modalities": ["text", *files], "output_modalities": ["text"]}
 
 
 def _sizes(model: ServedModel) -> Json:
@@ -111,7 +118,11 @@ def monitoring_routes(catalog: Catalog, recorder: Recorder) -> APIRouter:
     page_data, stale_s = b"", 0.0
 
     def health(snapshot: Snapshot) -> dict[str, ModelHealth]:
-        return {m.name: health_of(m.name, snapshot.status, catalog.config) for m in catalog.models}
+        status, config = snapshot.status, catalog.config
+        return {
+            m.name: health_of(m.name, status, config, has_projector=bool(m.modalities))
+            for m in catalog.models
+        }
 
     @router.get("/metrics", summary="The whole cluster, for Prometheus", response_class=Response)
     async def metrics() -> Response:
@@ -131,10 +142,13 @@ def monitoring_routes(catalog: Catalog, recorder: Recorder) -> APIRouter:
             page = {
                 "time_s": snapshot.time_s,
                 "policy": (catalog.config.router if catalog.config else RouterConfig()).policy,
+                "max_file_bytes": MAX_FILE_BYTES,
+                "max_files": MAX_FILES,
                 "models": [
                     {
                         "name": name,
                         "task": catalog.by_name[name].task,
+                        "modalities": sorted(catalog.by_name[name].modalities),
                         "health": model_health,
                         "depleted": name in snapshot.depleted,
                         "history": snapshot.history.get(name, []),

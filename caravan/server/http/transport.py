@@ -52,7 +52,7 @@ async def answer_post(
 ) -> Response:
     scope = request.scope
     try:
-        async with bodies.read(request) as (data, give_way):
+        async with bodies.read(request, service.most_bytes(endpoint)) as (data, give_way):
             reply = await service.prepare(endpoint, data, scope[TENANT], scope[RECORD], give_way)
     except ClientDisconnect:
         return Response(status_code=499)

@@ -7,8 +7,9 @@ from msgspec import Meta, Struct
 
 from caravan.chat.request import ChatRequest, Named, ToolChoice
 from caravan.server.dialects import conversation
-from caravan.server.dialects.conversation import Effort, Name, Part, Thinking
+from caravan.server.dialects.conversation import Effort, Name, Thinking
 from caravan.server.dialects.fields import GenerationBody, Stops
+from caravan.server.dialects.parts import FileFinder, Part, flatten, joined, required, text_of_part
 from caravan.server.dialects.structured_output import ONLY_ELSEWHERE, Format
 from caravan.server.errors import ApiError, Json, unsupported
 from caravan.server.generation.job import Job
@@ -82,25 +83,30 @@ class MessagesBody(CountTokensBody, kw_only=True):
 def plan(body: MessagesBody, model: ServedModel, context_tokens: int) -> Job:
     asked = body.thinking.budget_tokens if body.thinking else None
     budget = conversation.thinking_budget(asked, max_tokens=body.max_tokens)
-    request = replace(_chat_request(body, model.image_note), thinking_budget_tokens=budget)
+    request = replace(_chat_request(body, model), thinking_budget_tokens=budget)
     chat = conversation.prepare(model, request, context_tokens, "messages")
     settings = body.settings(model, body.stop_sequences)
     return Job(model, settings, [chat.prompt], "messages", body.max_tokens, chat=chat)
 
 
 def count_tokens(body: CountTokensBody, model: ServedModel) -> Json:
-    chat = conversation.prepare(model, _chat_request(body, model.image_note), None, "messages")
+    chat = conversation.prepare(model, _chat_request(body, model), None, "messages")
     return {"input_tokens": len(chat.prompt)}
 
 
-def _chat_request(body: CountTokensBody, image_note: str | None) -> ChatRequest:
-    system = conversation.text_message("system", conversation.flatten(body.system, "system"))
+def read_messages(body: CountTokensBody, files: FileFinder) -> list[Json]:
+    system = conversation.text_message("system", flatten(body.system, "system"))
     system["content"] = system["content"].lstrip("\n")
     messages = [system] if system["content"] else []
     for i, message in enumerate(body.messages):
-        _add_message(messages, message, f"messages[{i}].content", image_note)
+        _add_message(messages, message, f"messages[{i}].content", files)
     if not messages:
         raise ApiError("must not be empty", "messages")
+    return messages
+
+
+def _chat_request(body: CountTokensBody, model: ServedModel) -> ChatRequest:
+    messages = read_messages(body, FileFinder(model))
     config = body.output_config or OutputConfig()
     if config.format and body.output_format:
         raise ApiError("cannot be combined with output_config.format", "output_format")
@@ -110,6 +116,7 @@ def _chat_request(body: CountTokensBody, image_note: str | None) -> ChatRequest:
     last = messages[-1]
     return ChatRequest(
         messages=messages,
+        files=body.attachments,
         tools=_tools(body.tools or []),
         tool_choice=_tool_choice(body.tool_choice),
         parallel_tool_calls=not (body.tool_choice and body.tool_choice.disable_parallel_tool_use),
@@ -120,7 +127,7 @@ def _chat_request(body: CountTokensBody, image_note: str | None) -> ChatRequest:
 
 
 def _add_message(
-    messages: list[Json], message: AnthropicMessage, field: str, image_note: str | None
+    messages: list[Json], message: AnthropicMessage, field: str, files: FileFinder
 ) -> None:
     content, texts = message.content, []
     blocks = [ContentBlock("text", content)] if isinstance(content, str) else content
@@ -131,24 +138,24 @@ def _add_message(
         if message.role == "assistant":
             conversation.add_assistant(messages, *_assistant_part(block, place))
         elif block.type == "tool_result":
-            messages.append(_result(block, f"{place}.content", image_note))
+            messages.append(_result(block, f"{place}.content", files))
         else:
-            texts.append(conversation.text_of_part(block, place, image_note))
+            texts.append(text_of_part(block, place, files))
     if texts:
-        messages.append(conversation.text_message(message.role, "\n".join(texts)))
+        messages.append(conversation.text_message(message.role, joined(texts)))
 
 
 def _assistant_part(block: ContentBlock, field: str) -> tuple[str, str | Json]:
     if block.is_thinking:
         return "reasoning_content", block.thought(field)
     if block.type != "tool_use":
-        return "content", conversation.text_of_part(block, field)
-    name = conversation.required(block.name, f"{field}.name")
+        return "content", text_of_part(block, field)
+    name = required(block.name, f"{field}.name")
     return "tool_calls", conversation.tool_call(block.id or "", name, block.input or {})
 
 
-def _result(block: ContentBlock, field: str, image_note: str | None) -> Json:
-    result = conversation.tool_result(block.tool_use_id, block.content, field, image_note)
+def _result(block: ContentBlock, field: str, files: FileFinder) -> Json:
+    result = conversation.tool_result(block.tool_use_id, block.content, field, files)
     return result | {"content": f"Error: {result['content']}"} if block.is_error else result
 
 
@@ -159,7 +166,7 @@ def _tools(tools: list[AnthropicTool]) -> list[Json]:
             continue
         if tool.type not in (None, "custom"):  # only Claude knows their schemas
             raise unsupported(f"tools[{i}].type", f"the tool {tool.type!r}")
-        name = conversation.required(tool.name, f"tools[{i}].name")
+        name = required(tool.name, f"tools[{i}].name")
         functions.append(
             conversation.function_tool(name, tool.description, tool.input_schema, tool.strict)
         )

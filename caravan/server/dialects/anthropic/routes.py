@@ -12,6 +12,7 @@ ANTHROPIC_ENDPOINTS: list[AnyEndpoint] = [
         request.MessagesBody,
         request.plan,
         MessagesFormatter,
+        find_files=request.read_messages,
     ),
     LocalEndpoint(
         "/v1/messages/count_tokens",
@@ -20,5 +21,6 @@ ANTHROPIC_ENDPOINTS: list[AnyEndpoint] = [
         request.CountTokensBody,
         request.count_tokens,
         "generate",
+        find_files=request.read_messages,
     ),
 ]

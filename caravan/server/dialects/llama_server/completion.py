@@ -2,6 +2,7 @@
 
 import math
 import time
+from dataclasses import replace
 from functools import partial
 from typing import Annotated, Any, ClassVar
 
@@ -10,6 +11,7 @@ from msgspec import Meta, structs
 from caravan.server.dialects import llama_fields
 from caravan.server.dialects.fields import Amount, Choices, TopLogprobs
 from caravan.server.dialects.logprobs import chat_logprobs
+from caravan.server.dialects.parts import FileFinder
 from caravan.server.dialects.raw_prompts import Prompts, split_prompts
 from caravan.server.dialects.structured_output import ConstrainedBody
 from caravan.server.errors import Json
@@ -17,7 +19,7 @@ from caravan.server.generation.choice import Update
 from caravan.server.generation.generation import Generation, PromptProgress
 from caravan.server.generation.job import Job
 from caravan.server.generation.lengths import refuse_huge
-from caravan.server.generation.prompts import ExtraFile, encode_prompts, fill_in_prompt
+from caravan.server.generation.prompts import ExtraFile, RawPrompt, encode_prompts, fill_in_prompt
 from caravan.server.generation.writers import Formatter, event
 from caravan.server.models import ServedModel
 
@@ -52,10 +54,14 @@ class InfillBody(LlamaBody, kw_only=True):
     prompt: str = ""  # the line so far, after the prefix
 
 
+def read_prompts(body: LlamaCompletionBody, files: FileFinder) -> list[RawPrompt]:
+    return split_prompts(body.prompt, "prompt", body.n_cmpl or body.n, files)
+
+
 def plan_completion(body: LlamaCompletionBody, model: ServedModel, context_tokens: int) -> Job:
-    prompts = split_prompts(body.prompt, "prompt", body.n_cmpl or body.n)
-    encoded, _ = encode_prompts(model.vocabulary, prompts, context_tokens, "prompt")
-    return _job(body, model, encoded, "prompt")
+    prompts, files = read_prompts(body, FileFinder(model)), body.attachments
+    encoded, _ = encode_prompts(model.vocabulary, prompts, context_tokens, "prompt", files=files)
+    return replace(_job(body, model, encoded, "prompt"), attachments=files)
 
 
 def plan_infill(body: InfillBody, model: ServedModel, context_tokens: int) -> Job:

@@ -6,7 +6,7 @@ import numpy as np
 from msgspec import Meta, Struct
 
 from caravan.server import limits
-from caravan.server.dialects.conversation import in_place_of_image
+from caravan.server.dialects.parts import text_only
 from caravan.server.dialects.vectors import Positive, VectorsBody, list_head
 from caravan.server.errors import ApiError
 from caravan.server.generation.choice import Update
@@ -50,7 +50,7 @@ class RerankBody(VectorsBody, kw_only=True):
             raise ApiError("this field is required", "documents")
         for i, item in enumerate(given):
             if isinstance(item, Document) and item.image:
-                in_place_of_image(f"{self.field}[{i}].image", None)
+                raise text_only("image", f"{self.field}[{i}].image")
         return [item if isinstance(item, str) else item.text for item in given]
 
 

@@ -18,6 +18,7 @@ LLAMA_SERVER_ENDPOINTS: list[AnyEndpoint] = [
         chat_request.ChatBody,
         chat_request.plan,
         chat.LlamaChatFormatter,
+        find_files=chat_request.read_messages,
     ),
     LocalEndpoint(
         "/apply-template",
@@ -26,6 +27,7 @@ LLAMA_SERVER_ENDPOINTS: list[AnyEndpoint] = [
         chat_request.ChatBody,
         chat.apply_template,
         "generate",
+        find_files=chat_request.read_messages,
     ),
     *JobEndpoint(
         "/completion",
@@ -34,6 +36,7 @@ LLAMA_SERVER_ENDPOINTS: list[AnyEndpoint] = [
         completion.LlamaCompletionBody,
         completion.plan_completion,
         completion.LlamaFormatter,
+        find_files=completion.read_prompts,
     ).also_at("/completions"),
     JobEndpoint(
         "/infill",

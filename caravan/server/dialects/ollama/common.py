@@ -5,7 +5,7 @@ import re
 import time
 from dataclasses import replace
 from datetime import UTC, datetime
-from functools import partial
+from functools import cached_property, partial
 from typing import Annotated, Any, ClassVar
 
 from msgspec import Meta, field
@@ -62,6 +62,10 @@ class OllamaBody(Body, kw_only=True):
     @property
     def truncates(self) -> bool:
         return self.truncate
+
+    @cached_property
+    def salt(self) -> str:
+        return self.options.salt
 
     def idle_s(self) -> float | None:
         """`keep_alive` is seconds, or a duration as Go writes it. A negative one is for ever."""

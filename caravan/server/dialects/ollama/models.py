@@ -68,4 +68,11 @@ def _capabilities(file: ModelFile, model: ServedModel | None) -> list[str]:
         return [{"embed": "embedding", "rerank": "reranking"}[task]] if task else []
     thinks = model.chat.thinks if model and model.chat else "think" in file.chat_template
     fills_in = model is not None and can_fill_in(model.vocabulary)
-    return ["completion", "tools", *["insert"] * fills_in, *["thinking"] * thinks]
+    takes = model.modalities if model else frozenset()
+    has = {
+        "insert": fills_in,
+        "thinking": thinks,
+        "vision": "image" in takes,
+        "audio": "audio" in takes,
+    }
+    return ["completion", "tools", *(name for name, is_able in has.items() if is_able)]

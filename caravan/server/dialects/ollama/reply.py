@@ -6,6 +6,7 @@ from abc import abstractmethod
 import msgspec
 
 from caravan.chat.output.parser import CallArguments, CallStart, Reasoning
+from caravan.cluster.media import text_tokens
 from caravan.server.dialects.logprobs import chat_logprobs
 from caravan.server.dialects.ollama.common import OllamaFormatter, json_line, timestamp
 from caravan.server.dialects.ollama.request import OllamaGenerateBody, OllamaReplyBody
@@ -99,5 +100,5 @@ class OllamaGenerateFormatter(_ReplyFormatter):
         return {"response": text} | ({"thinking": thinking} if thinking else {})
 
     def ending(self) -> Json:
-        tokens = self.choice.sequence.prompt + self.choice.tokens
+        tokens = text_tokens(self.choice.sequence.prompt) + self.choice.tokens
         return super().ending() | ({} if self._raw else {"context": tokens})

@@ -1,5 +1,6 @@
 """From a request to /api/chat or /api/generate to a job."""
 
+import re
 import time
 from dataclasses import replace
 from typing import Annotated, Any, ClassVar, Literal
@@ -14,6 +15,7 @@ from caravan.server.dialects.fields import TopLogprobs
 from caravan.server.dialects.history import prepare_fitted
 from caravan.server.dialects.ollama.common import OllamaBody, load_or_unload, timestamp
 from caravan.server.dialects.openai.chat_request import ChatTool, ToolCall
+from caravan.server.dialects.parts import FileFinder
 from caravan.server.errors import ApiError, Json, TooLongError
 from caravan.server.generation.generation import RequestContext
 from caravan.server.generation.job import Job
@@ -27,6 +29,7 @@ from caravan.server.generation.truncation import Truncation, prompt_budget
 from caravan.server.models import ServedModel
 
 _ROLES = ("system", "developer", "user", "assistant", "tool")
+_IMAGE_TAG = re.compile(r"\[img-[0-9]{1,3}\]")
 
 
 class OllamaMessage(Struct):
@@ -64,7 +67,9 @@ class OllamaReplyBody(OllamaBody, kw_only=True):
             kwargs = {"enable_thinking": self.think, "thinking": self.think}
         else:
             kwargs = conversation.thinking_kwargs(self.think)
-        return ChatRequest(messages, template_kwargs=kwargs, constraint=self.constraint())
+        return ChatRequest(
+            messages, template_kwargs=kwargs, constraint=self.constraint(), files=self.attachments
+        )
 
     def job(self, model: ServedModel, prompt: list[int], field: str) -> Job:
         job = Job(model, self.options.settings(model), [prompt], field, self.options.max_tokens)
@@ -104,7 +109,7 @@ async def answer_empty(
 
 
 def plan_chat(body: OllamaChatBody, model: ServedModel, context_tokens: int) -> Job:
-    messages = _messages(body.messages or [], model.image_note)
+    messages = read_messages(body, FileFinder(model))
     last = messages[-1]
     request = replace(
         body.chat_request(model, messages),
@@ -122,11 +127,22 @@ def plan_chat(body: OllamaChatBody, model: ServedModel, context_tokens: int) -> 
     return replace(body.job(model, chat.prompt, "messages"), chat=chat, truncation=truncation)
 
 
+def read_prompt(body: OllamaGenerateBody, files: FileFinder) -> str:
+    """As in Ollama, `[img-0]` gives the first image its place in a raw prompt."""
+    if not (body.images and (body.raw or body.suffix) and files.takes_files):
+        return files.with_images(body.prompt, body.images, "images")
+    if body.suffix:
+        raise ApiError("cannot be combined with suffix", "images")
+    marks = {f"[img-{i}]": mark for i, mark in enumerate(files.of_list(body.images, "images"))}
+    text = _IMAGE_TAG.sub(lambda tag: marks.pop(tag[0], tag[0]), body.prompt)
+    return "".join(marks.values()) + text
+
+
 def plan_generate(body: OllamaGenerateBody, model: ServedModel, context_tokens: int) -> Job:
     assert model.chat is not None
     vocabulary, context_tokens = model.vocabulary, body.options.prompt_context(context_tokens)
     budget = prompt_budget(context_tokens, body.options.max_tokens)
-    text = conversation.with_images(body.prompt, body.images, "images", model.image_note)
+    text = read_prompt(body, FileFinder(model))
     if not (body.raw or body.suffix):
         return _plan_templated(body, model, text, context_tokens, budget)
     for name in ("system", "context", "think"):
@@ -136,9 +152,12 @@ def plan_generate(body: OllamaGenerateBody, model: ServedModel, context_tokens: 
         prompts, cut = around_suffix(vocabulary, [text], body.suffix, context_tokens), Truncation()
     else:
         cut_to = budget if body.truncate else None
-        prompts, cut = encode_prompts(vocabulary, [text], context_tokens, "prompt", cut_to)
+        prompts, cut = encode_prompts(
+            vocabulary, [text], context_tokens, "prompt", cut_to, body.attachments
+        )
     grammar = model.chat.compile(constraint) if (constraint := body.constraint()) else None
-    return replace(body.job(model, prompts[0], "prompt"), grammar=grammar, truncation=cut)
+    job = body.job(model, prompts[0], "prompt")
+    return replace(job, grammar=grammar, truncation=cut, attachments=body.attachments)
 
 
 def _plan_templated(
@@ -161,15 +180,14 @@ def _plan_templated(
     return replace(body.job(model, prompt, "prompt"), chat=chat, truncation=cut)
 
 
-def _messages(given: list[OllamaMessage], image_note: str | None) -> list[Json]:
+def read_messages(body: OllamaChatBody, files: FileFinder) -> list[Json]:
     """Calls and results may have no ids, and results no names. They then pair up in order."""
     messages: list[Json] = []
     unanswered: list[Json] = []
-    for i, one in enumerate(given):
+    for i, one in enumerate(body.messages or ()):
         if (role := one.role.lower()) not in _ROLES:
             raise ApiError(f"must be one of {', '.join(_ROLES)}", f"messages[{i}].role")
-        place = f"messages[{i}].images"
-        text = conversation.with_images(one.content or "", one.images, place, image_note)
+        text = files.with_images(one.content or "", one.images, f"messages[{i}].images")
         message = conversation.text_message(role, text)
         if one.thinking:
             message["reasoning_content"] = one.thinking

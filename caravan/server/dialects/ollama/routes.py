@@ -17,6 +17,7 @@ OLLAMA_ENDPOINTS: list[AnyEndpoint] = [
         request.plan_chat,
         reply.OllamaChatFormatter,
         None,
+        find_files=request.read_messages,
         prelude=request.answer_empty,
     ),
     JobEndpoint(
@@ -27,6 +28,7 @@ OLLAMA_ENDPOINTS: list[AnyEndpoint] = [
         request.plan_generate,
         reply.OllamaGenerateFormatter,
         None,
+        find_files=request.read_prompt,
         prelude=request.answer_empty,
     ),
     JobEndpoint(

@@ -8,10 +8,11 @@ from msgspec import Meta, Struct
 from caravan.chat.request import ChatRequest, Named
 from caravan.server import limits
 from caravan.server.dialects import conversation
-from caravan.server.dialects.conversation import Budget, Effort, Name, Part, Thinking
+from caravan.server.dialects.conversation import Budget, Effort, Name, Thinking
 from caravan.server.dialects.fields import Amount, TopLogprobs
 from caravan.server.dialects.history import prepare_fitted
 from caravan.server.dialects.openai.common import OpenAIBody
+from caravan.server.dialects.parts import FileFinder, Part, flatten, thought_and_text
 from caravan.server.errors import ApiError, Json
 from caravan.server.generation.job import Job
 from caravan.server.models import ServedModel
@@ -116,9 +117,8 @@ def chat_request(body: ChatBody, model: ServedModel) -> ChatRequest:
     in_thinking = body.thinking.budget_tokens if body.thinking else None
     budgets = body.reasoning_budget_tokens, body.thinking_budget_tokens, in_thinking
     return ChatRequest(
-        messages=[
-            _message(m, f"messages[{i}]", model.image_note) for i, m in enumerate(body.messages)
-        ],
+        messages=read_messages(body, FileFinder(model)),
+        files=body.attachments,
         tools=[tool.as_function() for tool in body.tools],
         tool_choice=choice if isinstance(choice, str) else Named(choice.function.name),
         parallel_tool_calls=body.parallel_tool_calls,
@@ -129,6 +129,10 @@ def chat_request(body: ChatBody, model: ServedModel) -> ChatRequest:
         thinking_budget_tokens=conversation.thinking_budget(*budgets, max_tokens=body.reply_tokens),
         thinking_budget_message=body.reasoning_budget_message,
     )
+
+
+def read_messages(body: ChatBody, files: FileFinder) -> list[Json]:
+    return [_message(message, f"messages[{i}]", files) for i, message in enumerate(body.messages)]
 
 
 def _continues(body: ChatBody) -> bool:
@@ -144,15 +148,15 @@ def _continues(body: ChatBody) -> bool:
     return continues
 
 
-def _message(message: ChatMessage, field: str, image_note: str | None) -> Json:
+def _message(message: ChatMessage, field: str, files: FileFinder) -> Json:
     if message.content is None and message.role not in ("assistant", "tool"):
         raise ApiError("this field is required", f"{field}.content")
-    content = message.content, f"{field}.content", image_note
+    content = message.content, f"{field}.content", files
     if message.role == "assistant":
-        thought, text = conversation.thought_and_text(*content)
+        thought, text = thought_and_text(*content)
     else:
-        thought, text = "", conversation.flatten(*content)
-    text = conversation.with_images(text, message.images, f"{field}.images", image_note)
+        thought, text = "", flatten(*content)
+    text = files.with_images(text, message.images, f"{field}.images")
     result = conversation.text_message(message.role, text)
     if message.tool_calls:
         result["tool_calls"] = [

@@ -7,8 +7,8 @@ from typing import Any, ClassVar, Literal
 from msgspec import Struct
 
 from caravan.server.dialects import llama_fields
-from caravan.server.dialects.conversation import Part, flatten
 from caravan.server.dialects.fields import Amount, Choices
+from caravan.server.dialects.parts import Part, flatten
 from caravan.server.dialects.structured_output import ConstrainedBody
 from caravan.server.errors import Json
 from caravan.server.generation.choice import Choice

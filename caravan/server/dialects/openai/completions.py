@@ -5,12 +5,13 @@ from typing import Any, ClassVar
 from caravan.server.dialects.fields import TopLogprobs
 from caravan.server.dialects.logprobs import completion_logprobs, prompt_logprobs
 from caravan.server.dialects.openai.common import OpenAIBody, OpenAIFormatter
+from caravan.server.dialects.parts import FileFinder
 from caravan.server.dialects.raw_prompts import Prompts, split_prompts
 from caravan.server.errors import ApiError, Json
 from caravan.server.generation.choice import Choice, Update
 from caravan.server.generation.generation import Generation
 from caravan.server.generation.job import Job
-from caravan.server.generation.prompts import around_suffix, encode_prompts
+from caravan.server.generation.prompts import RawPrompt, around_suffix, encode_prompts
 from caravan.server.generation.truncation import Truncation, prompt_budget
 from caravan.server.models import ServedModel
 
@@ -28,24 +29,34 @@ class CompletionBody(OpenAIBody, kw_only=True):
     logprobs: TopLogprobs | None = None
 
 
+def read_prompts(body: CompletionBody, files: FileFinder) -> list[RawPrompt]:
+    if body.suffix and body.prompt == "":  # a cursor at the top of a file
+        return [""]
+    prompts = split_prompts(body.prompt, "prompt", body.n, files)
+    text_only = {"echo": body.echo, "suffix": body.suffix, "truncate_prompt_tokens": body.truncates}
+    for name, given in text_only.items():
+        if given and files.sources:
+            raise ApiError("cannot be combined with an image or a sound", name)
+    return prompts
+
+
 def plan(body: CompletionBody, model: ServedModel, context_tokens: int) -> Job:
     max_tokens = _DEFAULT_MAX_TOKENS if body.max_tokens is None else body.max_tokens
-    cut_to = body.truncate_prompt_tokens
+    cut_to, raw = body.truncate_prompt_tokens, read_prompts(body, FileFinder(model))
     if body.suffix:
         for name, given in (("echo", body.echo), ("truncate_prompt_tokens", cut_to is not None)):
             if given:
                 raise ApiError("cannot be combined with suffix", name)
-        # An empty prompt is a cursor at the top of a file.
-        prefixes = [""] if body.prompt == "" else split_prompts(body.prompt, "prompt", body.n)
-        prompts = around_suffix(model.vocabulary, prefixes, body.suffix, context_tokens)
+        prompts = around_suffix(model.vocabulary, raw, body.suffix, context_tokens)
         truncation = Truncation()
     else:
         prompts, truncation = encode_prompts(
             model.vocabulary,
-            split_prompts(body.prompt, "prompt", body.n),
+            raw,
             context_tokens,
             "prompt",
             None if cut_to is None else prompt_budget(context_tokens, max_tokens, cut_to),
+            body.attachments,
         )
     return Job(
         model=model,
@@ -57,6 +68,7 @@ def plan(body: CompletionBody, model: ServedModel, context_tokens: int) -> Job:
         logprobs=body.logprobs,
         prompt_logprobs=body.echo and body.logprobs is not None,
         grammar=body.raw_grammar(model),
+        attachments=body.attachments,
         prediction=body.predicted_tokens(model, context_tokens),
         reports_prefill=body.stream and body.return_progress,
         truncation=truncation,
@@ -71,9 +83,10 @@ class CompletionFormatter(OpenAIFormatter):
     def __init__(self, generation: Generation, body: CompletionBody) -> None:
         super().__init__(generation, body)
         job, cut = generation.job, set(generation.job.truncation.prompts)
+        echoed = read_prompts(body, FileFinder(job.model)) if body.echo else []
         self._echoes = [
             given if isinstance(given, str) and i not in cut else job.model.text_of(job.prompts[i])
-            for i, given in enumerate(split_prompts(body.prompt, "prompt") if body.echo else [])
+            for i, given in enumerate(echoed)
         ]
         self._not_echoed = {choice.index for choice in generation.choices if self._echoes}
         self._last_scored: tuple[Choice, Json] | None = None

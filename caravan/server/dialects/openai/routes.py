@@ -20,6 +20,7 @@ OPENAI_ENDPOINTS: list[AnyEndpoint] = [
         chat_request.ChatBody,
         chat_request.plan,
         chat_completions.ChatFormatter,
+        find_files=chat_request.read_messages,
     ),
     *LocalEndpoint(
         "/v1/chat/completions/input_tokens",
@@ -28,6 +29,7 @@ OPENAI_ENDPOINTS: list[AnyEndpoint] = [
         chat_request.ChatBody,
         chat_request.count_tokens,
         "generate",
+        find_files=chat_request.read_messages,
     ).also_at("/chat/completions/input_tokens"),
     JobEndpoint(
         "/v1/completions",
@@ -36,6 +38,7 @@ OPENAI_ENDPOINTS: list[AnyEndpoint] = [
         completions.CompletionBody,
         completions.plan,
         completions.CompletionFormatter,
+        find_files=completions.read_prompts,
     ),
     *JobEndpoint(
         "/v1/responses",
@@ -45,6 +48,7 @@ OPENAI_ENDPOINTS: list[AnyEndpoint] = [
         responses.plan,
         ResponsesFormatter,
         prelude=recall,
+        find_files=responses.read_messages,
     ).also_at("/responses"),
     *LocalEndpoint(
         "/v1/responses/input_tokens",
@@ -54,6 +58,7 @@ OPENAI_ENDPOINTS: list[AnyEndpoint] = [
         responses.count_tokens,
         "generate",
         prelude=recall,
+        find_files=responses.read_messages,
     ).also_at("/responses/input_tokens"),
     JobEndpoint(
         "/v1/embeddings",

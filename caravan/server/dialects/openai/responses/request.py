@@ -8,7 +8,7 @@ from msgspec import Meta, Struct
 from caravan.chat.request import RAW_INPUT, ChatRequest, Named, ToolChoice
 from caravan.server import limits
 from caravan.server.dialects import conversation
-from caravan.server.dialects.conversation import Effort, Part, add_assistant, flatten
+from caravan.server.dialects.conversation import Effort, add_assistant
 from caravan.server.dialects.fields import Amount, GenerationBody
 from caravan.server.dialects.history import prepare_fitted
 from caravan.server.dialects.openai.responses.tools import (
@@ -17,6 +17,7 @@ from caravan.server.dialects.openai.responses.tools import (
     by_flat_name,
     flat_name,
 )
+from caravan.server.dialects.parts import FileFinder, Part, flatten, required, thought_and_text
 from caravan.server.dialects.structured_output import ONLY_ELSEWHERE, Format
 from caravan.server.errors import ApiError, Json, unsupported
 from caravan.server.generation.job import Job
@@ -47,6 +48,11 @@ class Item(Struct, omit_defaults=True):
         is_bare = self.type is None and self.role is None and self.id is not None
         return is_bare or self.type == "item_reference"
 
+    @property
+    def file_chars(self) -> int:
+        lists = (parts for parts in (self.content, self.output) if isinstance(parts, list))
+        return sum(len(part.file_text() or "") for parts in lists for part in parts)
+
 
 class ChosenTool(Struct, omit_defaults=True):
     type: Literal["function", "custom"]
@@ -62,7 +68,7 @@ class TextOptions(Struct):
     format: Format | None = None
 
 
-class ResponsesBody(GenerationBody, kw_only=True, dict=True):
+class ResponsesBody(GenerationBody, kw_only=True):
     refused: ClassVar[dict[str, tuple[Any, ...]]] = GenerationBody.refused | {
         **ONLY_ELSEWHERE,
         "background": (False,),
@@ -101,6 +107,10 @@ class ResponsesBody(GenerationBody, kw_only=True, dict=True):
     @property
     def truncates(self) -> bool:
         return self.truncation == "auto"
+
+    @property
+    def stored_file_chars(self) -> int:
+        return sum(item.file_chars for item in self.earlier)
 
     def items(self) -> list[Item]:
         if not isinstance(self.input, str):
@@ -142,7 +152,8 @@ def _chat_request(body: ResponsesBody, model: ServedModel) -> ChatRequest:
     kwargs = conversation.thinking_kwargs(body.reasoning.effort if body.reasoning else None)
     tools = body.offered()
     return ChatRequest(
-        messages=_messages(body, model.image_note),
+        messages=read_messages(body, FileFinder(model)),
+        files=body.attachments,
         tools=[offered.as_function(name) for name, offered in tools.items()],
         tool_choice=_tool_choice(body.tool_choice),
         parallel_tool_calls=body.parallel_tool_calls,
@@ -163,12 +174,12 @@ def _tool_choice(choice: Literal["auto", "none", "required"] | ChosenTool) -> To
     return choice if isinstance(choice, str) else Named(flat_name(choice.namespace, choice.name))
 
 
-def _messages(body: ResponsesBody, image_note: str | None) -> list[Json]:
+def read_messages(body: ResponsesBody, files: FileFinder) -> list[Json]:
     messages: list[Json] = []
     for item in body.earlier:
-        _add_item(messages, item, "previous_response_id", image_note)
+        _add_item(messages, item, "previous_response_id", files)
     for i, item in enumerate(body.items()):
-        _add_item(messages, item, f"input[{i}]", image_note)
+        _add_item(messages, item, f"input[{i}]", files)
     if not messages:
         raise ApiError("must not be empty", "input")
     if body.instructions:
@@ -176,14 +187,14 @@ def _messages(body: ResponsesBody, image_note: str | None) -> list[Json]:
     return messages
 
 
-def _add_item(messages: list[Json], item: Item, field: str, image_note: str | None) -> None:
+def _add_item(messages: list[Json], item: Item, field: str, files: FileFinder) -> None:
     match item.type or "message":
         case "message":
             if item.role is None or item.content is None:
                 raise ApiError("a message needs a role and content", field)
-            content = item.content, f"{field}.content", image_note
+            content = item.content, f"{field}.content", files
             if item.role == "assistant":
-                thought, text = conversation.thought_and_text(*content)
+                thought, text = thought_and_text(*content)
                 if thought:
                     add_assistant(messages, "reasoning_content", thought)
                 add_assistant(messages, "content", text)
@@ -195,12 +206,12 @@ def _add_item(messages: list[Json], item: Item, field: str, image_note: str | No
         case "function_call" | "custom_tool_call":
             custom = item.type == "custom_tool_call"
             arguments = {RAW_INPUT: item.input or ""} if custom else item.arguments or {}
-            name = flat_name(item.namespace, conversation.required(item.name, f"{field}.name"))
+            name = flat_name(item.namespace, required(item.name, f"{field}.name"))
             call = conversation.tool_call(item.call_id or "", name, arguments)
             add_assistant(messages, "tool_calls", call)
         case "function_call_output" | "custom_tool_call_output":
             place = f"{field}.output"
-            messages.append(conversation.tool_result(item.call_id, item.output, place, image_note))
+            messages.append(conversation.tool_result(item.call_id, item.output, place, files))
         case other if not other.endswith(_SKIPPED_ENDINGS):
             raise unsupported(f"{field}.type", f"an item of type {other!r}")
 

@@ -24,10 +24,10 @@ async def recall(body: ResponsesBody, context: RequestContext) -> None:
     """Gives the body the items of its previous response, and those that it refers to."""
     body.store &= context.stores_responses
     if body.previous_response_id:
-        call = ReadHistory(body.previous_response_id, limits.BODY_BYTES)
+        call = ReadHistory(body.previous_response_id, _most_bytes(context))
         body.earlier = await _read(call, context, {})
     if len(body.earlier) + len(items := body.items()) > limits.MESSAGES:
-        raise _too_large("previous_response_id")
+        raise _too_large("previous_response_id", context)
     if references := {i: item.id or "" for i, item in enumerate(items) if item.is_reference}:
         fields = {item_id: f"input[{i}].id" for i, item_id in references.items()}
         found = await _read(ReadItems([*references.values()], limits.BODY_BYTES), context, fields)
@@ -37,11 +37,12 @@ async def recall(body: ResponsesBody, context: RequestContext) -> None:
 
 async def save(body: ResponsesBody, response: Json, context: RequestContext) -> bool:
     """Whether it was stored. A reply is never lost for want of the store."""
+    items = map(encode, body.items())
     stored = StoredResponse(
         response["id"],
         body.previous_response_id or None,
         encode(response),
-        list(map(encode, body.items())),
+        await asyncio.to_thread(list, items) if body.attachments else list(items),
         {item["id"]: encode(item) for item in response["output"]},
     )
     try:
@@ -74,11 +75,19 @@ async def _read(
             fields.get(answer.missing, field),
             code="item_not_found" if fields else "previous_response_not_found",
         )
-    if answer.too_large:
-        raise _too_large(field)
-    return await asyncio.to_thread(list, map(_decode_item, answer.found))
+    items = await asyncio.to_thread(list, map(_decode_item, answer.found))
+    text_bytes = sum(map(len, answer.found)) - sum(item.file_chars for item in items)
+    if answer.too_large or text_bytes > limits.BODY_BYTES:
+        raise _too_large(field, context)
+    return items
 
 
-def _too_large(field: str) -> ApiError:
+def _most_bytes(context: RequestContext) -> int:
+    return limits.BODY_WITH_FILES_BYTES if context.model.modalities else limits.BODY_BYTES
+
+
+def _too_large(field: str, context: RequestContext) -> ApiError:
     most = f"{limits.MESSAGES} items or {limits.BODY_BYTES} bytes"
+    if context.model.modalities:
+        most += f", or {_most_bytes(context)} bytes with its images and sounds"
     return ApiError(f"the stored conversation is over the limit of {most}", field)

@@ -1,0 +1,1 @@
+"""A request's images and sounds, from where it has them to their layouts. None is decoded here."""

@@ -134,8 +134,7 @@ def _report(
     targets = [replica for replica in replicas if replica.role == "target"]
     verdict = "not ready" if problem else "degraded" if status.failures or shortfalls else "healthy"
     lines = [
-        f"{server.url} is {verdict}: {count(len(targets), 'target')} and"
-        f" {count(len(replicas) - len(targets), 'draft')}"
+        f"{server.url} is {verdict}: {_census(replicas)}"
         f" on {count(len({replica.node for replica in replicas}), 'node')};"
         f" {sum(target.running for target in targets)} running,"
         f" {sum(status.queued.values()) + sum(target.waiting for target in targets)} waiting"
@@ -153,6 +152,12 @@ def _report(
         for target in targets
         if target.disk_cache_bytes
     ]
+    notes += [_work_of(r) for r in replicas if r.encoded_files]
+    notes += [
+        f"{target.id}: {count(target.awaiting_media, 'sequence')} waiting for an encoder"
+        for target in targets
+        if target.awaiting_media
+    ]
     notes += [
         f"{model}: {count(queued, 'request')} in the router's queue,"
         f" the oldest for {status.queue_wait_ms.get(model, 0) / 1000:.1f} s"
@@ -164,11 +169,28 @@ def _report(
         for pool in status.scaling
     ]
     notes += [
-        f"{failure.model}: a {failure.role} cannot start"
+        f"{failure.model}: {'an' if failure.role == 'encoder' else 'a'} {failure.role} cannot start"
         f" ({count(failure.attempts, 'attempt')}): {failure.cause}"
         for failure in status.failures
     ]
     return "\n".join([*lines, *([""] if notes else []), *map(one_line, notes)])
+
+
+def _census(replicas: list["ReplicaStatus"]) -> str:
+    roles = Counter(replica.role for replica in replicas)
+    targets, drafts = count(roles["target"], "target"), count(roles["draft"], "draft")
+    if roles["encoder"]:
+        return f"{targets}, {drafts} and {count(roles['encoder'], 'encoder')}"
+    return f"{targets} and {drafts}"
+
+
+def _work_of(encoder: "ReplicaStatus") -> str:
+    return (
+        f"{encoder.id}: {count(encoder.encoded_files, 'file')} encoded,"
+        f" in {encoder.encode_ms / encoder.encoded_files / 1000:.2f} s each;"
+        f" {encoder.cached_files:,} served from its cache, which holds"
+        f" {size(encoder.ram_cache_bytes)}"
+    )
 
 
 def _table(replicas: list["ReplicaStatus"], rates: dict[str, float] | None) -> str:
@@ -176,23 +198,29 @@ def _table(replicas: list["ReplicaStatus"], rates: dict[str, float] | None) -> s
     if rates is not None:
         headings.append("TOKENS/S")
         for row, replica in zip(rows, replicas, strict=True):
-            row.append(f"{rates[replica.id]:.0f}" if replica.id in rates else "-")
+            has_rate = replica.id in rates and replica.role != "encoder"
+            row.append(f"{rates[replica.id]:.0f}" if has_rate else "-")
     return table(headings, rows)
 
 
 def _row(replica: "ReplicaStatus") -> list[object]:
     accepted = replica.accepted_prediction_tokens
     drafted = accepted + replica.rejected_prediction_tokens
+    running = f"{replica.running}/{replica.parallel}"
+    hits = _share(replica.cached_tokens, replica.prompt_tokens)
+    if replica.role == "encoder":  # it counts files
+        running = str(replica.running)
+        hits = _share(replica.cached_files, replica.cached_files + replica.encoded_files)
     return [
         replica.id,  # it begins with its role
         re.sub(r"^([0-9a-f]{8})[0-9a-f]{48}$", r"\1", replica.node),  # Ray's id, shortened
         replica.device,
         replica.state,
-        f"{replica.running}/{replica.parallel}",
+        running,
         replica.waiting,
         _share(replica.kv_used_cells, replica.kv_total_cells),
         _share(replica.kv_cached_cells, replica.kv_total_cells),
-        _share(replica.cached_tokens, replica.prompt_tokens),
+        hits,
         _share(accepted, drafted),
         f"{replica.gamma:.1f}" if drafted else "-",
     ]

@@ -10,7 +10,7 @@ from typing import TypeVar
 from caravan.cluster.monitoring.depletion import Depletion
 from caravan.cluster.monitoring.messages import Event, EventKind, MonitorCall, Point, Snapshot
 from caravan.cluster.monitoring.tally import Tally, add_counts
-from caravan.cluster.status import ClusterStatus, ReplicaStatus
+from caravan.cluster.status import ClusterStatus, ReplicaStatus, Role
 
 PERIOD_S = 2.0
 _POINTS = 150
@@ -78,6 +78,11 @@ _TARGET_TOTALS = (
     "decode_ms",
     "plain_decode_ms",
 )
+_TOTALS: dict[Role, tuple[str, ...]] = {
+    "target": _TARGET_TOTALS,
+    "draft": (),
+    "encoder": ("encoded_files", "cached_files", "encode_ms"),
+}
 _EVENTS = 100
 _REPEATING = ("failed", "failover", "moved")
 _SAME_EVENT_S = 10.0
@@ -89,7 +94,7 @@ class _Replica:
     def __init__(self, status: ReplicaStatus) -> None:
         self.status = status
         # A new replica has done nothing yet, and what an old one has done, an old router counted.
-        self.counted = {name: getattr(status, name) for name in _TARGET_TOTALS}
+        self.counted = {name: getattr(status, name) for name in _TOTALS[status.role]}
         self.state = "new"
         self.stopping = False
 
@@ -173,7 +178,7 @@ class Monitor:
         alive = {replica.id for replica in status.replicas}
         for replica in list(self._replicas.values()):
             last, increase = replica.status, Tally()
-            for name in _TARGET_TOTALS if last.role == "target" else ():
+            for name in _TOTALS[last.role]:
                 if (value := getattr(last, name)) > replica.counted[name]:
                     increase.count(name, value - replica.counted[name])
                     replica.counted[name] = value

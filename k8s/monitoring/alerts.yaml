@@ -34,7 +34,7 @@ groups:
         for: 5m
         labels: {severity: warning}
         annotations:
-          summary: "A {{ $labels.role }} of {{ $labels.model_name }} keeps failing to start"
+          summary: "One of the {{ $labels.role }}s of {{ $labels.model_name }} keeps failing to start"
 
       - alert: CaravanReplicasDying
         expr: max by (namespace, job, model_name, role) (increase(caravan_replica_losses_total[15m])) > 2.5

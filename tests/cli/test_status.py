@@ -56,6 +56,23 @@ def test_the_table(caravan, url, target):
     assert ended.status == 0
 
 
+def test_encoders_count_files_and_their_failure_does_not_fail_it(caravan, url, gateway, target):
+    work = {"encoded_files": 3, "cached_files": 1, "encode_ms": 1500, "ram_cache_bytes": 7_000_000}
+    encoder = ReplicaStatus("e0", "encoder", "small", "ab" * 28, 3, "CPU", waiting=4, **work)
+    gateway.cluster.replicas.append(encoder)
+    target.awaiting_media = 2
+    gateway.cluster.failures = [StartFailure("encoder", "small", "no memory")]
+    ended = caravan("status", "--url", url)
+    assert "degraded: 1 target, 1 draft and 1 encoder on 2 nodes; 3 running, 3 waiting" in ended.out
+    assert re.search(r"^e0 +abababab +CPU +ready +0 +4 +- +- +25% +- +-$", ended.out, re.MULTILINE)
+    assert (
+        "e0: 3 files encoded, in 0.50 s each; 1 served from its cache, which holds 7" in ended.out
+    )
+    assert "t0: 2 sequences waiting for an encoder" in ended.out
+    assert "small: an encoder cannot start (1 attempt): no memory" in ended.out
+    assert ended.status == 0
+
+
 def test_a_model_that_cannot_serve_fails_the_command(caravan, url, gateway):
     gateway.cluster = ClusterStatus([], {}, [StartFailure("target", "small", "no\nmemory\a", 3)])
     ended = caravan("status", "--url", url)

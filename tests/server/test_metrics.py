@@ -40,6 +40,10 @@ def target(**fields):
     return ReplicaStatus("small-0", "target", "small", "node", 1, "cpu", **fields)
 
 
+def encoder(id="encoder-0", **fields):
+    return ReplicaStatus(id, "encoder", "small", "node", 2, "cpu", **fields)
+
+
 def chat(http, **fields):
     return http.post(CHAT, json={"messages": HI} | fields)
 
@@ -57,7 +61,7 @@ def no_earlier_requests(http, gateway, scrape):
 
 @pytest.fixture
 def every_series(http, gateway, scrape):
-    gateway.cluster = ClusterStatus([target(kv_total_cells=100)], {})
+    gateway.cluster = ClusterStatus([target(kv_total_cells=100), encoder()], {})
     chat(http)
     return scrape()
 
@@ -144,6 +148,34 @@ def test_gauges_and_token_counts_come_from_the_replicas(gateway, scrape):
     assert value("replicas_ready", model_name=ODD_NAME) == 0
 
 
+def test_only_a_model_with_encoders_has_their_series(gateway, scrape):
+    assert "encoder" not in scrape().text
+    replicas = [target(awaiting_media=5), encoder(running=1, waiting=3, ram_cache_bytes=9)]
+    gateway.cluster = ClusterStatus(replicas, {})
+    value = scrape()
+    gauges = "files_running", "files_waiting", "cache_bytes", "sequences_waiting"
+    assert [value(f"encoder_{name}") for name in gauges] == [1, 3, 9, 5]
+    assert (value("num_requests_running"), value("num_requests_waiting")) == (0, 0)
+    ours = (s for s in value.samples if "encoder" in s.name or s.labels.get("role") == "encoder")
+    assert {sample.labels["model_name"] for sample in ours} == {"small"}
+
+
+def test_an_encoders_totals_outlast_it(served, gateway):
+    app = create_app([replace(served, modalities=frozenset(["image"]))], gateway)
+    gateway.cluster = ClusterStatus([target()], {})
+    with listening(app) as url:
+        for lives in 1, 2:
+            name = f"encoder-{lives}"
+            gateway.router_monitor.observe(encoder(name))
+            work = {"encoded_files": 4, "cached_files": 3, "encode_ms": 1500}
+            gateway.router_monitor.observe(encoder(name, **work))
+            value = Scrape(httpx.get(f"{url}/metrics", trust_env=False))
+            totals = [value(f"encoder_{n}_total") for n in ("files", "cache_hits", "seconds")]
+            assert totals == [4 * lives, 3 * lives, 1.5 * lives]
+            assert value("replica_losses_total", role="encoder") == lives
+    assert [value(f"replicas_{n}", role="encoder") for n in ("ready", "wanted")] == [0, 1]
+
+
 def test_any_ingress_has_all_requests_even_of_one_that_has_gone(models, http, gateway, scrape):
     chat(http)
     before = scrape()
@@ -208,6 +240,35 @@ def test_health_sets_the_replicas_against_those_wanted(settings, targets, more, 
     config = Config.model_validate({"models": [{"model": "m.gguf", "name": "small"} | settings]})
     status = ClusterStatus([target()] * targets + [target(state="draining")], {}, **more)
     assert health_of("small", status, config).state == state
+
+
+@pytest.mark.parametrize(
+    ("settings", "has_projector", "ready", "more", "wanted", "state"),
+    [
+        ({}, False, 0, {}, None, "healthy"),
+        ({"replicas": 2}, False, 0, {}, None, "healthy"),
+        ({}, True, 1, {}, 1, "healthy"),
+        ({}, True, 0, {}, 1, "degraded"),
+        ({"replicas": 2}, True, 1, {}, 2, "degraded"),
+        ({}, True, 1, {"failures": [StartFailure("encoder", "small", "no memory")]}, 1, "degraded"),
+        (
+            SCALED,
+            True,
+            0,
+            {"scaling": [PoolStatus("p", "encoder", "small", 0, 2, 0)]},
+            0,
+            "healthy",
+        ),
+        ({}, True, 1, {"scaling": [PoolStatus("p", "encoder", "small", 0, 2, 2)]}, 2, "degraded"),
+    ],
+)
+def test_missing_encoders_only_degrade(settings, has_projector, ready, more, wanted, state):
+    model = {"model": "m.gguf", "name": "small"} | ({"encoder": settings} if settings else {})
+    config = Config.model_validate({"models": [model]})
+    status = ClusterStatus([target()] + [encoder()] * ready, {}, **more)
+    health = health_of("small", status, config, has_projector=has_projector)
+    pool = health.pools.get("encoder")
+    assert (pool and pool.wanted, health.state) == (wanted, state)
 
 
 def panel_queries():

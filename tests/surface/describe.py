@@ -133,7 +133,7 @@ def _serves(app, path):
 
 def metrics():
     target = ReplicaStatus("t", "target", "m", "node", 1, "cpu", kv_total_cells=1)
-    status = ClusterStatus([target], {})
+    status = ClusterStatus([target, ReplicaStatus("e", "encoder", "m", "node", 2, "cpu")], {})
     snapshot = Snapshot(0, 0, status, {}, {"/v1/completions 200": 1})
     for family in Exposition(snapshot, {"m": health_of("m", status, None)}).collect():
         for sample in family.samples:

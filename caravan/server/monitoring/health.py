@@ -7,7 +7,7 @@ from msgspec import Struct
 from caravan.cluster.status import ClusterStatus, Role
 
 if TYPE_CHECKING:  # `caravan status` need not wait for pydantic
-    from caravan.config.schema import Config
+    from caravan.config.schema import Config, ModelConfig
 
 State = Literal["healthy", "asleep", "degraded", "down"]
 
@@ -22,10 +22,18 @@ class ModelHealth(Struct):
     pools: dict[Role, ReplicaCounts]
 
 
-def health_of(model: str, status: ClusterStatus, config: "Config | None") -> ModelHealth:
+def health_of(
+    model: str, status: ClusterStatus, config: "Config | None", *, has_projector: bool = False
+) -> ModelHealth:
+    """Only a model with encoders has their pool. Without them it still answers text."""
     roles: tuple[Role, ...] = ("target", "draft")
     ready = [r.role for r in status.replicas if r.model == model and r.state == "ready"]
     pools = {r: ReplicaCounts(ready.count(r), _wanted(model, r, status, config)) for r in roles}
+    encoders = ReplicaCounts(
+        ready.count("encoder"), _wanted_encoders(model, status, config, has_projector)
+    )
+    if has_projector or encoders.ready or encoders.wanted:
+        pools["encoder"] = encoders
     state: State = "healthy"
     if not pools["target"].ready:
         state = "down" if pools["target"].wanted or model in unstartable(status) else "asleep"
@@ -44,9 +52,27 @@ def unstartable(status: ClusterStatus) -> set[str]:
 
 def _wanted(model: str, role: Role, status: ClusterStatus, config: "Config | None") -> int:
     """At least this many: a pool without a number follows the nodes."""
-    scaled = [pool.wanted for pool in status.scaling if (pool.model, pool.role) == (model, role)]
-    settings = next((m for m in config.models if m.name == model), None) if config else None
+    scaled, settings = _scaled(model, role, status), _settings(model, config)
     if settings is None:
         return sum(scaled) if scaled else int(role == "target")
     pools = settings.target_pools() if role == "target" else [settings.draft]
     return sum(scaled) + sum(pool.most_replicas or 1 for pool in pools if pool and not pool.scaling)
+
+
+def _wanted_encoders(
+    model: str, status: ClusterStatus, config: "Config | None", has_projector: bool
+) -> int:
+    """The config alone does not tell, since `mmproj: auto` may have found no projector."""
+    scaled, settings = _scaled(model, "encoder", status), _settings(model, config)
+    pool = settings.encoder if settings else None
+    if scaled or not has_projector or (pool and pool.scaling):
+        return sum(scaled)
+    return (pool.most_replicas if pool else None) or 1
+
+
+def _scaled(model: str, role: Role, status: ClusterStatus) -> list[int]:
+    return [pool.wanted for pool in status.scaling if (pool.model, pool.role) == (model, role)]
+
+
+def _settings(model: str, config: "Config | None") -> "ModelConfig | None":
+    return next((m for m in config.models if m.name == model), None) if config else None

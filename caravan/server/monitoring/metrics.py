@@ -39,6 +39,11 @@ _COUNTERS = {
         "plain_decode_ms",
     ),
 }
+_ENCODER_COUNTERS = {
+    "encoder_files": ("Images and sounds encoded.", "encoded_files"),
+    "encoder_cache_hits": ("Images and sounds served from an encoder's cache.", "cached_files"),
+    "encoder_seconds": ("Time spent encoding.", "encode_ms"),
+}
 # Each has a label, whose values are the counts "KIND:VALUE". All are there from the start, so
 # that `increase` sees the first of each.
 _LABELLED_COUNTERS = {
@@ -60,7 +65,6 @@ _LABELLED_COUNTERS = {
         "failover",
         ("lost", "moved"),
     ),
-    "replica_losses": ("Replicas that died or fell silent.", "role", "lost", ("target", "draft")),
 }
 _HISTOGRAMS = {
     "time_to_first_token_seconds": "From a request's arrival to its first token.",
@@ -97,7 +101,17 @@ class Exposition:
         labels = [_MODEL, "replica", "kernels"]
         yield _gauge("replica_kernels_info", "The CPU kernels that each runs.", labels, kernels)
         yield from _targets([r for r in snapshot.status.replicas if r.role == "target"])
-        yield from _totals({name: snapshot.models.get(name, Tally()) for name in self._models})
+        tallies = {name: snapshot.models.get(name, Tally()) for name in self._models}
+        yield from _totals(tallies)
+        losses: Rows = {
+            (model, role): tallies[model].counts.get(f"lost:{role}", 0)
+            for model, health in self._models.items()
+            for role in health.pools
+        }
+        meaning = "Replicas that died or fell silent."
+        yield _counter("replica_losses", meaning, [_MODEL, "role"], losses)
+        if encoding := {m: tallies[m] for m in tallies if "encoder" in self._models[m].pools}:
+            yield from _encoders(encoding, snapshot.status)
         responses = {tuple(key.split()): count for key, count in snapshot.responses.items()}
         yield _counter("http_requests", "POST requests answered.", ["route", "status"], responses)
 
@@ -113,8 +127,7 @@ class Exposition:
             yield _gauge(name, meaning, labels, dict(values.items()))
 
         def total(model: str, field: str) -> int:
-            ours = (r for r in status.replicas if (r.model, r.role) == (model, "target"))
-            return sum(getattr(replica, field) for replica in ours)
+            return _total(status, model, "target", field)
 
         running: Rows = {(m,): total(m, "running") for m in models}
         waiting: Rows = {(m,): total(m, "waiting") + status.queued.get(m, 0) for m in models}
@@ -125,9 +138,13 @@ class Exposition:
         yield _gauge("queue_wait_seconds", "Of the oldest in the router's queue.", labels, waited)
 
 
+def _total(status: ClusterStatus, model: str, role: str, field: str) -> int:
+    return sum(getattr(r, field) for r in status.replicas if (r.model, r.role) == (model, role))
+
+
 def _targets(targets: list[ReplicaStatus]) -> Iterator[Metric]:
     labels = [_MODEL, "replica"]
-    cached = [t for t in targets if t.kv_total_cells]  # an encoder has no cache
+    cached = [t for t in targets if t.kv_total_cells]  # a model such as BERT has no cache
     usage: Rows = {(t.model, t.id): t.kv_used_cells / t.kv_total_cells for t in cached}
     yield _gauge("kv_cache_usage_perc", "Cells that running sequences hold, 0 to 1.", labels, usage)
     cells: Rows = {(t.model, t.id, state): n for t in cached for state, n in _cells(t).items()}
@@ -152,14 +169,33 @@ def _cells(target: ReplicaStatus) -> dict[str, int]:
     }
 
 
-def _totals(tallies: dict[str, Tally]) -> Iterator[Metric]:
-    for name, (meaning, *parts) in _COUNTERS.items():
+def _encoders(tallies: dict[str, Tally], status: ClusterStatus) -> Iterator[Metric]:
+    """Of the models that have an encoder pool."""
+    yield from _sums(_ENCODER_COUNTERS, tallies)
+    for name, meaning, role, field in (
+        ("encoder_files_running", "Files being encoded.", "encoder", "running"),
+        ("encoder_files_waiting", "Files queued in the encoders.", "encoder", "waiting"),
+        ("encoder_sequences_waiting", "Those that await an encoder.", "target", "awaiting_media"),
+    ):
+        totals: Rows = {(model,): _total(status, model, role, field) for model in tallies}
+        yield _gauge(name, meaning, [_MODEL], totals)
+    encoders = (r for r in status.replicas if r.role == "encoder")
+    held: Rows = {(e.model, e.id): e.ram_cache_bytes for e in encoders}
+    yield _gauge("encoder_cache_bytes", "What an encoder has cached.", [_MODEL, "replica"], held)
+
+
+def _sums(counters: Mapping[str, tuple[str, ...]], tallies: dict[str, Tally]) -> Iterator[Metric]:
+    for name, (meaning, *parts) in counters.items():
         unit = 1000 if name.endswith("_seconds") else 1
         sums: Rows = {
             (model,): sum(tally.counts.get(part, 0) for part in parts) / unit
             for model, tally in tallies.items()
         }
         yield _counter(name, meaning, [_MODEL], sums)
+
+
+def _totals(tallies: dict[str, Tally]) -> Iterator[Metric]:
+    yield from _sums(_COUNTERS, tallies)
     for name, (meaning, label, kind, values) in _LABELLED_COUNTERS.items():
         counts: Rows = {
             (model, value): tally.counts.get(f"{kind}:{value}", 0)

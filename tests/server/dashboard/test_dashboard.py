@@ -9,7 +9,7 @@ from msgspec import structs
 from playwright.sync_api import expect
 
 from caravan.cluster.monitoring.monitor import Monitor
-from caravan.cluster.status import ReplicaStatus, StartFailure
+from caravan.cluster.status import PoolStatus, ReplicaStatus, StartFailure
 from tests.server.dashboard.pages import HOSTILE, KEY, LAPTOP, keyed_server, poll_now, say
 
 # The lowest contrast of any visible text with what is behind it, as WCAG defines it.
@@ -105,6 +105,26 @@ def test_a_start_is_no_alarm_but_a_loss_or_a_failed_start_is(visit, url, gateway
     shows("Degraded", "bad")
     cluster.replicas = []
     shows("Down", "bad")
+
+
+def test_an_encoder_has_a_card_and_events(visit, url, gateway):
+    work = {"encoded_files": 4, "cached_files": 9, "encode_ms": 1000, "ram_cache_bytes": 3 << 20}
+    encoder = ReplicaStatus("enc-0", "encoder", "small", "node-a", 5, "cpu", waiting=2, **work)
+    gateway.cluster.replicas.append(encoder)
+    gateway.cluster.replicas[0].awaiting_media = 1
+    gateway.router_monitor.observe(encoder)
+    page = visit(url)
+    expect(page.locator(".replica", has_text="small-0")).to_contain_text("1 waiting for an encoder")
+    expect(page.locator("#health")).to_contain_text("2 targets, 1 draft and 1 encoder on 2 nodes")
+    row = page.locator(".replica", has_text="enc-0")
+    expect(row).to_contain_text("0 encoding, 2 waiting")
+    expect(row).to_contain_text("4 files encoded, 250 ms each · 9 from its cache · 3 MiB cached")
+    gateway.cluster.replicas.pop()
+    gateway.cluster.scaling = [PoolStatus("p", "encoder", "small", 1, 2, 1)]
+    poll_now(page)
+    expect(page.locator("#health p")).to_have_text(["Degraded", "small: 0 of 1 encoder ready"])
+    expect(page.locator("#health")).to_have_class("card answer warn")
+    expect(page.locator("#events li").first).to_contain_text("enc-0 of small died")
 
 
 def test_there_is_no_speed_up_while_nothing_is_drafted(visit, url, gateway):

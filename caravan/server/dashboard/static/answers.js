@@ -4,6 +4,7 @@ import { byId, counted, percent, setText, sum, whole } from "./dom.js";
 
 const RECENT_POINTS = 30; // a minute
 const NOISE = 0.05; // of the estimated speed-up
+const LIST = new Intl.ListFormat("en-GB");
 
 function answer(id, tone, verdict, detail) {
   const card = byId(id);
@@ -39,10 +40,10 @@ export function showHealth({ models, status }) {
     return "Asleep";
   }
   const targets = status.replicas.filter((replica) => replica.role === "target");
-  const drafts = status.replicas.length - targets.length;
   const nodes = new Set(status.replicas.map((replica) => replica.node)).size;
   const waiting = Object.values(status.queued).reduce((a, b) => a + b, sum(targets, "waiting"));
-  const staff = counted(targets.length, "target") + (drafts ? ` and ${counted(drafts, "draft")}` : "");
+  const numbers = ["target", "draft", "encoder"].map((role) => [status.replicas.filter((r) => r.role === role).length, role]);
+  const staff = LIST.format(numbers.filter(([number]) => number).map(([number, role]) => counted(number, role)));
   const load = `${whole(sum(targets, "running"))} running, ${whole(waiting)} waiting`;
   answer("health", "good", "Healthy", `${staff} on ${counted(nodes, "node")} · ${load}`);
   return "Healthy";

@@ -1,6 +1,6 @@
-// Each node's targets and drafts, and what has happened to them.
+// Each node's targets, drafts and encoders, and what has happened to them.
 
-import { byId, counted, element, keyed, update, whole } from "./dom.js";
+import { byId, counted, duration, element, keyed, update, whole } from "./dom.js";
 
 const NODE_ID_CHARACTERS = 8;
 const MEMORIES = { window: "sliding window", state: "recurrent state" };
@@ -23,23 +23,36 @@ function cells(replica) {
   return element("div", "", bar, element("div", "muted", words.join(" · ")));
 }
 
+function files({ encoded_files, cached_files, encode_ms, ram_cache_bytes }) {
+  const each = encoded_files ? `, ${duration(encode_ms / encoded_files)} each` : "";
+  const words = [
+    `${counted(encoded_files, "file")} encoded${each}`,
+    `${whole(cached_files)} from its cache`,
+    `${whole(ram_cache_bytes / 2 ** 20)} MiB cached`,
+  ];
+  return element("div", "muted", words.join(" · "));
+}
+
 function row(replica, severalModels) {
   const cpu = ["cpu", counted(replica.threads, "thread"), replica.kernels && `${replica.kernels} kernels`];
   const place = replica.device === "cpu" ? cpu : [replica.device, replica.offload];
   const device = [...place, MEMORIES[replica.memory], replica.mtp && "MTP head", replica.adapter].filter(Boolean).join(", ");
   const about = element("div", "muted", severalModels ? `${replica.model} · ${device}` : device);
   about.title = replica.kernels_reason;
-  const load =
-    replica.role === "target"
-      ? `${replica.running}/${replica.parallel} running` + (replica.waiting ? `, ${replica.waiting} waiting` : "")
-      : `drafts for ${replica.running}`;
+  const waiting = replica.waiting ? `, ${replica.waiting} waiting` : "";
+  const awaiting = replica.awaiting_media ? `, ${replica.awaiting_media} waiting for an encoder` : "";
+  const load = {
+    target: `${replica.running}/${replica.parallel} running${waiting}${awaiting}`,
+    draft: `drafts for ${replica.running}`,
+    encoder: `${replica.running} encoding${waiting}`,
+  }[replica.role];
   const state = element("span", `state ${replica.state === "ready" ? "good" : "warn"}`, replica.state);
   return element(
     "li",
     "replica",
     element("div", "", element("strong", "", replica.id), about),
     element("div", "", state, element("div", "muted", load)),
-    cells(replica),
+    replica.role === "encoder" ? files(replica) : cells(replica),
   );
 }
 

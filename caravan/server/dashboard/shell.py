@@ -12,11 +12,9 @@ _OWN_SERVER_ONLY = (
     "default-src 'none'; script-src 'self'; style-src 'self'; connect-src 'self'; "
     "base-uri 'none'; form-action 'none'; frame-ancestors 'none'; "
 )
-_POLICY = (
-    _OWN_SERVER_ONLY + "img-src 'self'; require-trusted-types-for 'script'; trusted-types 'none'"
-)
-# Swagger UI renders Markdown as HTML, and its style sheet has its icons inside.
+# The playground's images and Swagger UI's icons are data URLs. Swagger UI renders Markdown as HTML.
 _DOCS_POLICY = _OWN_SERVER_ONLY + "img-src 'self' data:"
+_POLICY = _DOCS_POLICY + "; require-trusted-types-for 'script'; trusted-types 'none'"
 _HEADERS = {
     "x-content-type-options": "nosniff",
     "referrer-policy": "no-referrer",

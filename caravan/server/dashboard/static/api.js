@@ -5,9 +5,11 @@ import { recall, remember } from "./storage.js";
 let key = recall("key");
 
 export class ApiError extends Error {
-  constructor(message, status) {
+  /** `field` is the part of the request that the server finds fault with, if it names one. */
+  constructor(message, status, { type, param } = {}) {
     super(message);
     this.status = status;
+    this.field = type === "invalid_request_error" ? param : null;
   }
 }
 
@@ -26,7 +28,7 @@ export async function call(path, signal, body) {
   const response = await fetch(path, { method, headers, signal, body: JSON.stringify(body) });
   if (response.ok) return response;
   const refusal = await response.json().catch(() => null);
-  throw new ApiError(refusal?.error?.message ?? `HTTP ${response.status}`, response.status);
+  throw new ApiError(refusal?.error?.message ?? `HTTP ${response.status}`, response.status, refusal?.error);
 }
 
 /** Yields the JSON of each server-sent event. */
@@ -39,7 +41,7 @@ export async function* eventsOf(response) {
     for (const line of lines.filter((line) => line.startsWith("data: "))) {
       if (line === "data: [DONE]") return;
       const event = JSON.parse(line.slice("data: ".length));
-      if (event.error) throw new ApiError(event.error.message);
+      if (event.error) throw new ApiError(event.error.message, null, event.error);
       yield event;
     }
   }

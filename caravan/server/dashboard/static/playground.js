@@ -2,11 +2,14 @@
 
 import { call, eventsOf } from "./api.js";
 import { byId, setText } from "./dom.js";
-import { recall, remember } from "./storage.js";
+import { forgetEach, recall, remember, rememberEach } from "./storage.js";
+import * as tray from "./tray.js";
 import { Turn } from "./turn.js";
 
 const NEAR_END_PX = 40;
+const PART = /^messages\W(\d+)\W+content\W(\d+)/; // as an error names it
 const STORED_CHAT = "chat-v1";
+const STORED_IMAGES = "chat-v1-image";
 
 const [log, form, message] = ["turns", "chat", "message"].map(byId);
 const inputs = [...byId("playground").querySelectorAll("input, textarea")];
@@ -17,12 +20,21 @@ let turns = [];
 let logHeight = 0; // before a notice or the window changed it, and zero while the log is hidden
 let streaming = null; // the AbortController of the last turn, while its reply is under way
 
-export function offerChat(chosen, { policy: routerPolicy, status }) {
+export function offerChat(chosen, { policy: routerPolicy, status, max_file_bytes, max_files }) {
   [model, policy] = [chosen, routerPolicy];
   const chats = model.task === "generate";
   form.querySelector("fieldset").disabled = !chats && !streaming;
-  setText(byId("chat-note"), chats ? "" : "This model does not chat.");
+  tray.offer({ sees: sees(), maxBytes: max_file_bytes, maxFiles: max_files });
+  explainModel();
   watchReplicas(status.replicas);
+}
+
+const sees = () => model.task === "generate" && model.modalities.includes("image");
+
+function explainModel() {
+  const leavesOut = !sees() && turns.some((turn) => turn.answered && turn.record.images.length);
+  const note = leavesOut ? "This model takes no images, so the earlier ones are left out." : "";
+  setText(byId("chat-note"), model.task === "generate" ? note : "This model does not chat.");
 }
 
 /** A stream names its new target only with the next token, which may be long in coming. */
@@ -36,10 +48,11 @@ function watchReplicas(replicas) {
   following(() => turn.change({ gone: everListed.has(replica) && !listed.includes(replica) }));
 }
 
-function request(turn) {
+function request(history, turn) {
+  const exchange = (earlier) => [earlier.asked(sees()), { role: "assistant", content: earlier.record.text }];
   return {
     model: model.name,
-    messages: [...turns.flatMap((earlier) => earlier.messages), { role: "user", content: turn.record.question }],
+    messages: [...history.flatMap(exchange), turn.asked(sees())],
     max_tokens: turn.record.maxTokens,
     temperature: byId("temperature").valueAsNumber,
     response_format: byId("json").checked ? { type: "json_object" } : null,
@@ -71,8 +84,9 @@ function show(turn) {
 }
 
 async function send(question) {
-  const turn = new Turn({ question, policy, maxTokens: byId("max-tokens").valueAsNumber });
-  const body = request(turn);
+  const turn = new Turn({ question, images: tray.take(), policy, maxTokens: byId("max-tokens").valueAsNumber });
+  const history = turns.filter((earlier) => earlier.answered);
+  const body = request(history, turn);
   show(turn);
   message.value = "";
   setStreaming(new AbortController());
@@ -81,6 +95,8 @@ async function send(question) {
     following(() => turn.change({ replica: response.headers.get("x-caravan-replica") }));
     for await (const event of eventsOf(response)) following(() => turn.add(event));
   } catch (error) {
+    const [, messageIndex, partIndex] = error.field?.match(PART) ?? [];
+    [...history, turn][messageIndex / 2]?.refuse(partIndex); // every other message is the user's
     // Each browser has its own words for a broken connection, always in a TypeError.
     const note = error instanceof TypeError ? "The connection to the server was lost." : error.message;
     following(() => turn.change(error.name === "AbortError" ? { finish: "stopped", note: "Stopped." } : { finish: "failed", note }));
@@ -90,19 +106,30 @@ async function send(question) {
   save();
 }
 
-/** A question that did not join the conversation goes back into the box. */
+/** A question that did not join the conversation goes back into the box, without a refused image. */
 function offerAgain(turn) {
-  if (turns.includes(turn) && !turn.messages.length) message.value ||= turn.record.question;
+  if (!turns.includes(turn) || turn.answered) return;
+  const isTyping = Boolean(message.value);
+  message.value ||= turn.record.question;
+  if (!isTyping && !tray.images.length) tray.fill(turn.record.images.filter(({ url }) => url));
 }
 
+const imagesOf = ({ records, unsent }) => [...records.flatMap(({ images = [] }) => images), ...unsent];
+
+/** The text goes first and each image apart, so that one that does not fit costs only itself. */
 function save() {
   const fields = Object.fromEntries(inputs.map((input) => [input.id, input[valueProperty(input)]]));
-  const chat = { fields, records: turns.map((turn) => turn.record) };
-  remember(STORED_CHAT, turns.length || message.value ? JSON.stringify(chat) : null);
+  const chat = { fields, records: turns.map((turn) => turn.record), unsent: tray.images };
+  const text = JSON.stringify(chat, (key, value) => (key === "url" ? undefined : value));
+  forgetEach(STORED_IMAGES);
+  remember(STORED_CHAT, turns.length || message.value || tray.images.length ? text : null);
+  rememberEach(STORED_IMAGES, imagesOf(chat).map(({ url }) => url));
 }
 
 function restore() {
-  const { fields = {}, records = [] } = JSON.parse(recall(STORED_CHAT) ?? "{}");
+  const { fields = {}, records = [], unsent = [] } = JSON.parse(recall(STORED_CHAT) ?? "{}");
+  for (const [index, image] of imagesOf({ records, unsent }).entries()) image.url = recall(`${STORED_IMAGES}-${index}`);
+  tray.fill(unsent);
   for (const input of inputs.filter(({ id }) => id in fields)) input[valueProperty(input)] = fields[input.id];
   for (const record of records) {
     show(new Turn(record.finish ? record : { ...record, finish: "stopped", note: "Stopped." }));
@@ -114,18 +141,21 @@ function clearChat() {
   streaming?.abort();
   turns = [];
   log.replaceChildren();
+  if (model) explainModel();
   save();
 }
 
-/** Leaves none of the user's text behind. */
+/** Leaves none of the user's text or images behind. */
 export function forgetChat() {
   message.value = "";
+  tray.take();
   clearChat();
 }
 
-form.addEventListener("submit", (event) => {
+form.addEventListener("submit", async (event) => {
   event.preventDefault();
-  if (!streaming && message.value.trim()) send(message.value);
+  if (!(await tray.sendable()) || streaming) return;
+  if (message.value.trim() || tray.images.length) send(message.value.trim() && message.value);
 });
 message.addEventListener("keydown", (event) => {
   if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;

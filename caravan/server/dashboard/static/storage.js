@@ -9,6 +9,19 @@ export function remember(name, text) {
   }
 }
 
+/** Keeps those that fit, the last first. `recall` has each as NAME-INDEX. */
+export function rememberEach(name, texts) {
+  for (const [index, text] of [...texts.entries()].reverse()) remember(`${name}-${index}`, text);
+}
+
+export function forgetEach(name) {
+  try {
+    for (const key of Object.keys(sessionStorage)) if (key.startsWith(`caravan-${name}-`)) sessionStorage.removeItem(key);
+  } catch {
+    // Then nothing was kept.
+  }
+}
+
 export function recall(name) {
   try {
     return sessionStorage.getItem(`caravan-${name}`);

@@ -1,6 +1,7 @@
 // One question and its reply, with where it was served and who proposed each token.
 
 import { counted, duration, element, update, whole } from "./dom.js";
+import { thumbnail } from "./images.js";
 
 const ORIGINS = new Set(["target", "draft", "lookup", "grammar"]);
 const POLICIES = {
@@ -9,6 +10,7 @@ const POLICIES = {
   "round-robin": "the next in turn",
 };
 const CAUSES = { lost: "was lost", moved: "asked it to move", resumed: "gave it back" };
+const LEFT_OUT = "[An image was left out here.]";
 
 function grounds({ replica, cause, previous, position, candidates, cached_tokens, donor }, policy) {
   const where =
@@ -38,28 +40,51 @@ export class Turn {
   /** The record is plain data, and all that is needed to show the turn again after a reload. */
   constructor(record) {
     this.record = {
-      ...{ reasoning: "", text: "", tokens: [], placements: [], account: [] },
+      ...{ images: [], reasoning: "", text: "", tokens: [], placements: [], account: [] },
       replica: null, // the one that serves it now
       gone: false, // that replica has left the cluster, and no other has taken over yet
       finish: null, // the server's finish reason, "stopped" or "failed"
       note: "", // why it ended early
       ...record,
     };
-    const { question, reasoning, text, tokens } = this.record;
+    const { reasoning, text, tokens } = this.record;
     this.reasoning = element("div", "reasoning", reasoning);
     this.text = element("div", "text", text);
     this.tokens = element("div", "tokens");
     for (const token of tokens) this.tokens.append(tokenSpan(token));
     this.why = element("div", "why");
-    this.nodes = [element("p", "turn user", question), element("div", "turn", this.reasoning, this.text, this.tokens, this.why)];
+    this.question = element("div", "turn user");
+    this.showQuestion();
+    this.nodes = [this.question, element("div", "turn", this.reasoning, this.text, this.tokens, this.why)];
     this.change({});
   }
 
-  /** What it adds to the conversation that the model sees. A failed or empty reply adds nothing. */
-  get messages() {
-    const { question, text, finish } = this.record;
-    if (!text || finish === "failed") return [];
-    return [{ role: "user", content: question }, { role: "assistant", content: text }];
+  showQuestion() {
+    const { question, images } = this.record;
+    const parts = [images.length && element("div", "images", ...images.map(thumbnail)), question && element("p", "", question)];
+    this.question.replaceChildren(...parts.filter(Boolean));
+  }
+
+  /** Whether it is part of the conversation that the model sees. A failed or empty reply is not. */
+  get answered() {
+    return Boolean(this.record.text) && this.record.finish !== "failed";
+  }
+
+  /** The user's message. Its images come first, each as one part. */
+  asked(modelSees) {
+    const { question, images } = this.record;
+    const textPart = (text) => ({ type: "text", text });
+    const parts = images.map(({ url }) => (url && modelSees ? { type: "image_url", image_url: { url } } : textPart(LEFT_OUT)));
+    if (question) parts.push(textPart(question));
+    return { role: "user", content: images.length ? parts : question };
+  }
+
+  /** The image is never sent again. */
+  refuse(index) {
+    const image = this.record.images[index];
+    if (!image?.url) return;
+    this.record.images[index] = { name: image.name, refused: true };
+    this.showQuestion();
   }
 
   add(event) {

@@ -7,6 +7,7 @@ import sys
 import time
 
 from caravan.cli import options
+from caravan.cli.chat_files import file_part, paths_in
 from caravan.config.text_files import encoding_of
 from caravan.deploy.sdk.calls import Json
 from caravan.deploy.sdk.connection import Connection
@@ -18,10 +19,12 @@ DESCRIPTION = "Talk to a running server. With PROMPT or piped input, print one r
 EXAMPLES = """
   caravan chat
   caravan chat "Why is the sky blue?" --temperature 0
+  caravan chat "What does this error mean?" --file screenshot.png
   git diff | caravan chat "Write a commit message for this" --url http://gpu-box:8000
 """
 _HELP = """/clear  start again        /exit or Ctrl-D  leave
-\"\"\"     around several lines  Ctrl-C           stop a reply"""
+\"\"\"     around several lines  Ctrl-C           stop a reply
+/file PATH  add an image or a sound to the next turn"""
 _PATH = "/v1/chat/completions"
 _FENCE = '"""'
 _MAX_INPUT_BYTES = 16 << 20
@@ -31,6 +34,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("prompt", nargs="*", metavar="PROMPT", help="piped input is added after it")
     add("--model", "-m", metavar="NAME", help="default: the first that generates text")
+    add(
+        "--file",
+        action="append",
+        default=[],
+        metavar="PATH",
+        help="an image or a sound for the first turn; repeat it for several",
+    )
     add("--system", metavar="TEXT", help="a system message")
     add("--temperature", type=options.non_negative, metavar="T", help="default: the model's")
     add(
@@ -47,22 +57,28 @@ def run(arguments: argparse.Namespace) -> None:
     interactive = sys.stdin.isatty() and not arguments.prompt
     if interactive and arguments.json:
         raise UserError("--json needs a PROMPT, or piped input")
+    files = [file_part(path) for path in arguments.file]
     server = options.connect(arguments)
     model = _choose_model(server, arguments.model)
     fields = {"temperature": arguments.temperature, "max_tokens": arguments.max_tokens}
     body = {"model": model} | {name: value for name, value in fields.items() if value is not None}
     opening = [{"role": "system", "content": arguments.system}] if arguments.system else []
     if interactive:
-        _converse(server, body, opening)
+        _converse(server, body, opening, files)
         return
     text = "\n\n".join(filter(None, (" ".join(arguments.prompt), _piped_input())))
-    if not text.strip():
+    if not (text.strip() or files):
         raise UserError("the prompt is empty")
-    body["messages"] = [*opening, {"role": "user", "content": text}]
+    body["messages"] = [*opening, _user_message(text, files)]
     if arguments.json:
         print_json(server.post(_PATH, body))
     else:
         _print_reply(server, body, [], with_speed=False)
+
+
+def _user_message(text: str, files: list[Json]) -> Json:
+    words = [{"type": "text", "text": text}] if text.strip() else []
+    return {"role": "user", "content": [*files, *words] if files else text}
 
 
 def _choose_model(server: Connection, wanted: str | None) -> str:
@@ -87,19 +103,23 @@ def _piped_input() -> str:
         raise UserError(f"the input is not UTF-8 text, at byte {error.start}") from None
 
 
-def _converse(server: Connection, body: Json, opening: list[Json]) -> None:
+def _converse(server: Connection, body: Json, opening: list[Json], files: list[Json]) -> None:
     with contextlib.suppress(ImportError):
         import readline  # noqa: F401  # gives input() its editing keys and history
 
     _note(f"Talking to {one_line(body['model'])}. /help lists the commands.")
+    _note_files(files)
     messages = list(opening)
-    while (text := _read_turn()) not in (None, "/exit", "/bye"):
+    while (text := _read_turn()) is not None and text not in ("/exit", "/bye"):
         if text == "/clear":
-            messages = list(opening)
-        elif text and text.startswith("/") and text[1:].isalpha():
+            messages, files = list(opening), []
+        elif text.startswith(("/file ", "/file\t")):
+            files = [*files, *_read_files(text.removeprefix("/file").strip())]
+            _note_files(files)
+        elif text.startswith("/") and text[1:].isalpha():
             _note(_HELP)
-        elif text:
-            asked, said = [*messages, {"role": "user", "content": text}], list[str]()
+        elif text or files:
+            asked, said = [*messages, _user_message(text, files)], list[str]()
             try:
                 with contextlib.suppress(KeyboardInterrupt):
                     _print_reply(server, body | {"messages": asked}, said, with_speed=True)
@@ -107,20 +127,40 @@ def _converse(server: Connection, body: Json, opening: list[Json]) -> None:
                 _note(f"caravan: {one_line(error)}")
             if said:  # a turn that got no answer leaves no trace, so the roles still alternate
                 messages = [*asked, {"role": "assistant", "content": "".join(said)}]
+            elif files:
+                _note(f"[the turn is forgotten, with its {count(len(files), 'file')}]")
+            files = []
+
+
+def _read_files(typed: str) -> list[Json]:
+    """All of them, or none."""
+    try:
+        return [file_part(path) for path in paths_in(typed)]
+    except UserError as error:
+        _note(f"caravan: {one_line(error)}")
+        return []
+
+
+def _note_files(files: list[Json]) -> None:
+    if files:
+        _note(f"[{count(len(files), 'file')} for the next turn; an empty line sends no text]")
 
 
 def _read_turn() -> str | None:
-    try:
-        text = input("> ").strip()
-        if not text.startswith(_FENCE):
-            return text
-        text = text.removeprefix(_FENCE)
-        while not text.rstrip().endswith(_FENCE):
-            text += "\n" + input(". ")
-        return text.rstrip().removesuffix(_FENCE).strip("\n")
-    except (KeyboardInterrupt, EOFError) as ending:
-        print()
-        return None if isinstance(ending, EOFError) else ""
+    """None at the end of the input. Ctrl-C drops what was typed, and asks again."""
+    while True:
+        try:
+            text = input("> ").strip()
+            if not text.startswith(_FENCE):
+                return text
+            text = text.removeprefix(_FENCE)
+            while not text.rstrip().endswith(_FENCE):
+                text += "\n" + input(". ")
+            return text.rstrip().removesuffix(_FENCE).strip("\n")
+        except (KeyboardInterrupt, EOFError) as ending:
+            print()
+            if isinstance(ending, EOFError):
+                return None
 
 
 def _print_reply(server: Connection, body: Json, said: list[str], *, with_speed: bool) -> None:

@@ -8,7 +8,9 @@ from dataclasses import replace
 
 import pytest
 
+from caravan.cli import chat_files
 from caravan.cluster.gateway import OverloadedError
+from tests.support.pictures import colour_picture, tone
 from tests.support.server import CARAVAN, wait_until
 
 # Retitles the window, writes the clipboard, clears the screen and overwrites a line.
@@ -18,7 +20,9 @@ SPELLED = r"a\x1b]0;t\x07 \x1b]52;c;eA==\x07 \x9b2J b\x08 \u202ec"
 
 @pytest.fixture(scope="module")
 def models(served, thinker):
-    return [replace(served, name="vectors", task="embed"), served, replace(thinker, name="thinker")]
+    vectors = replace(served, name="vectors", task="embed")
+    seer = replace(served, name="seer", modalities=frozenset(["image", "audio"]))
+    return [vectors, served, replace(thinker, name="thinker"), seer]
 
 
 def test_one_reply(caravan, url, gateway, prompt_text):
@@ -75,6 +79,72 @@ def test_a_conversation_keeps_its_turns(caravan, url, gateway, vocabulary):
     assert ended.status == 0
     assert "maximum context length" in ended.err
     assert ended.err.count("prompt tokens cached]") == 3
+
+
+@pytest.mark.parametrize(
+    ("typed", "names"),
+    [
+        ("~/it's a.png", ["it's a.png"]),
+        ("HOME/my (1).png", ["my (1).png"]),
+        (r"HOME/my\ \(1\).png HOME/it\'s\ a.png", ["my (1).png", "it's a.png"]),
+        (r"""'HOME/it'\''s a.png' "~/my (1).png" """, ["it's a.png", "my (1).png"]),
+        ("file://HOME/my%20(1).png", ["my (1).png"]),
+        ("~/b.png ~/b.png", ["b.png", "b.png"]),
+    ],
+)
+def test_a_path_is_read_as_terminals_write_it(tmp_path, monkeypatch, typed, names):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    for name in names:
+        (tmp_path / name).write_bytes(b"GIF89a" + name.encode())
+    paths = chat_files.paths_in(typed.replace("HOME", str(tmp_path)))
+    expected = [chat_files.file_part(str(tmp_path / name)) for name in names]
+    assert [chat_files.file_part(path) for path in paths] == expected
+
+
+@pytest.fixture
+def files(tmp_path, monkeypatch):
+    """Their names say nothing true about their content."""
+    monkeypatch.chdir(tmp_path)
+    files = {"a.wav": colour_picture(), "b.png": tone(seconds=0.1), "c.jpg": b"text"}
+    for name, data in files.items():
+        (tmp_path / name).write_bytes(data)
+    return files
+
+
+def attached(run):
+    return [(attachment.file.kind, attachment.file.data) for attachment in run.attachments]
+
+
+@pytest.mark.parametrize("prompt", [[], ["What are these?"]])
+def test_files_go_by_their_content(caravan, url, gateway, files, prompt):
+    flags = ("--file", "a.wav", "--file", "b.png", "-m", "seer", "--url", url)
+    assert caravan("chat", *prompt, *flags) == (0, "Hello there.\n", "")
+    assert attached(gateway.runs[0]) == [("image", files["a.wav"]), ("audio", files["b.png"])]
+
+
+def test_files_in_a_conversation(caravan, url, gateway, files):
+    lines = ["one", "/file b.png c.jpg", "/file no such.png", "", "/file b.png", "", "/file a.wav"]
+    lines += ["/clear", "/file a.wav", "word " * 3000, "two", ""]
+    ended = caravan("chat", "--file", "a.wav", "-m", "seer", "--url", url, typed="\n".join(lines))
+    kinds = [[kind for kind, _ in attached(run)] for run in gateway.runs]
+    assert kinds == [["image"], ["image", "audio"], []]
+    for note in "c.jpg is neither", "cannot read no such.png", "forgotten, with its 1 file":
+        assert note in ended.err
+
+
+@pytest.mark.parametrize(
+    ("path", "message"),
+    [
+        ("absent.png", "cannot read absent.png: No such file"),
+        (".", "cannot read .: Is a directory"),
+        ("c.jpg", "c.jpg is neither an image"),
+        ("b.png", "b.png is over the limit"),
+    ],
+)
+def test_a_bad_file_is_named(caravan, url, gateway, files, monkeypatch, path, message):
+    monkeypatch.setattr(chat_files, "MAX_FILE_BYTES", len(files["b.png"]) - 1)
+    ended = caravan("chat", "Hi", "--file", path, "--url", url)
+    assert (ended.status, message in ended.err, gateway.runs) == (1, True, [])
 
 
 def test_ctrl_c_stops_the_reply_and_not_the_conversation(url, gateway, prompt_text, tmp_path):

@@ -30,6 +30,7 @@ COPY caravan/cli caravan/cli/
 COPY caravan/config caravan/config/
 COPY caravan/kernels caravan/kernels/
 COPY caravan/llama caravan/llama/
+COPY caravan/media caravan/media/
 COPY caravan/server caravan/server/
 COPY caravan/store caravan/store/
 COPY cluster cluster/

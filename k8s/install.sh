@@ -2,8 +2,8 @@
 # The image's install steps, one for each layer. Run from the root of the sources.
 #
 #   install.sh system [PACKAGE...]   what Caravan and KubeRay need of the system, as root
-#   install.sh dependencies          the locked packages; compiles llama.cpp
-#   install.sh caravan               Caravan itself with its kernels, and a check that both load
+#   install.sh dependencies          the locked packages; compiles llama.cpp and its libmtmd
+#   install.sh caravan               Caravan itself with its kernels, and a check that all of it loads
 set -euo pipefail
 
 PREFIX=${PREFIX:-/opt/caravan}
@@ -63,7 +63,8 @@ case "${1:-}" in
 from caravan.llama.devices import list_devices, system_info
 assert list_devices(), "llama.cpp has loaded no backend"
 print(system_info())
-from caravan.llama.library import installed_kernels
+from caravan.llama.library import installed_kernels, mtmd_library
+mtmd_library()
 from caravan.kernels.loader import UNSUPPORTED_CPU, UNSUPPORTED_PLATFORM
 kernels = installed_kernels()
 assert not isinstance(kernels, str) or kernels in (UNSUPPORTED_CPU, UNSUPPORTED_PLATFORM), kernels'

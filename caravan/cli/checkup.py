@@ -31,13 +31,19 @@ _PROBE = """
 import json
 from caravan.llama.devices import list_devices, list_gpus, system_info
 from caravan.llama.kernels import choose_kernels
+from caravan.llama.errors import LoadError
+from caravan.llama.library import mtmd_library
 devices = [
     {"name": d.name, "description": d.description, "is_gpu": d.is_gpu, **d.memory()._asdict()}
     for d in list_devices()
     if not d.is_gpu or d in list_gpus()
 ]
 kernels = choose_kernels("auto")
-print(json.dumps([system_info(), devices, kernels.name, kernels.reason]))
+try:
+    has_mtmd = bool(mtmd_library())
+except LoadError:
+    has_mtmd = False
+print(json.dumps([system_info(), devices, kernels.name, kernels.reason, has_mtmd]))
 """
 _PROBE_TIMEOUT_S = 60
 # The instructions that decide speed: /proc/cpuinfo's name for each, and llama.cpp's.
@@ -73,6 +79,7 @@ class Facts:
     devices: list[dict[str, Any]]
     kernels: str  # the instruction set of Caravan's, or "stock"
     kernels_reason: str
+    has_mtmd: bool
     cpu_flags: frozenset[str]  # empty where the system does not say
     gpu_maker: str  # by the driver, whatever llama.cpp sees; or empty
     cores: int
@@ -119,6 +126,7 @@ def judge(facts: Facts) -> Iterator[Finding]:
     yield _build(facts)
     if not facts.load_error:
         yield _kernels(facts)
+        yield _mtmd(facts)
         yield from _gpus(facts)
     names = [device["description"] for device in facts.devices if device["name"] == "CPU"]
     yield Finding("cpu", "ok", ", ".join([*names, f"{count(facts.cores, 'core')} to use"]))
@@ -159,6 +167,13 @@ def _kernels(facts: Facts) -> Finding:
     return Finding("kernels", "warning", f"{detail}; llama.cpp's are about half as fast", fix)
 
 
+def _mtmd(facts: Facts) -> Finding:
+    if facts.has_mtmd:
+        return Finding("libmtmd", "ok", "built, for images and audio")
+    detail = "missing, so a model that takes images or audio needs --no-mmproj"
+    return Finding("libmtmd", "warning", detail, _rebuild(facts))
+
+
 def _gpus(facts: Facts) -> Iterator[Finding]:
     gpus = [device for device in facts.devices if device["is_gpu"]]
     for gpu in gpus:
@@ -187,12 +202,12 @@ def _rebuild(facts: Facts) -> str:
     return f"build it here: {rebuild_command(facts.pinned_version, _BACKENDS.get(facts.gpu_maker))}"
 
 
-def _probe() -> tuple[str, str, list[dict[str, Any]], str, str]:
+def _probe() -> tuple[str, str, list[dict[str, Any]], str, str, bool]:
     try:
-        build, devices, kernels, reason = json.loads(ask_llama(_PROBE, _PROBE_TIMEOUT_S))
+        build, devices, kernels, reason, has_mtmd = json.loads(ask_llama(_PROBE, _PROBE_TIMEOUT_S))
     except UserError as error:
-        return str(error), "", [], "", ""
-    return "", build, devices, kernels, reason
+        return str(error), "", [], "", "", False
+    return "", build, devices, kernels, reason, has_mtmd
 
 
 def _gpu_maker() -> str:
@@ -212,7 +227,8 @@ def _cache() -> Finding:
             "cache", "warning", f"{folder} cannot be written, so nothing can be pulled", fix
         )
     free_bytes = shutil.disk_usage(existing).free
-    detail = f"{folder}: {count(len(list_cached()), 'model')}, {size(free_bytes)} free"
+    models = sum(not entry.is_projector for entry in list_cached())
+    detail = f"{folder}: {count(models, 'model')}, {size(free_bytes)} free"
     if free_bytes < _LEAST_DISK_BYTES:
         return Finding("cache", "warning", detail, f"use `caravan models remove`, or {fix}")
     return Finding("cache", "ok", detail)

@@ -15,6 +15,7 @@ WELL = checkup.Facts(
     devices=[GPU | {"free_bytes": 23e9}, CPU],
     kernels="AVX2",
     kernels_reason="the best",
+    has_mtmd=True,
     cpu_flags=frozenset({"avx2", "fma"}),
     gpu_maker="NVIDIA",
     cores=8,
@@ -35,6 +36,7 @@ WELL = checkup.Facts(
         ({"load_error": "no libcuda", "devices": []}, "problem", "no libcuda", "build it here"),
         ({"available_bytes": 5 * 10**8}, "warning", "500 MB free", "close other programs"),
         ({"kernels": "stock", "kernels_reason": "not built"}, "warning", "not built", "reinstall"),
+        ({"has_mtmd": False}, "warning", "needs --no-mmproj", "build it here"),
         ({"open_files": 1024}, "warning", "at most 1024", "ulimit"),
     ],
 )
@@ -59,6 +61,7 @@ def test_this_machine(caravan):
     checks = {finding["check"] for finding in json.loads(ended.out)}
     assert checks >= {"versions", "build", "kernels", "gpu", "cpu", "memory", "cache"}
     assert ended.status == 0, ended.out
+    assert ("libmtmd", "ok") in [(one["check"], one["state"]) for one in json.loads(ended.out)]
 
 
 def test_a_broken_install(caravan, tmp_path, monkeypatch):

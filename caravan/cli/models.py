@@ -47,7 +47,10 @@ def _list() -> None:
         rows = [(model.name, _size_of(model), model.revision or "") for model in models]
         print(table(("NAME", "SIZE", "REVISION"), rows), end="\n\n")
     total = size(sum(model.size_bytes for model in models))
-    print(one_line(f"{count(len(models), 'model')}, {total}, in {cache_dir()}"))
+    projectors = sum(model.is_projector for model in models)
+    held = count(len(models) - projectors, "model")
+    held += f" and {count(projectors, 'projector')}" if projectors else ""
+    print(one_line(f"{held}, {total}, in {cache_dir()}"))
     for unfinished in list_unfinished():
         print(one_line(f"Unfinished: {size(unfinished.size_bytes)} of {unfinished.name}"))
     if any(model.damaged for model in models):

@@ -52,7 +52,7 @@ class CachedModel:
         return self.name.rpartition(":")[2].startswith(PROJECTOR_LABEL)
 
 
-class Origin(NamedTuple):
+class EntryOrigin(NamedTuple):
     """What an entry was made from."""
 
     source: str  # a repository, or a folder's absolute path
@@ -212,12 +212,12 @@ class Shelf:
         return any(path.is_file() for path in self._partial.rglob("*"))
 
 
-def origin_of(model: Path) -> Origin | None:
+def origin_of(model: Path) -> EntryOrigin | None:
     """None for a file outside the cache, and for a copy of another machine's own file."""
     with suppress(OSError, ValueError, KeyError, TypeError):
         record = json.loads(model.with_name(_RECORD).read_bytes())
         if model.name in record["files"] and record["label"] != COPY_LABEL:
-            return Origin(record["source"], record["revision"], record["stamp"])
+            return EntryOrigin(record["source"], record["revision"], record["stamp"])
     return None
 
 

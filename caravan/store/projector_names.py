@@ -35,11 +35,17 @@ def stem_of(name: str) -> str:
     return "-".join(re.findall(r"[a-z0-9]+", _NO_PART_OF_A_NAME.sub("", file)))
 
 
+def begins(stem: str, start: str) -> bool:
+    """A projector's name may stop short of its model's, as `gemma-3-4b` does of `gemma-3-4b-it`."""
+    return not start or f"{stem}-".startswith(f"{start}-")
+
+
 def projectors_for(model: str, names: Iterable[str]) -> list[str]:
     """Those of `names` that are not named for another of its models, best first."""
     names = list(names)
     stem, folder = stem_of(model), PurePosixPath(model).parent
-    others = set(map(stem_of, models_by_label(names).values())) - {stem, ""}
+    stems = map(stem_of, models_by_label(names).values())
+    others = {other for other in stems if not begins(stem, other)}
 
     def rank(name: str) -> tuple[bool, bool, bool, tuple[int, str]]:
         place = PurePosixPath(name).parent

@@ -17,6 +17,7 @@ from caravan.store.inspect import read_whole
 from caravan.store.ollama.manifests import find_manifest, is_blob
 from caravan.store.projector_names import (
     CONVERTED_LABEL,
+    begins,
     choose_projector,
     is_projector_name,
     projectors_for,
@@ -32,6 +33,10 @@ from caravan.store.resolve import (
 )
 
 logger = logging.getLogger(__name__)
+
+
+class UnfitProjectorError(UserError):
+    """The file is here, but it is damaged or cannot work with the model."""
 
 
 def find_projector(
@@ -56,7 +61,7 @@ def find_projector(
         if mmproj == "auto":
             path = _own(source.strip(), model_path, offline, download, revision, required)
         else:
-            path = _named(mmproj, offline, download)
+            path = resolve_projector(mmproj, offline=offline, download=download)
         if path:
             check_projector(path, model_path)
         return path
@@ -74,48 +79,50 @@ def has_projector(
     source, mmproj = source.strip(), mmproj.strip()
     if mmproj != "auto":
         return mmproj != "off"
+    offline = offline or hub_is_off()
     with suppress(UserError, OSError, ValueError):
         if local := as_local_path(source):
-            return _expected_at(source, local[0], offline or hub_is_off())
+            if local[0].is_dir() and has_safetensors(names_in(local[0])):
+                from caravan.store.convert.converter import converts_a_projector
+
+                return converts_a_projector((local[0] / "config.json").read_bytes())
+            return _expected_for(source, resolve_model(source), offline)
         name = read_hub_name(source, revision)
         if not (name and revision) and (manifest := find_manifest(source)):
-            return manifest.projector() is not None
+            return _expected_for(source, manifest.weights(), offline)
         if name:
-            model = Shelf(name.repository, name.revision).find(
-                name.quant and canonical_quant(name.quant)
-            )
-            hub = HubProjectors(name.repository, name.revision, offline or hub_is_off())
-            return hub.expects(model, name.quant)
+            shelf = Shelf(name.repository, name.revision)
+            if model := shelf.find(name.quant and canonical_quant(name.quant)):
+                return _expected_for(source, model, offline)
+            return HubProjectors(name.repository, name.revision, offline).expects(None, name.quant)
     return None
 
 
 def check_projector(path: Path, model_path: Path) -> None:
-    """Raises UserError unless it is a whole projector that can work with the model."""
-    read_whole(path)
+    """Raises unless it is a whole projector that can work with the model."""
     try:
+        read_whole(path)
         check_pair(path, model_path)
-    except LoadError as error:
-        raise UserError(str(error)) from None
+    except (LoadError, UserError) as error:
+        raise UnfitProjectorError(str(error)) from None
 
 
 def warn_of_text_only(source: str, cause: object) -> None:
     logger.warning("Warning: %s takes text only, for want of its projector: %s", source, cause)
 
 
-def _expected_at(source: str, path: Path, offline: bool) -> bool | None:
-    if path.is_dir() and has_safetensors(names_in(path)):
-        from caravan.store.convert.converter import converts_a_projector
-
-        return converts_a_projector((path / "config.json").read_bytes())
-    model = resolve_model(source)
-    if origin := origin_of(model):
-        if os.path.isabs(origin.source):
-            return bool(noted_projector(model))
-        return HubProjectors(origin.source, origin.revision, offline).expects(model, None)
+def _expected_for(source: str, model: Path, offline: bool) -> bool | None:
+    origin = origin_of(model)
+    is_from_hub = origin and not os.path.isabs(origin.source)
     try:
-        return find_projector(source, model, required=True) is not None
-    except UserError:
-        return False
+        if find_projector(source, model, offline=offline, download=False, required=True):
+            return True
+    except UserError as error:
+        if isinstance(error, UnfitProjectorError) or not is_from_hub:
+            return False
+    if origin and is_from_hub:
+        return HubProjectors(origin.source, origin.revision, offline).expects(model, None)
+    return False
 
 
 def _own(
@@ -146,11 +153,8 @@ def _beside(model: Path, folder: Path | None) -> Path | None:
     own, stem = model.relative_to(folder).as_posix(), stem_of(model.name)
     files = {*folder.glob("*"), *model.parent.glob("*"), *folder.glob("[Mm][Mm][Pp][Rr][Oo][Jj]/*")}
     names = sorted(file.relative_to(folder).as_posix() for file in files if os.path.isfile(file))
-    # A projector's name may stop short of its model's, as `mmproj-gemma-3-4b` does of `...-4b-it`.
     candidates = [
-        name
-        for name in projectors_for(own, names)
-        if not stem_of(name) or not stem or f"{stem}-".startswith(f"{stem_of(name)}-")
+        name for name in projectors_for(own, names) if not stem or begins(stem, stem_of(name))
     ]
     fitting = [name for name in candidates if _fits(folder / name, model)]
     if fitting and stem and stem_of(fitting[0]) == stem:
@@ -175,7 +179,9 @@ def _fits(path: Path, model: Path) -> bool:
     return False
 
 
-def _named(source: str, offline: bool, download: bool) -> Path:
+def resolve_projector(source: str, *, offline: bool = False, download: bool = True) -> Path:
+    """The file for a path, a `folder[:QUANT]`, a name of Ollama's or an `org/repo[:FILE]`."""
+    offline = offline or hub_is_off()
     if not source or re.search(r"[\0\r\n]", source):
         raise UserError(f"{source!r} does not name a projector")
     if local := as_local_path(source):

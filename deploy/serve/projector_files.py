@@ -8,7 +8,12 @@ from caravan.config.schema import ModelConfig
 from caravan.errors import UserError
 from caravan.store.cache import noted_projector
 from caravan.store.hub_names import read_hub_name
-from caravan.store.projectors import check_projector, find_projector, warn_of_text_only
+from caravan.store.projectors import (
+    check_projector,
+    find_projector,
+    resolve_projector,
+    warn_of_text_only,
+)
 from caravan.store.resolve import resolve_model
 
 # Gets a file, given a name and revision for it, what finds it on any node, and the last resort.
@@ -36,10 +41,14 @@ def fetch_projector(
     name, revision = (mmproj, None) if is_named else (source, model.revision)
     if name == source or read_hub_name(name):
         name += " (projector)"
-    find = partial(_find, source, model.revision, mmproj, path, offline)
-    try:
-        locate = partial(find, download=False, required=True)
+    if is_named:
+        obtain = partial(resolve_projector, mmproj, offline=offline)
+        locate = partial(obtain, download=False)
+    else:
+        find = partial(_find_own, source, model.revision, path, offline)
         obtain = partial(find, download=True, required=required)
+        locate = partial(find, download=False, required=True)
+    try:
         projector = from_anywhere(name, revision, locate, obtain)
         check_projector(projector, path)
         return projector
@@ -52,10 +61,9 @@ def fetch_projector(
         return None
 
 
-def _find(
+def _find_own(
     source: str,
     revision: str | None,
-    mmproj: str,
     model: Path,
     offline: bool,
     *,
@@ -68,7 +76,6 @@ def _find(
     found = find_projector(
         source,
         model,
-        mmproj,
         offline=offline,
         download=download,
         revision=revision,

@@ -6,7 +6,7 @@ from caravan.config.schema import AccessConfig, Config
 from caravan.deploy.in_use import mark_in_use
 from caravan.server.catalog import Catalog
 from caravan.store.cache import Shelf
-from tests.store.checkpoints import gguf_files
+from tests.store.checkpoints import gguf_files, projector_files, seeing_files
 from tests.store.conftest import cache, checkpoint, hub, ollama  # noqa: F401
 from tests.support.ollama_store import add_to_store
 
@@ -45,6 +45,37 @@ def test_cached_models_are_offered_but_not_adapters_or_copies(caravan, hub, tmp_
     assert len(names(caravan)) == 3
     catalog = Catalog([], AccessConfig(), Config(cached_models=True))
     assert [offer.path for offer in asyncio.run(catalog.offered()).values()] == [model]
+
+
+def test_a_projector_is_pulled_listed_and_removed_with_its_last_model(caravan, hub):
+    files = seeing_files("m-Q8_0.gguf") | seeing_files("m-Q4_0.gguf") | projector_files()
+    hub.publish("org/m", files)
+    caravan("pull", "org/m:Q4_0", "--no-mmproj")
+    assert names(caravan) == ["org/m:Q4_0"]
+    [pulled] = json.loads(caravan("pull", "org/m:Q8_0", "--json").out)
+    assert Path(pulled["mmproj"]).read_bytes() == files["mmproj-F16.gguf"]
+    assert pulled["size_bytes"] == len(files["m-Q8_0.gguf"] + files["mmproj-F16.gguf"])
+    assert "2 models and 1 projector" in caravan("models").out
+    catalog = Catalog([], AccessConfig(), Config(cached_models=True))
+    offered = {offer.path.name for offer in asyncio.run(catalog.offered()).values()}
+    assert offered == {"m-Q4_0.gguf", "m-Q8_0.gguf"}
+
+    caravan("models", "remove", "org/m:Q8_0")
+    assert names(caravan) == ["org/m:MMPROJ-F16", "org/m:Q4_0"]
+    assert "Removed org/m:MMPROJ-F16" in caravan("models", "remove", "org/m:Q4_0").out
+    assert names(caravan) == []
+    caravan("pull", "org/m:Q8_0", "org/m:Q4_0")
+    assert caravan("models", "remove", "org/m").out.count("Removed") == 3
+
+
+def test_a_pull_fails_for_a_lost_projector_but_not_for_an_unfit_one(caravan, hub, caplog):
+    hub.publish("org/m", seeing_files() | projector_files(width=32))
+    hub.bytes_left = len(seeing_files()["m.gguf"]) + 100
+    assert caravan("pull", "org/m").status == 1
+    hub.bytes_left = None
+    assert caravan("pull", "org/m").status == 0
+    assert "takes text only" in caplog.text
+    assert caravan("pull", "org/m", "--mmproj", "org/m").status == 1
 
 
 def test_an_unfinished_download_is_listed_and_removed(caravan, hub):

@@ -142,6 +142,27 @@ def gguf_files(name="m.gguf", shards=1, tokens=("a", "b"), architecture="llama",
         return {stem + path.name[1:]: path.read_bytes() for path in sorted(Path(folder).iterdir())}
 
 
+def seeing_files(name="m.gguf", width=64):
+    """A model that has a width, for a projector to fit."""
+    return gguf_files(name, **{"llama.embedding_length": width})
+
+
+def projector_files(name="mmproj-F16.gguf", width=64):
+    """Only its header is a projector's."""
+    with TemporaryDirectory() as folder:
+        writer = GGUFWriter(path := Path(folder, "p.gguf"), "clip")
+        writer.add_name(name)
+        writer.add_clip_has_vision_encoder(True)
+        writer.add_clip_projector_type("idefics3")
+        writer.add_vision_projection_dim(width)
+        writer.add_tensor("t", np.arange(1024, dtype=np.float32))
+        writer.write_header_to_file()
+        writer.write_kv_data_to_file()
+        writer.write_tensors_to_file()
+        writer.close()
+        return {name: path.read_bytes()}
+
+
 def write_gguf(folder, *args, **kwargs):
     files = gguf_files(*args, **kwargs)
     for name, data in files.items():

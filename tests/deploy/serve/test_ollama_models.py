@@ -1,6 +1,7 @@
 """What a model takes from Ollama's manifest, and what it is said to leave out."""
 
 import logging
+from pathlib import Path
 
 import pytest
 
@@ -13,6 +14,7 @@ from caravan.store.ollama import stock
 from tests.store.conftest import cache, ollama  # noqa: F401
 from tests.support.ollama_store import add_to_store, altered
 from tests.support.tiny_models import write_tiny_model
+from tests.support.tiny_projectors import write_tiny_projector
 from tests.support.tiny_weights import CONTEXT_TOKENS
 
 # ruff: noqa: F811 (fixtures)
@@ -45,6 +47,7 @@ def test_a_manifest_equals_the_same_settings_in_the_config(fetch, caplog):
     layers = {"params": PARAMETERS, "system": "Sé breve.", "template": "{{ .Prompt }}"}
     found, warning = fetch(source="m:latest", license="MIT", **layers)
     own = {"system_prompt": "Sé breve.", "stop": ["A", "B"], "max_tokens": 9, "ctx_size": 300}
+    own["mmproj"] = "off"  # it has no projector layer
     sampling = {"temperature": 0.25, "top_k": 7} | ORDER
     written = ModelConfig(model=found.model, name="m", task="generate", sampling=sampling, **own)
     assert (found.model_dump(), warning) == (written.model_dump(), "")
@@ -97,6 +100,14 @@ def test_all_that_is_left_out_is_named(fetch):
     )
     assert [name for name in [*parameters, *layers] if name not in warning] == []
     assert "min_p" not in warning
+
+
+def test_the_projector_layer_is_used_unless_it_is_off(fetch, tmp_path):
+    projector = write_tiny_projector(tmp_path / "projector", "gemma3")
+    found, warning = fetch(projector=projector)
+    assert (Path(found.mmproj).read_bytes(), warning) == (projector.read_bytes(), "")
+    assert on_this_node(found, offline=True).mmproj == found.mmproj  # as a replica
+    assert fetch({"mmproj": "off"}, projector=projector)[0].mmproj == "off"
 
 
 def test_a_gguf_with_no_template_of_its_own(fetch, tiny, tmp_path):

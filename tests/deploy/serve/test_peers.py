@@ -9,6 +9,7 @@ from caravan.llama.sidecars import find_head
 from tests.support.nodes import Network
 from tests.support.ollama_store import add_to_store
 from tests.support.tiny_models import write_tiny_model
+from tests.support.tiny_projectors import write_tiny_projector
 
 pytestmark = pytest.mark.xdist_group("waiting")
 
@@ -31,16 +32,20 @@ def two_nodes():
         yield origin, node, fetch_on_node
 
 
-def test_a_head_travels_with_its_model(two_nodes):
+def test_a_head_and_a_projector_travel_with_their_model(two_nodes):
     origin, node, fetch_on_node = two_nodes
     (origin.disk / "MTP").mkdir()
     model = write_tiny_model(origin.disk / "qwen.gguf", "qwen35")
     head = write_tiny_model(origin.disk / "MTP" / "qwen.gguf", "qwen35-head")
+    projector = write_tiny_projector(origin.disk / "mmproj-qwen-F16.gguf", "mrope-hybrid")
 
-    fetch_on_node(model.name)
+    found = fetch_on_node(model.name)
     [copy] = node.disk.glob("cache/models/*/*/qwen.gguf")
     assert copy.read_bytes() == model.read_bytes()
     assert find_head(copy).read_bytes() == head.read_bytes()
+    [copy] = node.disk.glob(f"cache/models/*/*/{projector.name}")
+    assert copy.read_bytes() == projector.read_bytes()
+    assert found["mmproj"].endswith(f"{copy.parent.name}/{copy.name}")
 
 
 def test_an_adapter_is_converted_where_its_folder_is_and_then_travels(two_nodes):
@@ -59,10 +64,12 @@ def test_a_model_of_ollamas_travels_with_its_defaults(two_nodes):
     origin, node, fetch_on_node = two_nodes
     model = write_tiny_model(origin.disk / "m.gguf", "attention")
     layers = {"model": model, "system": "Be brief.", "params": {"top_k": 7}}
+    layers["projector"] = write_tiny_projector(origin.disk / "eyes", "gemma3")
     blobs = add_to_store(origin.disk / "ollama", "ann/m/small", **layers)
 
     found = fetch_on_node("ann/m:small")
     assert (found["system_prompt"], found["sampling"]["top_k"]) == ("Be brief.", 7)
+    assert found["mmproj"].endswith(blobs["projector"].name)
     [copy] = node.disk.glob(f"cache/models/*/*/{blobs['model'].name}")
     assert copy.read_bytes() == model.read_bytes()
 

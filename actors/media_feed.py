@@ -1,7 +1,6 @@
 """Brings one request's embeddings from encoders to the targets that ask for them."""
 
 import asyncio
-from collections import defaultdict
 from collections.abc import Awaitable, Callable, Collection
 
 import ray
@@ -36,58 +35,58 @@ class MediaFeed:
         self._channel_to = channel_to
         self._fail_run = fail_run
         self._places = asyncio.Semaphore(_FILES_AT_ONCE)
-        self._waiting: dict[str, dict[Key, str]] = {}  # by file: the target of each sequence
+        # By file and target, so that a target that hangs does not hold up its successor.
+        self._waiting: dict[tuple[str, str], set[Key]] = {}
         self._tasks: set[asyncio.Task[None]] = set()
 
     def update(self) -> None:
         """For whenever the tracker has changed."""
         for key, target, chunks in self._tracker.take_media_requests():
             for attachment in map(self._by_chunk.__getitem__, chunks):
-                if (digest := attachment.file.digest) not in self._waiting:
-                    self._waiting[digest] = {}
-                    task = asyncio.create_task(self._bring(attachment))
+                if (delivery := (attachment.file.digest, target)) not in self._waiting:
+                    self._waiting[delivery] = set()
+                    task = asyncio.create_task(self._bring(attachment, target))
                     self._tasks.add(task)
                     task.add_done_callback(self._tasks.discard)
-                self._waiting[digest][key] = target
+                self._waiting[delivery].add(key)
         if self._tracker.finished:
             for task in self._tasks:
                 task.cancel()
 
-    async def _bring(self, attachment: Attachment) -> None:
+    async def _bring(self, attachment: Attachment, target: str) -> None:
         file, layout, field = attachment
-        waiting = self._waiting[file.digest]
+        waiting = self._waiting[file.digest, target]
         try:
             for _ in range(_SUPPLY_ATTEMPTS):
                 async with self._places:
+                    if not self._placed(waiting):
+                        return
                     encoded = await self._encode(file, layout)
-                if await self._supply(waiting, encoded):
+                if await self._supply(target, waiting, encoded):
                     return
                 await asyncio.sleep(_RETRY_S)  # the embeddings may have gone with their node
             raise RuntimeError("its embeddings did not reach the target")
         except (BadMediaError, RuntimeError) as error:
-            cause, is_bad = f"Could not process {file.kind} in {field}: {error}", BadMediaError
-            for key in filter(self._tracker.is_placed, list(waiting)):
-                self._tracker.fail(key[0], cause, bad_request=isinstance(error, is_bad))
+            cause = f"Could not process {file.kind} in {field}: {error}"
+            for sequence_id, _ in self._placed(waiting):
+                self._tracker.fail(sequence_id, cause, bad_request=isinstance(error, BadMediaError))
         except Exception as error:
             self._fail_run(error)
         finally:
-            del self._waiting[file.digest]
+            del self._waiting[file.digest, target]
 
     async def _supply(
-        self, waiting: dict[Key, str], encoded: "ray.ObjectRef[list[ChunkEmbedding]]"
+        self, target: str, waiting: set[Key], encoded: "ray.ObjectRef[list[ChunkEmbedding]]"
     ) -> bool:
         """Returns whether nobody waits any more, counting those that have asked meanwhile."""
-        while waiting:
-            by_target: defaultdict[str, list[Key]] = defaultdict(list)
-            for key in filter(self._tracker.is_placed, waiting):
-                by_target[waiting[key]].append(key)
-            asked = waiting.copy()
+        while keys := self._placed(waiting):
             waiting.clear()
-            channel_to = self._channel_to
-            calls = [channel_to(target).supply(keys, encoded) for target, keys in by_target.items()]
             try:
-                await asyncio.gather(*calls)
+                await self._channel_to(target).supply(keys, encoded)
             except UNREACHABLE:
-                waiting |= asked
+                waiting.update(keys)
                 return False
         return True
+
+    def _placed(self, keys: set[Key]) -> list[Key]:
+        return list(filter(self._tracker.is_placed, keys))

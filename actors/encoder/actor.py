@@ -43,6 +43,7 @@ class EncoderActor(EngineActor[EncoderSpec]):
     async def lay_out(self, file: MediaFile) -> MediaLayout | BadMediaError:
         self._open_layouts += 1
         try:
+            self._tell_router()
             return await self._loop.run_in_executor(self._decoders, self._projector.lay_out, file)
         except BadMediaError as error:
             return error
@@ -105,7 +106,7 @@ class EncoderActor(EngineActor[EncoderSpec]):
         status = replace(
             self._identity,
             running=min(1, len(queue)),
-            waiting=max(0, len(queue) - 1),
+            waiting=max(0, len(queue) - 1) + max(0, self._open_layouts - _DECODERS),
             served=self._served,
             steps=self._chunks,
             encoded_files=queue.encoded_files,

@@ -22,6 +22,7 @@ from caravan.cluster.routing.messages import Refusal
 T = TypeVar("T")
 
 _REMEMBERED_LAYOUTS = 4096
+_REMEMBERED_ENCODERS = 256  # nobody tells of those that a pool gives up
 _CRASHES_ALONE = 2
 _RETRY_S = 0.1
 
@@ -29,7 +30,7 @@ _RETRY_S = 0.1
 class EncoderClient:
     def __init__(self, router: RouterClient) -> None:
         self._router = router
-        self._handles: dict[tuple[str, str], Handle] = {}  # by model and encoder
+        self._handles: dict[str, Handle] = {}  # by encoder, the oldest first
         # Every turn of a chat brings its pictures again. The least recently used comes first.
         self._layouts: dict[tuple[str, str], MediaLayout] = {}
         self._suspects: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)  # by model
@@ -61,7 +62,7 @@ class EncoderClient:
 
     def forget(self, model: str) -> None:
         self._layouts = {key: one for key, one in self._layouts.items() if key[0] != model}
-        self._handles = {key: one for key, one in self._handles.items() if key[0] != model}
+        self._suspects.pop(model, None)
 
     async def _call(
         self, model: str, file: str | None, call: Callable[[Handle], Awaitable[T | Exception]]
@@ -78,8 +79,8 @@ class EncoderClient:
     async def _call_once(
         self, model: str, file: str | None, call: Callable[[Handle], Awaitable[T | Exception]]
     ) -> tuple[T, Any]:
-        encoder = await self._choose(model, file)
-        reference: Any = call(self._handles[model, encoder])
+        encoder, handle = await self._choose(model, file)
+        reference: Any = call(handle)
         try:
             answer = await reference
         except asyncio.CancelledError:
@@ -88,26 +89,28 @@ class EncoderClient:
         except RayTaskError as error:
             raise RuntimeError(f"the encoder failed: {error.cause}") from None
         except UNREACHABLE:
-            self._handles.pop((model, encoder), None)
+            self._handles.pop(encoder, None)
             await self._router.call(RouterActor.lost, encoder)
             raise
         if isinstance(answer, Exception):
             raise answer
         return answer, reference
 
-    async def _choose(self, model: str, file: str | None) -> str:
+    async def _choose(self, model: str, file: str | None) -> tuple[str, Handle]:
         while True:
             encoder = await self._router.call(RouterActor.encoder_for, model, file)
             if isinstance(encoder, Refusal):
                 raise refused(encoder)
             try:
-                if (model, encoder) not in self._handles:
-                    self._handles[model, encoder] = await find(encoder)
+                handle = self._handles.get(encoder) or await find(encoder)
             except MissingActorError:
                 await self._router.call(RouterActor.lost, encoder)
                 await asyncio.sleep(_RETRY_S)
             else:
-                return encoder
+                self._handles[encoder] = handle
+                if len(self._handles) > _REMEMBERED_ENCODERS:
+                    del self._handles[next(iter(self._handles))]
+                return encoder, handle
 
 
 def _name_of(key: FileKey) -> str:

@@ -16,14 +16,12 @@ class EncoderChoice:
 
     def choose(self, ready: dict[str, ReplicaStatus], file: str | None) -> str:
         chosen = min(ready.values(), key=lambda e: e.running + e.waiting + self._sent[e.id]).id
-        if file is None:
-            return chosen
-        if (last := self._last.pop(file, "")) in ready:
-            chosen = last
-        self._last[file] = chosen
+        if file is not None:
+            last = self._last.pop(file, "")
+            chosen = self._last[file] = last if last in ready else chosen
+            if len(self._last) > _REMEMBERED_FILES:
+                del self._last[next(iter(self._last))]
         self._sent[chosen] += 1
-        if len(self._last) > _REMEMBERED_FILES:
-            del self._last[next(iter(self._last))]
         return chosen
 
     def forget_sent(self, encoder: str) -> None:

@@ -27,6 +27,11 @@ def test_a_burst_is_spread_and_a_file_returns_to_its_encoder():
     assert router.encoder_for("other", "w") is None
 
 
+def test_a_burst_of_new_files_is_laid_out_on_every_encoder():
+    router = router_with(encoder("a"), encoder("b"))
+    assert sorted(router.encoder_for("m", None) for _ in range(4)) == ["a", "a", "b", "b"]
+
+
 def test_a_full_queue_refuses_new_files_but_not_those_of_a_request_under_way():
     router = router_with(encoder(running=1, waiting=4), max_queued=3)
     with pytest.raises(QueueFullError, match="4 files"):

@@ -79,7 +79,6 @@ class TargetSpec(EngineSpec):
     task: Task = "generate"
     inter_token_ms: float | None = None
     ram_cache_mb: int | None = None
-    has_encoder_pool: bool = False  # so its prompts may hold images or sounds
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -220,9 +220,11 @@ class EncoderConfig(PoolSettings):
     image_max_tokens: Annotated[Count, Field(le=MAX_IMAGE_TOKENS)] | None = None
 
     @model_validator(mode="after")
-    def _check_order(self) -> Self:
+    def _check_limits(self) -> Self:
         if (most := self.image_max_tokens) and (self.image_min_tokens or 0) > most:
             raise SettingError(f"cannot exceed image_max_tokens ({most})", "image_min_tokens")
+        if (self.gpus or 0) > 1:
+            raise SettingError("cannot exceed 1: a projector is not split among GPUs", "gpus")
         return self
 
 

@@ -87,7 +87,8 @@ def fit(spec: EngineSpec, task: Task, role: Role, room: Room, may_use_head: bool
     if alone.holds(alone.rules.longest_tokens) and not (found := alone.fit()).warnings:
         return found
     drafts_share = spec.draft.gpus * spec.draft_replicas
-    targets = max(1, int((1 - drafts_share) / spec.gpus + 0.01))  # on a card, each borrowing alike
+    for_targets = 1 - drafts_share - (spec.encoders.gpus if spec.encoders else 0)
+    targets = max(1, int(for_targets / spec.gpus + 0.01))  # on a card, each borrowing alike
     pooled = replace(spec, gpus=min(1.0, spec.gpus + drafts_share / targets))
     need = _draft_need(spec.draft, room)
     for most_cells in _DRAFT_CELLS:

@@ -96,7 +96,8 @@ def mtmd_library() -> Any:
         raise LoadError(
             f"images and audio need libmtmd, which this build of llama.cpp lacks ({error}); "
             "build it again with `uv sync --reinstall-package llama-cpp-python`, or install "
-            "llama-cpp-python again with --no-cache-dir and without -DLLAVA_BUILD=OFF"
+            "llama-cpp-python again with --no-cache-dir and without -DLLAVA_BUILD=OFF; "
+            "--no-mmproj serves text only"
         ) from None
     mtmd.mtmd_helper_log_set(_callback, None)
     return mtmd

@@ -23,12 +23,12 @@ from caravan.cluster.media import (
 from caravan.cluster.specs import EncoderSpec
 from caravan.llama.adapter_file import adapter_fingerprint
 from caravan.llama.devices import gpus_given
-from caravan.llama.errors import LlamaError, LoadError, OptionError
+from caravan.llama.errors import LlamaError, LoadError
 from caravan.llama.library import explain, forget_errors, lib, mtmd_library, quietly
 from caravan.llama.native import Native, Owner
 from caravan.llama.options import ModelOptions
 from caravan.llama.params import model_params
-from caravan.llama.projector_file import ProjectorFile, check_pair, read_projector
+from caravan.llama.projector_file import check_pair, read_projector
 from caravan.llama.projector_input import read_bitmaps
 from caravan.llama.vocabulary import Vocabulary
 from caravan.llama.weights import Weights
@@ -55,7 +55,10 @@ class LlamaProjector(Owner):
         gpus = [] if spec.gpu_bytes == 0 else gpus_given(spec.gpu_ids or range(ceil(spec.gpus)))
         params.use_gpu, params.device = bool(gpus), gpus[0].pointer if gpus else None
         params.n_threads, params.print_timings = spec.threads, False
-        params.image_min_tokens, params.image_max_tokens = limits = _token_limits(spec, header)
+        limits = header.token_limits(
+            spec.image_min_tokens, spec.image_max_tokens, spec.noncausal_tokens
+        )
+        params.image_min_tokens, params.image_max_tokens = limits
         with quietly():
             text = _without_weights(model_path)
             model = text._hold()
@@ -184,24 +187,3 @@ def _without_weights(path: Path) -> Weights:
     params = model_params(ModelOptions(load_mode="none"), [])
     params.no_alloc, params.use_extra_bufts = True, False
     return Weights(path, params)
-
-
-def _token_limits(spec: EncoderSpec, header: ProjectorFile) -> tuple[int, int]:
-    """An image's least and most tokens, where -1 keeps the projector's own."""
-    least, most, room = spec.image_min_tokens, spec.image_max_tokens, spec.noncausal_tokens
-    for name, tokens in (("image_min_tokens", least), ("image_max_tokens", most)):
-        if tokens and tokens > MAX_FILE_TOKENS:  # libmtmd's count of pixels would overflow
-            raise OptionError(f"{name} should be at most {MAX_FILE_TOKENS}, not {tokens}")
-    why = f"a {header.kind} projector's image must fit in n_ubatch ({room})"
-    if header.non_causal_cells(most) > room:
-        if header.non_causal_cells(room) > room:
-            cells = header.non_causal_cells(room)
-            raise OptionError(f"{why}, and has {cells} tokens: raise n_ubatch")
-        if most:
-            raise OptionError(f"{why}: raise that, or lower image_max_tokens ({most})")
-        if least and least > room:
-            raise OptionError(f"{why}: raise that, or lower image_min_tokens ({least})")
-        most = room
-    if least and most and least > most:
-        raise OptionError(f"image_min_tokens ({least}) is more than image_max_tokens ({most})")
-    return least or -1, most or -1

@@ -4,8 +4,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from caravan.cluster.media import Modality
-from caravan.llama.errors import LoadError
+from caravan.llama.errors import LoadError, OptionError
 from caravan.llama.gguf_file import GgufFile, read_gguf
+from caravan.media.limits import MAX_FILE_TOKENS
 
 _SECTIONS: dict[Modality, str] = {"image": "vision", "audio": "audio"}
 
@@ -124,6 +125,27 @@ class ProjectorFile:
         is_large_gemma4 = self._first.text_width not in _CAUSAL_GEMMA4_WIDTHS
         kinds = ("gemma3", "gemma4uv", "sensenova_u1", *["gemma4v"] * is_large_gemma4)
         return self._first.largest_chunk(image_max_tokens)[1] if self.kind in kinds else 0
+
+    def token_limits(self, least: int | None, most: int | None, room: int) -> tuple[int, int]:
+        """An image's least and most tokens, where -1 keeps the projector's own.
+
+        `room` is what the targets can decode in one micro-batch. Raises OptionError.
+        """
+        for name, tokens in (("image_min_tokens", least), ("image_max_tokens", most)):
+            if tokens and tokens > MAX_FILE_TOKENS:  # libmtmd's count of pixels would overflow
+                raise OptionError(f"{name} should be at most {MAX_FILE_TOKENS}, not {tokens}")
+        why = f"a {self.kind} projector's image must fit in n_ubatch ({room})"
+        if self.non_causal_cells(most) > room:
+            if (cells := self.non_causal_cells(room)) > room:
+                raise OptionError(f"{why}, and has {cells} tokens: raise n_ubatch")
+            if most:
+                raise OptionError(f"{why}: raise that, or lower image_max_tokens ({most})")
+            if least and least > room:
+                raise OptionError(f"{why}: raise that, or lower image_min_tokens ({least})")
+            most = room
+        if least and most and least > most:
+            raise OptionError(f"image_min_tokens ({least}) is more than image_max_tokens ({most})")
+        return least or -1, most or -1
 
     def _misfit(self, model: GgufFile, name: str) -> str | None:
         """Why that text model cannot have it, if so."""

@@ -26,6 +26,14 @@ def noncausal_tokens(model: ModelConfig) -> int:
     return int(min(limits))
 
 
+def check_image_tokens(projector: str, pool: EncoderPool, model: ModelConfig) -> None:
+    """Raises the OptionError with which an encoder would fail to start."""
+    from caravan.llama.projector_file import read_projector
+
+    least, most = pool.config.image_min_tokens, pool.config.image_max_tokens
+    read_projector(Path(projector)).token_limits(least, most, noncausal_tokens(model))
+
+
 def encoder_room(
     projector: str, pool: EncoderPool, targets: TargetPool, loaded: int = 0
 ) -> EncoderRoom:

@@ -3,13 +3,13 @@
 import math
 from dataclasses import dataclass
 
-from caravan.config.pools import PoolSettings
+from caravan.config.pools import EncoderConfig, PoolSettings
 
 Counted = list[tuple[PoolSettings, int]]  # pools, each with its number of replicas
 
 # Helpers are drafts and encoders. All of them together fit beside any one target, so no order of
 # packing can strand a replica.
-_HELPERS_SHARE = 0.2
+_HELPERS_SHARE = 0.2  # for each of the two kinds
 _LEAST_ROOM = 0.1
 _SMALLEST_SHARE = 0.0001
 ALONE_ON_A_CARD = 0.5 + _SMALLEST_SHARE
@@ -18,14 +18,20 @@ ALONE_ON_A_CARD = 0.5 + _SMALLEST_SHARE
 @dataclass(frozen=True)
 class Shares:
     target: float = 0.0
-    helper: float = 0.0
+    draft: float = 0.0
+    encoder: float = 0.0
     targets_per_gpu: int = 1
+
+    def of_helper(self, pool: PoolSettings) -> float:
+        return self.encoder if isinstance(pool, EncoderConfig) else self.draft
 
 
 def share_out(gpus: int, targets: Counted, helpers: Counted) -> Shares:
     open_targets, open_helpers = (
         sum(n for pool, n in pools if pool.gpus is None) for pools in (targets, helpers)
     )
+    open_encoders = sum(n for p, n in helpers if p.gpus is None and isinstance(p, EncoderConfig))
+    open_drafts = open_helpers - open_encoders
     taken, beside = _reserved(targets), _reserved(helpers)
     if beside > 0.5:  # too much to leave free on every card
         taken, beside = taken + beside, 0.0
@@ -35,11 +41,16 @@ def share_out(gpus: int, targets: Counted, helpers: Counted) -> Shares:
         cards, room = 1, min(gpus - taken - beside, 1 - largest)
     if room < _LEAST_ROOM - 1e-6:
         return Shares()
-    for_helpers = _HELPERS_SHARE * room if open_targets else min(_HELPERS_SHARE, room)
-    for_helpers = for_helpers if open_helpers else 0.0
+    part = _HELPERS_SHARE * (room if open_targets else 1)
+    for_drafts = min(part, room) if open_drafts else 0.0
+    for_encoders = min(part, room - for_drafts) if open_encoders else 0.0
     per_gpu = max(1, math.ceil(open_targets / cards))
-    target, helper = (room - for_helpers) / per_gpu, for_helpers / max(1, open_helpers)
-    return Shares(rounded_down(target), rounded_down(helper), per_gpu)
+    return Shares(
+        target=rounded_down((room - for_drafts - for_encoders) / per_gpu),
+        draft=rounded_down(for_drafts / max(1, open_drafts)),
+        encoder=rounded_down(for_encoders / max(1, open_encoders)),
+        targets_per_gpu=per_gpu,
+    )
 
 
 def spoken_for(counted_targets: Counted, helpers: Counted) -> int:

@@ -27,6 +27,7 @@ from caravan.deploy.placement.per_node import PerNodeReplicas
 from caravan.errors import UserError
 
 C = TypeVar("C", bound=PoolSettings, covariant=True)
+H = TypeVar("H", bound=PoolSettings)
 
 ENGINE_ENVIRONMENT = {
     # How long OpenMP's threads spin before they sleep: across llama.cpp's barriers, but not across
@@ -188,8 +189,8 @@ def _place(config: Config, machine: Machine) -> list[ModelPlacement]:
             scaling=pool.scaling,
         )
 
-    def place_helper(pool: C, placed: list[TargetPool]) -> PoolPlacement[C]:
-        default_gpus = shares.helper if placed[0].gpus or pool.needs_gpu else 0.0
+    def place_helper(pool: H, placed: list[TargetPool]) -> PoolPlacement[H]:
+        default_gpus = shares.of_helper(pool) if placed[0].gpus or pool.needs_gpu else 0.0
         return PoolPlacement(
             config=pool,
             replicas=pool.most_replicas or 1,
@@ -206,14 +207,16 @@ def _place(config: Config, machine: Machine) -> list[ModelPlacement]:
             own = own.model_copy(update={"node_labels": placed[0].config.label_selector})
         pool = replace(place_helper(own, placed), cpus=own.threads or 0)
         if asleep := _with_targets(placed):
-            scaling = (own.scaling or asleep).model_copy(update={"min": 0, "max": pool.replicas})
-            return replace(pool, scaling=scaling)
+            scaling = own.scaling or asleep
+            delay_s = min(scaling.down_delay_s, asleep.down_delay_s)  # it never outlasts its model
+            limits = {"min": 0, "max": pool.replicas, "down_delay_s": delay_s}
+            return replace(pool, scaling=scaling.model_copy(update=limits))
         return pool
 
     placements = []
     for model in config.models:
         placed = [place_target(pool) for pool in model.target_pools()]
-        draft = model.draft and place_helper(model.draft, placed)
+        draft = place_helper(model.draft, placed) if model.draft else None
         encoder = place_encoder(own, placed) if (own := model.encoder_pool) else None
         placements.append(ModelPlacement(model, placed, draft, encoder=encoder))
     return placements
@@ -269,7 +272,7 @@ class _ClusterShares:
 
     def helper_pool(self, pool: PoolPlacement[C], targets_share: float | None) -> PoolPlacement[C]:
         if pool.gpus or pool.config.needs_gpu:
-            return _on_gpu(pool, self._shares.helper, targets_share)
+            return _on_gpu(pool, self._shares.of_helper(pool.config), targets_share)
         return replace(pool, node_share=min(1.0, targets_share)) if targets_share else pool
 
     def _may_use_gpu(self, pool: TargetPool) -> bool:

@@ -5,6 +5,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from caravan.config.schema import Config
+from caravan.deploy.placement.encoders import check_image_tokens
 from caravan.deploy.placement.machine import Machine
 from caravan.deploy.placement.needs import Premises, place_in_turns, running_together
 from caravan.deploy.placement.placement import (
@@ -58,6 +59,7 @@ def make_plan(config: Config, cpus: int, room: Room) -> Plan:
                     name, projector, model.encoder, room
                 )
                 problems += _encoder_shortages(model, plan, room)
+                check_image_tokens(projector, model.encoder, model.config)
         except (LoadError, OptionError) as error:
             problems.append(f"{name}: {error}")
 

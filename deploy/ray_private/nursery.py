@@ -29,6 +29,7 @@ _PRELOADED = (
     "ray.serve._private.controller",
     "ray.serve._private.replica",
     "caravan.llama.backend",
+    "caravan.llama.projector",
     "caravan.deploy.serve.application",
     "caravan.server.app",
     "caravan.deploy.serve.peers",

@@ -66,7 +66,6 @@ class TargetReplica(ActorOwner):
                 speculation=config.speculation,
                 drafter=config.drafter,
                 has_draft_pool=config.draft is not None,
-                has_encoder_pool=pool.config.encoder_pool is not None,
                 adapters=tuple(AdapterSpec(a.name, a.model) for a in config.adapters),
                 inter_token_ms=config.inter_token_ms,
                 ram_cache_mb=config.ram_cache_mb,

@@ -82,21 +82,28 @@ def with_expected_projectors(config: Config) -> Config:
     """For a config that is placed before its files are fetched: says which models get encoders."""
 
     def settled(model: ModelConfig) -> ModelConfig:
-        if model.mmproj == "off" or model.encoder_pool:
+        if model.mmproj == "off" or model.encoder:
             return model
         if model.task in ("embed", "rerank"):
             return model.without_projector()
-        found = has_projector(model.model.strip(), offline=config.offline, revision=model.revision)
+        source, revision = model.model.strip(), model.revision
+        found = has_projector(source, model.mmproj, offline=config.offline, revision=revision)
         if found is False:
             return model.without_projector()
-        return model.expecting_projector(EncoderConfig() if found else _JUST_IN_CASE)
+        # Where the user divides the GPUs, a part that is idle now may be meant for a target.
+        usual = EncoderConfig(gpus=None if model.gpus is None else 0)
+        return model.expecting_projector(usual if found else _JUST_IN_CASE)
 
     models = [settled(_with_mmproj_default(model, config)) for model in config.models]
     return config.model_copy(update={"models": models})
 
 
 def _with_mmproj_default(model: ModelConfig, config: Config) -> ModelConfig:
-    return model if config.mmproj_auto or model.projector else model.without_projector()
+    if config.mmproj_auto or model.projector:
+        return model
+    if model.encoder:
+        raise UserError(f"mmproj_auto is off, so encoder is of no use to {model.name}: set mmproj")
+    return model.without_projector()
 
 
 def with_templates(model: ModelConfig) -> ModelConfig:

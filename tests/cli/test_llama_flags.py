@@ -154,7 +154,7 @@ def test_a_bad_value_names_its_flag(line, message, tmp_path):
 @pytest.mark.parametrize(
     ("line", "message"),
     [
-        ("-mm p.gguf", "llama-server's -mm is not supported: leave it out: Caravan serves text"),
+        ("-mmu https://a/b", "llama-server's -mmu is not supported: download the file"),
         ("--no-mmap", "llama-server's --no-mmap is not supported"),
         ("-s 1", "llama-server's -s is not supported: send the field of that name"),
         ("-ub many", "-ub: should be a whole number, not 'many'"),
@@ -175,6 +175,8 @@ def test_the_manual_lists_what_is_taken_and_nothing_else(theirs):
         return flags_in(" ".join(re.findall(r"(?m)^\|([^|]*)", section)))
 
     own = words(row[0] for row in (MODEL_FLAGS | CLUSTER_FLAGS).values())
-    shared = (own | {"--api-key", "--offline"}) & set().union(*theirs) - {"--draft"}
+    shared = (own | {"--api-key", "--offline", "--no-mmproj", "--no-mmproj-auto"}) & set().union(
+        *theirs
+    ) - {"--draft"}
     assert first_column("Flags that work") == words(TAKEN) | shared
     assert first_column("Flags that are refused") <= words(llama_flags.REFUSED)

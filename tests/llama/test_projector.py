@@ -250,8 +250,8 @@ def test_a_non_causal_image_must_fit_in_a_micro_batch(pair, tmp_path):
         write_tiny_projector(tmp_path / "mmproj.gguf", "gemma3", projector_type="gemma4v")
     )
 
-    def limits(**settings):
-        return projector_module._token_limits(pair("gemma3").spec(**settings), gemma4)
+    def limits(image_min_tokens=None, image_max_tokens=None, noncausal_tokens=512):
+        return gemma4.token_limits(image_min_tokens, image_max_tokens, noncausal_tokens)
 
     assert limits(noncausal_tokens=512) == (-1, 512)
     assert limits(noncausal_tokens=2048) == (-1, -1)

@@ -9,6 +9,7 @@ from caravan.deploy.placement.placement import check_fit, place, place_on_cluste
 from caravan.errors import UserError
 
 DRAFT = {"model": "d.gguf"}
+SEES = {"mmproj": "p.gguf"}
 
 
 def placed(cpus, gpus, *models):
@@ -30,6 +31,12 @@ def shapes(placements):
         (8, 0, [{"replicas": 3, "draft": DRAFT}], [(3, 2, 2, 0), (1, 2, 0, 0)]),
         (8, 0, [{"threads": 6}, {}], [(1, 6, 6, 0), (1, 2, 2, 0)]),
         (2, 0, [{"replicas": 4}], [(4, 1, 0.5, 0)]),
+        (8, 0, [SEES], [(1, 8, 8, 0), (1, 8, 0, 0)]),
+        (8, 0, [SEES | {"encoder": {"threads": 1, "replicas": 2}}], [(1, 6, 6, 0), (2, 1, 1, 0)]),
+        (8, 2, [SEES], [(2, 4, 4, 0.8), (1, 4, 0, 0.2)]),
+        (8, 1, [SEES | {"draft": DRAFT}], [(1, 8, 8, 0.6), (1, 8, 0, 0.2), (1, 8, 0, 0.2)]),
+        (8, 1, [SEES | {"gpus": 1}], [(1, 8, 8, 1), (1, 8, 0, 0)]),
+        (8, 1, [SEES | {"encoder": {"gpus": 0}}], [(1, 8, 8, 1), (1, 8, 0, 0)]),
         (8, 4, [{}], [(4, 2, 2, 1)]),
         (8, 4, [{}, {}], [(2, 2, 2, 1), (2, 2, 2, 1)]),
         (8, 4, [{"gpus": 2}], [(2, 4, 4, 2)]),
@@ -148,7 +155,8 @@ def test_on_a_cluster_a_replica_takes_its_threads_from_its_own_node():
 
 _replicas = st.none() | st.integers(1, 9)
 _draft = st.none() | st.fixed_dictionaries({"model": st.just("d.gguf"), "replicas": _replicas})
-_model = st.fixed_dictionaries({"replicas": _replicas, "draft": _draft})
+_mmproj = st.sampled_from(["off", "p.gguf"])
+_model = st.fixed_dictionaries({"replicas": _replicas, "draft": _draft, "mmproj": _mmproj})
 
 
 @settings(derandomize=True, deadline=None)

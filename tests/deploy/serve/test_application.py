@@ -12,6 +12,7 @@ import yaml
 from caravan.deploy.serve.application import read_arguments
 from caravan.errors import UserError
 from tests.support.server import Server, free_port, say_hello, wait_until
+from tests.support.tiny_projectors import write_tiny_projector
 
 
 def test_three_forms_of_arguments(tmp_path):
@@ -40,7 +41,9 @@ def test_bad_arguments_are_named(arguments, message):
 def test_serve_run_answers(small_model, tmp_path):
     port = free_port()
     pool = {"model": str(small_model), "threads": 1, "kv_cells": 1024}
-    application = {"import_path": "caravan:build_app", "args": pool | {"draft": pool.copy()}}
+    projector = write_tiny_projector(tmp_path / "mmproj.gguf", "gemma3", width=576)
+    helpers = {"draft": pool.copy(), "mmproj": str(projector)}
+    application = {"import_path": "caravan:build_app", "args": pool | helpers}
     settings = {"http_options": {"host": "127.0.0.1", "port": port}, "applications": [application]}
     (tmp_path / "serve.yaml").write_text(yaml.safe_dump(settings))
     # With this file in its home, Ray's dashboard does not ask which cloud it is on.
@@ -62,7 +65,7 @@ def test_serve_run_answers(small_model, tmp_path):
             wait_until(server.healthy, 300)
             assert server.get("/cluster").status_code == 401
             server.headers = {"x-api-key": "sk-secret"}
-            wait_until(lambda: server.replicas("draft"), 300)
+            wait_until(lambda: server.replicas("draft") and server.replicas("encoder"), 300)
             assert say_hello(server)
             [log] = Path(short_folder).glob("ray/session_2*/logs/serve/replica_*ingress*.log")
             wait_until(lambda: "path=/v1/chat/completions status=200" in log.read_text())

@@ -8,7 +8,7 @@ image:
   pullSecrets: []  # names
 
 # Caravan's own config (docs/config.md). Every pool needs `replicas` and `gpus`, and a pool of
-# targets on CPUs needs `threads`.
+# targets on CPUs needs `threads`. A model's `encoder` needs only `gpus`.
 config:
   models: []
 
@@ -36,6 +36,11 @@ groups:
     cpus: 4
     memory: 16Gi
     gpus: 1
+  # For the models that set `encoder`. Any other encoder runs in its target's group.
+  encoders:
+    maxPods: 0
+    cpus: 4
+    memory: 16Gi
   # With this group, the API runs here. Its pods are fixed in number: maxPods.
   api:
     maxPods: 0

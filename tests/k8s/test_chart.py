@@ -66,6 +66,17 @@ def test_pools_go_to_their_groups():
     assert groups_of({"small": small, "drafts": {"maxPods": 1}}) == ["small", "drafts", "targets"]
 
 
+def test_encoders_go_to_their_group_or_stay_with_their_targets():
+    values = with_model(mmproj="a/c", encoder={"gpus": 0, "image_max_tokens": 256})
+    values["config"] |= {"media_hosts": ["*.Example.com:8443"]}
+    for groups, group in ({}, "targets"), ({"encoders": {"maxPods": 1}}, "encoders"):
+        config = read_arguments(render("cpu", values | {"groups": groups}).config)
+        encoder = config.models[0].encoder_pool
+        assert (encoder.node_labels, encoder.replicas) == ({"caravan/group": group}, 1)
+        assert (encoder.image_max_tokens, config.media_hosts) == (256, ["*.example.com:8443"])
+    assert read_arguments(render("cpu", with_model(mmproj=False)).config).models[0].mmproj == "off"
+
+
 def test_the_chart_follows_the_code():
     manifest = render("cpu", OWN_KEYS)
     project = tomllib.loads((K8S.parent / "pyproject.toml").read_text())["project"]
@@ -150,6 +161,10 @@ def test_a_private_registry_is_the_only_one():
         ({"groups": {"targets": {"minPods": 5}}}, "groups.targets.minPods cannot exceed maxPods"),
         (with_model(replicas=None), "config.models[0].replicas is required"),
         (with_model(draft={"model": "a/c", "replicas": 1}), "[0].draft.gpus is required"),
+        (with_model(encoder={"threads": 1}), "[0].encoder.gpus is required"),
+        (with_model(encoder={"gpus": 0, "threads": 5}), "encoder.threads is more than groups"),
+        (with_model(mmproj=False, encoder={"gpus": 0}), "encoder is of no use with mmproj off"),
+        ({"config": {"media_hosts": ["https://example.com"]}}, "media_hosts"),
         (with_model(extra_pools=[{"replicas": 1, "gpus": 0}]), "extra_pools[0].threads is req"),
         (with_model(gpus=0.5), "gpus is more than groups.targets.gpus"),
         (with_model(threads=5), "threads is more than groups.targets.cpus"),

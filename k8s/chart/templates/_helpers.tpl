@@ -29,7 +29,7 @@ helm.sh/chart: {{ .Chart.Name }}-{{ .Chart.Version }}
 {{- end }}
 
 {{/*
-The target port is a name that no pod of targets or drafts declares. So no connection passes
+The target port is a name that no pod of a model's pools declares. So no connection passes
 through one, whose loss would cut it.
 */}}
 {{- define "caravan.serviceSpec" -}}

@@ -19,6 +19,14 @@
 {{- $group := ternary "drafts" (get $model.node_labels "caravan/group") (hasKey $groups "drafts") }}
 {{- include "caravan.placePool" (dict "groups" $groups "group" $group "pool" . "path" (printf "%s.draft" $path)) }}
 {{- end }}
+{{- with $model.encoder }}
+{{- if has (lower (toString $model.mmproj)) (list "off" "false") }}
+{{- fail (printf "%s.encoder is of no use with mmproj off" $path) }}
+{{- end }}
+{{- if kindIs "invalid" .replicas }}{{ $_ := set . "replicas" 1 }}{{ end }}
+{{- $group := ternary "encoders" (get $model.node_labels "caravan/group") (hasKey $groups "encoders") }}
+{{- include "caravan.placePool" (dict "groups" $groups "group" $group "pool" . "path" (printf "%s.encoder" $path)) }}
+{{- end }}
 {{- end }}
 {{- with $groups.api }}{{ $_ := merge $config (dict "ingresses" .maxPods) }}{{ end -}}
 

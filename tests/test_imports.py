@@ -34,7 +34,7 @@ RULES = {
     "server": (
         "errors cluster media llama chat config store",
         "aiohttp fastapi fastapi_offline gguf msgspec numpy opentelemetry prometheus_client "
-        "starlette",
+        "starlette yarl",
     ),
     "deploy": (
         "errors terminal cluster media llama config store actors server",

@@ -6,11 +6,11 @@ from contextlib import suppress
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import ExifTags, Image, UnidentifiedImageError
+from PIL import ExifTags, Image, PngImagePlugin, UnidentifiedImageError
 
 from caravan.cluster.media import BadMediaError, MediaFile
 from caravan.media.formats import check_file
-from caravan.media.limits import MAX_JPEG_SCANS, MAX_PIXELS, MAX_SIDE_PIXELS
+from caravan.media.limits import MAX_FILE_BYTES, MAX_JPEG_SCANS, MAX_PIXELS, MAX_SIDE_PIXELS
 
 # No projector reads nearly this many, and libmtmd makes several copies. Larger images are reduced.
 MAX_KEPT_PIXELS = 25_000_000
@@ -30,6 +30,8 @@ _TURNS = {  # by EXIF orientation
 _TOO_LARGE = f"the limits are {MAX_PIXELS:,} pixels, and {MAX_SIDE_PIXELS:,} on a side"
 
 Image.MAX_IMAGE_PIXELS = MAX_PIXELS  # Pillow's own would warn of a 108-megapixel photo
+# Pillow refuses a PNG with 1 MiB of compressed metadata, which editors pass. Its total still holds.
+PngImagePlugin.MAX_TEXT_CHUNK = MAX_FILE_BYTES
 
 
 def decode_image(file: MediaFile) -> NDArray[np.uint8]:

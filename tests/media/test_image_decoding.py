@@ -4,7 +4,7 @@ import zlib
 
 import numpy as np
 import pytest
-from PIL import ExifTags, Image, ImageOps
+from PIL import ExifTags, Image, ImageOps, PngImagePlugin
 
 from caravan.cluster.media import BadMediaError, MediaFile
 from caravan.media import images
@@ -57,6 +57,12 @@ def test_an_image_is_turned_upright(format, orientation):
     pixels = decode(data)
     assert pixels.shape[:2] == ((64, 48) if 5 <= orientation <= 8 else (48, 64))
     np.testing.assert_array_equal(pixels, ImageOps.exif_transpose(opened(data)))
+
+
+def test_an_editors_long_metadata_is_no_damage():
+    metadata = PngImagePlugin.PngInfo()
+    metadata.add_text("Raw profile type xmp", "0" * 3_000_000, zip=True)
+    assert_all(decode(saved(Image.new("RGB", (8, 8), RED), pnginfo=metadata)), RED)
 
 
 def test_damaged_exif_is_ignored():

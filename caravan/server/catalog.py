@@ -2,20 +2,29 @@
 
 import asyncio
 from collections.abc import AsyncIterator, Collection
+from contextlib import suppress
+from functools import lru_cache
 from pathlib import Path
+from time import monotonic
 from typing import NamedTuple
 
+from caravan.cluster.media import Modality
 from caravan.cluster.specs import Task
 from caravan.config.changes import Change, LoadModel, Registrar, Word
 from caravan.config.schema import AccessConfig, Config, name_of
+from caravan.errors import UserError
+from caravan.llama.errors import LoadError
 from caravan.llama.gguf_file import shard_names
+from caravan.llama.projector_file import read_projector
 from caravan.server.errors import ApiError
 from caravan.server.models import ServedModel
 from caravan.store.cache import ADAPTER_LABEL, COPY_LABEL, list_cached
 from caravan.store.gguf_names import is_sidecar
 from caravan.store.ollama.listing import list_ollama_models
+from caravan.store.projectors import find_projector
 
 _PURPOSES = {"generate": "text generation", "embed": "embeddings", "rerank": "reranking"}
+_REMEMBERED_S = 60  # front ends poll the lists, and matching a projector reads its model's header
 
 
 class Offer(NamedTuple):
@@ -93,6 +102,12 @@ class Catalog:
             return {}
         return await asyncio.to_thread(_offered_by, self.config)
 
+    def modalities_of(self, offer: Offer) -> frozenset[Modality]:
+        """What it would take, as far as the files that are here tell. This blocks."""
+        if not (self.config and self.config.mmproj_auto):
+            return frozenset()
+        return _modalities_of(offer, monotonic() // _REMEMBERED_S)
+
     async def _load_if_offered(self, name: str) -> None:
         if not (offer := await self.offered_as(name)):
             return
@@ -159,6 +174,16 @@ def _plain(name: str) -> str:
     )
 
 
+@lru_cache(1024)
+def _modalities_of(offer: Offer, period: float) -> frozenset[Modality]:
+    with suppress(UserError, LoadError, OSError):
+        if path := find_projector(
+            offer.source, offer.path, offline=True, download=False, required=True
+        ):
+            return read_projector(path).modalities
+    return frozenset()
+
+
 def _offered_by(config: Config) -> dict[str, Offer]:
     found = []
     if config.cached_models:
@@ -166,7 +191,8 @@ def _offered_by(config: Config) -> dict[str, Offer]:
             if not own.damaged:
                 found.append(Offer(own.name.removesuffix(":latest"), own.path, own.name))
         for cached in list_cached():
-            if not cached.name.rpartition(":")[2].startswith((ADAPTER_LABEL, COPY_LABEL)):
+            label = cached.name.rpartition(":")[2]
+            if not (cached.is_projector or label.startswith((ADAPTER_LABEL, COPY_LABEL))):
                 found.append(Offer(name_of(cached.name), cached.path, str(cached.path)))
     if config.models_dir:
         folder = Path(config.models_dir).expanduser().absolute()

@@ -9,17 +9,22 @@ from http.client import HTTPConnection
 from urllib.parse import urlsplit
 
 import pytest
+from starlette.testclient import TestClient
 
 from caravan.cluster.gateway import UnavailableError
 from caravan.cluster.messages import ONE_OFF
+from caravan.config.keys import keys_in_list
+from caravan.config.schema import AccessConfig, Config, ModelConfig
 from caravan.server import limits, service
 from caravan.server.app import create_app
 from caravan.server.dialects import parts
 from caravan.server.files import sources
+from caravan.server.models import ServedModel
 from tests.server.files import CAT, DOG, SOUND, audio, b64, block, image, input_image, text, user
 from tests.support.api import listening
 from tests.support.scripted_projector import BROKEN, ScriptedProjector
 from tests.support.server import wait_until
+from tests.support.tiny_projectors import write_tiny_pair
 
 CHAT, RESPONSES, MESSAGES = "/v1/chat/completions", "/v1/responses", "/v1/messages"
 MARKER = "<__media__>"
@@ -248,6 +253,33 @@ def test_files_are_laid_out_under_the_salt_of_their_sequences(http, gateway):
         http.post(path, json=asking(CAT)[path][0] | fields)
         assert gateway.laid_out[-1][1:] == (gateway.sequence.tenant, gateway.sequence.cache_salt)
         assert gateway.sequence.cache_salt.endswith(ending)
+
+
+def test_only_an_admitted_request_reaches_an_encoder_and_as_its_tenant(models, gateway):
+    access = AccessConfig(requests_per_minute=1)
+    access.add_keys(keys_in_list("ann-key,bob-key", "keys"))
+    client, body = TestClient(create_app(models, gateway, access)), asking(DOG)[CHAT][0]
+    keys = "wrong", "ann-key", "ann-key", "bob-key"
+    statuses = [client.post(CHAT, json=body, headers={"x-api-key": k}).status_code for k in keys]
+    assert statuses == [401, 200, 429, 200]
+    owners = [(run.sequences[0].tenant, run.sequences[0].cache_salt) for run in gateway.runs]
+    assert [call[1:] for call in gateway.laid_out] == owners
+    assert len({salt for _, salt in owners}) == 2
+
+
+def test_a_projectors_header_says_what_a_model_takes_loaded_or_not(gateway, tmp_path):
+    model, projector = write_tiny_pair(tmp_path, "audio")
+    config = ModelConfig(model=str(model), mmproj=str(projector))
+    assert ServedModel.load(config, model).modalities == {"audio"}
+    client = TestClient(create_app([], gateway, config=Config(models_dir=str(tmp_path))))
+    listed = client.post("/api/show", json={"model": model.stem}).json()["capabilities"]
+    assert listed == ["completion", "tools", "audio"]
+    assert [card["capabilities"] for card in client.get("/api/tags").json()["models"]] == [listed]
+    cards = [
+        *client.get("/v1/models").json()["data"],
+        client.get(f"/v1/models/{model.stem}").json(),
+    ]
+    assert [card["architecture"]["input_modalities"] for card in cards] == [["text", "audio"]] * 2
 
 
 def test_truncation_counts_images_and_attaches_only_those_that_stay(http, gateway):

@@ -52,9 +52,9 @@ def ollama_routes(catalog: Catalog, gateway: Gateway, bodies: BodyReader) -> API
     @router.head("/api/tags", include_in_schema=False)
     @router.get("/api/tags", summary="List the models, as Ollama does")
     async def tags() -> Response:
-        known = [(name, model.path, model) for name, model in catalog.by_name.items()]
-        offers = (await catalog.offered()).values()
-        offered = [(o.name, o.path, None) for o in offers if not catalog.served(o.name)]
+        known = [(name, one.path, one, one.modalities) for name, one in catalog.by_name.items()]
+        offers = [o for o in (await catalog.offered()).values() if not catalog.served(o.name)]
+        offered = ((o.name, o.path, None, catalog.modalities_of(o)) for o in offers)
         cards = await asyncio.to_thread(lambda: [listed(*one) for one in (*known, *offered)])
         return json_response({"models": cards})
 
@@ -63,12 +63,15 @@ def ollama_routes(catalog: Catalog, gateway: Gateway, bodies: BodyReader) -> API
         """Front ends ask this of every model on offer, so it loads none."""
         name = (await read(request)).model
         if offer := await catalog.offered_as(name):
-            return json_response(await asyncio.to_thread(shown, offer.name, offer.path, None, 0))
+            takes = await asyncio.to_thread(catalog.modalities_of, offer)
+            card = await asyncio.to_thread(shown, offer.name, offer.path, None, takes, 0)
+            return json_response(card)
         model = catalog.find(name)
         tokens = model.expected_context_tokens
         with suppress(UnavailableError):
             tokens = (await gateway.status()).longest_context(model.name) or tokens
-        return json_response(await asyncio.to_thread(shown, model.name, model.path, model, tokens))
+        facts = model.name, model.path, model, model.modalities, tokens
+        return json_response(await asyncio.to_thread(shown, *facts))
 
     @router.get("/api/ps", summary="List the models that are in memory, as Ollama does")
     async def running() -> Response:
@@ -77,7 +80,8 @@ def ollama_routes(catalog: Catalog, gateway: Gateway, bodies: BodyReader) -> API
         leaving = {model.name for model in status.models if model.state in ("asleep", "evicted")}
         for model in catalog.models:
             if model.name not in leaving and (targets := status.ready_targets(model.name)):
-                card = await asyncio.to_thread(listed, model.name, model.path, model)
+                facts = model.name, model.path, model, model.modalities
+                card = await asyncio.to_thread(listed, *facts)
                 left_s = sleeps_in_s.get(model.name)
                 on_gpu = any(target.device.startswith("gpu") for target in targets)
                 card["expires_at"] = timestamp(

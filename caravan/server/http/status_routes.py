@@ -1,5 +1,6 @@
 """The routes that describe the cluster: its models, health, replicas, metrics and history."""
 
+import asyncio
 import time
 from collections.abc import Mapping
 from time import monotonic
@@ -9,11 +10,12 @@ from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 from starlette.responses import Response
 
 from caravan.cluster.gateway import Gateway, RefusedError, UnavailableError
+from caravan.cluster.media import Modality
 from caravan.cluster.monitoring.messages import Snapshot
 from caravan.cluster.status import ClusterStatus
 from caravan.config.schema import RouterConfig
 from caravan.media.limits import MAX_FILE_BYTES, MAX_FILES
-from caravan.server.catalog import Catalog
+from caravan.server.catalog import Catalog, Offer
 from caravan.server.errors import Json
 from caravan.server.generation.writers import encode
 from caravan.server.http.transport import json_response
@@ -27,18 +29,26 @@ def status_routes(catalog: Catalog, gateway: Gateway) -> APIRouter:
     router = APIRouter()
     created = int(time.time())
 
-    async def describe(models: Mapping[str, ServedModel | None]) -> list[Json]:
-        """None stands for a file that has yet to be asked for."""
+    async def describe(models: Mapping[str, ServedModel | Offer]) -> list[Json]:
         try:
             status = await gateway.status()
         except RefusedError:
             status = ClusterStatus([], {})  # the names are known even while the cluster is not
-        return [_card(name, model, status, created) for name, model in models.items()]
+        cards = []
+        for name, model in models.items():
+            if isinstance(model, Offer):
+                takes = await asyncio.to_thread(catalog.modalities_of, model)
+                cards.append(_card(name, None, takes, status, created))
+            else:
+                cards.append(_card(name, model, model.modalities, status, created))
+        return cards
 
     @router.get("/models", summary="The same list as /v1/models")
     @router.get("/v1/models", summary="List the models and their aliases")
     async def models() -> Response:
-        offered = {name: None for name in await catalog.offered() if name not in catalog.by_name}
+        offered = {
+            n: one for n, one in (await catalog.offered()).items() if n not in catalog.by_name
+        }
         cards = await describe(catalog.by_name | offered)
         return json_response({"object": "list", "data": cards, "has_more": False})
 
@@ -46,10 +56,8 @@ def status_routes(catalog: Catalog, gateway: Gateway) -> APIRouter:
     async def model(name: str) -> Response:
         if not name:  # the list, with a trailing slash
             return await models()
-        is_offered = await catalog.offered_as(name) is not None
-        return json_response(
-            (await describe({name: None if is_offered else catalog.find(name)}))[0]
-        )
+        found = await catalog.offered_as(name) or catalog.find(name)
+        return json_response((await describe({name: found}))[0])
 
     @router.get("/v1/health", include_in_schema=False)
     @router.get("/health", summary="200 once every model can serve, and 503 otherwise")
@@ -72,7 +80,14 @@ def _on_demand(status: ClusterStatus) -> set[str]:
     return {pool.model for pool in status.scaling if pool.role == "target" and not pool.min}
 
 
-def _card(name: str, model: ServedModel | None, status: ClusterStatus, created: int) -> Json:
+def _card(
+    name: str,
+    model: ServedModel | None,
+    takes: frozenset[Modality],
+    status: ClusterStatus,
+    created: int,
+) -> Json:
+    """Without `model`, it is a file that has yet to be asked for."""
     root = model.name if model else name
     context_tokens = status.longest_context(root) or None
     return {
@@ -86,7 +101,7 @@ def _card(name: str, model: ServedModel | None, status: ClusterStatus, created: 
         "max_model_len": context_tokens,
         # What llama-server's clients expect.
         "aliases": [root, *model.aliases] if model else [],
-        "architecture": _modalities(model) if model else None,
+        "architecture": _modalities(takes),
         "meta": {"n_ctx": context_tokens} | (_sizes(model) if model else {}),
         # What Anthropic's clients expect of the same route.
         "type": "model",
@@ -97,8 +112,8 @@ def _card(name: str, model: ServedModel | None, status: ClusterStatus, created: 
     }
 
 
-def _modalities(model: ServedModel) -> Json:
-    files = [kind for kind in ("image", "audio") if kind in model.modalities]
+def _modalities(takes: frozenset[Modality]) -> Json:
+    files = [kind for kind in ("image", "audio") if kind in takes]
     return {"input_modalities": ["text", *files], "output_modalities": ["text"]}
 
 

@@ -2,8 +2,10 @@
 
 import hashlib
 import json
+from collections.abc import Collection
 from pathlib import Path
 
+from caravan.cluster.media import Modality
 from caravan.server.dialects.ollama.common import timestamp
 from caravan.server.errors import Json
 from caravan.server.generation.prompts import can_fill_in
@@ -11,7 +13,7 @@ from caravan.server.model_file import ModelFile, read_model_file
 from caravan.server.models import ServedModel
 
 
-def listed(name: str, path: Path, model: ServedModel | None) -> Json:
+def listed(name: str, path: Path, model: ServedModel | None, takes: Collection[Modality]) -> Json:
     """Without `model`, it is a file that has yet to be asked for."""
     file, tagged = read_model_file(path), name if ":" in name else f"{name}:latest"
     # Not the file's SHA-256, which takes minutes. It too changes when the file is replaced.
@@ -23,11 +25,17 @@ def listed(name: str, path: Path, model: ServedModel | None) -> Json:
         "size": file.size_bytes,
         "digest": digest,
         "details": _details(file),
-        "capabilities": _capabilities(file, model),
+        "capabilities": _capabilities(file, model, takes),
     }
 
 
-def shown(name: str, path: Path, model: ServedModel | None, context_tokens: int) -> Json:
+def shown(
+    name: str,
+    path: Path,
+    model: ServedModel | None,
+    takes: Collection[Modality],
+    context_tokens: int,
+) -> Json:
     """llama.cpp sees no file that has yet to pass the checks of a load, for one can abort it."""
     file, system = read_model_file(path), (model and model.system_prompt) or ""
     # Without num_ctx, Continue assumes 8,192 tokens and asks for the rest to be dropped.
@@ -45,7 +53,7 @@ def shown(name: str, path: Path, model: ServedModel | None, context_tokens: int)
         "license": file.metadata.get("general.license", ""),
         "details": _details(file),
         "model_info": {"general.parameter_count": file.parameters} | file.metadata,
-        "capabilities": _capabilities(file, model),
+        "capabilities": _capabilities(file, model, takes),
         "modified_at": timestamp(file.modified_s),
     }
 
@@ -62,13 +70,14 @@ def _details(file: ModelFile) -> Json:
     }
 
 
-def _capabilities(file: ModelFile, model: ServedModel | None) -> list[str]:
+def _capabilities(
+    file: ModelFile, model: ServedModel | None, takes: Collection[Modality]
+) -> list[str]:
     """A template that has not been loaded is judged by its words."""
     if (task := model.task if model else file.task) != "generate":
         return [{"embed": "embedding", "rerank": "reranking"}[task]] if task else []
     thinks = model.chat.thinks if model and model.chat else "think" in file.chat_template
     fills_in = model is not None and can_fill_in(model.vocabulary)
-    takes = model.modalities if model else frozenset()
     has = {
         "insert": fills_in,
         "thinking": thinks,

@@ -7,6 +7,7 @@ import pytest
 
 from caravan.chat.model import ChatModel
 from caravan.server import limits
+from caravan.server.dialects import body as body_module
 from tests.support.api import GENERATING, HI
 
 CHAT, TEXT, RESPONSES, MESSAGES, LLAMA = GENERATING
@@ -197,3 +198,10 @@ def test_reasoning_that_the_template_drops_counts_only_against_a_fixed_limit(htt
 def test_unknown_routes_and_methods_get_an_error_body(http):
     assert "/v1/nothing" in message_of(http.get("/v1/nothing"), 404)
     assert "GET" in message_of(http.get(CHAT), 405)
+
+
+@pytest.mark.parametrize("slice_bytes", [1, 2, 3, 5, 1000])
+def test_a_bodys_structure_is_the_same_in_slices_of_any_size(monkeypatch, slice_bytes):
+    monkeypatch.setattr(body_module, "_SLICE_BYTES", slice_bytes)
+    data = rb'{"a\\":["\\\"\n","\"\\\\"]}'
+    assert b"".join(body_module._structure(data)) == b'{""["",""]}'

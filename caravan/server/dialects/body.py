@@ -2,6 +2,7 @@
 
 import codecs
 import re
+from collections.abc import Iterator
 from functools import cached_property
 from typing import Any, ClassVar, TypeVar
 
@@ -16,6 +17,7 @@ _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{},'))
 _DEPTH_CHANGE = np.zeros(256, np.int8)
 _DEPTH_CHANGE[list(b"[{")] = 1
 _DEPTH_CHANGE[list(b"]}")] = -1
+_SLICE_BYTES = 1 << 20
 _KEY = re.compile(rb'"(\w{1,64})"\s*:')
 
 
@@ -121,12 +123,20 @@ def _last_key(data: bytes, offset: int) -> str | None:
     return keys[-1].decode() if keys else None
 
 
+def _structure(data: bytes) -> Iterator[bytes]:
+    """Its brackets, commas and unescaped quotes, in slices between which other threads may run."""
+    escape = b""
+    for at in range(0, len(data), _SLICE_BYTES):
+        unescaped = (escape + data[at : at + _SLICE_BYTES]).replace(b"\\\\", b"")
+        escape = b"\\" if unescaped.endswith(b"\\") else b""
+        yield unescaped.replace(b'\\"', b"").translate(None, _NOT_STRUCTURE)
+
+
 def _check_structure(data: bytes) -> None:
     """Decoding holds the interpreter's lock, so what would make it slow is refused before."""
     if len(data) < limits.JSON_VALUES and data.count(b"[") + data.count(b"{") <= limits.JSON_DEPTH:
         return
-    unescaped = data.replace(b"\\\\", b"").replace(b'\\"', b"")
-    marks = np.frombuffer(unescaped.translate(None, _NOT_STRUCTURE), np.uint8)
+    marks = np.frombuffer(b"".join(_structure(data)), np.uint8)
     quotes = marks == ord('"')
     marks = marks[~(np.logical_xor.accumulate(quotes) | quotes)]
     changes = _DEPTH_CHANGE[marks]

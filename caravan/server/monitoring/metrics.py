@@ -97,7 +97,8 @@ class Exposition:
         stored: Rows = {(): snapshot.status.stored_responses_bytes}
         yield _gauge("stored_responses_bytes", "Responses kept in the router.", [], stored)
         yield from self._pools(snapshot.status)
-        kernels: Rows = {(r.model, r.id, r.kernels): 1 for r in snapshot.status.replicas}
+        engines = [r for r in snapshot.status.replicas if r.role != "encoder"]
+        kernels: Rows = {(r.model, r.id, r.kernels): 1 for r in engines}
         labels = [_MODEL, "replica", "kernels"]
         yield _gauge("replica_kernels_info", "The CPU kernels that each runs.", labels, kernels)
         yield from _targets([r for r in snapshot.status.replicas if r.role == "target"])

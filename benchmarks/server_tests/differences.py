@@ -28,7 +28,7 @@ DIFFERENCES = [
     Difference("thinking", "-auto-", "prompt.endswith"),
     Difference("an effort that the template refuses", "effort_rejected", "== 400"),
     Difference("two assistant messages at the end", "chat_completion_req[messages7]", "200 == 400"),
-    Difference("an image", "anthropic", "assert 400 == 500"),
+    Difference("an image, for a model that reads none", "anthropic", "assert 400 == 500"),
     Difference("empty input", "anthropic_empty_messages", "assert 400 == 200"),
     Difference("empty input", "embedding_mixed_input[-False]", "assert 400 == 200"),
     Difference("routes that are not served", "models_sse", "assert 404 == 200"),

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from caravan.cluster.media import ChunkEmbedding, MediaFile
 
-Listener = Callable[[list[ChunkEmbedding] | Exception], None]
+OnEncoded = Callable[[list[ChunkEmbedding] | Exception], None]
 
 
 class FileKey(NamedTuple):
@@ -27,7 +27,7 @@ class EncodeJob:
         self.key = key
         self.chunks = chunks  # each takes the device's time
         self.done: list[ChunkEmbedding] = []
-        self.listeners: list[Listener] = []
+        self.listeners: list[OnEncoded] = []
 
 
 class EncodeQueue:
@@ -47,7 +47,7 @@ class EncodeQueue:
     def __len__(self) -> int:
         return len(self._jobs)
 
-    def add(self, key: FileKey, file: MediaFile, listener: Listener) -> None:
+    def add(self, key: FileKey, file: MediaFile, listener: OnEncoded) -> None:
         if key in self._cache:
             self.cached_files += 1
             self._cache[key] = self._cache.pop(key)
@@ -60,7 +60,7 @@ class EncodeQueue:
             self._turns.setdefault(key.tenant, deque()).append(self._jobs[key])
         self._jobs[key].listeners.append(listener)
 
-    def cancel(self, key: FileKey, listener: Listener) -> None:
+    def cancel(self, key: FileKey, listener: OnEncoded) -> None:
         if (job := self._jobs.get(key)) and listener in job.listeners:
             job.listeners.remove(listener)
             if not job.listeners:

@@ -36,7 +36,9 @@ _DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))  # light 
 
 def scripted_runtime(gpus=None):
     backend = "tests.support.cued_backend:CuedBackend"
-    return Runtime(backend=backend, gpus=gpus, stall_s=STALL_S, keep_alive_s=HEARTBEAT_S)
+    projector = "tests.support.scripted_projector:ScriptedProjector"
+    limits = {"stall_s": STALL_S, "keep_alive_s": HEARTBEAT_S}
+    return Runtime(backend=backend, projector=projector, gpus=gpus, **limits)
 
 
 class Cues:

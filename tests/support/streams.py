@@ -17,7 +17,9 @@ class Stream:
     """What a client has seen so far. Each has a salt of its own, so none helps another."""
 
     def __init__(self, **body):
-        self.body = {"prompt": "Once", "max_tokens": 100, "seed": 1, "stream": True} | body
+        self._path = "/v1/chat/completions" if "messages" in body else "/v1/completions"
+        prompt = {} if "messages" in body else {"prompt": "Once"}
+        self.body = prompt | {"max_tokens": 100, "seed": 1, "stream": True} | body
         self.status = self.headers = self.usage = self.error = None
         self.texts = defaultdict(str)  # by choice
         self.finishes = {}
@@ -47,7 +49,7 @@ class Stream:
             body["stream_options"] = {"include_usage": True}
         self.started_s = time.monotonic()
         try:
-            async with session.post(f"{url}/v1/completions", json=body) as reply:
+            async with session.post(url + self._path, json=body) as reply:
                 self.status, self.headers = reply.status, reply.headers
                 if reply.content_type == "application/json":
                     self._take(await reply.json())
@@ -72,7 +74,8 @@ class Stream:
         self.error = event.get("error") or self.error
         self.usage = event.get("usage") or self.usage
         for choice in event.get("choices", []):
-            self.texts[choice["index"]] += choice["text"]
+            message = choice.get("delta") or choice.get("message") or {}
+            self.texts[choice["index"]] += choice.get("text") or message.get("content") or ""
             self.arrivals_s.append(time.monotonic())
             if choice["finish_reason"]:
                 self.finishes[choice["index"]] = choice["finish_reason"]

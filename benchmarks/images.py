@@ -6,7 +6,6 @@ import asyncio
 import base64
 import io
 import json
-import os
 import signal
 import sys
 import time
@@ -57,7 +56,8 @@ def picture(number: int) -> str:
 
 
 def shared_tokens(ours: Reply, theirs: Reply) -> int:
-    return len(os.path.commonprefix([ours.tokens, theirs.tokens]))
+    pairs = zip(ours.tokens, theirs.tokens, strict=False)
+    return [*(a == b for a, b in pairs), False].index(False)
 
 
 async def _events(session: aiohttp.ClientSession, path: str, **body: Any) -> AsyncIterator[Any]:

@@ -90,7 +90,7 @@ def test_whatever_happens_to_a_sequence_its_reply_is_the_same(memory):
             histories.append(parts)
             sampling = Sampling(seed=number, repeat_penalty=rng.choice([1.0, 1.3]))
             new = request(
-                str(number), *parts, max_tokens=rng.choice([1, 40, 90]), sampling=sampling
+                str(number), *parts, max_tokens=rng.choice([1, 40, 150]), sampling=sampling
             )
             if new.prompt[-1] == 6 and rng.random() < 0.5:  # it ends in a chunk
                 new.prompt.pop()

@@ -13,6 +13,7 @@ from caravan.cluster.memory_policy import MemoryPolicy
 from caravan.cluster.messages import AdapterSet
 
 Logits = NDArray[np.float32]
+Hidden = NDArray[np.float32]  # what one layer gives the next: a row for each token
 Floats = NDArray[np.float64]
 Ints = NDArray[np.int64]
 Bytes = NDArray[np.uint8]
@@ -77,7 +78,38 @@ class Limits(Struct, frozen=True, kw_only=True):
     kernels_reason: str = ""
 
 
-class Backend(Protocol):
+class SequenceMemory(Protocol):
+    """The cache of a model's layers, by sequence id."""
+
+    def share(self, source: int, destination: int, n_tokens: int) -> None:
+        """Memory without history needs `resume` next, unless that is all of the source."""
+
+    def truncate(self, seq_id: int, n_tokens: int) -> None:
+        """Memory without history goes back to zero, or as far as `MemoryPolicy` says."""
+
+    def checkpoint(self, seq_id: int) -> Bytes:
+        """The sequence's window or state, without its full-attention cells."""
+
+    def resume(self, seq_id: int, n_tokens: int, checkpoint: Bytes) -> None:
+        """Go back to where a checkpoint was taken. It fails as `restore` does."""
+
+    def bookmark(self, seq_id: int) -> None: ...
+
+    def end_bookmark(self, seq_id: int, *, go_back: bool) -> None: ...
+
+    def save(self, seq_id: int) -> Bytes: ...
+
+    def restore(self, seq_id: int, state: Bytes) -> None:
+        """A state that it cannot use raises ValueError, and leaves the sequence empty."""
+
+    def save_tail(self, seq_id: int, start: int) -> Bytes:
+        """The cells from `start` on. This is for text alone, in memory that keeps its history."""
+
+    def restore_tail(self, seq_id: int, start: int, state: Bytes) -> None:
+        """Adds them to a sequence that has the `start` before them. It fails as `restore` does."""
+
+
+class Backend(SequenceMemory, Protocol):
     @property
     def limits(self) -> Limits: ...
 
@@ -98,29 +130,8 @@ class Backend(Protocol):
 
     def compile_grammar(self, source: str) -> "Grammar": ...
 
-    def share(self, source: int, destination: int, n_tokens: int) -> None:
-        """Memory without history needs `resume` next, unless that is all of the source."""
-
-    def truncate(self, seq_id: int, n_tokens: int) -> None:
-        """Memory without history goes back to zero, or as far as `MemoryPolicy` says."""
-
-    def checkpoint(self, seq_id: int) -> Bytes:
-        """The sequence's window or state, without its full-attention cells."""
-
-    def resume(self, seq_id: int, n_tokens: int, checkpoint: Bytes) -> None:
-        """Go back to where a checkpoint was taken. It fails as `restore` does."""
-
-    def bookmark(self, seq_id: int) -> None: ...
-
-    def end_bookmark(self, seq_id: int, *, go_back: bool) -> None: ...
-
     def graft(self, seq_id: int, branch: int | None) -> None:
         """Drop the last decode's branches, but for one that becomes the sequence's next token."""
-
-    def save(self, seq_id: int) -> Bytes: ...
-
-    def restore(self, seq_id: int, state: Bytes) -> None:
-        """A state that it cannot use raises ValueError, and leaves the sequence empty."""
 
 
 class Head(Protocol):

@@ -24,6 +24,20 @@ class Totals(Struct, kw_only=True):
     plain_decode_ms: float = 0.0  # what their tokens would have taken without speculation
 
 
+class StageStatus(Struct, frozen=True, kw_only=True):
+    """One actor of a target that is a line of stages. The last is the target itself."""
+
+    node: str
+    pid: int
+    device: str
+    threads: int
+    first_layer: int
+    end_layer: int
+    weight_bytes: int
+    kernels: str = ""
+    busy_ms: float = 0.0  # in decodes, since its start
+
+
 class ReplicaStatus(Totals):
     """One target, draft or encoder actor."""
 
@@ -57,6 +71,8 @@ class ReplicaStatus(Totals):
     kernels_reason: str = ""
     offload: str = ""  # what was left on the host for want of room on the GPU, in words
     draft_bytes: int | None = None  # what a target has left on its GPU for each of its drafts
+    stages: list[StageStatus] = []  # in the order of the model's layers; none for a whole model
+    links_ms: float = 0.0  # that decodes have spent between stages
     # An encoder's. Its `running` and `waiting` count files, and `ram_cache_bytes` is its cache.
     encoded_files: int = 0
     cached_files: int = 0  # asked for, and not encoded again

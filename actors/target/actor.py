@@ -5,6 +5,7 @@ import contextlib
 from collections.abc import AsyncIterator
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from msgspec import msgpack
 
@@ -168,13 +169,8 @@ class TargetActor(EngineActor[TargetSpec]):
 
         spec = self._spec
         ram_bytes = ram_tier_bytes(spec) if spec.ram_cache_mb is None else spec.ram_cache_mb << 20
-        engine = Engine(
-            backend,
-            self._emit,
-            clock_ms,
-            speculation=spec.speculation,
-            inter_token_ms=spec.inter_token_ms,
-            ram_bytes=ram_bytes,
+        engine = self._new_engine(
+            speculation=spec.speculation, inter_token_ms=spec.inter_token_ms, ram_bytes=ram_bytes
         )
         warm_up(backend, engine.costs, clock_ms)
         if spec.drafter and engine.speculator:
@@ -183,6 +179,9 @@ class TargetActor(EngineActor[TargetSpec]):
         if disk := spec.runtime.disk_cache:
             self._disk = DiskTier(disk, engine, clock_ms, self._worker.wake)
         return engine
+
+    def _new_engine(self, **settings: Any) -> Engine:
+        return Engine(self._backend, self._emit, clock_ms, **settings)
 
     async def _fetch(self, donor: str, sequence: Sequence) -> SavedState | None:
         with contextlib.suppress(*UNREACHABLE):
@@ -213,8 +212,9 @@ class TargetActor(EngineActor[TargetSpec]):
         except UNREACHABLE:
             self._drafter_id = None
             return
-        place = self._identity.node, self._identity.device
-        link = ActorLink(actor, address, shares_device=(drafter.node, drafter.device) == place)
+        own = self._identity
+        places = {(own.node, own.device), *((stage.node, stage.device) for stage in own.stages)}
+        link = ActorLink(actor, address, shares_device=(drafter.node, drafter.device) in places)
         client = DraftClient(self._spec.id, link, clock_ms)
         self._worker.post(partial(self._engine.use_drafter, client))
 

@@ -19,6 +19,7 @@ _SMALL_BATCH_PREMIUM = 1.5
 # With no stream to stall, chunks only have to let newcomers and cancellations in.
 _IDLE_CHUNK_TOKENS = 256
 _CHUNK_TOKENS = np.unique(np.geomspace(4, 2048, 28).round().astype(np.int64))
+_PIPELINED_CHUNK_TOKENS = 2 ** np.arange(4, 12)
 _MAX_DECODE_STEP_TOKENS = 64  # more pending tokens than this are prefilled in chunks
 _NEW_STREAM_TOKENS = 6  # a stream with no more output than this has only just begun
 # Shorter prompts overtake a long one until it has waited this many times what it has left to do.
@@ -29,6 +30,16 @@ class BatchItem(NamedTuple):
     sequence: SequenceState
     entry: BatchEntry
     draft: Draft
+
+
+class LineLoad(NamedTuple):
+    """What a step's prefill has to allow for, in a line of stages."""
+
+    stages: int = 1
+    has_streams: bool = False  # in any of the steps that are in flight
+
+
+_NO_LINE = LineLoad()
 
 
 def _item(
@@ -60,10 +71,14 @@ class BatchBuilder:
         return stepping, prefilling
 
     def plan(
-        self, stepping: list[SequenceState], drafts: list[Draft], prefilling: list[SequenceState]
+        self,
+        stepping: list[SequenceState],
+        drafts: list[Draft],
+        prefilling: list[SequenceState],
+        line: LineLoad = _NO_LINE,
     ) -> list[list[BatchItem]]:
         """The decodes of one step."""
-        batches = self._batches(stepping, drafts, prefilling)
+        batches = self._batches(stepping, drafts, prefilling, line)
         if any(sequence.spans for sequence in prefilling):
             batches = [part for batch in batches for part in _media_apart(batch)]
         if self._limits.memory.has_state:
@@ -71,7 +86,11 @@ class BatchBuilder:
         return batches
 
     def _batches(
-        self, stepping: list[SequenceState], drafts: list[Draft], prefilling: list[SequenceState]
+        self,
+        stepping: list[SequenceState],
+        drafts: list[Draft],
+        prefilling: list[SequenceState],
+        line: LineLoad,
     ) -> list[list[BatchItem]]:
         """In llama.cpp's kernels unequal runs attend over each other's cells, masked, so prefill
         gets a decode of its own when that is quicker."""
@@ -84,10 +103,9 @@ class BatchBuilder:
         token_ms = self._costs.prefill_token_ms()
         queue = sorted(prefilling, key=lambda s: s.rank + _OVERTAKING_RATIO * s.pending * token_ms)
         if not steps:
-            budget = max(self._fitting_tokens(queue[0], 0.0), _IDLE_CHUNK_TOKENS)
-            return [self._chunks(queue, budget, [])]
+            return [self._chunks(queue, self._budget_without_steps(queue, line), [])]
         steps_ms = self._time_ms(steps)
-        apart_budget, joined_budget = self._prefill_budgets(queue, steps, steps_ms)
+        apart_budget, joined_budget = self._prefill_budgets(queue, steps, steps_ms, line.stages)
         apart = self._chunks(queue, apart_budget, [])
         if self._limits.memory.has_state:
             return [steps, apart]
@@ -98,8 +116,21 @@ class BatchBuilder:
             return [steps + joined]
         return [steps, apart]
 
+    def _budget_without_steps(self, queue: list[SequenceState], line: LineLoad) -> int:
+        first = queue[0]
+        budget = self._fitting_tokens(first, 0.0)
+        if line.has_streams:
+            return budget if self._inter_token_ms else max(budget, self._efficient_tokens(first))
+        budget = max(budget, _IDLE_CHUNK_TOKENS)
+        if line.stages == 1:
+            return budget
+        # Large chunks are efficient, but stages idle while the first fills the line.
+        sizes = _PIPELINED_CHUNK_TOKENS[budget >= _PIPELINED_CHUNK_TOKENS]
+        chunks = sum(len(s.tokens) - (s.cached_tokens or 0) for s in queue) / sizes
+        return int(sizes[((chunks + line.stages - 1) * self._chunk_ms(first, sizes)).argmin()])
+
     def _prefill_budgets(
-        self, queue: list[SequenceState], steps: list[BatchItem], steps_ms: float
+        self, queue: list[SequenceState], steps: list[BatchItem], steps_ms: float, stages: int
     ) -> tuple[int, int]:
         """Tokens of prefill in a decode of its own, and in one that it shares with `steps`."""
         budget = self._fitting_tokens(queue[0], steps_ms)
@@ -107,7 +138,7 @@ class BatchBuilder:
             return budget, budget
         # Prefill fills a batch of an efficient size, and gets at least half of it.
         unit, taken = self._efficient_tokens(queue[0]), _tokens(steps)
-        budget = max(budget, _burst_tokens(steps, queue))
+        budget = max(budget, _burst_tokens(steps, queue) // stages)
         apart, joined = unit * math.ceil(taken / unit), unit * math.ceil(2 * taken / unit) - taken
         return max(budget, apart), max(budget, joined)
 

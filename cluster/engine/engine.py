@@ -1,10 +1,11 @@
 """A target's step: schedule, draft, plan, decode, verify, commit."""
 
+from collections.abc import Iterable, Iterator
 from typing import Literal, NamedTuple
 
 from msgspec.structs import asdict, replace
 
-from caravan.cluster.backend import Backend, BatchKind, Clock, Grammar, Logits
+from caravan.cluster.backend import Backend, BatchEntry, BatchKind, Clock, Grammar, Logits
 from caravan.cluster.costs import CostCurve
 from caravan.cluster.engine.builder import BatchBuilder, BatchItem
 from caravan.cluster.engine.next_token import take_forced
@@ -23,7 +24,7 @@ from caravan.cluster.sequence import SequenceState
 from caravan.cluster.speculation.client import DraftClient
 from caravan.cluster.speculation.head import HeadClient
 from caravan.cluster.speculation.proposals import NO_DRAFT, Draft
-from caravan.cluster.speculation.speculator import Speculator
+from caravan.cluster.speculation.speculator import Forecast, Speculator
 from caravan.cluster.status import ReplicaStatus, Totals
 
 _STARTING_MS = 50.0  # of one step, for setting sequences up
@@ -182,7 +183,7 @@ class Engine(TargetEngine):
             snapshot=snapshot,
             added=added,
             removed=removed,
-            queued_prefill_tokens=queued + sum(sequence.pending - 1 for sequence in running),
+            queued_prefill_tokens=queued + sum(max(0, s.pending - 1) for s in running),
             step_ms=self.costs.step_ms(),
             token_ms=self.costs.prefill_token_ms(),
             bytes_per_cell=self.limits.bytes_per_cell,
@@ -219,21 +220,26 @@ class Engine(TargetEngine):
         stepping, prefilling = self._builder.split(self.slices.choose(self.scheduler.running))
         started_ms, made = self._clock_ms(), self.totals.generated_tokens
         drafts = self._propose(stepping, prompts_wait=bool(prefilling))
-        memory = self.limits.memory
         for batch in self._builder.plan(stepping, drafts, prefilling):
-            for sequence, entry, draft in batch:
-                if draft.tokens and sequence.slot and memory.needs_bookmark(entry.n_tokens):
-                    self.cache.bookmark(sequence.slot)
-                if sequence.request.reports_prefill and not sequence.generating:
-                    self._report_prefill(sequence)
-            self._commit(batch, self.cache.decode([item.entry for item in batch]))
+            self._prepare(batch)
+            self._commit(with_rows(batch, self.cache.decode([item.entry for item in batch])))
             self.totals.steps += 1
         if self.speculator and stepping and not prefilling and switches == self.slices.switches:
-            elapsed_ms = self._clock_ms() - started_ms
-            self.totals.decode_ms += elapsed_ms
-            self.totals.plain_decode_ms += self.speculator.observe(
-                self.totals.generated_tokens - made, elapsed_ms
-            )
+            tokens, elapsed_ms = self.totals.generated_tokens - made, self._clock_ms() - started_ms
+            self._observe(self.speculator.forecast, tokens, elapsed_ms)
+
+    def _observe(self, forecast: Forecast, tokens: int, elapsed_ms: float) -> None:
+        assert self.speculator is not None
+        self.totals.decode_ms += elapsed_ms
+        self.totals.plain_decode_ms += self.speculator.observe(forecast, tokens, elapsed_ms)
+
+    def _prepare(self, batch: list[BatchItem]) -> None:
+        memory = self.limits.memory
+        for sequence, entry, draft in batch:
+            if draft.tokens and sequence.slot and memory.needs_bookmark(entry.n_tokens):
+                self.cache.bookmark(sequence.slot)
+            if sequence.request.reports_prefill and not sequence.generating:
+                self._report_prefill(sequence)
 
     def _report_prefill(self, sequence: SequenceState) -> None:
         request = sequence.request
@@ -241,7 +247,9 @@ class Engine(TargetEngine):
             prefilled = Prefilled(sequence.cached_tokens or 0, sequence.cached)
             self._emit([Progress(request.id, request.attempt, prefilled=prefilled)])
 
-    def _propose(self, stepping: list[SequenceState], prompts_wait: bool) -> list[Draft]:
+    def _propose(
+        self, stepping: list[SequenceState], prompts_wait: bool, flights: int = 1
+    ) -> list[Draft]:
         if not self.speculator or not stepping:
             return [NO_DRAFT] * len(stepping)
         budget_tokens = min(
@@ -251,29 +259,36 @@ class Engine(TargetEngine):
         )
         # A head that attends over our cells asks for free ones, though it writes none.
         self.cache.make_room(len(stepping))
-        drafts = self.speculator.propose(stepping, budget_tokens, prompts_wait)
+        drafts = self.speculator.propose(stepping, budget_tokens, prompts_wait, flights)
         gamma = sum(len(draft.tokens) for draft in drafts) / len(drafts)
         self.totals.gamma += 0.1 * (gamma - self.totals.gamma)
         return drafts
 
-    def _commit(self, batch: list[BatchItem], logits: Logits) -> None:
-        advanced, row = [], 0
-        for sequence, entry, draft in batch:
-            rows = logits[row : (row := row + entry.n_outputs)]
+    def _commit(self, decoded: Iterable[tuple[BatchItem, Logits]]) -> None:
+        advanced = []
+        for (sequence, entry, draft), rows in decoded:
             known = len(entry.input_tokens) - len(draft.tokens)
             verdict = NOTHING_KEPT
             if entry.kind is BatchKind.PREFILL_CHUNK and sequence.scoring_prompt:
-                rows = _score_prompt(sequence, rows)
-            if known == sequence.pending:
+                rows = _score_prompt(sequence, entry.cached_len, rows)
+            if entry.cached_len + known == len(sequence.tokens):
                 verdict = self._extend(sequence, rows, draft)
                 advanced.append(sequence)
-            assert sequence.slot is not None
-            self.cache.record(sequence.slot, entry, known + verdict.accepted, verdict.branch)
-            self.cache.end_bookmark(sequence.slot)
-            if entry.kind is BatchKind.PREFILL_CHUNK and not self.limits.memory.keeps_history:
-                self._announce(sequence)
+            self._keep(sequence, entry, known + verdict.accepted, verdict.branch)
         if advanced:
             self._publish(advanced)
+
+    def _keep(
+        self, sequence: SequenceState, entry: BatchEntry, n_kept: int, branch: int | None
+    ) -> None:
+        assert sequence.slot is not None
+        self.cache.record(sequence.slot, entry, n_kept, branch)
+        self.cache.end_bookmark(sequence.slot)
+        self._announce_progress(sequence, entry)
+
+    def _announce_progress(self, sequence: SequenceState, entry: BatchEntry) -> None:
+        if entry.kind is BatchKind.PREFILL_CHUNK and not self.limits.memory.keeps_history:
+            self._announce(sequence)
 
     def _extend(self, sequence: SequenceState, rows: Logits, draft: Draft) -> Verdict:
         sequence.generating = True
@@ -302,11 +317,17 @@ class Engine(TargetEngine):
                 self.cancel(event.id)
 
 
-def _score_prompt(sequence: SequenceState, rows: Logits) -> Logits:
+def with_rows(batch: list[BatchItem], logits: Logits) -> Iterator[tuple[BatchItem, Logits]]:
+    row = 0
+    for item in batch:
+        yield item, logits[row : (row := row + item.entry.n_outputs)]
+
+
+def _score_prompt(sequence: SequenceState, start: int, rows: Logits) -> Logits:
     """Take the logprobs of the prompt tokens that these rows predict, and return the last row."""
-    following = sequence.tokens[sequence.cached + 1 : sequence.cached + 1 + len(rows)]
+    following = sequence.tokens[start + 1 : start + 1 + len(rows)]
     alternatives = sequence.request.logprobs or 0
-    sequence.prompt_logprobs[sequence.cached :] = [
+    sequence.prompt_logprobs[start:] = [
         logprob(row, token, alternatives) for row, token in zip(rows, following, strict=False)
     ]
     return rows[-1:]

@@ -35,7 +35,8 @@ class Scheduler:
 
     @property
     def spare_cells(self) -> int:
-        return self._cache.available_cells - sum(sequence.pending for sequence in self.running)
+        """A line of stages counts guesses in flight as cached, so `pending` may be negative."""
+        return self._cache.available_cells - sum(max(0, s.pending) for s in self.running)
 
     def add(self, sequence: SequenceState) -> None:
         if not (sequence.spans and self._awaits_media(sequence, self._match(sequence).n_tokens)):

@@ -36,6 +36,7 @@ class StepLoad(NamedTuple):
     plain_ms: float = 0.0  # its predicted time
     budget_ms: float = 0.0  # the most that it may take with guesses, drafting included
     decodes: int = 1
+    flights: int = 1  # steps under way in a line of stages, all of which wait while one drafts
 
     def shape(self, extra_tokens: Ints, ragged: NDArray[np.bool_] | bool) -> BatchShape:
         tokens = self.tokens + extra_tokens
@@ -117,6 +118,7 @@ class GammaController:
             depth = min(depth, self._memory.snapshots)
         if depth < 1:
             return None
+        drafter = DraftCosts(*(load.flights * ms for ms in drafter))
         gammas = np.arange(depth + 1)
         times = self._costs.predict_ms(load.shape(gammas * load.sequences, load.ragged), _OPTIMISM)
         rate = self._tokens_per_ms(load, times[0])

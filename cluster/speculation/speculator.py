@@ -1,5 +1,7 @@
 """Gathers each step's guesses: lookups always, the draft model where it should pay."""
 
+from typing import NamedTuple
+
 import numpy as np
 
 from caravan.cluster.backend import Branch, Clock, Floats, Limits
@@ -23,6 +25,13 @@ _SHORTEST_LIMIT_RATIO = 1.5
 _EVIDENCE_DECAY = 0.998
 
 
+class Forecast(NamedTuple):
+    """What a step's time is to be judged by."""
+
+    plain_token_ms: float = 0.0
+    caught_up: bool = False  # the drafter read a prompt, which says nothing about later steps
+
+
 class Speculator:
     def __init__(
         self,
@@ -44,8 +53,7 @@ class Speculator:
         self._store = OutputStore()
         self._acceptance = {greedy: Acceptance() for greedy in (True, False)}
         self._proposals: dict[str, Proposals] = {}
-        self._caught_up = False  # the drafter read a prompt, which says nothing about later steps
-        self._plain_token_ms = 0.0
+        self.forecast = Forecast()  # for the step of the last `propose`
         self._paused_steps = 0
         self._priming = False  # after a pause, nothing has been drafted ahead
         self._waited_ms = 0.0  # for the drafter, in this step
@@ -57,10 +65,10 @@ class Speculator:
         if self.client is not None:
             self.client.forget(key)
 
-    def observe(self, tokens: int, elapsed_ms: float) -> float:
-        """What the step of the last `propose` made. Returns what plain steps would take."""
-        plain_ms = tokens * self._plain_token_ms or elapsed_ms
-        if not self._caught_up:
+    def observe(self, forecast: Forecast, tokens: int, elapsed_ms: float) -> float:
+        """What a step made. Returns what plain steps would take."""
+        plain_ms = tokens * forecast.plain_token_ms or elapsed_ms
+        if not forecast.caught_up:
             self.controller.observe(plain_ms, elapsed_ms)
         return plain_ms
 
@@ -71,19 +79,19 @@ class Speculator:
             self.client.flush()
 
     def propose(
-        self, sequences: list[SequenceState], budget_tokens: int, prompts_wait: bool
+        self, sequences: list[SequenceState], budget_tokens: int, prompts_wait: bool, flights: int
     ) -> list[Draft]:
         """A draft for each sequence, with at most `budget_tokens` guesses in all."""
         started_ms = self._clock_ms()
         depth = self._begin_step(sequences, budget_tokens)
         if depth < 1:
             return [NO_DRAFT] * len(sequences)
-        load = self._load_of(sequences, budget_tokens)
+        load = self._load_of(sequences, budget_tokens)._replace(flights=flights)
         batch = [self._proposals_of(sequence) for sequence in sequences]
         best, chances = self._gather(batch, load, depth, prompts_wait)
         branches = self._branches(*best[0]) if len(batch) == 1 else []
         plan = self._plan(sequences, load, chances, [chance for chance, _ in branches], started_ms)
-        self._plain_token_ms = float(plan.plain_ms) / len(batch)
+        self.forecast = self.forecast._replace(plain_token_ms=float(plan.plain_ms) / len(batch))
         chosen = tuple(branches[index][1] for index in plan.branches)
         drafts = [
             Draft(proposal.tokens[:gamma], proposal.origin, chosen) if gamma or chosen else NO_DRAFT
@@ -91,12 +99,12 @@ class Speculator:
         ]
         client = self.client
         if self._paused_steps <= 1 and client and client.free and not client.link.shares_device:
-            self._requester.request_ahead(client, batch, drafts, depth, plan.verify_ms)
+            self._requester.request_ahead(client, batch, drafts, depth, plan.verify_ms / flights)
         return drafts
 
     def _begin_step(self, sequences: list[SequenceState], budget_tokens: int) -> int:
         """Returns the most tokens to guess for a sequence: none while speculation is paused."""
-        self._caught_up, self._plain_token_ms, self._waited_ms = False, 0.0, 0.0
+        self.forecast, self._waited_ms = Forecast(), 0.0
         if self.client is not None and self.client.free:
             for acceptance in self._acceptance.values():
                 acceptance.model.fade(_EVIDENCE_DECAY)
@@ -133,7 +141,7 @@ class Speculator:
             backlog = self._requester.request(self.client, batch, load, chances, prompts_wait)
             if backlog is not None:
                 self._collect(at_once=True)
-                self._caught_up = backlog > MAX_INLINE_CATCH_UP_TOKENS
+                self.forecast = Forecast(caught_up=backlog > MAX_INLINE_CATCH_UP_TOKENS)
                 return _best_of(batch, depth)
         return best, chances
 

@@ -237,6 +237,19 @@ class ScriptedBackend:
         assert self.used_cells <= self.limits.cells
         self.restores += 1
 
+    def save_tail(self, seq_id, start):
+        assert self.limits.memory.keeps_history
+        return self.save(seq_id)[8 * start :].copy()
+
+    def restore_tail(self, seq_id, start, state):
+        assert self.limits.memory.keeps_history
+        assert start == len(self.sequences[seq_id])
+        cells = [_Cell(digest) for digest in state.view(np.uint64).tolist()]
+        self.sequences[seq_id] += cells
+        self._hold(cells, 1)
+        assert self.used_cells <= self.limits.cells
+        self.restores += 1
+
     def _cut(self, seq_id, n_tokens):
         self._unresumed.discard(seq_id)
         self._unfinished.pop(seq_id, None)
@@ -290,10 +303,13 @@ class Harness:
     def __init__(self, backend=None, clock=None, **settings):
         self.backend = backend or ScriptedBackend()
         self.clock = clock or self.backend.clock
-        self.engine = Engine(self.backend, self._receive, self.clock, **settings)
+        self.engine = self._make_engine(**settings)
         self.events, self.outputs, self.times_ms, self.finished = {}, {}, {}, {}
         self.asked, self.supplied_chunks = [], 0  # `asked` has the events that want media
         self.embedding_of = embedding_of  # a chunk
+
+    def _make_engine(self, **settings):
+        return Engine(self.backend, self._receive, self.clock, **settings)
 
     def run(self, *requests, most_steps=100_000):
         for request in requests:

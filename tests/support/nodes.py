@@ -95,8 +95,8 @@ class Node(_Namespace):
         self.ray_address = f"{self.address}:{_RAY_PORT}"
         self.environment = environment
         self._switch = switch
-        self._port = f"node{number}"
-        self._log = folder / f"{self._port}.log"
+        self.port = f"node{number}"
+        self._log = folder / f"{self.port}.log"
 
     def inside(self, *command):
         # Entering a mount namespace moves to its root folder.
@@ -121,17 +121,17 @@ class Node(_Namespace):
 
     def plug_in(self):
         self._switch.ip(
-            f"link add {self._port} type veth peer name eth0 netns {self.pid}",
-            f"link set {self._port} master switch up",
+            f"link add {self.port} type veth peer name eth0 netns {self.pid}",
+            f"link set {self.port} master switch up",
         )
         self.ip("link set lo up", f"address add {self.address}/24 dev eth0", "link set eth0 up")
 
     def cut_off(self):
         """Its packets vanish: neither side sees a link go down or a connection close."""
-        self._switch.ip(f"link set {self._port} nomaster")
+        self._switch.ip(f"link set {self.port} nomaster")
 
     def reconnect(self):
-        self._switch.ip(f"link set {self._port} master switch")
+        self._switch.ip(f"link set {self.port} master switch")
 
     @property
     def output(self):
@@ -192,9 +192,9 @@ class Network:
             self.environment = _environment(self.folder)
             try:
                 as_root = ["--user", "--map-root-user"] if os.geteuid() else []
-                self._switch = _Namespace(["unshare", *as_root])
-                cleanup.callback(self._switch.close)
-                self._switch.ip(
+                self.switch = _Namespace(["unshare", *as_root])
+                cleanup.callback(self.switch.close)
+                self.switch.ip(
                     "link add switch type bridge",
                     "link set switch up",
                     "link add probe0 type veth peer name probe1",
@@ -211,7 +211,7 @@ class Network:
 
     def add_node(self, own_disk=False):
         number, environment = len(self._nodes) + 1, self.environment.copy()
-        node = Node(self._switch, number, self.folder, environment, own_disk)
+        node = Node(self.switch, number, self.folder, environment, own_disk)
         self._cleanup.callback(node.close)
         self._nodes.append(node)
         node.plug_in()

@@ -79,6 +79,7 @@ class TargetSpec(EngineSpec):
     task: Task = "generate"
     inter_token_ms: float | None = None
     ram_cache_mb: int | None = None
+    prefills_only: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -22,6 +22,10 @@ class Totals(Struct, kw_only=True):
     gamma: float = 0.0  # drafted tokens per sequence and step, lately
     decode_ms: float = 0.0  # in steps that could speculate, drafting included
     plain_decode_ms: float = 0.0  # what their tokens would have taken without speculation
+    handovers_sent: int = 0  # prompts that a prefill replica has read for others
+    handovers_received: int = 0  # prompts whose state came from one
+    handovers_failed: int = 0  # those that it had to finish reading itself
+    handover_tokens: int = 0  # whose state it has received
 
 
 class StageStatus(Struct, frozen=True, kw_only=True):
@@ -48,6 +52,7 @@ class ReplicaStatus(Totals):
     pid: int
     device: str
     state: Literal["ready", "draining"] = "ready"
+    prefills_only: bool = False  # a target that reads prompts for others, and takes no request
     threads: int = 0
     ctx_size: int = 0
     parallel: int = 0
@@ -79,6 +84,10 @@ class ReplicaStatus(Totals):
     encode_ms: float = 0.0
 
     @property
+    def takes_requests(self) -> bool:
+        return self.role == "target" and self.state == "ready" and not self.prefills_only
+
+    @property
     def busy(self) -> bool:
         return bool(self.running or self.waiting or self.awaiting_media)
 
@@ -92,6 +101,7 @@ class StartFailure(Struct):
     attempts: int = 1
     backoff_s: float = 0.0  # between the last attempt and the next
     pool: str = ""
+    prefills_only: bool = False
 
 
 class PoolStatus(Struct):
@@ -104,6 +114,11 @@ class PoolStatus(Struct):
     max: int
     wanted: int
     ctx_size: int = 0  # as configured, or as a replica last had it
+    prefills_only: bool = False
+
+    @property
+    def takes_requests(self) -> bool:
+        return self.role == "target" and not self.prefills_only
 
 
 class ModelStatus(Struct):
@@ -127,11 +142,10 @@ class ClusterStatus(Struct):
     stored_responses_bytes: int = 0
 
     def ready_targets(self, model: str | None = None) -> list[ReplicaStatus]:
-        ready = (r for r in self.replicas if r.role == "target" and r.state == "ready")
-        return [target for target in ready if model in (None, target.model)]
+        return [r for r in self.replicas if r.takes_requests and model in (None, r.model)]
 
     def longest_context(self, model: str) -> int:
         """0 while it is not known."""
         sizes = [target.ctx_size for target in self.ready_targets(model)]
-        sizes += [p.ctx_size for p in self.scaling if (p.model, p.role) == (model, "target")]
+        sizes += [p.ctx_size for p in self.scaling if p.model == model and p.takes_requests]
         return max([*sizes, self.context_tokens.get(model, 0)])

@@ -13,6 +13,7 @@ class FixedPool:
     name: str
     model: str
     ctx_size: int = 0  # as configured; 0 leaves it to a replica to say
+    prefills_only: bool = False
 
 
 class ExpectedContexts:
@@ -21,7 +22,7 @@ class ExpectedContexts:
         self.follow(pools, now_ms)
 
     def follow(self, pools: Iterable[FixedPool], now_ms: float) -> None:
-        self._pools = {pool.name: pool for pool in pools}
+        self._pools = {pool.name: pool for pool in pools if not pool.prefills_only}
         self._seen_ms = {
             name: self._seen_ms.get(name, {pool.ctx_size: now_ms} if pool.ctx_size else {})
             for name, pool in self._pools.items()

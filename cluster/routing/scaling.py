@@ -26,6 +26,7 @@ class ScaledPool:
     up_delay_s: float
     down_delay_s: float
     ctx_size: int = 0  # as configured; 0 leaves it to a replica to say
+    prefills_only: bool = False
 
 
 class Load(NamedTuple):

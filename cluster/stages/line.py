@@ -177,6 +177,8 @@ def _common_limits(each: list[Limits]) -> Limits:
     last, memories = each[-1], [limits.memory for limits in each]
     if any(memory.window_tokens or memory.snapshots for memory in memories):
         raise ValueError("a stage must keep every cell of a window, and no snapshots of a state")
+    if any(limits.weights != last.weights for limits in each):
+        raise ValueError("its stages have slices of different versions of the model")
     with_state = [memory for memory in memories if memory.has_state]
     memory = replace(
         last.memory,

@@ -73,16 +73,21 @@ class ScriptedRing:
         return self._free_ms[link] + self._latency_ms
 
 
+def _part(share, cost):
+    return lambda shape: share * cost(shape)
+
+
 class LineHarness(Harness):
-    """`cost` is the whole model's, which the stages share evenly. `backend` is the last of them."""
+    """`stages` is a number, or each one's share of the whole model's `cost`.
+
+    `backend` is the last stage.
+    """
 
     def __init__(self, stages, script=None, cost=linear_cost, link=(), limits=(), **settings):
-        def share(shape):
-            return cost(shape) / stages
-
+        shares = [1 / stages] * stages if isinstance(stages, int) else stages
         self.stages = [
-            ScriptedSlice(n == stages - 1, script, Clock(), share, **dict(limits))
-            for n in range(stages)
+            ScriptedSlice(n == len(shares), script, Clock(), _part(share, cost), **dict(limits))
+            for n, share in enumerate(shares, 1)
         ]
         *upstream, last = self.stages
         self.ring = ScriptedRing(upstream, last.clock, *link)

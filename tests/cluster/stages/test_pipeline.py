@@ -86,7 +86,7 @@ def test_a_common_prefix_is_computed_once_though_it_is_still_in_flight():
 
 
 def simulated_ms(harness, *requests):
-    warm_up(harness.engine.cache._backend, harness.engine.costs, harness.clock)
+    warm_up(getattr(harness, "line", harness.backend), harness.engine.costs, harness.clock)
     started_ms = harness.clock()
     harness.run(*requests)
     return harness.clock() - started_ms
@@ -126,6 +126,12 @@ def test_the_line_can_do_what_all_its_stages_can():
     limits = Line(last, ScriptedRing([first], last.clock), last.clock).limits
     assert (limits.cells, limits.ctx_size, limits.parallel, limits.branches) == (512, 512, 4, 0)
     assert (limits.bytes_per_cell, limits.fingerprint) == (16, "0-3 > 3-5")
+
+
+def test_slices_of_two_versions_of_a_model_make_no_line():
+    first, last = ScriptedSlice(False, weights="old"), ScriptedSlice(True, weights="new")
+    with pytest.raises(ValueError, match="different versions"):
+        Line(last, ScriptedRing([first], last.clock), last.clock)
 
 
 def test_a_state_that_one_stage_cannot_use_leaves_the_sequence_empty_in_all():

@@ -15,12 +15,13 @@ from caravan.cluster.backend import BatchEntry, Branch, Bytes, Grammar, Limits, 
 from caravan.cluster.media import MediaPiece
 from caravan.cluster.messages import AdapterSet
 from caravan.cluster.specs import EngineSpec, Task
+from caravan.cluster.state_parts import join_states, split_states
 from caravan.cluster.status import Role
 from caravan.llama.adapters import LoadedAdapters
 from caravan.llama.batch import LlamaBatch
 from caravan.llama.devices import gpus_given
-from caravan.llama.engine_context import EngineContext, EngineModel, join_states, split_states
-from caravan.llama.errors import LoadError
+from caravan.llama.engine_context import EngineContext, EngineModel
+from caravan.llama.errors import LoadError, SequenceError
 from caravan.llama.fitting import Card, Fit, Room, fit
 from caravan.llama.grammar import GrammarCompiler
 from caravan.llama.host import share_of_memory_bytes
@@ -175,6 +176,20 @@ class LlamaBackend:
                 last_row, cells = of_head
                 length = max(self.context.length(seq_id), self._positions.least_length(seq_id))
                 self.head.restore(seq_id, length, last_row, cells)
+
+    def save_tail(self, seq_id: int, start: int) -> Bytes:
+        state = self._sequences.save_tail(seq_id, start)
+        return join_states([state, *self.head.save_tail(seq_id, start)]) if self.head else state
+
+    def restore_tail(self, seq_id: int, start: int, state: Bytes) -> None:
+        with self._emptied_on_failure(seq_id):
+            if (length := self.context.length(seq_id)) != start:
+                raise SequenceError(f"sequence {seq_id} has {length} tokens, not {start}")
+            own, *of_head = split_states(state) if self.head else [state]
+            self._sequences.restore_tail(seq_id, own)
+            if self.head:
+                last_row, cells = of_head
+                self.head.restore_tail(seq_id, self.context.length(seq_id), last_row, cells)
 
     def checkpoint(self, seq_id: int) -> Bytes:
         state = self.context.save_partial(seq_id)

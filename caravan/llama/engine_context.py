@@ -1,6 +1,8 @@
 """A model and a context with the unguarded calls that an engine's backend needs."""
 
 import ctypes
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import numpy as np
 from numpy.typing import NDArray
@@ -49,6 +51,33 @@ class EngineContext(Context):
     def restore_partial(self, seq_id: int, data: Bytes) -> None:
         self._restore(seq_id, data, lib.LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY)
 
+    def save_range(self, seq_id: int, start: int, end: int) -> Bytes:
+        """Those positions' cells, as a sequence of their own."""
+        with self._borrowed_id(seq_id) as spare:
+            self.tag(seq_id, spare, start, end)
+            return self.save(spare)
+
+    def restore_range(self, seq_id: int, data: Bytes) -> int:
+        """Appends what `save_range` gave to a sequence, and returns its new length."""
+        with self._borrowed_id(seq_id) as spare:
+            self.restore(spare, data)
+            (first, last), length = self.position_range(spare), self.length(seq_id)
+            if last >= 0 and first != length:
+                raise SequenceError(f"cells from {first} on cannot follow {length} tokens")
+            self.tag(spare, seq_id, 0, last + 1)
+        return max(length, last + 1)
+
+    @contextmanager
+    def _borrowed_id(self, other_than: int) -> Iterator[int]:
+        """Sizing leaves the last id free between steps, unless `parallel` takes them all."""
+        ids = (n for n in reversed(range(self.n_seq_max)) if n != other_than)
+        if (spare := next((n for n in ids if not self.length(n)), None)) is None:
+            raise SequenceError("no sequence id is free to carry part of a sequence")
+        try:
+            yield spare
+        finally:
+            self.cut(spare, 0)
+
     def hidden_rows(self, n_rows: int, width: int) -> Logits:
         """A copy of what the last decode left for an MTP head."""
         rows = lib.llama_get_embeddings_nextn(self.pointer)
@@ -89,17 +118,3 @@ class EngineContext(Context):
             return np.empty((0, self._vocabulary_size), np.float32)
         logits = lib.llama_get_logits(self.pointer)
         return np.ctypeslib.as_array(logits, (n_outputs, self._vocabulary_size))
-
-
-def join_states(parts: list[Bytes]) -> Bytes:
-    sizes = np.array([len(parts), *map(len, parts)], np.int64)
-    return np.concatenate([sizes.view(np.uint8), *parts])
-
-
-def split_states(data: Bytes) -> list[Bytes]:
-    """Each part has a seal of its own, which shows any damage to these sizes too."""
-    count = int(data[:8].view(np.int64)[0])
-    if not 0 < count < len(data) // 8:
-        raise SequenceError("the saved state is damaged")
-    start = 8 * (1 + count)
-    return np.split(data[start:], data[8:start].view(np.int64).cumsum()[:-1])

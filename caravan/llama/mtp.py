@@ -18,6 +18,7 @@ from caravan.llama.library import lib
 from caravan.llama.native import Native
 
 _MOST_UNREAD_TOKENS = 32  # of a sequence; more are read without waiting for a draft
+_NO_CELLS = np.empty(0, np.uint8)
 
 
 class _Input(NamedTuple):
@@ -116,6 +117,18 @@ class MtpHead:
     def restore(self, seq_id: int, length: int, last_row: Bytes, state: Bytes) -> None:
         self._followed[seq_id] = _Followed(length)
         self.context.restore(seq_id, state)
+        self.resume(seq_id, length, last_row)
+
+    def save_tail(self, seq_id: int, start: int) -> list[Bytes]:
+        self._catch_up([seq_id])
+        cells = self.context.save_range(seq_id, start, -1) if self._has_cache else _NO_CELLS
+        return [self.last_row(seq_id), cells]
+
+    def restore_tail(self, seq_id: int, length: int, last_row: Bytes, cells: Bytes) -> None:
+        self._catch_up([seq_id])
+        self._followed[seq_id] = _Followed(length)
+        if self._has_cache:
+            self.context.restore_range(seq_id, cells)
         self.resume(seq_id, length, last_row)
 
     def _last(self, seq_id: int) -> Logits:

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from caravan.cluster.backend import Bytes
 from caravan.cluster.media import MediaChunk, MediaPiece
-from caravan.llama.engine_context import join_states, split_states
+from caravan.cluster.state_parts import join_states, split_states
 
 # Begins a saved state that has such pictures. The number is the format's version.
 _MARK = np.frombuffer(b"mrope\x00\x00\x01", np.uint8)

@@ -6,7 +6,8 @@ it, and never while two do. Both ways of keeping a window rest on that.
 
 from caravan.cluster.backend import BatchEntry, Bytes
 from caravan.cluster.memory_policy import MemoryPolicy
-from caravan.llama.engine_context import EngineContext, join_states, split_states
+from caravan.cluster.state_parts import join_states, split_states
+from caravan.llama.engine_context import EngineContext
 
 
 class Sequences:
@@ -30,6 +31,17 @@ class Sequences:
     def restore(self, seq_id: int, state: Bytes) -> None:
         self._context.restore(seq_id, state)
 
+    def save_tail(self, seq_id: int, start: int) -> Bytes:
+        if not self._context.options.kv_unified:  # no cells can pass between separate caches
+            return self.save(seq_id)
+        return self._context.save_range(seq_id, start, -1)
+
+    def restore_tail(self, seq_id: int, state: Bytes) -> None:
+        if self._context.options.kv_unified:
+            self._context.restore_range(seq_id, state)
+        else:
+            self.restore(seq_id, state)
+
     def resume(self, seq_id: int, n_tokens: int, checkpoint: Bytes) -> None:
         self._context.restore_partial(seq_id, checkpoint)
         self._context.cut(seq_id, n_tokens)
@@ -51,7 +63,7 @@ class WholeWindows(Sequences):
     def __init__(self, context: EngineContext) -> None:
         super().__init__(context)
         self._window = context.model.window_tokens
-        self._twins, self._spare = context.n_seq_max // 2, context.n_seq_max - 1
+        self._twins = context.n_seq_max // 2
         self._held = [0] * self._twins  # by each twin
 
     def decoded(self, entries: list[BatchEntry]) -> None:
@@ -73,23 +85,21 @@ class WholeWindows(Sequences):
             self._held[seq_id] = n_tokens
 
     def save(self, seq_id: int) -> Bytes:
-        """llama.cpp saves only a sequence's last window, so each window is saved as a sequence."""
-        context, parts = self._context, []
-        for start in range(0, context.length(seq_id), self._window):
-            context.tag(seq_id, self._spare, start, start + self._window)
-            parts.append(context.save(self._spare))
-            context.cut(self._spare, 0)
-        return join_states(parts)
+        return self.save_tail(seq_id, 0)
 
     def restore(self, seq_id: int, state: Bytes) -> None:
-        context = self._context
         self.truncate(seq_id, 0)
+        self.restore_tail(seq_id, state)
+
+    def save_tail(self, seq_id: int, start: int) -> Bytes:
+        """llama.cpp saves only a sequence's last window, so each window is saved as a sequence."""
+        context, window = self._context, self._window
+        starts = range(start, context.length(seq_id), window)
+        return join_states([context.save_range(seq_id, n, n + window) for n in starts])
+
+    def restore_tail(self, seq_id: int, state: Bytes) -> None:
         for part in split_states(state):
-            context.restore(self._spare, part)
-            length = context.length(self._spare)
-            context.tag(self._spare, seq_id, 0, length)
-            context.cut(self._spare, 0)
-            self._hold(seq_id, length)
+            self._hold(seq_id, self._context.restore_range(seq_id, part))
 
     def _hold(self, seq_id: int, n_tokens: int) -> None:
         self._context.tag(seq_id, self._twins + seq_id, self._held[seq_id], n_tokens)

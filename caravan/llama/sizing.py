@@ -121,6 +121,10 @@ class SizeRules:
             spare_ids = ids + 1
         elif not (self._window_tokens or self._unshared):
             spare_ids = min(memory.bookmarks, most_ids - ids)
+            # A sequence's tail is saved and restored through a free id, which a branch's is too.
+            if memory.keeps_history and self._role == "target" and not branches:
+                ids = max(parallel, min(ids, most_ids - 1))
+                spare_ids = min(1, most_ids - ids)
         options = {
             "n_ctx": cells,
             "n_batch": batch_tokens,

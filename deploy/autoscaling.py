@@ -29,6 +29,7 @@ _POLICY_FIELDS = {name: name for name in ("labels", "gpus", "per_gpu")} | {
     "any_gpu": "counts_unlabelled_gpus",
     "spared": "reserved_gpus",
 }
+_LINE_FIELDS = {name: name for name in ("stages", "takes_cpus", "least_device_bytes")}
 
 
 def autoscaling_config(pool: AnyPool) -> AutoscalingConfig | None:
@@ -36,8 +37,9 @@ def autoscaling_config(pool: AnyPool) -> AutoscalingConfig | None:
     if pool.scaling:
         policy = AutoscalingPolicy(policy_function=AskRouter)  # type: ignore[no-untyped-call]
         fewest, most, delay_s = pool.scaling.min, pool.scaling.max, 0.0
-    elif pool.per_node:
-        rule = {key: getattr(pool.per_node, field) for key, field in _POLICY_FIELDS.items()}
+    elif pool.per_node and not (pool.stages > 1 and pool.config.replicas):
+        fields = _POLICY_FIELDS | (_LINE_FIELDS if pool.stages > 1 else {})
+        rule = {key: getattr(pool.per_node, field) for key, field in fields.items()}
         policy = AutoscalingPolicy(policy_function=FollowNodes, policy_kwargs=rule)  # type: ignore[no-untyped-call]
         fewest, most, delay_s = int(not pool.per_node.has_cpu_fallback), MAX_REPLICAS, _NODE_GONE_S
         # Or Serve would call the application running before it had a target.
@@ -55,12 +57,23 @@ def autoscaling_config(pool: AnyPool) -> AutoscalingConfig | None:
 
 
 def live_nodes() -> list[Node]:
+    return list(nodes_by_id().values())
+
+
+def nodes_by_id() -> dict[str, Node]:
+    """Those that are alive, and not leaving."""
     draining = draining_nodes()
-    return [
-        Node(node["Resources"].get("CPU", 0), int(node["Resources"].get("GPU", 0)), node["Labels"])
+    return {
+        node["NodeID"]: Node(
+            cpus=node["Resources"].get("CPU", 0),
+            gpus=int(node["Resources"].get("GPU", 0)),
+            labels=node["Labels"],
+            address=node["NodeManagerAddress"],
+            ray_memory_bytes=int(node["Resources"].get("memory", 0)),
+        )
         for node in ray.nodes()  # type: ignore[no-untyped-call]
         if node["Alive"] and node["NodeID"] not in draining
-    ]
+    }
 
 
 class AskRouter:
@@ -93,7 +106,8 @@ def _hurry_unless(current: int, answer: Future[int | None]) -> None:
 
 class FollowNodes:
     def __init__(self, **rule: Any) -> None:
-        self._rule = PerNodeReplicas(**{_POLICY_FIELDS[key]: value for key, value in rule.items()})
+        fields = _POLICY_FIELDS | _LINE_FIELDS
+        self._rule = PerNodeReplicas(**{fields[key]: value for key, value in rule.items()})
         self._wanted = 0
         self._stale_s = 0.0
 

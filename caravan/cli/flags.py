@@ -17,6 +17,12 @@ MODEL_FLAGS = {
     "model": ("--model -m", "MODEL", "the same as giving MODEL"),
     "name": ("--name --alias -a", "NAME", "the model's name in the API"),
     "replicas": ("--replicas", "N", "targets (default: one for each GPU, or one)"),
+    "stages": (
+        "--stages",
+        "N",
+        "divide each target's layers among N machines, GPUs or sets of cores",
+    ),
+    "prefill_replicas": ("--prefill-replicas", "N", "more targets, which only read long prompts"),
     "threads": ("--threads -t", "N", "for each target (default: its share of the cores)"),
     "gpus": ("--gpus", "N", "for each target: a fraction, several, or 0 for the CPU"),
     "n_gpu_layers": ("--n-gpu-layers -ngl", "N", "layers on the GPU (default: all)"),
@@ -135,7 +141,8 @@ def read_config(arguments: argparse.Namespace, *, may_be_empty: bool = False) ->
     if arguments.config:
         if clash := next((key for key in given if key in MODEL_FLAGS), None):
             what = "MODEL" if clash == "model" else flags[clash]
-            raise UserError(f"{what} does not go with --config: set {clash} in the file")
+            setting = "extra_pools" if clash == "prefill_replicas" else clash
+            raise UserError(f"{what} does not go with --config: set {setting} in the file")
         in_file = read_settings({"config": arguments.config})
         settings = in_file.model_dump()
     elif may_be_empty and not (given.keys() & MODEL_FLAGS.keys() or arguments.llama_flags):
@@ -161,11 +168,19 @@ def read_config(arguments: argparse.Namespace, *, may_be_empty: bool = False) ->
             section[name] = value
     filled = {key: flags[key] for key in given} | llama_flags.apply_flags(arguments, settings)
     flags |= filled
+    if "prefill_replicas" in given:
+        _add_prefill_pool(settings["models"][0])
+        flags |= {
+            f"extra_pools[0].{key}": flags["prefill_replicas"] for key in ("replicas", "role")
+        }
     flags["encoder"] = next((f for key, f in filled.items() if key.startswith("encoder.")), "")
 
     def locate(path: KeyPath) -> str:
         whole = path[:-1] if path[-2:-1] and path[-2] in _REPEATED else path
-        return flags.get(dotted(whole).removeprefix("models[0]."), dotted(path))
+        key = dotted(whole).removeprefix("models[0].")
+        if "prefill_replicas" in given and key not in flags:
+            key = key.removeprefix("extra_pools[0].")
+        return flags.get(key, dotted(path))
 
     config = read_settings(settings, locate)
     for keys in arguments.api_key:
@@ -177,3 +192,12 @@ def read_config(arguments: argparse.Namespace, *, may_be_empty: bool = False) ->
     if config.models_dir and not Path(config.models_dir).expanduser().is_dir():
         raise UserError(f"models_dir {config.models_dir} is not a folder")
     return config
+
+
+def _add_prefill_pool(model: dict[str, Any]) -> None:
+    """Its targets are like the model's own."""
+    from caravan.config.pools import ExtraPoolConfig
+
+    alike = ExtraPoolConfig.model_fields.keys() - {"context", "ctx_size"}  # those are inherited
+    pool = {name: value for name, value in model.items() if name in alike}
+    model["extra_pools"] = [pool | {"role": "prefill", "replicas": model.pop("prefill_replicas")}]

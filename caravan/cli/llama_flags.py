@@ -157,7 +157,7 @@ REFUSED = {
         "choose GPUs with CUDA_VISIBLE_DEVICES, and give each target its share with --gpus"
     ),
     "-ot --override-tensor -otd -ncffn": "keep experts on the CPU with --n-cpu-moe",
-    "--rpc": "add machines with `caravan join`; each holds whole replicas",
+    "--rpc": "use --cluster --stages N, and add machines with `caravan join`",
     "-lm --load-mode --mlock --no-mmap": "leave it out: llama.cpp chooses how to load the weights",
     "-C --cpu-mask -Cr --cpu-range -Cb -Crb -Cd -Crd -Cbd --numa": (
         "start Caravan under taskset or numactl"

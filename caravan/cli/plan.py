@@ -18,11 +18,13 @@ EXAMPLES = """
   caravan plan model.gguf --draft small.gguf
   caravan plan --config caravan.yaml --json
   caravan plan --config caravan.yaml --vram 24,24    # as if this machine had two 24 GiB GPUs
+  caravan plan model.gguf --stages 2
 """
 _COLUMNS = (
     *("MODEL", "ROLE", "REPLICAS", "GPUS", "THREADS", "CONTEXT", "PARALLEL", "KV CELLS"),
     *("WEIGHTS", "KV", "ON GPU", "ON HOST", "KERNELS"),
 )
+_STAGE_COLUMNS = ("STAGE", "DEVICE", "LAYERS", "WEIGHTS", "KV", "IN ALL")
 _CHECKPOINTS = {
     "window": "shares prefixes through checkpoints of its sliding window",
     "state": "shares prefixes through checkpoints of its recurrent state",
@@ -70,6 +72,13 @@ def run(arguments: argparse.Namespace) -> None:
         print(table(_COLUMNS, [_row(pool) for pool in plan.pools]))
         print("\nSizes are for each replica.")
         for pool in plan.pools:
+            if pool.stages:
+                print(
+                    one_line(
+                        f"A target of {pool.model} is a line, with GPUS and THREADS for each stage:"
+                    )
+                )
+                print(f"\n{table(_STAGE_COLUMNS, _stage_rows(pool))}\n")
             if pool.memory != "attention":
                 print(one_line(f"A {pool.role} of {pool.model} {_CHECKPOINTS[pool.memory]}."))
             if pool.mtp:
@@ -99,11 +108,23 @@ def _row(pool: "PoolPlan") -> list[str]:
     sizes = pool.weight_bytes, pool.kv_bytes, pool.gpu_bytes, pool.host_bytes
     return [
         pool.model,
-        pool.role,
+        "prefill" if pool.prefills_only else pool.role,
         replicas,
         *(str(n or "-") for n in numbers),
         *(size(n) if n else "-" for n in sizes),
         pool.kernels or "-",
+    ]
+
+
+def _stage_rows(pool: "PoolPlan") -> list[list[str]]:
+    return [
+        [
+            str(number),
+            "GPU" if pool.gpus else "CPU",
+            f"{stage.first_layer}-{stage.last_layer}",
+            *map(size, (stage.weight_bytes, stage.kv_bytes, stage.device_bytes)),
+        ]
+        for number, stage in enumerate(pool.stages, 1)
     ]
 
 

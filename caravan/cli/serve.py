@@ -28,6 +28,7 @@ EXAMPLES = """
   caravan serve --config caravan.yaml --port 8080
   caravan serve --models-dir ~/models
   caravan serve model.gguf --cluster
+  caravan serve large.gguf --cluster --stages 2
   caravan serve -m model.gguf -c 8192 -fa on -ctk q8_0
 
 llama-server's common flags work too; docs/migrating.md lists them.

@@ -4,7 +4,7 @@
 
 import math
 import re
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, TypeAdapter, field_validator, model_validator
 
@@ -22,6 +22,7 @@ from caravan.llama.options import (
 )
 
 MAX_REPLICAS = 1024
+MAX_STAGES = 64
 MAX_IMAGE_TOKENS = 65_536
 
 # Context options that are another spelling of a pool's own setting.
@@ -35,6 +36,7 @@ _LABEL_CONDITION = rf"!?({_LABEL_WORD}|in\({_LABEL_WORD}(, ?{_LABEL_WORD})*\))"
 _ACCELERATOR_LABEL = "ray.io/accelerator-type"
 
 _Replicas = Annotated[Count, Field(le=MAX_REPLICAS)]
+Stages = Annotated[Count, Field(le=MAX_STAGES)]
 
 
 class ScalingConfig(Section):
@@ -191,12 +193,16 @@ class PoolConfig(ReplicaSettings):
 
 
 class ExtraPoolConfig(ReplicaSettings):
-    """More targets for a model, on other devices or with another context limit."""
+    """More targets for a model, on other devices, with another context limit or role."""
 
     ctx_size: Annotated[Count, Field(le=MAX_TOKENS)] | None = None
+    stages: Stages | None = None
+    role: Annotated[Literal["mixed", "prefill"], AnyCase] = "mixed"
 
     @model_validator(mode="after")
-    def _check_sizes(self) -> Self:
+    def _complete(self) -> Self:
+        if self.role == "prefill":  # one on every device would leave none to decode in peace
+            self.replicas = self.replicas or 1
         if self.ctx_size and self.kv_cells and self.ctx_size > self.kv_cells:
             raise SettingError(f"cannot exceed kv_cells ({self.kv_cells})", "ctx_size")
         if "embeddings" in self.context:
@@ -205,6 +211,13 @@ class ExtraPoolConfig(ReplicaSettings):
 
 
 class DraftConfig(PoolConfig):
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_stages(cls, value: object) -> object:
+        if isinstance(value, dict) and "stages" in value:
+            raise SettingError("is for targets: a draft runs whole, on one device", "stages")
+        return value
+
     @model_validator(mode="after")
     def _check_generates(self) -> Self:
         if self.context.pop("embeddings", False):

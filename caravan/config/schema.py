@@ -33,6 +33,7 @@ from caravan.config.pools import (
     EncoderConfig,
     ExtraPoolConfig,
     PoolConfig,
+    Stages,
 )
 from caravan.llama.options import MAX_TOKENS
 
@@ -132,6 +133,7 @@ class ModelConfig(PoolConfig):
     max_tokens: Count | None = None  # no reply is longer, whatever a request asks for
     image_note: Text | None = None  # stands in the place of an image that the model cannot see
     ctx_size: Annotated[Count, Field(le=MAX_TOKENS)] | None = None
+    stages: Stages | None = None  # None: whole, unless only several machines together hold it
     speculation: Literal["auto", "off"] | int = "auto"
     drafter: str | None = None
     inter_token_ms: Annotated[Number, Field(gt=0)] | None = None
@@ -141,6 +143,16 @@ class ModelConfig(PoolConfig):
     encoder: EncoderConfig | None = None
     extra_pools: list[ExtraPoolConfig] = []
     _expected_pool: EncoderConfig | None = PrivateAttr(None)
+    _prefills_only: bool = PrivateAttr(False)
+
+    @property
+    def prefills_only(self) -> bool:
+        """Of one of `target_pools`: whether it only reads prompts for the others."""
+        return self._prefills_only
+
+    @property
+    def is_staged(self) -> bool:
+        return (self.stages or 1) > 1
 
     @property
     def projector(self) -> str | None:
@@ -184,7 +196,9 @@ class ModelConfig(PoolConfig):
             inherited = self.ctx_size and min(self.ctx_size, extra.kv_cells or MAX_TOKENS)
             context = self.context | extra.context
             own = dict(extra) | {"ctx_size": extra.ctx_size or inherited, "context": context}
-            pools.append(self.model_copy(update=own))
+            role = own.pop("role")
+            pools.append(pool := self.model_copy(update=own))
+            pool._prefills_only = role == "prefill"
         return pools
 
     def unused_setting(self) -> tuple[str | int, ...] | None:
@@ -204,6 +218,9 @@ class ModelConfig(PoolConfig):
                 return (name,)
         if self.projector:
             return ("mmproj",)
+        for index, pool in enumerate(self.target_pools()):
+            if pool.is_staged or pool.prefills_only:
+                return _pool_path(index, "role" if pool.prefills_only else "stages")
         if isinstance(self.speculation, int):
             return ("speculation",)
         plain = AliasConfig(name=self.name)
@@ -260,7 +277,41 @@ class ModelConfig(PoolConfig):
             other.kernels = other.kernels or self.kernels
         for index, pool in enumerate(self.target_pools()[1:]):
             pool.check_context_options("extra_pools", index, "context")
+        self._check_stages()
+        self._check_prefill_pools()
         return self
+
+    def unfit_for_stages(self) -> str | None:
+        """A setting of this pool that a line cannot honour."""
+        # A number of layers would mean something else in each slice.
+        counts_layers = {"n_gpu_layers": (self.n_gpu_layers or 0) > 0, "n_cpu_moe": self.n_cpu_moe}
+        given = {"adapters": self.adapters, **counts_layers}
+        return next((name for name, value in given.items() if value), None)
+
+    def _check_stages(self) -> None:
+        for index, pool in enumerate(self.target_pools()):
+            if pool.is_staged and (setting := pool.unfit_for_stages()):
+                raise SettingError(f"does not go with {setting}", *_pool_path(index, "stages"))
+
+    def _check_prefill_pools(self) -> None:
+        """A cache moves only between targets that lay it out alike."""
+
+        def layout(pool: ModelConfig) -> tuple[object, ...]:
+            return pool.stages or 1, *(pool.context.get(n, "f16") for n in ("type_k", "type_v"))
+
+        pools = self.target_pools()
+        decoding = [layout(pool) for pool in pools if not pool.prefills_only]
+        for index, pool in enumerate(pools):
+            if pool.prefills_only and layout(pool) not in decoding:
+                raise SettingError(
+                    "prefill needs the stages, type_k and type_v of a pool that decodes",
+                    *_pool_path(index, "role"),
+                )
+
+
+def _pool_path(index: int, setting: str) -> tuple[str | int, ...]:
+    """For one of `target_pools`."""
+    return ("extra_pools", index - 1, setting) if index else (setting,)
 
 
 class RouterConfig(Section):

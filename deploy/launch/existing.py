@@ -38,6 +38,7 @@ class ExistingCluster(Serving):
         import ray
         from ray import serve
 
+        from caravan.deploy.autoscaling import live_nodes
         from caravan.deploy.ray_private.driver import connect, remove, serve_is_running
         from caravan.deploy.serve.application import cluster_machine
         from caravan.deploy.serve.replicas import cause_of
@@ -54,7 +55,8 @@ class ExistingCluster(Serving):
             cause = "this machine is not one of its nodes" if stranger else cause_of(error)
             raise UserError(f"cannot use Ray at {address}: {cause}") from None
 
-        premises = Premises(cluster_machine(self._runtime), available_memory_bytes(), can_grow=True)
+        machine, free_bytes = cluster_machine(self._runtime), available_memory_bytes()
+        premises = Premises(machine, free_bytes, can_grow=True, nodes=live_nodes())
         placements = place_in_turns(self.config, premises)
         log_loading(placements)
         # Only one can listen there, so no two share a name.

@@ -74,7 +74,7 @@ class LocalCluster(Serving):
             from caravan.deploy.ray_private.controller import slow_serve_controller
 
         # Alone, this machine takes every replica, even if they ask for more cores than it has.
-        asked = 0 if invitation else sum(pool.cpus * pool.replicas for pool in pools(placements))
+        asked = 0 if invitation else sum(p.cpus * p.replicas * p.stages for p in pools(placements))
         cpus = max(math.ceil(asked), machine.cpus)
         self._ray.start(cpus, machine.gpus, node_labels(machine), endpoint)
         serve.start(proxy_location="Disabled")

@@ -45,7 +45,7 @@ class Member(Lifetime):
         if visit.heads_versions.get("source") != self._versions["source"]:
             logger.warning("Warning: the head has other source code under the same version number.")
         self._ray = RayNode(self._cleanup, self._token)
-        machine = find_machine()
+        machine = find_machine(with_sizes=True)
         labels = self._labels | node_labels(machine)
         try:
             self._ray.start(machine.cpus, machine.gpus, labels, visit.own, self._head)

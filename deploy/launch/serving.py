@@ -6,6 +6,7 @@ import logging
 import time
 import urllib.request
 from abc import abstractmethod
+from typing import TYPE_CHECKING
 
 from msgspec import msgpack
 
@@ -14,10 +15,15 @@ from caravan.cluster.status import ClusterStatus
 from caravan.config.schema import Config
 from caravan.deploy.launch.lifetime import Lifetime
 from caravan.deploy.placement.needs import Premises
+from caravan.deploy.placement.oversized import whole_bytes
 from caravan.deploy.placement.placement import ModelPlacement, describe
 from caravan.deploy.serve.preflight import check_listening, claim_files
 from caravan.deploy.sockets import reserve
 from caravan.errors import UserError
+from caravan.terminal import size
+
+if TYPE_CHECKING:
+    from caravan.deploy.registry.entries import Registry
 
 _QUICK_POLLS = 600  # a start that takes longer is waiting for a download or a machine
 _FLUSH_S = 10.0
@@ -29,6 +35,13 @@ logger = logging.getLogger(__name__)
 def log_loading(placements: list[ModelPlacement]) -> None:
     for model in placements:
         logger.info("Loading %s", describe(model))
+        if model.oversized and model.targets[0].stages == 1:
+            logger.warning(
+                "Warning: %s needs %s, which no machine here has. It will be divided into stages "
+                "once enough machines have joined; --stages N would wait for them.",
+                model.config.name,
+                size(whole_bytes(model.config, model.oversized)),
+            )
 
 
 def _status_of(application: str) -> ClusterStatus:
@@ -60,11 +73,21 @@ def _flush_disk_caches(application: str) -> None:
 
 
 class _StartFailures(logging.Filter):
-    """Takes the errors of replicas that cannot start, so that the first can be raised instead."""
+    """Takes the errors of replicas that cannot start, so that the first can be raised instead.
+
+    Those of a model that is too large for its machine are only shown: more machines may come.
+    """
 
     first: str | None = None
 
+    def __init__(self, placements: list[ModelPlacement]) -> None:
+        super().__init__()
+        whole = (m for m in placements if m.oversized and m.targets[0].stages == 1)
+        self._expected = tuple(f"a target of {model.config.name} cannot" for model in whole)
+
     def filter(self, record: logging.LogRecord) -> bool:
+        if record.getMessage().startswith(self._expected):
+            return True
         self.first = self.first or record.getMessage()
         return False
 
@@ -110,14 +133,16 @@ class Serving(Lifetime):
         from ray import serve
 
         from caravan.deploy.ray_private.driver import is_deployed
-        from caravan.deploy.serve.application import assemble
+        from caravan.deploy.registry.entries import Registry
+        from caravan.deploy.serve.application import assemble_registry
 
         if not premises.alone:
             claim_files(self.config)
-        failures = _StartFailures()
+        failures = _StartFailures(placements)
         logging.getLogger("caravan.start").addFilter(failures)
         try:
-            application = assemble(self.config, placements, self._runtime, premises, listen=True)
+            registry = Registry.of(self.config, placements)
+            application = assemble_registry(registry, self._runtime, premises, listen=True)
             serve.run_many(
                 [serve.RunTarget(application, self.application, None)],
                 wait_for_ingress_deployment_creation=False,
@@ -125,7 +150,7 @@ class Serving(Lifetime):
             )
             for polls in itertools.count():
                 is_started = is_deployed(self.application) or not premises.alone
-                if is_started and self._is_healthy() and self._has_encoders(placements):
+                if is_started and self._is_healthy() and self._has_encoders(registry):
                     return
                 if failures.first:
                     raise UserError(failures.first)
@@ -134,18 +159,17 @@ class Serving(Lifetime):
         finally:
             logging.getLogger("caravan.start").removeFilter(failures)
 
-    def _has_encoders(self, placements: list[ModelPlacement]) -> bool:
+    def _has_encoders(self, registry: "Registry") -> bool:
         from caravan.actors.handle import UNREACHABLE
-        from caravan.deploy.registry.entries import Registry
         from caravan.deploy.serve.readiness import has_its_encoders
 
-        if not any(model.encoder for model in placements):
+        if not any(entry.placement.encoder for entry in registry.entries):
             return True
         try:
             status = _status_of(self.application)
         except (*UNREACHABLE, ValueError):  # the router is restarting
             return False
-        return has_its_encoders(Registry.of(self.config, placements).entries, status)
+        return has_its_encoders(registry.latest().listed.values(), status)
 
     def _is_healthy(self) -> bool:
         direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))

@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from importlib import metadata
 from pathlib import Path
 
-from caravan.deploy.placement.per_node import DEVICE_LABEL
+from caravan.deploy.placement.per_node import CARD_LABEL, DEVICE_LABEL, MEMORY_LABEL
 from caravan.errors import UserError
-from caravan.llama.host import physical_cpus
+from caravan.llama.host import available_memory_bytes, physical_cpus
 from caravan.llama.options import NO_ROW_SPLIT
 
 LLAMA_PACKAGE = "llama-cpp-python"
@@ -86,9 +86,11 @@ def find_machine(gpus: int | None = None, *, with_sizes: bool = False) -> Machin
     return Machine(physical_cpus(), len(found), gpu_build, without_row_split, card_bytes)
 
 
-def node_labels(machine: Machine) -> dict[str, str]:
+def node_labels(machine: Machine, free_bytes: int | None = None) -> dict[str, str]:
     """For the Ray node that is started on it."""
-    return {DEVICE_LABEL: "gpu" if machine.gpus else "cpu"}
+    sizes = {MEMORY_LABEL: free_bytes or available_memory_bytes(), CARD_LABEL: machine.card_bytes}
+    in_mib = {label: str(size >> 20) for label, size in sizes.items() if size}
+    return {DEVICE_LABEL: "gpu" if machine.gpus else "cpu"} | in_mib
 
 
 def _has_gpu_backend() -> bool:

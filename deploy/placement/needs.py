@@ -12,10 +12,20 @@ from typing import TYPE_CHECKING
 
 from caravan.cluster.routing.residency import Resources, total
 from caravan.cluster.specs import EngineSpec
+from caravan.cluster.stages.division import LayerTable
 from caravan.config.pools import ReplicaSettings
 from caravan.config.schema import Config, ModelConfig
 from caravan.deploy.placement.gpu_shares import rounded_down
 from caravan.deploy.placement.machine import Machine
+from caravan.deploy.placement.oversized import (
+    LineShape,
+    as_asked,
+    divisible_table,
+    fewest_stages,
+    whole_bytes,
+    with_stages,
+)
+from caravan.deploy.placement.per_node import Node
 from caravan.deploy.placement.placement import (
     AnyPool,
     C,
@@ -48,6 +58,7 @@ class Premises:
     host_bytes: int
     alone: bool = False  # no other machine can join
     can_grow: bool = False  # it is someone else's cluster, which may have an autoscaler
+    nodes: Sequence[Node] = ()  # the cluster's, if it runs already
 
     def capacity(self, config: Config) -> Resources:
         """Of this machine."""
@@ -60,6 +71,17 @@ class Premises:
         placements = place_on_cluster(config, self.machine)
         return placements if self.can_grow else spread(placements, self.machine.gpus)
 
+    def division(self, model: ModelConfig) -> tuple[LayerTable | None, LineShape | None]:
+        """Its table, if it may need stages unasked, and the line that it needs on `nodes`."""
+        if self.alone or (table := divisible_table(model)) is None:
+            return None, None
+        gpu_build = self.machine.gpu_build
+        if self.nodes:
+            shape = fewest_stages(model, table, self.nodes, gpu_build)
+            return (None, None) if shape == LineShape() else (table, shape)
+        on_gpus = 0 if model.gpus == 0 else self.machine.gpus * self.machine.card_bytes
+        return table if whole_bytes(model, table) > self.host_bytes + on_gpus else None, None
+
     def cards(self) -> "list[Card]":
         """Stand-ins, since a real card may be too full to be opened."""
         from caravan.llama.fitting import Card
@@ -70,7 +92,10 @@ class Premises:
 
 
 def need_of(model: ModelPlacement) -> Resources:
-    gpus = sum(pool.reserved_gpus * _counted(model, pool) for pool in pools([model]))
+    gpus = sum(
+        pool.reserved_gpus * (pool.stages - pool.cpu_stages) * _counted(model, pool)
+        for pool in pools([model])
+    )
     return Resources(gpus, model.host_bytes or 0, 1)
 
 
@@ -85,6 +110,15 @@ def place_in_turns(
     config: Config, premises: Premises, cards: "Sequence[Card] | None" = None
 ) -> list[ModelPlacement]:
     """For a config `with_local_files`."""
+    divisions = [(model, *premises.division(model)) for model in config.models]
+    models = [with_stages(model, shape) for model, _, shape in divisions]
+    placements = _in_turns(config.model_copy(update={"models": models}), premises, cards)
+    return [as_asked(placed, *how) for placed, how in zip(placements, divisions, strict=True)]
+
+
+def _in_turns(
+    config: Config, premises: Premises, cards: "Sequence[Card] | None"
+) -> list[ModelPlacement]:
     if sum(model.sleeps for model in config.models) < 2:
         return premises.shares(config)
     cards = premises.cards() if cards is None else cards
@@ -103,7 +137,7 @@ def measured(model: ModelPlacement, premises: Premises, cards: "Sequence[Card]")
 
     host_bytes = 0
     for pool, plan in _plans(model, premises, cards, None):
-        size = plan.host_bytes + _PROCESS_BYTES
+        size = plan.host_bytes + pool.stages * _PROCESS_BYTES
         if isinstance(pool.config, ModelConfig) and pool.config.task == "generate":
             spec = EngineSpec(id="", router="", model="", path="", **pool.engine_sizes())
             usual = ram_tier_bytes(spec)
@@ -123,6 +157,8 @@ def by_need(
 
     def offered(pool: PoolPlacement[C]) -> PoolPlacement[C]:
         gpus = pool.config.gpus or math.floor(pool.gpus * gpu_scale * 1e4) / 1e4
+        if pool.stages > 1 and not (pool.config.gpus or pool.per_node or premises.can_grow):
+            gpus = min(gpus, rounded_down(left.gpus / pool.stages))
         if pool.config.needs_gpu and not gpus:
             raise UserError(f"{model.name} needs a GPU, but none is left for it")
         share = pool.memory_share * host_scale
@@ -142,7 +178,9 @@ def by_need(
     sizes: list[int] = []
 
     def needed_gpus(pool: AnyPool) -> float:
-        share = _GPU_MARGIN * plans[id(pool)].gpu_bytes / min(card.total_bytes for card in cards)
+        plan = plans[id(pool)]
+        size = max((stage.device_bytes for stage in plan.stages), default=plan.gpu_bytes)
+        share = _GPU_MARGIN * size / min(card.total_bytes for card in cards)
         return math.ceil(share * 1e3) / 1e3
 
     def most_gpus(pool: AnyPool) -> float:
@@ -163,7 +201,7 @@ def by_need(
         settings: dict[str, float] = {}
         if isinstance(pool.config, ReplicaSettings):
             settings |= {"kv_cells": plan.kv_cells, "parallel": plan.parallel}
-        size, gpus = plan.host_bytes + _PROCESS_BYTES, pool.gpus
+        size, gpus = plan.host_bytes + pool.stages * _PROCESS_BYTES, pool.gpus
         if isinstance(pool.config, ModelConfig) and pool.config.task == "generate":
             mb = tier_mb if pool.config.ram_cache_mb is None else pool.config.ram_cache_mb
             settings["ram_cache_mb"], size = mb, size + (mb << 20)
@@ -214,11 +252,13 @@ def _plans(
     paths += [model.config.projector or ""] if model.encoder else []
     if not all(map(os.path.isfile, paths)) or (not cards and any(p.gpus for p in pools([model]))):
         return []
+    if any(pool.stages > 1 and pool.per_node and pool.gpus for pool in model.targets):
+        return []  # other machines' devices will hold a part, so this one's say nothing
     name, room = model.config.name, Room(premises.host_bytes, cards)
     try:
         fitted = fit_pools(model, room, most_cells)
         plans: list[tuple[AnyPool, PoolPlan]]
-        plans = [(pool, pool_plan(name, role, pool, found)) for pool, role, found in fitted]
+        plans = [(one.pool, pool_plan(name, one)) for one in fitted]
         if model.encoder and (projector := model.config.projector):
             plans.append((model.encoder, encoder_plan(name, projector, model.encoder, room)))
         return plans

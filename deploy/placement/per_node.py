@@ -1,15 +1,46 @@
-"""The number of targets of a pool that has one for each GPU, or machine, of a cluster."""
+"""The number of targets of a pool that follows the GPUs, or the machines, of a cluster."""
 
+import math
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import NamedTuple, Self
+
+from caravan.config.schema import ModelConfig
 
 DEVICE_LABEL = "caravan/device"  # "gpu" or "cpu", on the nodes that Caravan starts
+# On those too: the memory that was free when the node started, and the size of its smallest GPU.
+MEMORY_LABEL, CARD_LABEL = "caravan/memory-mib", "caravan/gpu-mib"
 
 
 class Node(NamedTuple):
     cpus: float
     gpus: int
     labels: dict[str, str]
+    address: str = ""
+    ray_memory_bytes: int = 0  # what Ray lets actors reserve
+
+    @property
+    def memory_bytes(self) -> int:
+        return self._labelled_bytes(MEMORY_LABEL) or self.ray_memory_bytes
+
+    @property
+    def card_bytes(self) -> int:
+        return self._labelled_bytes(CARD_LABEL)
+
+    @property
+    def rank(self) -> tuple[int, float, str]:
+        """Larger machines first. Free memory does not count, since it differs at each start."""
+        return -self.card_bytes, -self.cpus, self.address
+
+    def _labelled_bytes(self, label: str) -> int:
+        return int(mib) << 20 if (mib := self.labels.get(label, "")).isdecimal() else 0
+
+
+class Slot(NamedTuple):
+    """A device of a node, for one stage of a line."""
+
+    number: int
+    is_gpu: bool
+    size_bytes: int  # zero if it is not known
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -20,6 +51,20 @@ class PerNodeReplicas:
     counts_unlabelled_gpus: bool = False  # those that Ray found, and llama.cpp was not asked about
     reserved_gpus: int = 0  # GPUs that other pools take
     per_gpu: float = 1.0
+    # The rest is for lines. Their stages take GPUs, and the cores of machines that have none.
+    stages: int = 1
+    takes_cpus: bool = True
+    least_device_bytes: int = 0
+
+    @classmethod
+    def for_lines(cls, model: ModelConfig, gpu_build: bool) -> Self:
+        return cls(
+            labels=model.label_selector,
+            gpus=1 if model.gpus is None else math.ceil(model.gpus),
+            counts_unlabelled_gpus=gpu_build or model.needs_gpu,
+            stages=model.stages or 1,
+            takes_cpus=not model.needs_gpu,
+        )
 
     @property
     def label_selector(self) -> dict[str, str]:
@@ -28,10 +73,10 @@ class PerNodeReplicas:
 
     def replicas(self, cluster: list[Node]) -> int:
         """With nowhere to run, one replica is wanted all the same: Ray's autoscaler sees that."""
+        if self.stages > 1:
+            return self._lines(cluster)
         nodes = [node for node in cluster if _selects(self.labels, node.labels)]
-        with_gpu = [
-            n for n in nodes if n.gpus and (self.counts_unlabelled_gpus or DEVICE_LABEL in n.labels)
-        ]
+        with_gpu = list(filter(self._has_gpu, nodes))
         if self.gpus:
             places = sum(node.gpus // self.gpus for node in with_gpu)
             if self.has_cpu_fallback and not places:
@@ -42,6 +87,25 @@ class PerNodeReplicas:
             # Nothing but the label would keep a replica on the CPU off the machines with GPUs.
             return sum(node.labels.get(DEVICE_LABEL) == "cpu" for node in machines)
         return max(1, len(machines))
+
+    def slots(self, node: Node) -> list[Slot]:
+        if not _selects(self.labels, node.labels):
+            return []
+        if self.gpus and self._has_gpu(node):
+            size = self.gpus * node.card_bytes
+            found = [Slot(number, True, size) for number in range(node.gpus // self.gpus)]
+        else:
+            found = [Slot(0, False, node.memory_bytes)] if self.takes_cpus and node.cpus else []
+        return [slot for slot in found if slot.size_bytes >= self.least_device_bytes]
+
+    def _has_gpu(self, node: Node) -> bool:
+        return bool(node.gpus) and (self.counts_unlabelled_gpus or DEVICE_LABEL in node.labels)
+
+    def _lines(self, cluster: list[Node]) -> int:
+        slots = [slot for node in cluster for slot in self.slots(node)]
+        on_gpus = sum(slot.is_gpu for slot in slots)
+        free = max(0.0, on_gpus - self.reserved_gpus / max(1, self.gpus)) * min(1.0, self.per_gpu)
+        return max(1, (int(free + 1e-6) + len(slots) - on_gpus) // self.stages)
 
 
 def _selects(selector: dict[str, str], labels: dict[str, str]) -> bool:

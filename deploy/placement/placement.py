@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass, replace
 from typing import Any, Generic, Self, TypeVar
 
+from caravan.cluster.stages.division import LayerTable
 from caravan.cluster.status import Role
 from caravan.config.pools import (
     EncoderConfig,
@@ -42,7 +43,7 @@ _HELPER_MEMORY_WEIGHT = 0.25  # of a target's
 
 @dataclass(frozen=True, kw_only=True)
 class PoolPlacement(Generic[C]):
-    """How many replicas a pool has, and what each one gets."""
+    """How many replicas a pool has, and what each one gets, or each of its stages."""
 
     config: C
     replicas: int  # the most, on the machine that it was placed for
@@ -56,6 +57,18 @@ class PoolPlacement(Generic[C]):
     node_share: float | None = None
     spread_gpus: float = 0.0  # more than `gpus`, where that keeps Ray from crowding one card
     reserved_bytes: int = 0  # of a node's memory, in Ray
+    # For lines on a cluster, where devices mix: a stage's part of a GPU, or of a machine with none.
+    gpu_share: float = 1.0
+    cpu_share: float = 1.0
+    cpu_stages: int = 0  # those for which the cluster had no GPU, when it was placed
+
+    @property
+    def stages(self) -> int:
+        return _stages(self.config)
+
+    @property
+    def prefills_only(self) -> bool:
+        return isinstance(self.config, ModelConfig) and self.config.prefills_only
 
     @property
     def reserved_gpus(self) -> float:
@@ -114,6 +127,7 @@ class ModelPlacement:
     host_bytes: int | None = None  # for its fewest replicas, or one in each pool; once measured
     by_need: bool = False  # it has what it needs, and not a share of the machine
     encoder: EncoderPool | None = None
+    oversized: LayerTable | None = None  # if its stages are chosen as machines come and go
 
     @property
     def roles(self) -> list[tuple[Role, AnyPool]]:
@@ -128,7 +142,7 @@ class ModelPlacement:
     def encoder_beside(self, pool: TargetPool) -> EncoderPool | None:
         """The encoders, if these targets leave them what they need, whatever their share."""
         encoder = self.encoder
-        if encoder is None or not (0 < pool.gpus < 1 and 0 < encoder.gpus < 1):
+        if encoder is None or not (0 < pool.gpus < 1 and 0 < encoder.gpus < 1) or pool.stages > 1:
             return None
         together = pool.config.label_selector == encoder.config.label_selector
         return encoder if together and encoder.config.gpus is None else None
@@ -139,7 +153,7 @@ class ModelPlacement:
         The draft then waits for a target's word, so it must not be wanted while they sleep.
         """
         draft = self.draft
-        if draft is None or not (pool.gpus and draft.gpus):
+        if draft is None or not (pool.gpus and draft.gpus) or pool.stages > 1:
             return None
         left_open = pool.config.gpus is None and draft.config.gpus is None
         together = pool.config.label_selector == draft.config.label_selector
@@ -157,7 +171,7 @@ def spread(placements: list[ModelPlacement], gpus: int) -> list[ModelPlacement]:
     It is for GPUs that cannot leave the cluster: the replicas would not fit on fewer.
     """
     targets = [pool for model in placements for pool in model.targets]
-    shares = [pool.gpus for pool in targets for _ in range(pool.replicas)]
+    shares = [pool.gpus for pool in targets for _ in range(pool.replicas * pool.stages)]
     helpers = sum(model.helper_gpus for model in placements)
     if not (share := spreading_share(shares, helpers, gpus)):
         return placements
@@ -181,7 +195,7 @@ def _place(config: Config, machine: Machine) -> list[ModelPlacement]:
         threads = pool.threads or max(1, int(cpus_each))
         return PoolPlacement(
             config=pool,
-            replicas=next(counts),
+            replicas=next(counts) // _stages(pool),
             threads=threads,
             cpus=pool.threads or rounded_down(min(threads, cpus_each)),
             gpus=shares.target if pool.gpus is None else pool.gpus,
@@ -247,16 +261,23 @@ class _ClusterShares:
         if not machine.gpus:
             helpers = [(pool, n) for pool, n in helpers if pool.needs_gpu]
         self._shares = share_out(machine.gpus or self._reserved_gpus + 1, targets, helpers)
+        # What the only pool of targets has of a card, however few cards have joined so far.
+        is_lone = len(targets) == 1
+        self._lone_share = share_out(1, [(targets[0][0], 1)], helpers).target if is_lone else 0.0
         per_node = [pool for model in here for pool in model.targets if not pool.config.replicas]
         self._pools_on_gpus = sum(map(self._may_use_gpu, per_node))
         alone = self._pools_on_gpus == 1 and not self._reserved_gpus
         beside = sum(model.helper_gpus for model in here)
         self._own_card = ALONE_ON_A_CARD if alone and beside + ALONE_ON_A_CARD <= 1 else 0.0
-        self._pools_on_cpus = sum(not pool.config.needs_gpu for pool in per_node)
+        lines = [pool for model in here for pool in model.targets if pool.stages > 1]
+        following = per_node + [pool for pool in lines if pool.config.replicas]
+        self._pools_on_cpus = sum(not pool.config.needs_gpu for pool in following)
 
     def target_pools(self, pool: TargetPool) -> list[TargetPool]:
         """Without a number of replicas it may become two: one for GPUs, and one for CPUs."""
         own = pool.config
+        if pool.stages > 1:
+            return [self._lines(pool)]
         if own.replicas:
             return [_on_gpu(pool, self._shares.target) if pool.gpus or own.needs_gpu else pool]
         rule = PerNodeReplicas(
@@ -269,6 +290,30 @@ class _ClusterShares:
             on_cpu = replace(pool, gpus=0, cpus=0, node_share=1 / self._pools_on_cpus)
             found.append(replace(on_cpu, replicas=0 if pool.gpus else 1, per_node=rule))
         return sorted(found, key=lambda pool: not pool.replicas)
+
+    def _lines(self, pool: TargetPool) -> TargetPool:
+        """One pool, whose stages take GPUs and CPUs as they come."""
+        own, rule = pool.config, PerNodeReplicas.for_lines(pool.config, self._machine.gpu_build)
+        if not self._may_use_gpu(pool):
+            rule = replace(rule, gpus=0)
+        elif not own.replicas:
+            per_gpu = (1 if own.gpus else self._shares.targets_per_gpu) / self._pools_on_gpus
+            rule = replace(rule, reserved_gpus=self._reserved_gpus, per_gpu=per_gpu)
+        gpu_share = own.gpus or self._lone_share or pool.gpus or self._shares.target or 1.0
+        cpu_share = 1 / max(1, self._pools_on_cpus)
+        gpus = gpu_share if pool.gpus or own.needs_gpu else 0.0
+        lines = replace(
+            pool,
+            cpus=0,
+            gpus=gpus,
+            spread_gpus=ALONE_ON_A_CARD if gpus and self._lone_share > 0.5 else 0.0,
+            per_node=rule,
+            node_share=gpus or cpu_share,
+            gpu_share=gpu_share,
+            cpu_share=cpu_share,
+            cpu_stages=0 if own.needs_gpu else max(0, pool.stages - self._machine.gpus),
+        )
+        return lines.on_node(self._machine)
 
     def helper_pool(self, pool: PoolPlacement[C], targets_share: float | None) -> PoolPlacement[C]:
         if pool.gpus or pool.config.needs_gpu:
@@ -311,7 +356,8 @@ def check_fit(placements: list[ModelPlacement], machine: Machine) -> None:
                     raise UserError(f"{model.config.name} needs a GPU, but none is left for it")
                 machine.check_split(pool.split_mode)
     for grown in placements:  # models that scale may take turns on a GPU
-        shares = [pool.gpus for _, pool in replicas_while(grown, placements)]
+        replicas = replicas_while(grown, placements)
+        shares = [pool.gpus for _, pool in replicas for _ in range(pool.stages)]
         if not fit(shares, machine.gpus):
             raise UserError(
                 f"the replicas ask for {round(sum(shares), 4):g} GPUs, which do not fit on this "
@@ -343,9 +389,11 @@ def describe(model: ModelPlacement) -> str:
 
     described = [
         (f"{pool.fewest_replicas} to " if pool.fewest_replicas < pool.replicas else "")
-        + f"{count(pool.replicas, role)} on "
+        + count(pool.replicas, "prefill target" if pool.prefills_only else role)
+        + (f" of {pool.stages} stages on " if pool.stages > 1 else " on ")
         + (count(pool.gpus, "GPU") if pool.gpus else count(pool.threads, "CPU thread"))
-        + (" each" if pool.replicas > 1 else "")
+        + (" or CPU" if pool.gpus and pool.cpu_stages else "")
+        + (" each" if pool.replicas * pool.stages > 1 else "")
         for role, pool in model.roles
         if pool.replicas
     ]
@@ -353,17 +401,26 @@ def describe(model: ModelPlacement) -> str:
 
 
 def _count(config: Config, gpus: int) -> tuple[Counted, Counted]:
-    """The pools of targets and of their helpers, each with the most replicas that it has."""
+    """The pools of targets and of their helpers, each with the most replicas that it has.
+
+    A line counts once for each of its stages.
+    """
     targets = [pool for model in config.models for pool in model.target_pools()]
     others = (pool for model in config.models for pool in (model.draft, model.encoder_pool))
     helpers: Counted = [(pool, pool.most_replicas or 1) for pool in others if pool]
-    gpus -= spoken_for([(pool, n) for pool in targets if (n := pool.most_replicas)], helpers)
+    counted: Counted = [(p, n * _stages(p)) for p in targets if (n := p.most_replicas)]
+    gpus -= spoken_for(counted, helpers)
     sharers = sum(not pool.replicas and pool.gpus != 0 for pool in targets)
 
     def by_machine(pool: ModelConfig) -> int:
-        return 1 if pool.gpus == 0 else max(1, gpus // math.ceil(pool.gpus or 1) // sharers)
+        each = math.ceil(pool.gpus or 1) * _stages(pool)
+        return 1 if pool.gpus == 0 else max(1, gpus // each // sharers)
 
-    return [(pool, pool.most_replicas or by_machine(pool)) for pool in targets], helpers
+    return [(p, (p.most_replicas or by_machine(p)) * _stages(p)) for p in targets], helpers
+
+
+def _stages(pool: PoolSettings) -> int:
+    return (pool.stages or 1) if isinstance(pool, ModelConfig) else 1
 
 
 def _with_targets(targets: list[TargetPool]) -> ScalingConfig | None:

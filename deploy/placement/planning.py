@@ -2,12 +2,15 @@
 
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from caravan.config.schema import Config
+from caravan.config.pools import MAX_STAGES
+from caravan.config.schema import Config, ModelConfig
 from caravan.deploy.placement.encoders import check_image_tokens
-from caravan.deploy.placement.machine import Machine
+from caravan.deploy.placement.machine import Machine, node_labels
 from caravan.deploy.placement.needs import Premises, place_in_turns, running_together
+from caravan.deploy.placement.oversized import divisible_table, fewest_stages
+from caravan.deploy.placement.per_node import Node
 from caravan.deploy.placement.placement import (
     ModelPlacement,
     check_fit,
@@ -50,8 +53,9 @@ def make_plan(config: Config, cpus: int, room: Room) -> Plan:
     for model in placements:
         name = model.config.name
         try:
-            for pool, role, found in fit_pools(model, room):
-                planned[id(pool)] = pool_plan(name, role, pool, found)
+            for fitted in fit_pools(model, room):
+                pool, role, found, _ = fitted
+                planned[id(pool)] = pool_plan(name, fitted)
                 warnings += (f"a {role} of {name} {warning}" for warning in found.warnings)
                 problems += (f"a {role} of {name} {shortage}" for shortage in _shortages(found))
             if model.encoder and (projector := model.config.projector):
@@ -72,7 +76,22 @@ def make_plan(config: Config, cpus: int, room: Room) -> Plan:
             f"the replicas need {size(needed)} of host memory, and {size(room.host_bytes)} is "
             "free: lower `replicas`, `kv_cells` or `ctx_size`, or choose a smaller quantisation"
         )
+        warnings += filter(None, (_machines_for(model, machine, room) for model in config.models))
     return Plan(list(planned.values()), list(dict.fromkeys(problems)), warnings, together)
+
+
+def _machines_for(model: ModelConfig, machine: Machine, room: Room) -> str | None:
+    """How many machines like this one a cluster needs, for a model that one does not hold."""
+    if (table := divisible_table(model.model_copy(update={"stages": None}))) is None:
+        return None
+    card_bytes = min((card.total_bytes for card in room.cards), default=0)
+    labels = node_labels(replace(machine, card_bytes=card_bytes), room.host_bytes)
+    nodes = [Node(machine.cpus, machine.gpus, labels)] * MAX_STAGES
+    shape = fewest_stages(model, table, nodes, gpu_build=True)
+    if shape is None or shape.stages == 1:
+        return None
+    devices = "GPUs like these" if room.cards and model.gpus != 0 else "machines like this one"
+    return f"{model.name} would fit on {shape.stages} {devices}, in stages: serve it with --cluster"
 
 
 def _encoder_shortages(model: ModelPlacement, plan: PoolPlan, room: Room) -> Iterator[str]:

@@ -4,13 +4,14 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from caravan.cluster.memory_policy import MemoryName
 from caravan.cluster.specs import AdapterSpec, EngineSpec, Task
 from caravan.cluster.status import Role
 from caravan.config.pools import PoolConfig
 from caravan.deploy.placement.encoders import encoder_bytes, encoder_room
+from caravan.deploy.placement.line_plans import StagePlan, fit_line
 from caravan.deploy.placement.placement import EncoderPool, ModelPlacement, PoolPlacement
 from caravan.llama.fitting import DRIVER_BYTES, Fit, Room, fit
 from caravan.llama.kernels import choose_kernels
@@ -20,7 +21,10 @@ from caravan.llama.projector_file import read_projector
 
 @dataclass(frozen=True, kw_only=True)
 class PoolPlan:
-    """Sizes are for each replica. An encoder has no context, and so those sizes are 0."""
+    """Sizes are for each replica. An encoder has no context, and so those sizes are 0.
+
+    A line's sizes are its stages' together, but `gpus` and `threads` are for each stage.
+    """
 
     model: str
     role: Role
@@ -40,11 +44,20 @@ class PoolPlan:
     kernels: str
     offload: str  # what is left on the host for want of room on the GPU, in words
     modalities: tuple[str, ...] = ()  # what an encoder takes
+    prefills_only: bool = False
+    stages: tuple[StagePlan, ...] = ()  # none for a whole replica
+
+
+class FittedPool(NamedTuple):
+    pool: PoolPlacement[PoolConfig]
+    role: Role
+    fit: Fit
+    stages: tuple[StagePlan, ...] = ()
 
 
 def fit_pools(
     model: ModelPlacement, room: Room, most_cells: int | None = None
-) -> Iterator[tuple[PoolPlacement[PoolConfig], Role, Fit]]:
+) -> Iterator[FittedPool]:
     """In the order in which the replicas size themselves: a draft gets what its targets leave."""
     task: Task = "generate" if model.config.task == "auto" else model.config.task
 
@@ -69,21 +82,27 @@ def fit_pools(
             adapters=tuple(AdapterSpec(a.name, a.model) for a in config.adapters),
             has_draft_pool=config.draft is not None,
         )
+        if pool.stages > 1:
+            found, stages = fit_line(pool, spec, room)
+            yield FittedPool(pool, "target", found, tuple(stages))
+            continue
         if beside := model.draft_beside(pool):
             spec = replace(spec, draft=spec_of(beside), draft_replicas=beside.replicas)
         if (encoders := model.encoder_beside(pool)) and (projector := config.projector):
             spec = replace(spec, encoders=encoder_room(projector, encoders, pool))
         found = fit(spec, task, "target", room_of(spec))
         left += [] if found.draft_bytes is None else [found.draft_bytes]
-        yield pool, "target", found
+        yield FittedPool(pool, "target", found)
     if model.draft:
         spec = spec_of(model.draft, gpu_bytes=min(left, default=None))
-        yield model.draft, "draft", fit(spec, task, "draft", room_of(spec))
+        yield FittedPool(model.draft, "draft", fit(spec, task, "draft", room_of(spec)))
 
 
-def pool_plan(name: str, role: Role, pool: PoolPlacement[PoolConfig], found: Fit) -> PoolPlan:
+def pool_plan(name: str, fitted: FittedPool) -> PoolPlan:
+    pool, role, found, stages = fitted
     host, gpus = found.footprint
     unified = (use for gpu, use in zip(found.gpus, gpus, strict=True) if gpu.is_unified)
+    host_bytes = sum(map(sum, (host, *unified))) + (pool.stages - 1) * host.buffer_bytes
     return PoolPlan(
         model=name,
         role=role,
@@ -97,11 +116,13 @@ def pool_plan(name: str, role: Role, pool: PoolPlacement[PoolConfig], found: Fit
         weight_bytes=found.weight_bytes,
         kv_bytes=sum(use.cache_bytes for use in (host, *gpus)),
         gpu_bytes=sum(DRIVER_BYTES + sum(use) for use in gpus),
-        host_bytes=sum(map(sum, (host, *unified))),
+        host_bytes=host_bytes,
         memory=found.sizes.memory.name,
         mtp=bool(found.head),
         kernels=choose_kernels(pool.config.kernels or "auto").name,
         offload=found.offload,
+        prefills_only=pool.prefills_only,
+        stages=stages,
     )
 
 

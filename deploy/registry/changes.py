@@ -12,6 +12,7 @@ from caravan.config.file import load_config
 from caravan.config.pools import ScalingConfig
 from caravan.config.schema import MMPROJ_WORDS, Config, ModelConfig
 from caravan.deploy.placement.needs import Premises, by_need, measured, need_of, with_models
+from caravan.deploy.placement.oversized import LineShape, as_asked, with_stages
 from caravan.deploy.placement.placement import ModelPlacement, check_fit
 from caravan.deploy.registry.entries import Entry, Registry, stamp_of
 from caravan.errors import UserError
@@ -63,13 +64,15 @@ def place_added(
     listed = registry.with_entries(known).listed
     leaving = {*difference.removed, *(model.name for model in difference.added)}
     staying = [entry for name, entry in listed.items() if name not in leaving]
-    whole = [*(entry.config for entry in staying), *difference.added]
+    divisions = {model.name: (model, *premises.division(model)) for model in difference.added}
+    models = [with_stages(model, shape) for model, _, shape in divisions.values()]
+    whole = [*(_as_placed(entry) for entry in staying), *models]
     _check_names(whole)
     shares = {p.config.name: p for p in premises.shares(with_models(config, whole))}
     left = capacity.less(total(need_of(e.placement) for e in staying if not e.config.sleeps))
     taken = {pool.name for entry in registry.entries for pool in entry.pools}
     added = []
-    for model in sorted(difference.added, key=lambda model: model.sleeps):
+    for model in sorted(models, key=lambda model: model.sleeps):
         # One from the file, or in the place of one that had a share, gets a share if there is room.
         old, placement = listed.get(model.name), None
         if not model.sleeps and (not old.placement.by_need if old else difference.config):
@@ -80,6 +83,7 @@ def place_added(
             placement, left, premises, [e.config.name for e in staying if not e.config.sleeps]
         )
         left = left if model.sleeps else left.less(need_of(placement))
+        placement = as_asked(placement, *divisions[model.name])
         entry = Entry.of(f"{model.name}#{registry.version + 1}", placement, taken)
         added.append(replace(entry, stage="staged", deployed=model.sleeps))
     room = capacity.less(
@@ -90,6 +94,28 @@ def place_added(
         if entry.config.sleeps and need.fits_in(room) and not need.fits_in(left):
             raise UserError(f"the pinned models would leave no room for {entry.config.name}")
     return added, known
+
+
+def restaged(
+    old: Entry, shape: LineShape, registry: Registry, premises: Premises, capacity: Resources
+) -> Entry:
+    """The next version of a model, which differs only in its stages."""
+    model = with_stages(old.config, shape)
+    others = [entry for entry in registry.listed.values() if entry.key != old.key]
+    if old.placement.by_need:
+        left = capacity.less(total(need_of(e.placement) for e in others if not e.config.sleeps))
+        placement = by_need(model, registry.config, premises, premises.cards(), left)
+    else:
+        whole = with_models(registry.config, [model, *map(_as_placed, others)])
+        placement = _without_cores(premises.shares(whole)[0])
+    placement = as_asked(placement, old.config, old.placement.oversized, shape)
+    taken = {pool.name for entry in registry.entries for pool in entry.pools}
+    entry = Entry.of(f"{model.name}#{registry.version + 1}", placement, taken)
+    return replace(entry, stamp=old.stamp, stage="staged", deployed=model.sleeps)
+
+
+def _as_placed(entry: Entry) -> ModelConfig:
+    return with_stages(entry.config, LineShape(entry.placement.targets[0].stages))
 
 
 def _as_served(name: str, registry: Registry) -> str:

@@ -8,7 +8,7 @@ import uuid
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from caravan.cluster.routing.contexts import FixedPool
 from caravan.cluster.routing.residency import Resources
@@ -100,11 +100,12 @@ class Registry:
             for pool_name, role, pool in entry.pools:
                 ctx_size = pool.config.ctx_size if isinstance(pool.config, ModelConfig) else None
                 if pool.scaling:
-                    limits = pool.scaling.model_dump() | {"ctx_size": ctx_size or 0}
+                    limits: dict[str, Any] = pool.scaling.model_dump() | {"ctx_size": ctx_size or 0}
+                    limits |= {"prefills_only": pool.prefills_only}
                     scaled.append(ScaledPool(name=pool_name, role=role, model=entry.key, **limits))
                 elif role == "target":  # one that follows the nodes may never have a replica
                     ctx_size = 0 if pool.per_node else ctx_size or 0
-                    fixed.append(FixedPool(pool_name, entry.key, ctx_size))
+                    fixed.append(FixedPool(pool_name, entry.key, ctx_size, pool.prefills_only))
         return RouterSpec(
             name=name,
             scaled=tuple(scaled),
@@ -151,7 +152,8 @@ def _pool_name(role: Role, model: str, pool: AnyPool, taken: set[str]) -> str:
     amounts = (
         f"-{n:g}{unit}" for n, unit in ((pool.cpus, "cpu"), (pool.reserved_gpus, "gpu")) if n
     )
-    name = f"{role}-{label}{''.join(amounts)}"
+    stages = f"-{pool.stages}stages" if pool.stages > 1 else ""
+    name = f"{'prefill' if pool.prefills_only else role}-{label}{''.join(amounts)}{stages}"
     while name in taken:
         name += "_"
     taken.add(name)

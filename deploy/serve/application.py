@@ -69,11 +69,17 @@ def assemble(
     *,
     listen: bool,
 ) -> Application:
+    return assemble_registry(Registry.of(config, placements), runtime, premises, listen=listen)
+
+
+def assemble_registry(
+    registry: Registry, runtime: Runtime, premises: Premises, *, listen: bool
+) -> Application:
     """With `listen`, the ingress takes the config's host and port itself, on the caller's node."""
+    config = registry.config
     if disk := config.disk_cache:
         spec = DiskCacheSpec(os.path.abspath(os.path.expanduser(disk.path)), disk.size_mb << 20)
         runtime = dataclasses.replace(runtime, disk_cache=spec)
-    registry = Registry.of(config, placements)
     parts = [
         pool for entry in registry.entries for pool in pool_deployments(entry, config, runtime)
     ]

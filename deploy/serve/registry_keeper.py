@@ -21,7 +21,9 @@ from caravan.cluster.specs import RouterSpec, Runtime
 from caravan.cluster.status import ClusterStatus
 from caravan.config.changes import Change, Word
 from caravan.config.schema import Config, ModelConfig
+from caravan.deploy.autoscaling import live_nodes
 from caravan.deploy.placement.needs import Premises, need_of
+from caravan.deploy.placement.oversized import LineShape, better_shape
 from caravan.deploy.placement.placement import describe
 from caravan.deploy.ray_private.controller import set_pools
 from caravan.deploy.registry import changes
@@ -40,6 +42,8 @@ Say = Callable[[str], None]
 _POLL_S = 0.05
 _PROGRESS_S = 2.0
 _NODES_S = 10.0
+_STAGES_S = 2.0
+_MAKING_WAY_S = 15.0
 
 logger = logging.getLogger(__name__)
 
@@ -58,6 +62,7 @@ class RegistryKeeper:
         self._run(self._recover())
         if not self._premises.alone:
             self._run(self._follow_nodes())
+            self._run(self._follow_stages())
 
     async def apply(self, change: Change) -> AsyncIterator[Word]:
         said: asyncio.Queue[Word] = asyncio.Queue()
@@ -74,9 +79,10 @@ class RegistryKeeper:
                     word = word._replace(text=f"Fetching: {size(fetched)} so far")
             yield word
 
-    def _run(self, work: Any) -> None:
+    def _run(self, work: Any) -> asyncio.Task[Any]:
         self._tasks.add(task := asyncio.create_task(work))
         task.add_done_callback(self._tasks.discard)
+        return task
 
     async def _answer(self, change: Change, said: asyncio.Queue[Word]) -> None:
         try:
@@ -242,6 +248,39 @@ class RegistryKeeper:
                 async with self._writing:
                     await self._tell_router()
 
+    async def _follow_stages(self) -> None:
+        """Divides a model that no machine holds, as soon as several together do."""
+        gpu_build, seen = self._premises.machine.gpu_build, None
+        while True:
+            await asyncio.sleep(_STAGES_S)
+            if not any(entry.placement.oversized for entry in self._registry.entries):
+                continue
+            async with self._changing:
+                nodes = await asyncio.to_thread(live_nodes)
+                if seen == (nodes, self._registry.version):
+                    continue
+                seen = nodes, self._registry.version
+                for entry in self._registry.listed.values():
+                    try:
+                        arguments = entry.placement, nodes, gpu_build
+                        if shape := await asyncio.to_thread(better_shape, *arguments):
+                            await self._restage(entry, shape)
+                    except Exception as error:
+                        logger.warning("Cannot divide %s: %s", entry.config.name, cause_of(error))
+
+    async def _restage(self, old: Entry, shape: LineShape) -> None:
+        """The old version goes first: it cannot serve well, and holds memory that the new needs."""
+        capacity = self._capacity(self._registry.config)
+        arguments = old, shape, self._registry, self._premises_now(), capacity
+        new = await _in_process(changes.restaged, *arguments)
+        logger.info("The machines have changed. Loading %s", describe(new.placement))
+        await self._write(lambda registry: registry.with_entries([new]))
+        await self._followers()
+        switched = replace(new, stage="listed"), replace(old, stage="retired")
+        await self._write(lambda registry: registry.with_entries(switched))
+        await asyncio.wait([self._run(self._remove_when_finished([old]))], timeout=_MAKING_WAY_S)
+        await self._write(partial(_with_deployed, new))
+
     def _spec_of(self, registry: Registry, name: str = "") -> RouterSpec:
         capacity = self._capacity(registry.config)
         return registry.router_spec(name or router_name(), capacity, self._premises.can_grow)
@@ -259,7 +298,8 @@ class RegistryKeeper:
     def _premises_now(self) -> Premises:
         """A cluster's GPUs may have come since the start, and their sizes are not known here."""
         machine, gpus = self._premises.machine, int(self._capacity(self._registry.config).gpus)
-        premises = replace(self._premises, machine=replace(machine, gpus=max(gpus, machine.gpus)))
+        machine = replace(machine, gpus=max(gpus, machine.gpus))
+        premises = replace(self._premises, machine=machine, nodes=live_nodes())
         if premises.can_grow and (most := max((w.get("memory", 0) for w in _workers()), default=0)):
             return replace(premises, host_bytes=int(most))  # the head may run no model at all
         return premises

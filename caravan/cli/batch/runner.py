@@ -141,7 +141,8 @@ class Runner:
 def _capacity(status: bytes) -> int:
     """Twice what can run: the next request is then waiting when one ends."""
     with contextlib.suppress(ValueError, msgspec.DecodeError, KeyError, TypeError):
-        targets = [r for r in msgspec.json.decode(status)["replicas"] if r["role"] == "target"]
+        replicas = msgspec.json.decode(status)["replicas"]
+        targets = [r for r in replicas if r["role"] == "target" and not r.get("prefills_only")]
         return max(_LEAST_CLIENTS, 2 * sum(int(target["parallel"]) for target in targets))
     return _LEAST_CLIENTS
 

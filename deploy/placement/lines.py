@@ -1,0 +1,124 @@
+"""Chooses the devices of a line, among a cluster's nodes or on a machine that is alone."""
+
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+from caravan.cluster.stages.division import LayerTable, StageDevice, divide
+from caravan.config.schema import ModelConfig
+from caravan.deploy.placement.machine import Machine
+from caravan.deploy.placement.per_node import Node, Slot
+from caravan.deploy.placement.placement import TargetPool
+
+_USABLE_CELLS = 4096
+# For each type of cache that differs from f16's two.
+_ELEMENT_BYTES = {
+    "f32": 4,
+    "q8_0": 34 / 32,
+    "q5_1": 24 / 32,
+    "q5_0": 22 / 32,
+    "q4_1": 20 / 32,
+    "q4_0": 18 / 32,
+    "iq4_nl": 18 / 32,
+}
+# What a stage cannot fill of its device: its process or a GPU's driver, and a margin.
+_OVERHEAD_BYTES, _SHARE_TO_FILL = 512 << 20, 0.95
+
+
+class LineDevice(NamedTuple):
+    """What one stage gets. Without `gpus` it runs on the CPU."""
+
+    node: str  # its id in Ray
+    slot: int  # tells apart a node's GPUs, or the parts of a lone machine
+    threads: int
+    cpus: float  # reserved in Ray
+    gpus: float
+    reserved_gpus: float
+    memory_share: float
+
+
+def choose_devices(
+    pool: TargetPool,
+    nodes: Mapping[str, Node],
+    taken: Collection[tuple[str, int]],
+    table: LayerTable,
+    previous: Sequence[LineDevice] = (),
+) -> list[LineDevice]:
+    """In the layers' order, so the engine's is last. Raises a ValueError if there are too few.
+
+    `taken` has the nodes and slots of other lines. Those of `previous` that are still on offer
+    keep their positions, and so their slices.
+    """
+    offered = {d: size for d, size in _offered(pool, nodes).items() if d[:2] not in taken}
+    if (lacking := pool.stages - len(offered)) > 0:
+        raise ValueError(_waiting_for(pool, lacking))
+
+    def completed(best_first: Sequence[LineDevice], kept: Sequence[LineDevice]) -> list[LineDevice]:
+        spare = (device for device in best_first if device not in kept)
+        positions = [*kept, *[None] * pool.stages][: pool.stages]
+        # The best goes last, where the output layer and the sampling are.
+        return [d if d and d in offered else next(spare) for d in reversed(positions)][::-1]
+
+    largest_first = sorted(offered, key=lambda device: -offered[device])
+    lines = [completed(o, kept) for kept in (previous, ()) for o in (list(offered), largest_first)]
+    cells = cells_wanted(pool.config, table)
+    roomy = (line for line in lines if could_hold([offered[d] for d in line], table, cells))
+    return next(roomy, lines[0])
+
+
+def cells_wanted(config: ModelConfig, table: LayerTable) -> int:
+    """The cache that every stage must have room for, in the f16 cells that `table` counts."""
+    cells = config.kv_cells or config.ctx_size or _USABLE_CELLS
+    return round(cells * cache_scale(config)) if any(table.cell_bytes) else 0
+
+
+def cache_scale(config: ModelConfig) -> float:
+    """The size of its cells, relative to f16's."""
+    types = (str(config.context.get(name, "f16")) for name in ("type_k", "type_v"))
+    return sum(_ELEMENT_BYTES.get(name, 2) for name in types) / 4
+
+
+def could_hold(sizes_bytes: Sequence[int], table: LayerTable, cells: int) -> bool:
+    """By what the nodes say of their devices. Only a line's start measures them."""
+    usable = (max(0, int(_SHARE_TO_FILL * size) - _OVERHEAD_BYTES) for size in sizes_bytes)
+    try:
+        divide(table, [StageDevice(size, 1.0) for size in usable], cells)
+    except ValueError:
+        return False
+    return True
+
+
+def _offered(pool: TargetPool, nodes: Mapping[str, Node]) -> dict[LineDevice, int]:
+    """Best first, each with its memory if that is known.
+
+    Ray's ids do not decide the order, so after a restart a machine gets the slice that it has.
+    """
+    if pool.per_node is None:
+        parts = range(pool.replicas * pool.stages)
+        return {_device(pool, node, slot): 0 for node in list(nodes)[:1] for slot in parts}
+    offered = {}
+    for node_id, node in sorted(nodes.items(), key=lambda item: item[1].rank):
+        for slot in pool.per_node.slots(node):
+            sized = _on_slot(pool, slot).on_node(Machine(int(node.cpus), node.gpus))
+            share = min(1.0, sized.gpus) or sized.memory_share
+            offered[_device(sized, node_id, slot.number)] = int(share * slot.size_bytes)
+    return dict(sorted(offered.items(), key=lambda item: not item[0].gpus))
+
+
+def _on_slot(pool: TargetPool, slot: Slot) -> TargetPool:
+    if slot.is_gpu:
+        return replace(pool, gpus=pool.gpu_share, node_share=pool.gpu_share)
+    return replace(pool, gpus=0, spread_gpus=0, node_share=pool.cpu_share)
+
+
+def _device(pool: TargetPool, node: str, slot: int) -> LineDevice:
+    sizes = pool.threads, pool.cpus, pool.gpus, pool.reserved_gpus, pool.memory_share
+    return LineDevice(node, slot, *sizes)
+
+
+def _waiting_for(pool: TargetPool, lacking: int) -> str:
+    if pool.per_node is None:
+        return "waiting for another of its lines to stop"
+    noun = ("GPU" if pool.config.needs_gpu else "machine") + ("" if lacking == 1 else "s")
+    labelled = " with its labels" if pool.config.label_selector else ""
+    return f"waiting for {lacking} more {noun}{labelled}, to have {pool.stages} stages"

@@ -1,4 +1,4 @@
-"""Just enough of ggml's public API to run one op: for the self-check, tests and benchmarks."""
+"""Just enough of ggml's public API to run one op: for the self-check, timings and tests."""
 
 import ctypes
 from collections.abc import Callable
@@ -59,7 +59,8 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "backend_dev_backend_reg": (_P, _P),
     "backend_dev_init": (_P, _P, _P),
     "backend_reg_get_proc_address": (_P, _P, c_char_p),
-    "backend_cpu_buffer_type": (_P,),
+    "backend_dev_buffer_type": (_P, _P),
+    "backend_buft_get_alloc_size": (c_size_t, _P, _P),
     "backend_buft_name": (c_char_p, _P),
     "backend_buft_alloc_buffer": (_P, _P, c_size_t),
     "backend_buffer_get_base": (_P, _P),
@@ -114,15 +115,17 @@ class Ggml:
 class Graph(ExitStack):
     """Tensors, and ops on them. Shapes are in numpy's order, the reverse of ggml's."""
 
-    def __init__(self, ggml: Ggml, threads: int) -> None:
+    def __init__(self, ggml: Ggml, threads: int, gpu: int | None = None) -> None:
         super().__init__()
         self._ggml = ggml
         self._context = ggml.init(_InitParams(_CONTEXT_BYTES, None, True))
         self.callback(ggml.free, self._context)
-        self._backend = ggml.backend_dev_init(ggml.cpu_device, None)
+        self._backend = ggml.backend_dev_init(gpu or ggml.cpu_device, None)
         self.callback(ggml.backend_free, self._backend)
-        set_threads = ggml.cpu_function("ggml_backend_set_n_threads")
-        ctypes.CFUNCTYPE(None, _P, c_int)(set_threads)(self._backend, threads)
+        self._buffer_type = ggml.backend_dev_buffer_type(gpu or ggml.cpu_device)
+        if not gpu:
+            set_threads = ggml.cpu_function("ggml_backend_set_n_threads")
+            ctypes.CFUNCTYPE(None, _P, c_int)(set_threads)(self._backend, threads)
         self._graph = ggml.new_graph(self._context)
 
     def tensor(
@@ -167,8 +170,9 @@ class Graph(ExitStack):
     def _allocate(self, tensor: int, buffer_type: int | None = None) -> int:
         """Each tensor has a buffer of its own, so that a sanitiser sees any read past its end."""
         ggml = self._ggml
-        buffer_type = buffer_type or ggml.backend_cpu_buffer_type()
-        buffer: int = ggml.backend_buft_alloc_buffer(buffer_type, ggml.nbytes(tensor))
+        buffer_type = buffer_type or self._buffer_type
+        size = ggml.backend_buft_get_alloc_size(buffer_type, tensor)
+        buffer: int = ggml.backend_buft_alloc_buffer(buffer_type, size)
         self.callback(ggml.backend_buffer_free, buffer)
         ggml.backend_tensor_alloc(buffer, tensor, ggml.backend_buffer_get_base(buffer))
         return buffer

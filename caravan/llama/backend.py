@@ -11,7 +11,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from caravan.cluster.backend import BatchEntry, Branch, Bytes, Grammar, Limits, Logits
+from caravan.cluster.backend import BatchEntry, Branch, Bytes, Grammar, Hidden, Limits, Logits
 from caravan.cluster.media import MediaPiece
 from caravan.cluster.messages import AdapterSet
 from caravan.cluster.specs import EngineSpec, Task
@@ -29,8 +29,10 @@ from caravan.llama.kernels import choose_kernels, fits_packed
 from caravan.llama.library import on_warning
 from caravan.llama.mtp import MtpHead
 from caravan.llama.positions import Positions, positions_of
+from caravan.llama.row_batch import RowBatch
 from caravan.llama.sequences import Sequences, WholeWindows, WindowsAndStates
 from caravan.llama.sizing import FEWEST_CELLS, Sizes
+from caravan.llama.slice_info import slice_info
 
 # About what we chose ourselves: a whole window cache, a head left out, or one that shares a cache.
 # And about a picture under M-RoPE, whose positions a recurrent layer does not read.
@@ -47,11 +49,14 @@ class LlamaBackend:
     model: EngineModel
     context: EngineContext
     head: MtpHead | None
+    _takes_slice = False
 
     def __init__(self, spec: EngineSpec, task: Task = "generate", role: Role = "target") -> None:
         who = f"a {role} of {spec.model}"
         room = find_room(spec)
-        found = fit(spec, task, role, room)
+        found = fit(spec, task, role, room, may_use_head=not self._takes_slice)
+        if not self._takes_slice and (part := slice_info(found.outline.metadata)):
+            raise LoadError(f"{spec.path} has only {part.label} of a model, for one of its stages")
         sizes = None
         if found.head and found.head != Path(spec.path):
             try:
@@ -100,7 +105,8 @@ class LlamaBackend:
 
     def decode(self, entries: list[BatchEntry]) -> Logits:
         if piece := entries[0].media:
-            return self._decode_media(entries[0], piece)
+            rows = piece.embedding.rows[piece.offset : piece.offset + entries[0].n_tokens]
+            return self._decode_media(entries[0], piece, rows)
         if self._positions:
             entries = list(map(self._in_positions, entries))
         self._batch.clear()
@@ -121,15 +127,13 @@ class LlamaBackend:
         branches = tuple(Branch(position - lag, token) for position, token in entry.branches)
         return replace(entry, cached_len=entry.cached_len - lag, branches=branches)
 
-    def _decode_media(self, entry: BatchEntry, piece: MediaPiece) -> Logits:
-        (chunk, embedding, offset), seq_id, size = piece, entry.seq_id, entry.n_tokens
+    def _decode_media(self, entry: BatchEntry, piece: MediaPiece, rows: Hidden) -> Logits:
+        (chunk, _, offset), seq_id, size = piece, entry.seq_id, entry.n_tokens
         start = self._positions.of(seq_id, entry.cached_len - offset)
         if not offset:
             self._positions.begin(seq_id, entry.cached_len, chunk)
-        rows, positions = embedding.rows[offset : offset + size], positions_of(piece, size, start)
-        logits = self.context.decode_embeddings(
-            rows, positions, seq_id, entry.output_rows, chunk.causal
-        )
+        positions = positions_of(piece, size, start)
+        logits = self._decode_rows(RowBatch.of_media(entry, rows, positions, causal=chunk.causal))
         # What follows the model takes the chunk's last cells for tokens, one for each position.
         first, end = (max(0, n - chunk.cells + chunk.positions) for n in (offset, offset + size))
         as_text = BatchEntry(seq_id, entry.kind, [0] * (end - first), start + first)
@@ -137,6 +141,9 @@ class LlamaBackend:
         if self.head:
             self.head.follow([as_text], skipped_rows=size - as_text.n_tokens)
         return logits
+
+    def _decode_rows(self, batch: RowBatch) -> Logits:
+        return self.context.decode_rows(batch)
 
     def use_adapters(self, adapters: AdapterSet) -> None:
         """An MTP head goes without. It reads the adapted hidden states, and only guesses."""

@@ -37,17 +37,14 @@ def _check_compatible(model: Weights, pointer: int, options: ContextOptions) -> 
         raise OptionError(f"{model.architecture} can run {limit}")
     for name, length in (("type_k", "key_length"), ("type_v", "value_length")):
         cache_type = getattr(options, name)
-        if (
-            cache_type.startswith("q")
-            and (head_size := _head_size(model, length)) % _QUANT_BLOCK_VALUES
-        ):
+        if cache_type.startswith("q") and (size := head_size(model, length)) % _QUANT_BLOCK_VALUES:
             raise OptionError(
                 f"{name} {cache_type} needs a head size that is a multiple of "
-                f"{_QUANT_BLOCK_VALUES}, and this model's is {head_size}"
+                f"{_QUANT_BLOCK_VALUES}, and this model's is {size}"
             )
 
 
-def _head_size(model: Weights, length: str) -> int:
+def head_size(model: Weights, length: str) -> int:
     heads = model._number("attention.head_count")
     return model._number(f"attention.{length}") or (heads and model.n_embd // heads)
 

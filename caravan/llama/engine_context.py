@@ -1,19 +1,17 @@
 """A model and a context with the unguarded calls that an engine's backend needs."""
 
-import ctypes
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 import numpy as np
-from numpy.typing import NDArray
 
 from caravan.cluster.backend import Bytes, Logits
 from caravan.llama.context import Context
 from caravan.llama.errors import DecodeError, SequenceError
 from caravan.llama.library import explain, forget_errors, lib
 from caravan.llama.model import Model
-from caravan.llama.native import Native
 from caravan.llama.options import EngineContextOptions, EngineModelOptions
+from caravan.llama.row_batch import RowBatch
 
 
 class EngineModel(Model):
@@ -83,37 +81,44 @@ class EngineContext(Context):
         rows = lib.llama_get_embeddings_nextn(self.pointer)
         return np.ctypeslib.as_array(rows, (n_rows, width)).copy()
 
+    def embedding_rows(self, n_rows: int, width: int) -> Logits:
+        """A copy of the last decode's embeddings, in a context that pools none."""
+        rows = lib.llama_get_embeddings(self.pointer)
+        return np.ctypeslib.as_array(rows, (n_rows, width)).copy()
+
     @property
     def embedding_width(self) -> int:
         return int(lib.llama_model_n_embd_inp(lib.llama_get_model(self.pointer)))
 
-    def decode_embeddings(
-        self, rows: Logits, positions: NDArray[np.int32], seq_id: int, n_outputs: int, causal: bool
-    ) -> Logits:
-        """A run of one sequence, given as input embeddings with four positions each."""
-        batch = Native(lib.llama_batch_ext_init(self.pointer), lib.llama_batch_ext_free)
-        for index, row in enumerate(np.ascontiguousarray(rows, np.float32)):
-            data = ctypes.cast(row.ctypes.data, ctypes.POINTER(ctypes.c_float))
-            lib.llama_batch_ext_add_embd(batch.pointer, seq_id, lib.llama_embd(data, 1, len(row)))
-            lib.llama_batch_ext_set_pos(
-                batch.pointer, index, (ctypes.c_int32 * 4)(*positions[index])
-            )
-            if index >= len(rows) - n_outputs:
-                lib.llama_batch_ext_set_output_logits(batch.pointer, index, True)
-        lib.llama_set_causal_attn(self.pointer, causal)
+    def decode_rows(self, batch: RowBatch) -> Logits:
+        """It returns when the device has finished. The logits are a view."""
+        size, n_outputs = len(batch.seq_ids), int(batch.outputs.sum())
+        most = self.n_batch if batch.causal else min(self.n_batch, self.n_ubatch)
+        if batch.rows.shape != (size, self.embedding_width):
+            raise DecodeError(f"{size} tokens cannot have embeddings of shape {batch.rows.shape}")
+        if size > most or n_outputs > self.options.n_outputs_max:
+            raise DecodeError(f"{size} rows with {n_outputs} outputs are too many for one decode")
+        pointer = self.pointer
+        lib.llama_set_causal_attn(pointer, batch.causal)
         try:
-            logits = self.process(batch.pointer, n_outputs)
-            lib.llama_synchronize(self.pointer)
+            self._run(lib.llama_decode, batch.as_struct())
+            lib.llama_synchronize(pointer)
         finally:
-            lib.llama_set_causal_attn(self.pointer, True)
-        return logits
+            lib.llama_set_causal_attn(pointer, True)
+        return self._logits(n_outputs if self._has_logits else 0)
 
     def process(self, batch: int, n_outputs: int) -> Logits:
         """Decodes a `llama_batch_ext`. The logits are a view, as from `decode_batch`."""
+        self._run(lib.llama_process, lib.LLAMA_PROCESS_TYPE_DECODE, batch)
+        return self._logits(n_outputs)
+
+    def _run(self, decode: Callable[..., int], *arguments: object) -> None:
         forget_errors()
         with self._kernels:
-            if status := lib.llama_process(self.pointer, lib.LLAMA_PROCESS_TYPE_DECODE, batch):
+            if status := decode(self.pointer, *arguments):
                 raise DecodeError(explain(f"llama.cpp could not decode (status {status})"))
+
+    def _logits(self, n_outputs: int) -> Logits:
         if not n_outputs:
             return np.empty((0, self._vocabulary_size), np.float32)
         logits = lib.llama_get_logits(self.pointer)

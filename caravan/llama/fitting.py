@@ -104,6 +104,24 @@ def fit(spec: EngineSpec, task: Task, role: Role, room: Room, may_use_head: bool
     return replace(_Fitter(pooled, task, role, room).fit(), draft_bytes=0)
 
 
+def usable_bytes(spec: EngineSpec, card: Card) -> int:
+    """What a replica may fill of a card with its weights, cache and buffers."""
+    available = _available_bytes(spec, card, _Left())
+    return max(0, int(_GPU_SHARE_TO_FILL * available) - DRIVER_BYTES)
+
+
+def _available_bytes(spec: EngineSpec, card: Card, left: _Left) -> int:
+    """A fraction of a card is a promise that only we keep."""
+    _, free, total = card
+    free, own = free - left.of_free_bytes, min(1.0, spec.gpus) * total - left.of_share_bytes
+    if encoders := spec.encoders:
+        # It makes up what their share lacks, and may use its part of what is over.
+        over = encoders.gpus * total - encoders.size_bytes
+        own += over if over < 0 else over / (encoders.borrowers or math.inf)
+        free -= encoders.unloaded_bytes
+    return int(min(free, own, spec.gpu_bytes or math.inf))
+
+
 def _with_head(spec: EngineSpec, task: Task, role: Role, room: Room) -> Fit | None:
     """A head is used unless another drafter is set, or it leaves the model short of memory."""
     is_unwanted = spec.speculation in ("off", 0) or spec.has_draft_pool or spec.drafter
@@ -331,18 +349,7 @@ class _Fitter:
         return spare
 
     def _available(self, left: _Left) -> list[int]:
-        """A fraction of a card is a promise that only we keep."""
-        share, most = min(1.0, self._spec.gpus), self._spec.gpu_bytes or math.inf
-        available = []
-        for _, free, total in self._cards:
-            free, own = free - left.of_free_bytes, share * total - left.of_share_bytes
-            if encoders := self._spec.encoders:
-                # It makes up what their share lacks, and may use its part of what is over.
-                over = encoders.gpus * total - encoders.size_bytes
-                own += over if over < 0 else over / (encoders.borrowers or math.inf)
-                free -= encoders.unloaded_bytes
-            available.append(int(min(free, own, most)))
-        return available
+        return [_available_bytes(self._spec, card, left) for card in self._cards]
 
     def _warnings(self, sizes: Sizes) -> list[str]:
         spec, trained, found = self._spec, self.rules.longest_tokens, []

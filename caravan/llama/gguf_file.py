@@ -10,11 +10,12 @@ from typing import Any, NamedTuple
 
 from caravan.llama.errors import LoadError
 
-FLOAT32_VALUE, _STRING, _ARRAY = 6, 8, 9
+_UINT32, FLOAT32_VALUE, _BOOL, _STRING, _ARRAY = 4, 6, 7, 8, 9
 _SCALAR_FORMATS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=True))
 _LENGTH = struct.Struct("<Q")
+_ARRAY_START = struct.Struct("<IIQ")
 _MAX_DIMENSIONS = 4
-_DEFAULT_ALIGNMENT = 32
+DEFAULT_ALIGNMENT = 32
 _SHARD = re.compile(r"(.*)-\d{5}-of-(\d{5})(\.gguf)", re.IGNORECASE)
 
 
@@ -31,6 +32,7 @@ class GgufFile:
     tensors: dict[str, Tensor]
     size_bytes: int
     value_types: dict[str, int]  # of the metadata, as GGUF numbers them
+    value_spans: dict[str, range]  # where each value lies in the file, with its type before it
 
 
 def read_gguf(path: Path) -> GgufFile:
@@ -67,6 +69,28 @@ def shard_names(name: str) -> list[str]:
 
 def shard_paths(path: Path) -> list[Path]:
     return [path.parent / name for name in shard_names(path.name)]
+
+
+def encode_text(text: str) -> bytes:
+    return _LENGTH.pack(len(data := text.encode())) + data
+
+
+def encode_value(value: int | str | list[bool] | list[str]) -> bytes:
+    """With its type before it."""
+    if isinstance(value, int):
+        return struct.pack("<II", _UINT32, value)
+    if isinstance(value, str):
+        return struct.pack("<I", _STRING) + encode_text(value)
+    items = [encode_text(item) if isinstance(item, str) else bytes([item]) for item in value]
+    kind = _STRING if isinstance(value[0], str) else _BOOL
+    return _ARRAY_START.pack(_ARRAY, kind, len(items)) + b"".join(items)
+
+
+def slice_array(encoded: bytes, kept: range) -> bytes:
+    """Some items of an array of numbers, as one of the same type."""
+    _, kind, _ = _ARRAY_START.unpack_from(encoded)
+    items, size = encoded[_ARRAY_START.size :], struct.calcsize(_SCALAR_FORMATS[kind])
+    return _ARRAY_START.pack(_ARRAY, kind, len(kept)) + items[kept.start * size : kept.stop * size]
 
 
 def _check_magic(path: Path, start: bytes) -> None:
@@ -126,12 +150,15 @@ def _parse(cursor: _Cursor) -> GgufFile:
     n_tensors, n_keys = cursor.numbers("QQ")
     metadata: dict[str, Any] = {}
     value_types: dict[str, int] = {}
+    value_spans: dict[str, range] = {}
     for _ in range(n_keys):
         key = cursor.text()
         if not key:
             raise ValueError("a metadata key is empty")
+        first = cursor.offset
         (value_types[key],) = cursor.numbers("I")
         metadata[key] = cursor.value(value_types[key])
+        value_spans[key] = range(first, cursor.offset)
 
     tensors: dict[str, Tensor] = {}
     for _ in range(n_tensors):
@@ -142,9 +169,9 @@ def _parse(cursor: _Cursor) -> GgufFile:
         *shape, kind, offset = cursor.numbers(f"{n_dimensions}QIQ")
         tensors[name] = Tensor(kind, math.prod(shape), offset, tuple(shape))
 
-    alignment = metadata.get("general.alignment", _DEFAULT_ALIGNMENT)
+    alignment = metadata.get("general.alignment", DEFAULT_ALIGNMENT)
     if not isinstance(alignment, int) or alignment < 1:
         raise ValueError("its alignment is invalid")
     start = cursor.offset + -cursor.offset % alignment
     placed = {name: one._replace(offset=start + one.offset) for name, one in tensors.items()}
-    return GgufFile(metadata, placed, len(cursor.data), value_types)
+    return GgufFile(metadata, placed, len(cursor.data), value_types, value_spans)

@@ -24,6 +24,12 @@ class KernelsInUse:
     multiplies: bool = False  # whether products are ours too, and not only attention
     _kernels: Kernels | None = field(default=None, repr=False, compare=False)
 
+    @property
+    def packed_buffer_type(self) -> int | None:
+        """Where weights on the host lie for our products, if they do."""
+        packs = self._kernels and self.multiplies and self._kernels.can_pack
+        return self._kernels.packed_buffer_type if self._kernels and packs else None
+
     def loading(
         self, path: Path, mode: LoadMode, params: Any, *, beside_gpu: bool
     ) -> AbstractContextManager[object]:

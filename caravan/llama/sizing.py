@@ -4,6 +4,8 @@ import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from msgspec.structs import replace
+
 from caravan.cluster.memory_policy import MemoryPolicy
 from caravan.cluster.specs import EngineSpec, Task
 from caravan.cluster.status import Role
@@ -13,6 +15,7 @@ from caravan.llama.errors import OptionError
 from caravan.llama.host import share_of_memory_bytes
 from caravan.llama.options import MAX_SEQUENCES, ContextOptions
 from caravan.llama.outline import CELL_PADDING
+from caravan.llama.slice_info import slice_info
 from caravan.llama.weights import COMPRESSING_ARCHITECTURES, Weights
 
 FEWEST_CELLS = 512
@@ -52,6 +55,7 @@ class SizeRules:
     ) -> None:
         self._spec, self._task, self._role = spec, task, role
         self._has_head = has_head
+        self._slice = slice_info(model.metadata)
         self._window_tokens = model.window_tokens
         self._has_state = model.memory_kind == "recurrent"
         self._given = given = {"n_threads": spec.threads} | spec.context_options
@@ -109,13 +113,15 @@ class SizeRules:
                 "kv_cells, n_batch and n_outputs_max"
             )
         parallel = min(parallel, most_ids)
+        if self._slice and self._window_tokens:
+            parallel = self._with_room_for_twins(parallel, most_ids)
         memory = self._memory(cells, parallel, most_ids, batch_tokens)
         has_twins = bool(self._window_tokens) and memory.keeps_history
         most_own = (most_ids - 1) // 2 if has_twins else most_ids
         ids, spare_ids, branches = parallel, 0, 0
         if memory.keeps_history and not self._unshared:
             ids = min(most_own, _IDS_PER_SEAT * parallel + 16)
-            if self._role == "target" and not self._has_head:
+            if self._role == "target" and not (self._has_head or self._slice):
                 branches = min(_BRANCHES, ids - parallel)
         if has_twins:
             spare_ids = ids + 1
@@ -134,9 +140,31 @@ class SizeRules:
         }
         options |= given | {"kv_unified": not self._unshared}
         options |= {"swa_full": True} if has_twins else {}
+        if self._slice:
+            # Those beyond the spare ids are copies of the state, in the host's memory.
+            memory = replace(memory, bookmarks=parallel if self._has_state else 0)
+            options |= {} if self._slice.is_last else self._for_hidden_states(batch_tokens)
         options |= {"n_rs_seq": memory.snapshots} if memory.snapshots else {}
         ctx_size = min(self.longest_tokens, cells // parallel if self._unshared else cells)
         return Sizes(options, ctx_size, parallel, branches, ids - branches, memory)
+
+    def _with_room_for_twins(self, parallel: int, most_ids: int) -> int:
+        most = (most_ids - 1) // 2
+        if most < (parallel if self._spec.parallel else 1):
+            raise OptionError(
+                f"parallel {parallel} is more than {most}: in stages, a model with a sliding "
+                "window needs two sequence ids for each"
+            )
+        return min(parallel, most)
+
+    def _for_hidden_states(self, batch_tokens: int) -> dict[str, Any]:
+        """Every token is an output. As embeddings, each recurrent state would take a pass of its
+        own over the weights, so those models give the rows that are meant for an MTP head."""
+        return {
+            "n_outputs_max": batch_tokens,
+            "embeddings": not self._has_state,
+            "pooling_type": "none",
+        }
 
     def _memory(self, cells: int, parallel: int, most_ids: int, batch_tokens: int) -> MemoryPolicy:
         window, is_draft = self._window_tokens, self._role == "draft"
@@ -144,7 +172,7 @@ class SizeRules:
         micro_batch_tokens = self._given.get("n_ubatch", ContextOptions.n_ubatch)
         is_capped = window * parallel + micro_batch_tokens > cells
         # A draft takes back tokens from several decodes ago, and its cache is small.
-        is_whole = is_capped or self._given.get("swa_full", is_draft)
+        is_whole = is_capped or self._slice or self._given.get("swa_full", is_draft)
         if not self._has_state and (not window or (is_whole and 2 * parallel < most_ids)):
             return MemoryPolicy()
         spec, snapshots, bookmarks = self._spec, 0, parallel if is_draft else 0
@@ -159,7 +187,7 @@ class SizeRules:
         return MemoryPolicy(
             window_tokens=window,
             has_state=self._has_state,
-            snapshots=0 if self._unshared else snapshots,
+            snapshots=0 if self._unshared or self._slice else snapshots,
             bookmarks=bookmarks,
             shares=self._unshared or not (window and is_capped),
         )

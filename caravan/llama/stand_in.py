@@ -52,7 +52,7 @@ class _Properties(ctypes.Structure):
     )
 
 
-class _Tensor(ctypes.Structure):
+class GgmlTensor(ctypes.Structure):
     _fields_ = (
         ("type", c_int),
         ("buffer", c_void_p),
@@ -66,10 +66,10 @@ class _Tensor(ctypes.Structure):
 
 def _size_with_scratch(_: int, address: int) -> int:
     """CUDA's flash attention keeps an f16 copy of any other type of K and V behind its result."""
-    tensor = _Tensor.from_address(address)
+    tensor = GgmlTensor.from_address(address)
     size: int = ggml("ggml_nbytes", c_size_t, c_void_p)(address)
     if ggml("ggml_op_name", c_char_p, c_int)(tensor.op) == b"FLASH_ATTN_EXT":
-        caches = map(_Tensor.from_address, tensor.sources[1:])
+        caches = map(GgmlTensor.from_address, tensor.sources[1:])
         size += sum(2 * math.prod(cached.shape) for cached in caches if cached.type != _F16)
     return size
 
@@ -113,7 +113,7 @@ class StandIn:
         device.init_backend = self._constant(ctypes.addressof(self.backend))
         device.get_buffer_type = self._constant(buffers)
         device.supports_op = self._constant(1)
-        device.offload_op = self.callback(_borrows_weights, c_bool, POINTER(_Tensor))
+        device.offload_op = self.callback(_borrows_weights, c_bool, POINTER(GgmlTensor))
         device.supports_buft = self.callback(lambda _, other: other == buffers, c_bool, c_void_p)
         device.get_memory = self.callback(self._memory, None, POINTER(c_size_t), POINTER(c_size_t))
         device.get_props = self.callback(self._describe, None, POINTER(_Properties))

@@ -10,7 +10,6 @@ from tests.support.tiny_weights import (
     FEED_FORWARD,
     WIDTH,
     WINDOW_TOKENS,
-    trunk_blocks,
 )
 
 _STATE, _RANK = 16, 8
@@ -18,13 +17,58 @@ _STATE, _RANK = 16, 8
 
 def add_llama(weights):
     weights.norm("output_norm")
-    for block in trunk_blocks():
+    for block in weights.blocks:
         weights.norm(f"{block}.attn_norm")
         weights.attention(block)
         weights.feed_forward(block)
 
 
-def add_mixtral(weights):
+def add_llama3(weights):
+    """With factors for RoPE's frequencies, and a setting that is given for each layer."""
+    weights.add("rope_freqs.weight", weights.rng.uniform(1, 8, weights.head_size // 2))
+    weights.writer.add_head_count_kv([WIDTH // weights.head_size] * len(weights.blocks))
+    weights.random("output_norm.weight", WIDTH)
+    for block in weights.blocks:
+        weights.norm(f"{block}.attn_norm")
+        weights.attention(block)
+        weights.feed_forward(block)
+
+
+def add_mistral3(weights):
+    """Queries grow with their position."""
+    scaling = {"attention.temperature_scale": 0.1, "rope.scaling.original_context_length": 16}
+    weights.settings(scaling)
+    add_llama(weights)
+
+
+def add_qwen2(weights):
+    add_llama(weights)
+    for block in weights.blocks:
+        for name in "qkv":
+            weights.random(f"{block}.attn_{name}.bias", WIDTH, scale=0.1)
+
+
+def add_qwen2vl(weights):
+    quarter = weights.head_size // 8
+    sections = [2 * quarter, quarter, quarter, 0]
+    weights.settings({"rope.dimension_sections": sections, "rope.freq_base": 100.0})
+    add_qwen2(weights)
+
+
+def add_qwen3(weights):
+    weights.norm("output_norm")
+    for block in weights.blocks:
+        weights.norm(f"{block}.attn_norm")
+        weights.attention(block, head_norms=True)
+        weights.feed_forward(block)
+
+
+def add_qwen3moe(weights):
+    weights.writer.add_expert_feed_forward_length(FEED_FORWARD)
+    add_mixtral(weights, head_norms=True)
+
+
+def add_mixtral(weights, head_norms=False):
     weights.writer.add_expert_count(EXPERTS)
     weights.writer.add_expert_used_count(2)
     weights.norm("output_norm")
@@ -33,20 +77,21 @@ def add_mixtral(weights):
         "up": (FEED_FORWARD, WIDTH),
         "down": (WIDTH, FEED_FORWARD),
     }
-    for block in trunk_blocks():
+    for block in weights.blocks:
         weights.norm(f"{block}.attn_norm")
-        weights.attention(block)
+        weights.attention(block, head_norms)
         weights.norm(f"{block}.ffn_norm")
         weights.linear(f"{block}.ffn_gate_inp", EXPERTS, WIDTH)
         for name, shape in shapes.items():
             weights.random(f"{block}.ffn_{name}_exps.weight", EXPERTS, *shape, scale=0.1)
 
 
-def add_gemma3(weights):
+def add_gemma3(weights, period=2):
     weights.writer.add_sliding_window(WINDOW_TOKENS)
-    weights.writer.add_sliding_window_pattern(2)  # the first layer slides, the second sees all
+    if period:
+        weights.writer.add_sliding_window_pattern(period)  # the last layer of each sees all
     weights.norm("output_norm")
-    for block in trunk_blocks():
+    for block in weights.blocks:
         for name in ("attn_norm", "post_attention_norm", "post_ffw_norm"):
             weights.norm(f"{block}.{name}")
         weights.attention(block, head_norms=True)
@@ -58,11 +103,7 @@ def add_qwen3vl(weights):
     sections = [*(len(range(n, weights.head_size // 2, 3)) for n in range(3)), 0]
     weights.settings({"rope.dimension_sections": sections, "rope.freq_base": 100.0})
     weights.settings({"n_deepstack_layers": 1})
-    weights.norm("output_norm")
-    for block in trunk_blocks():
-        weights.norm(f"{block}.attn_norm")
-        weights.attention(block, head_norms=True)
-        weights.feed_forward(block)
+    add_qwen3(weights)
 
 
 def add_gpt_oss(weights):
@@ -70,7 +111,7 @@ def add_gpt_oss(weights):
     weights.settings(routing | {"expert_feed_forward_length": WIDTH})
     weights.writer.add_sliding_window(WINDOW_TOKENS)  # of the first layer
     weights.norm("output_norm")
-    for block in trunk_blocks():
+    for block in weights.blocks:
         weights.norm(f"{block}.attn_norm")
         weights.attention(block)
         weights.random(f"{block}.attn_output.bias", WIDTH, scale=0.1)
@@ -89,7 +130,7 @@ def add_windowed_lfm2(weights):
 
 
 def add_lfm2(weights):
-    convolution, attention = trunk_blocks()
+    convolution, attention = weights.blocks
     weights.writer.add_head_count_kv([0, WIDTH // weights.head_size])
     weights.writer.add_shortconv_l_cache(CONV)
     weights.norm("token_embd_norm")
@@ -97,7 +138,7 @@ def add_lfm2(weights):
     weights.linear(f"{convolution}.shortconv.in_proj", 3 * WIDTH, WIDTH)
     weights.linear(f"{convolution}.shortconv.out_proj", WIDTH, WIDTH)
     weights.attention(attention, head_norms=True)
-    for block in trunk_blocks():
+    for block in weights.blocks:
         weights.norm(f"{block}.attn_norm")
         weights.feed_forward(block)
 
@@ -109,7 +150,7 @@ def add_mamba(weights):
     weights.writer.add_ssm_state_size(_STATE)
     weights.writer.add_ssm_time_step_rank(_RANK)
     weights.norm("output_norm")
-    for block in trunk_blocks():
+    for block in weights.blocks:
         weights.norm(f"{block}.attn_norm")
         weights.linear(f"{block}.ssm_in", 2 * inner, WIDTH)
         weights.linear(f"{block}.ssm_conv1d", inner, CONV)
@@ -147,7 +188,7 @@ def add_minimax(weights):
     settings = {f"attention.indexer.{key}": value for key, value in blocks.items()}
     weights.settings(SHARED_EXPERTS | settings | {"expert_gating_func": 2})
     weights.norm("output_norm")
-    for block in trunk_blocks():
+    for block in weights.blocks:
         weights.norm(f"{block}.attn_norm")
         weights.attention(block, head_norms=True)
         add_shared_experts(weights, block)
@@ -201,7 +242,7 @@ def add_deepseek4(weights):
 
     weights.norm("output_norm")
     add_mixer("output_hc", streams, 1)
-    for block, ratio in zip(trunk_blocks(), ratios, strict=True):
+    for block, ratio in zip(weights.blocks, ratios, strict=True):
         for name, size in (("attn", WIDTH), ("attn_q_a", WIDTH), ("attn_kv_a", head)):
             weights.norm(f"{block}.{name}_norm", size)
         weights.random(f"{block}.attn_sinks.weight", 2)
@@ -232,7 +273,7 @@ def add_bert(weights, ranks):
     weights.random("token_types.weight", 2, WIDTH)
     weights.random("position_embd.weight", CONTEXT_TOKENS, WIDTH)
     weights.norm("token_embd_norm", bias=True)
-    for block in trunk_blocks():
+    for block in weights.blocks:
         weights.attention(block)
         weights.norm(f"{block}.attn_output_norm", bias=True)
         weights.feed_forward(block, gated=False)

@@ -37,7 +37,15 @@ CHAT_TEMPLATE = (
 _TRUNKS = {
     "attention": ("llama", plain.add_llama),
     "experts": ("llama", plain.add_mixtral),
+    "llama3": ("llama", plain.add_llama3),
+    "mistral3": ("mistral3", plain.add_mistral3),
+    "qwen2": ("qwen2", plain.add_qwen2),
+    "qwen2vl": ("qwen2vl", plain.add_qwen2vl),
+    "qwen3": ("qwen3", plain.add_qwen3),
+    "qwen3moe": ("qwen3moe", plain.add_qwen3moe),
+    "qwen35moe": ("qwen35moe", mtp.add_qwen35moe),
     "window": ("gemma3", plain.add_gemma3),
+    "gemma3": ("gemma3", partial(plain.add_gemma3, period=None)),  # llama.cpp's own, of 6
     "qwen3vl": ("qwen3vl", plain.add_qwen3vl),
     "gpt-oss": ("gpt-oss", plain.add_gpt_oss),
     "hybrid": ("lfm2", plain.add_lfm2),
@@ -61,29 +69,44 @@ _MTP_BLOCKS = {
 }
 
 
-def write_tiny_model(path, kind, *, seed=0, heads=2, pre_tokenizer="gpt-2", shard_tensors=0):
+def write_tiny_model(
+    path,
+    kind,
+    *,
+    seed=0,
+    heads=2,
+    pre_tokenizer="gpt-2",
+    shard_tensors=0,
+    layers=LAYERS,
+    head_size=None,
+    tied=False,
+):
     """Write a model of one of the kinds above, and return its first shard's path.
 
     All have the same vocabulary. Another seed gives other weights. End tokens are never the
-    likeliest, so a greedy reply runs to its limit.
+    likeliest, so a greedy reply runs to its limit, unless the output matrix is `tied`.
     """
     architecture, add_trunk = _TRUNKS[kind]
     writer = gguf.GGUFWriter(path, architecture, split_max_tensors=shard_tensors)
     writer.add_name(f"tiny-{kind}")
     writer.add_context_length(CONTEXT_TOKENS)
     writer.add_embedding_length(WIDTH if add_trunk else mtp.ASSISTANT_WIDTH)
-    writer.add_block_count(LAYERS + (kind in _MTP_BLOCKS))
+    writer.add_block_count(layers + (kind in _MTP_BLOCKS))
     writer.add_layer_norm_rms_eps(1e-5)
     writer.add_feed_forward_length(0 if kind == "recurrent" else FEED_FORWARD)
     writer.add_head_count(0 if kind == "recurrent" else heads)
     size = _add_vocabulary(writer, pre_tokenizer)
     left_out = tuple(trunk_blocks()) if kind == "qwen35-head" else ()
-    weights = Weights(writer, seed, WIDTH // heads, left_out)
+    if head_size:
+        writer.add_key_length(head_size)
+        writer.add_value_length(head_size)
+    head_size = head_size or WIDTH // heads
+    weights = Weights(writer, seed, head_size, left_out, layers, heads * head_size)
     if add_trunk:
         scale = 0.1 if architecture.startswith("gemma") else 1.0  # Gemma scales its embeddings up
         weights.random("token_embd.weight", size, WIDTH, scale=scale)
         add_trunk(weights)
-        if kind not in ENCODER_KINDS:
+        if not (tied or kind in ENCODER_KINDS):
             _add_output(weights, "output.weight", size, WIDTH)
     else:
         mtp.add_gemma4_assistant(weights)

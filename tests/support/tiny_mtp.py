@@ -8,6 +8,7 @@ import numpy as np
 from tests.support.tiny_architectures import SHARED_EXPERTS, add_shared_experts
 from tests.support.tiny_weights import (
     CONV,
+    EXPERTS,
     FEED_FORWARD,
     LAYERS,
     WIDTH,
@@ -16,13 +17,11 @@ from tests.support.tiny_weights import (
 )
 
 ASSISTANT_WIDTH = 32  # llama.cpp refuses an assistant that is as wide as its target
-_HEAD_BLOCK = f"blk.{LAYERS}"
 _DELTA_HEADS, _DELTA_SIZE = 2, 32
 
 
 def add_qwen35(weights):
-    """A gated delta net, then attention."""
-    linear, attention = trunk_blocks()
+    """Gated delta nets and attention, in turn."""
     inner, rotated = _DELTA_HEADS * _DELTA_SIZE, weights.head_size // 2
     settings = {
         "full_attention_interval": 2,
@@ -37,6 +36,19 @@ def add_qwen35(weights):
     }
     weights.settings(settings)
     weights.norm("output_norm")
+    for linear, attention in zip(weights.blocks[::2], weights.blocks[1::2], strict=True):
+        _add_delta_net(weights, linear, inner)
+        _add_qwen35_attention(weights, attention)
+
+
+def add_qwen35moe(weights):
+    routing = {"expert_count": EXPERTS, "expert_used_count": 2}
+    sizes = {"expert_feed_forward_length": WIDTH, "expert_shared_feed_forward_length": WIDTH}
+    weights.settings(routing | sizes)
+    add_qwen35(weights)
+
+
+def _add_delta_net(weights, linear, inner):
     weights.linear(f"{linear}.attn_qkv", 3 * inner, WIDTH)
     weights.linear(f"{linear}.attn_gate", inner, WIDTH)
     weights.linear(f"{linear}.ssm_conv1d", 3 * inner, CONV)
@@ -48,11 +60,10 @@ def add_qwen35(weights):
     weights.norm(f"{linear}.ssm_norm", _DELTA_SIZE)
     weights.linear(f"{linear}.ssm_out", WIDTH, inner, gain=2)
     _add_qwen35_rest(weights, linear)
-    _add_qwen35_attention(weights, attention)
 
 
 def add_qwen35_head(weights):
-    _add_qwen35_attention(weights, _HEAD_BLOCK)
+    _add_qwen35_attention(weights, weights.head_block)
     _add_nextn(weights)
 
 
@@ -68,8 +79,15 @@ def _add_qwen35_attention(weights, block):
 def _add_qwen35_rest(weights, block):
     weights.norm(f"{block}.attn_norm")
     weights.norm(f"{block}.post_attention_norm")
-    weights.linear(f"{block}.ffn_gate", FEED_FORWARD, WIDTH)
-    weights.feed_forward(block, gated=False)
+    if weights.writer.arch == "qwen35moe":
+        weights.linear(f"{block}.ffn_gate_inp", EXPERTS, WIDTH)
+        weights.random(f"{block}.ffn_gate_inp_shexp.weight", WIDTH, scale=0.1)
+        for name in ("gate", "up", "down"):
+            weights.random(f"{block}.ffn_{name}_exps.weight", EXPERTS, WIDTH, WIDTH, scale=0.1)
+            weights.linear(f"{block}.ffn_{name}_shexp", WIDTH, WIDTH)
+    else:
+        weights.linear(f"{block}.ffn_gate", FEED_FORWARD, WIDTH)
+        weights.feed_forward(block, gated=False)
 
 
 def add_glm(weights):
@@ -81,7 +99,7 @@ def add_glm(weights):
 
 
 def add_glm_head(weights):
-    _add_glm_block(weights, _HEAD_BLOCK)
+    _add_glm_block(weights, weights.head_block)
     _add_nextn(weights)
 
 
@@ -93,9 +111,11 @@ def _add_glm_block(weights, block):
 
 def _add_nextn(weights):
     weights.settings({"nextn_predict_layers": 1})
-    weights.linear(f"{_HEAD_BLOCK}.nextn.eh_proj", WIDTH, 2 * WIDTH)
+    weights.linear(f"{weights.head_block}.nextn.eh_proj", WIDTH, 2 * WIDTH)
     for name in ("enorm", "hnorm", "shared_head_norm"):  # unequal, so that a mix-up shows
-        weights.add(f"{_HEAD_BLOCK}.nextn.{name}.weight", weights.rng.uniform(0.5, 1.5, WIDTH))
+        weights.add(
+            f"{weights.head_block}.nextn.{name}.weight", weights.rng.uniform(0.5, 1.5, WIDTH)
+        )
 
 
 def add_gemma4(weights):

@@ -14,7 +14,10 @@ CONV = 4
 class Weights:
     """Tensors whose names begin with one of `left_out` are drawn, but not written."""
 
-    def __init__(self, writer, seed, head_size, left_out=()):
+    def __init__(self, writer, seed, head_size, left_out=(), layers=LAYERS, heads_width=WIDTH):
+        self.blocks = trunk_blocks(layers)
+        self.head_block = f"blk.{layers}"
+        self.heads_width = heads_width
         self.writer = writer
         self.rng = np.random.default_rng(seed)
         self.head_size = head_size
@@ -43,8 +46,8 @@ class Weights:
 
     def attention(self, block, head_norms=False):
         for name in ("attn_q", "attn_k", "attn_v"):
-            self.linear(f"{block}.{name}", WIDTH, WIDTH, gain=1.5)
-        self.linear(f"{block}.attn_output", WIDTH, WIDTH, gain=2)
+            self.linear(f"{block}.{name}", self.heads_width, WIDTH, gain=1.5)
+        self.linear(f"{block}.attn_output", WIDTH, self.heads_width, gain=2)
         if head_norms:
             self.add(f"{block}.attn_q_norm.weight", np.full(self.head_size, 2))
             self.norm(f"{block}.attn_k_norm", self.head_size)
@@ -57,5 +60,5 @@ class Weights:
         self.linear(f"{block}.ffn_down", WIDTH, FEED_FORWARD)
 
 
-def trunk_blocks():
-    return [f"blk.{layer}" for layer in range(LAYERS)]
+def trunk_blocks(layers=LAYERS):
+    return [f"blk.{layer}" for layer in range(layers)]

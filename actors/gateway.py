@@ -105,7 +105,7 @@ class RayRun:
                 else:
                     channel = self._channel_to(answer.target)
                     sequences = tracker.place(answer, channel.cancel, time.monotonic())
-                    channel.submit(tracker, request.id, self._settings, sequences, answer.donor)
+                    channel.submit(tracker, request.id, self._settings, sequences, answer)
         except Exception as error:
             self._fail(error)
 

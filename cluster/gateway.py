@@ -50,6 +50,7 @@ class Placement(Struct, kw_only=True):
     candidates: int = 1
     cached_tokens: int = 0  # as the router believed
     donor: str | None = None
+    prefiller: str | None = None
     at_s: float  # on the monotonic clock
 
 

@@ -54,6 +54,8 @@ class SequenceState(Prefix):
 
         self.slot: Slot | None = None
         self.generating = False  # its prompt has been prefilled
+        # In a hand-over, the engine reads this many tokens at most: none on the side that receives.
+        self.reads_up_to: int | None = None
         self.leader: SequenceState | None = None  # prefills our first `fork_at` tokens
         self.fork_at = 0
         self.finish: FinishReason | None = None
@@ -76,6 +78,14 @@ class SequenceState(Prefix):
     @property
     def pending(self) -> int:
         return len(self.tokens) - (len(self.slot.tokens) if self.slot else 0)
+
+    @property
+    def is_paused(self) -> bool:
+        return self.reads_up_to is not None and self.cached >= self.reads_up_to
+
+    @property
+    def is_receiving(self) -> bool:
+        return self.reads_up_to == 0
 
     @property
     def room(self) -> int:

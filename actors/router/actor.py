@@ -63,6 +63,7 @@ class RouterActor(OwnedActor):
         self._allowances: defaultdict[str, Allowance] = defaultdict(Allowance)  # by key
         self._responses = ResponseStore(spec.stored_responses_mb * 2**20)
         self._weights: defaultdict[str, set[str]] = defaultdict(set)  # all that each model has had
+        self._mismatched: set[str] = set()  # prefill pools that have been warned of
         self._last_expected: dict[str, int] = {}
         self._waiting: dict[str, _Waiting] = {}
         self._heard_ms: dict[str, float] = {}  # by ingress
@@ -121,7 +122,10 @@ class RouterActor(OwnedActor):
         try:
             while not self._router.context_tokens(model) or self._demand[model].asleep:
                 for failure in self._failures.current():
-                    if (failure.model, failure.role) == (model, "target"):
+                    if (failure.model, failure.role) == (
+                        model,
+                        "target",
+                    ) and not failure.prefills_only:
                         return failure.cause
                 if model not in self._roster:
                     return _UNLOADED.reason
@@ -230,7 +234,9 @@ class RouterActor(OwnedActor):
             replace(report.status, model=self._roster.name_of(report.status.model))
         )
         self._demand.observe(report)
-        if report.status.role == "target" and report.status.state == "ready":
+        if report.status.prefills_only:
+            self._note_mismatch(report)
+        if report.status.takes_requests:
             self._release_wakers(report.status.model)
             if report.status.model in self._roster.loading:
                 self._roster.loading.remove(report.status.model)
@@ -248,7 +254,9 @@ class RouterActor(OwnedActor):
     async def failed_to_start(self, role: Role, model: str, pool: str, cause: str) -> float:
         """Returns the seconds that the replica should wait before another takes its place."""
         self._note("failed", model, cause)
-        backoff_s = self._failures.add(role, model, pool, cause, clock_ms())
+        prefills_only = any(p.prefills_only and p.name == pool for p in self._spec.scaled)
+        prefills_only |= any(p.prefills_only and p.name == pool for p in self._spec.fixed)
+        backoff_s = self._failures.add(role, model, pool, cause, clock_ms(), prefills_only)
         waking = self._demand[model].on_demand and not self._router.context_tokens(model)
         if role == "target" and waking and self._lasting_cause(model):
             self._release_wakers(model)
@@ -305,7 +313,7 @@ class RouterActor(OwnedActor):
     def _lasting_cause(self, model: str) -> str | None:
         scaled = self._demand[model].status()
         return self._failures.lasting_cause(
-            [p.name for p in scaled if p.role == "target" and p.wanted]
+            [p.name for p in scaled if p.takes_requests and p.wanted]
         )
 
     def _retry_after_s(self, model: str) -> int:
@@ -322,6 +330,19 @@ class RouterActor(OwnedActor):
                 logger.warning("Warning: %s. A reply under way does not move to them", message)
                 self._note("warning", status.model, message)
             known.add(status.weights)
+
+    def _note_mismatch(self, report: Report) -> None:
+        status = report.status
+        if not self._router.is_of_no_use(report):
+            self._mismatched.discard(status.pool)
+        elif status.pool not in self._mismatched:
+            self._mismatched.add(status.pool)
+            message = (
+                f"{status.id} gets no prompts, as no target could restore its state: a prefill "
+                "pool needs the same weights, KV cache settings, MTP head and stages"
+            )
+            logger.warning("Warning: %s", message)
+            self._note("warning", status.model, message)
 
     def _reconsider_lengths(self) -> None:
         """Whoever waits for a longer context that is no longer expected asks again."""

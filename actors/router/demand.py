@@ -64,7 +64,8 @@ class Demand:
         for old, new in zip(before, scaler.status(), strict=True):
             if new.wanted != old.wanted:
                 self._changed[new.name].set()
-                self._on_change(model, f"{new.role}s {old.wanted} to {new.wanted}")
+                kind = "prefill replica" if new.prefills_only else new.role
+                self._on_change(model, f"{kind}s {old.wanted} to {new.wanted}")
 
     async def wanted(self, pool: str, current: int) -> int | None:
         """Waits until that differs from `current`. None is for a pool of some other config."""

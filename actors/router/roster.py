@@ -64,11 +64,11 @@ class Roster:
         replicas: defaultdict[str, list[ReplicaStatus]] = defaultdict(list)
         for replica in status.replicas:
             replicas[replica.model].append(replica)
-        failing = {failure.model for failure in status.failures}
+        failing = {failure.model for failure in status.failures if not failure.prefills_only}
 
         def claim(model: RoutedModel) -> Claim:
             key, own = model.key, replicas[model.key]
-            loaded = key in failing or any(map(_serves, own))
+            loaded = key in failing or any(replica.takes_requests for replica in own)
             awake = not (model.retired if model.pinned else self._demand[key].asleep)
             planned = sum(p.wanted for p in self._demand[key].status() if p.role == "target")
             copies = max(1, sum(replica.role == "target" for replica in own))
@@ -90,7 +90,7 @@ class Roster:
 
     def named(self, status: ClusterStatus) -> ClusterStatus:
         """For the world, which knows models by their names."""
-        name, ready = self.name_of, {r.model for r in status.replicas if _serves(r)}
+        name, ready = self.name_of, {r.model for r in status.replicas if r.takes_requests}
         queued: defaultdict[str, int] = defaultdict(int)
         for key, count in status.queued.items():
             queued[name(key)] += count
@@ -120,7 +120,3 @@ class Roster:
             status.state = "ready"
             status.sleeps_in_s = self._demand[key].sleeps_in_s(clock_ms())
         return status
-
-
-def _serves(replica: ReplicaStatus) -> bool:
-    return replica.role == "target" and replica.state == "ready"

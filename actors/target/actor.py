@@ -15,6 +15,8 @@ from caravan.actors.engine_actor import EngineActor
 from caravan.actors.handle import UNREACHABLE, find
 from caravan.actors.target.disk_tier import DiskTier
 from caravan.actors.target.model_files import ModelFiles
+from caravan.actors.target.prefill_client import PrefillClient
+from caravan.actors.target.prefill_service import PrefillService
 from caravan.actors.target.settings import RequestError, SharedSettings
 from caravan.actors.worker import clock_ms
 from caravan.cluster.backend import Backend, Grammar, Limits
@@ -24,6 +26,8 @@ from caravan.cluster.engine.engine import Engine
 from caravan.cluster.engine.protocol import TargetEngine, failure
 from caravan.cluster.failover.outbox import ABANDONED_S, LEASE_S, Key, Outbox
 from caravan.cluster.groups import SettingsCache
+from caravan.cluster.handover.messages import Piece, PrefillOrder
+from caravan.cluster.handover.receiver import Receiver, Source
 from caravan.cluster.kv.prefixes import Prefix
 from caravan.cluster.kv.ram_tier import SavedState
 from caravan.cluster.media import ChunkEmbedding
@@ -45,11 +49,14 @@ _FLUSH_POLL_S = 0.01
 class TargetActor(EngineActor[TargetSpec]):
     role = "target"
     _engine: TargetEngine
+    _service: PrefillService  # a prefill replica's
 
     def __init__(self, spec: TargetSpec) -> None:
         super().__init__(spec)
         self._outbox = Outbox()
         self._disk: DiskTier | None = None
+        self._receiver: Receiver | None = None
+        self._prefillers = PrefillClient(self._worker.wake)
         self._drafter_id: str | None = None
         self._peer_context_tokens = 0
         self._settings: SettingsCache[SharedSettings] = SettingsCache()
@@ -73,6 +80,7 @@ class TargetActor(EngineActor[TargetSpec]):
         settings: bytes | None,
         payload: bytes,
         donor: str | None,
+        prefiller: str | None = None,
     ) -> bool | None:
         """Take a `RequestGroup` whose events go to `channel`. False sends it elsewhere.
 
@@ -91,7 +99,8 @@ class TargetActor(EngineActor[TargetSpec]):
         keys = [(sequence.id, sequence.attempt) for sequence in sequences]
         tokens = min(self._identity.ctx_size, max(len(s.prompt) + s.max_tokens for s in sequences))
         self._outbox.expect(channel, keys, self._lease_start_s(), tokens)
-        self._worker.post(partial(self._add, route_id, shared, sequences, grammar, offered))
+        source = self._prefillers.source(prefiller, route_id) if prefiller else None
+        self._worker.post(partial(self._add, route_id, shared, sequences, grammar, offered, source))
         return True
 
     async def events(self, channel: str) -> AsyncIterator[bytes]:
@@ -115,11 +124,24 @@ class TargetActor(EngineActor[TargetSpec]):
     async def export(self, salt: str, tokens: list[int]) -> SavedState | None:
         return await self._worker.call(partial(self._engine.export, Prefix(salt, tokens)))
 
+    async def order_prefill(self, route_id: str, order: PrefillOrder) -> None:
+        if self._identity.state == "ready":
+            await self._service.order_prefill(route_id, order)
+
+    async def await_pieces(self, order_id: str) -> int | None:
+        return await self._service.await_pieces(order_id)
+
+    async def take_pieces(self, order_id: str, most_bytes: int) -> list[Piece]:
+        return await self._service.take_pieces(order_id, most_bytes)
+
+    async def end_prefill(self, route_id: str, order_id: str | None) -> None:
+        await self._service.end_prefill(route_id, order_id)
+
     async def drain(self, timeout_s: float) -> None:
         """Sequences finish here, or move as soon as another target could finish them."""
         self._announce_drain()
         started_s, linger_s = self._loop.time(), _DRAIN_POLL_S  # for the last message to leave
-        while not self._outbox.flushed and self._loop.time() < started_s + timeout_s:
+        while not self._is_drained() and self._loop.time() < started_s + timeout_s:
             await asyncio.sleep(_DRAIN_POLL_S)
             keys = self._outbox.fitting(self._peer_context_tokens)
             if keys and self._loop.time() > started_s + _FINISH_BEFORE_MOVING_S:
@@ -134,6 +156,9 @@ class TargetActor(EngineActor[TargetSpec]):
             async with asyncio.timeout(timeout_s):
                 while self._disk and not await self._worker.call(self._disk.is_flushed):
                     await asyncio.sleep(_FLUSH_POLL_S)
+
+    def _is_drained(self) -> bool:
+        return self._service.idle if self._spec.prefills_only else self._outbox.flushed
 
     def _answer_locally(self, request: bytes) -> AsyncIterator[bytes]:
         return self.events(request.decode())
@@ -169,8 +194,9 @@ class TargetActor(EngineActor[TargetSpec]):
 
         spec = self._spec
         ram_bytes = ram_tier_bytes(spec) if spec.ram_cache_mb is None else spec.ram_cache_mb << 20
+        speculation = "off" if spec.prefills_only else spec.speculation
         engine = self._new_engine(
-            speculation=spec.speculation, inter_token_ms=spec.inter_token_ms, ram_bytes=ram_bytes
+            speculation=speculation, inter_token_ms=spec.inter_token_ms, ram_bytes=ram_bytes
         )
         warm_up(backend, engine.costs, clock_ms)
         if spec.drafter and engine.speculator:
@@ -178,6 +204,12 @@ class TargetActor(EngineActor[TargetSpec]):
             engine.use_drafter(DraftClient(spec.id, link, clock_ms))
         if disk := spec.runtime.disk_cache:
             self._disk = DiskTier(disk, engine, clock_ms, self._worker.wake)
+        if spec.prefills_only:
+            self._service = PrefillService(
+                engine, self._worker, self._loop, self._disk, self._acknowledge
+            )
+        else:
+            self._receiver = Receiver(engine, spec.inter_token_ms)
         return engine
 
     def _new_engine(self, **settings: Any) -> Engine:
@@ -227,8 +259,9 @@ class TargetActor(EngineActor[TargetSpec]):
         sequences: list[Sequence],
         grammar: Grammar | ValueError | None,
         offered: SavedState | None,
+        source: Source | None,
     ) -> None:
-        self._received.append(route_id)
+        self._acknowledge(route_id)
         wanted = []
         for sequence in sequences:
             if self._attempts.get(sequence.id, 0) > sequence.attempt:
@@ -244,6 +277,11 @@ class TargetActor(EngineActor[TargetSpec]):
             self._emit([failure(sequence, str(grammar), bad_request=is_own) for sequence in wanted])
         else:
             self._engine.add_group(wanted, grammar, offered)
+        if source and self._receiver:
+            self._receiver.expect(wanted[0].id if wanted else "", source)
+
+    def _acknowledge(self, route_id: str) -> None:
+        self._received.append(route_id)
 
     def _remove(self, keys: list[Key]) -> None:
         for sequence_id, attempt in keys:
@@ -270,15 +308,22 @@ class TargetActor(EngineActor[TargetSpec]):
     def _turn(self) -> bool:
         self._files.check()
         self._engine.step()
+        if self._spec.prefills_only:
+            has_handed_over = self._service.step()
+            self._changed |= has_handed_over
+        else:
+            has_handed_over = self._receiver is not None and self._receiver.step()
         if self._changed or self._received or self._report_is_stale():
             self._changed = False
             self._publish()
         has_more_to_write = self._disk is not None and self._disk.step()
-        return self._engine.busy or has_more_to_write
+        return self._engine.busy or has_handed_over or has_more_to_write
 
     def _report(self, snapshot: bool) -> Report:
         report = self._engine.report(self._identity, snapshot)
         report.status.disk_cache_bytes = self._disk.used_bytes if self._disk else 0
+        report.status.prefills_only = self._spec.prefills_only
+        report.pull_bytes_per_ms = self._prefillers.bytes_per_ms
         report.isolating = self._attempts.get(self._suspect[0]) == self._suspect[1]
         report.received, self._received = self._received, []
         return report

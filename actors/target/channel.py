@@ -16,6 +16,7 @@ from caravan.cluster.failover.outbox import LEASE_S, Key
 from caravan.cluster.groups import RequestGroup, settings_of
 from caravan.cluster.media import ChunkEmbedding
 from caravan.cluster.messages import Progress, Sequence
+from caravan.cluster.routing.messages import Assignment
 
 _SILENCE_S = LEASE_S + 3.0  # a target ends each lease on time, however long its step is
 _IDLE_LEASES = 20
@@ -54,15 +55,16 @@ class Channel:
         route_id: str,
         settings: PackedSettings,
         sequences: list[Sequence],
-        donor: str | None,
+        assignment: Assignment,
     ) -> None:
         keys = [(sequence.id, sequence.attempt) for sequence in sequences]
         payload = msgpack.encode(RequestGroup.of(sequences))
 
         def offer(with_settings: bool) -> Awaitable[bool | None]:
             shared = settings.payload if with_settings else None
-            arguments = self._id, route_id, settings.request, shared, payload, donor
-            return self._actor.call(TargetActor.submit, *arguments)
+            arguments = self._id, route_id, settings.request, shared, payload
+            helpers = assignment.donor, assignment.prefiller
+            return self._actor.call(TargetActor.submit, *arguments, *helpers)
 
         async def send() -> None:
             await self._open.wait()

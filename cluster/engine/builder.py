@@ -66,8 +66,10 @@ class BatchBuilder:
         stepping: list[SequenceState] = []
         prefilling: list[SequenceState] = []
         for sequence in running:
-            steps = sequence.generating and sequence.pending <= longest
-            (stepping if steps else prefilling).append(sequence)
+            if sequence.generating and sequence.pending <= longest:
+                stepping.append(sequence)
+            elif not sequence.is_paused:
+                prefilling.append(sequence)
         return stepping, prefilling
 
     def plan(
@@ -168,9 +170,8 @@ class BatchBuilder:
             if budget <= 0 or rows <= 0:
                 break
             assert sequence.slot is not None
-            size, piece = _next_run(
-                sequence, sequence.slot.until_stop(min(sequence.pending, budget))
-            )
+            unread = (sequence.reads_up_to or len(sequence.tokens)) - sequence.cached
+            size, piece = _next_run(sequence, sequence.slot.until_stop(min(unread, budget)))
             if chunks and size > budget:
                 continue
             if sequence.scoring_prompt:

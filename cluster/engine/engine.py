@@ -71,6 +71,8 @@ class Engine(TargetEngine):
 
     @property
     def busy(self) -> bool:
+        if self.scheduler.only_waits:
+            return bool(self._unstarted) and self._seats_taken < self.limits.parallel
         return bool(self._seats_taken or self._unstarted)
 
     @property
@@ -132,11 +134,17 @@ class Engine(TargetEngine):
     def _announce(self, sequence: SequenceState) -> None:
         """The router should send this prefix here from now on, not only once it is computed."""
         hashes = sequence.hashes.copy()
-        if not self.limits.memory.keeps_history:  # a follower can fork off what is still to come
+        if not (self.limits.memory.keeps_history or sequence.is_receiving):
+            # A follower can fork off what is still to come.
             hashes += map(resume_mark, sequence.hashes[sequence.cached // BLOCK_TOKENS + 1 :])
         self.cache.block_index.add(hashes)
         self.cache.block_index.remove(self._announced.get(sequence.request.id, ()))
         self._announced[sequence.request.id] = hashes
+
+    def read_up_to(self, sequence: SequenceState, n_tokens: int | None) -> None:
+        """It keeps its seat and its cells there. None lets it go on."""
+        sequence.reads_up_to = n_tokens
+        self._announce(sequence)
 
     def _ask_for_media(self, sequence: SequenceState, chunks: set[str]) -> None:
         request = sequence.request
@@ -177,17 +185,20 @@ class Engine(TargetEngine):
             adapter=self.slices.describe(),
             adapter_switches=self.slices.switches,
         )
-        queued = sum(s.pending - (s.fork_at if s.leader else 0) for s in waiting)
+        queued = {s: s.pending - (s.fork_at if s.leader else 0) for s in waiting}
+        queued |= {s: max(0, s.pending - 1) for s in running}
         return Report(
             status,
             snapshot=snapshot,
             added=added,
             removed=removed,
-            queued_prefill_tokens=queued + sum(max(0, s.pending - 1) for s in running),
+            queued_prefill_tokens=sum(queued.values()),
+            incoming_tokens=sum(tokens for s, tokens in queued.items() if s.is_receiving),
             step_ms=self.costs.step_ms(),
             token_ms=self.costs.prefill_token_ms(),
             bytes_per_cell=self.limits.bytes_per_cell,
             checkpoint_bytes=self.limits.memory.checkpoint_bytes,
+            copy_bytes_per_ms=self.cache.copy_bytes_per_ms,
             fingerprint=self.limits.fingerprint,
             adapters=self._adapter_report() if self.limits.adapters else None,
         )
@@ -239,9 +250,9 @@ class Engine(TargetEngine):
             if draft.tokens and sequence.slot and memory.needs_bookmark(entry.n_tokens):
                 self.cache.bookmark(sequence.slot)
             if sequence.request.reports_prefill and not sequence.generating:
-                self._report_prefill(sequence)
+                self.report_prefill(sequence)
 
-    def _report_prefill(self, sequence: SequenceState) -> None:
+    def report_prefill(self, sequence: SequenceState) -> None:
         request = sequence.request
         if sequence.cached < sequence.prompt_tokens:
             prefilled = Prefilled(sequence.cached_tokens or 0, sequence.cached)

@@ -32,6 +32,12 @@ class Scheduler:
         self.waiting: list[SequenceState] = []  # both in order of rank
         self.running: list[SequenceState] = []
         self.preemptions = 0
+        self._is_settled = False  # nobody has come or gone since `schedule`
+
+    @property
+    def only_waits(self) -> bool:
+        """Whether all that runs is paused for a hand-over, and nobody else could be admitted."""
+        return self._is_settled and bool(self.running) and all(s.is_paused for s in self.running)
 
     @property
     def spare_cells(self) -> int:
@@ -39,6 +45,7 @@ class Scheduler:
         return self._cache.available_cells - sum(max(0, s.pending) for s in self.running)
 
     def add(self, sequence: SequenceState) -> None:
+        self._is_settled = False
         if not (sequence.spans and self._awaits_media(sequence, self._match(sequence).n_tokens)):
             insort(self.waiting, sequence, key=_rank)
 
@@ -46,10 +53,12 @@ class Scheduler:
         wanted = self.awaiting_media.get(sequence)
         if wanted and wanted <= sequence.embeddings.keys():
             del self.awaiting_media[sequence]
+            self._is_settled = False
             insort(self.waiting, sequence, key=_rank)
 
     def remove(self, sequence: SequenceState) -> None:
         """Its cells stay cached, for a later request or for its own return."""
+        self._is_settled = False
         if sequence.slot is None:
             if not self.awaiting_media.pop(sequence, None):
                 self.waiting.remove(sequence)
@@ -67,6 +76,7 @@ class Scheduler:
             self.preemptions += 1
         if self.waiting:
             self._admit(now_ms)
+        self._is_settled = True
 
     def _admit(self, now_ms: float) -> None:
         """Stop at the first that does not fit: those behind it would starve it."""
@@ -120,11 +130,18 @@ class Scheduler:
         enough = min(limit, n_cached + _WORTH_WAITING_TOKENS)
         for other in self.running:
             common = 0 if other.generating else whole(reusable(other, sequence, limit))
-            if common >= enough and (memory.keeps_history or other.cached < common):
+            if common >= enough and (memory.keeps_history or _passes(other, common)):
                 sequence.leader, sequence.fork_at, enough = other, common, common + 1
         if sequence.leader and sequence.leader.slot and not memory.keeps_history:
             _stop_for(sequence, sequence.leader.slot)
         return sequence.leader is not None
+
+
+def _passes(leader: SequenceState, n_tokens: int) -> bool:
+    """Whether it is yet to have that length. A state that it receives skips all but the end."""
+    return leader.cached < n_tokens and not (
+        leader.is_receiving and n_tokens < leader.reusable_tokens
+    )
 
 
 def _stop_for(follower: SequenceState, slot: Slot) -> None:

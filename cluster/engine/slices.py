@@ -34,7 +34,10 @@ class AdapterSlices:
             return running
         by_set: dict[AdapterSet, list[SequenceState]] = {}
         for sequence in running:
-            by_set.setdefault(sequence.request.adapters, []).append(sequence)
+            if not sequence.is_paused:
+                by_set.setdefault(sequence.request.adapters, []).append(sequence)
+        if not by_set:
+            return []
         in_order = dict.fromkeys([*self._line, *by_set])
         self._line = [one for one in in_order if one in by_set and one != self.active]
         if self._line and (self.active not in by_set or self._slice_is_over()):

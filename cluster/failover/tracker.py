@@ -107,6 +107,7 @@ class RunTracker:
             candidates=answer.candidates,
             cached_tokens=answer.cached_tokens,
             donor=answer.donor,
+            prefiller=answer.prefiller,
             at_s=now_s,
         )
         self.placements.append(placement)

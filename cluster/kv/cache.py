@@ -5,7 +5,7 @@ from copy import copy
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
-from caravan.cluster.backend import Backend, BatchEntry, Clock, Logits
+from caravan.cluster.backend import Backend, BatchEntry, Bytes, Clock, Logits
 from caravan.cluster.costs import CostCurve, shape_of
 from caravan.cluster.kv.checkpoints import choose_checkpoints
 from caravan.cluster.kv.ledger import Ledger
@@ -55,7 +55,7 @@ class KvCache:
         self.ram = RamTier(ram_bytes, self.block_index, self._memory.keeps_history)
         self._tree: PrefixTree[Slot] = PrefixTree(self.block_index)
         self._idle: dict[Slot, list[int]] = {}  # least recently used first, with its resume marks
-        self._copy_bytes_per_ms = 1e6
+        self.copy_bytes_per_ms = 1e6
         # A disk tier has yet to see these ended sequences. Each has its prompt's length.
         # The keys are weak, so a state that leaves the RAM tier leaves this too.
         self.unsaved: WeakKeyDictionary[Slot | SavedState, int] = WeakKeyDictionary()
@@ -91,7 +91,7 @@ class KvCache:
         if not isinstance(source, SavedState) or len(source.tokens) > self.available_cells:
             return best
         spared_ms = (saved.n_tokens - best.n_tokens) * self._costs.prefill_token_ms()
-        pays = spared_ms > source.state.nbytes / self._copy_bytes_per_ms
+        pays = spared_ms > source.state.nbytes / self.copy_bytes_per_ms
         return saved._replace(common_tokens=best.common_tokens) if pays else best
 
     def already_pinned(self, match: Match) -> int:
@@ -165,7 +165,10 @@ class KvCache:
             self._backend.graft(slot.seq_id, branch)
             if branch is not None:
                 slot.tokens.append(entry.branches[branch].token)
-        self.ledger.grow(slot.seq_id, len(slot.tokens) - entry.cached_len)
+        self._grown(slot, len(slot.tokens) - entry.cached_len)
+
+    def _grown(self, slot: Slot, n_cells: int) -> None:
+        self.ledger.grow(slot.seq_id, n_cells)
         if hashes := slot.rehash():
             self._tree.add(slot, hashes)
         if slot.stops and slot.stops[0] == len(slot.tokens):
@@ -215,12 +218,54 @@ class KvCache:
         self._time_copy(state.nbytes, started_ms)
         return SavedState(slot, state, self._limits.fingerprint)
 
+    def save_cells(self, slot: Slot, start: int, end: int) -> tuple[int, Bytes]:
+        """Those from `start` to about `end`, of memory with history. Returns their true end too.
+
+        A backend saves up to a sequence's end, so an earlier end takes a fork, if an id is free.
+        """
+        can_fork = self._memory.shares and (self.ledger.free_ids or self._idle)
+        if end >= len(slot.tokens) or not can_fork:
+            return len(slot.tokens), self._backend.save_tail(slot.seq_id, start)
+        self._free_an_id()
+        fork = self.ledger.open()
+        self._backend.share(slot.seq_id, fork, end)
+        try:
+            return end, self._backend.save_tail(fork, start)
+        finally:
+            self._backend.truncate(fork, 0)
+            self.ledger.close(fork)
+
+    def restore_cells(self, slot: Slot, start: int, tokens: list[int], state: Bytes) -> bool:
+        """Adds what `save_cells` gave, or for memory without history, what `save` gave.
+
+        If that fails, the slot may have lost its own tokens too.
+        """
+        self.rewind(slot, start)
+        if len(tokens) > self.available_cells:
+            return False
+        self.make_room(len(tokens))
+        started_ms = self._clock_ms()
+        try:
+            if self._memory.keeps_history:
+                self._backend.restore_tail(slot.seq_id, start, state)
+            else:
+                self._backend.restore(slot.seq_id, state)
+        except ValueError:
+            self._cut(slot, 0)
+            self._backend.truncate(slot.seq_id, 0)
+            return False
+        self._time_copy(state.nbytes, started_ms)
+        slot.tokens += tokens
+        slot.stops = [stop for stop in slot.stops if stop >= len(slot.tokens)]
+        self._grown(slot, len(tokens))
+        return True
+
     def state_bytes(self, prefix: Prefix) -> int:
         return len(prefix.tokens) * self._limits.bytes_per_cell + self._memory.checkpoint_bytes
 
     def copy_ms(self, source: Slot | SavedState) -> float:
         """How long it should take to get its state into host memory."""
-        return self.state_bytes(source) / self._copy_bytes_per_ms if isinstance(source, Slot) else 0
+        return self.state_bytes(source) / self.copy_bytes_per_ms if isinstance(source, Slot) else 0
 
     def checkpoints_along(self, prefix: Prefix) -> list[SavedState]:
         """Those before its end, the last one first."""
@@ -280,7 +325,7 @@ class KvCache:
 
     def _checkpoint_gain_tokens(self) -> int:
         """The fewest that a checkpoint must spare."""
-        copy_ms = self._memory.checkpoint_bytes / self._copy_bytes_per_ms
+        copy_ms = self._memory.checkpoint_bytes / self.copy_bytes_per_ms
         tokens = math.ceil(copy_ms / (_CHECKPOINT_ODDS * self._costs.prefill_token_ms()))
         return max(tokens, _LEAST_CHECKPOINT_GAIN_TOKENS)
 
@@ -344,4 +389,4 @@ class KvCache:
     def _time_copy(self, size_bytes: int, started_ms: float) -> None:
         elapsed_ms = self._clock_ms() - started_ms
         if elapsed_ms > 1.0:  # shorter copies measure the call, not the memory
-            self._copy_bytes_per_ms += 0.3 * (size_bytes / elapsed_ms - self._copy_bytes_per_ms)
+            self.copy_bytes_per_ms += 0.3 * (size_bytes / elapsed_ms - self.copy_bytes_per_ms)

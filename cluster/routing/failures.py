@@ -12,9 +12,18 @@ class StartFailures:
     def __init__(self) -> None:
         self._last: dict[str, tuple[float, StartFailure]] = {}  # by pool
 
-    def add(self, role: Role, model: str, pool: str, cause: str, now_ms: float) -> float:
+    def add(
+        self,
+        role: Role,
+        model: str,
+        pool: str,
+        cause: str,
+        now_ms: float,
+        prefills_only: bool = False,
+    ) -> float:
         """Returns the seconds to wait."""
         failure = StartFailure(role, model, cause, backoff_s=_FIRST_BACKOFF_S, pool=pool)
+        failure.prefills_only = prefills_only
         if known := self._last.get(pool):
             failure.attempts = known[1].attempts + 1
             failure.backoff_s = min(2 * known[1].backoff_s, _LONGEST_BACKOFF_S)

@@ -35,10 +35,13 @@ class Report(Struct):
     removed: list[int] = []
     received: list[str] = []  # requests whose load is in this report, so their reservations end
     queued_prefill_tokens: int = 0  # prefill ahead of a newcomer
+    incoming_tokens: int = 0  # the part of that which prefill replicas read
     step_ms: float = 0.0
     token_ms: float = 0.0
     bytes_per_cell: int = 0
     checkpoint_bytes: int = 0
+    copy_bytes_per_ms: float = 1e6  # of a state, between its cache and host memory
+    pull_bytes_per_ms: float = 0.0  # from prefill replicas; 0 unless it was measured lately
     fingerprint: str = ""
     isolating: bool = False  # runs a sequence alone, so nothing else may come
     adapters: AdapterReport | None = None
@@ -92,6 +95,7 @@ class RouteRequest(Struct):
     alone: bool = False
     weights: str = ""
     adapters: AdapterSet = ()
+    may_hand_over: bool = False  # a prefill replica could read its prompt
 
     @classmethod
     def of(
@@ -113,6 +117,8 @@ class RouteRequest(Struct):
             alone=first.alone,
             weights=first.weights,
             adapters=first.adapters,
+            may_hand_over=first.max_tokens > 0
+            and not (first.media or first.alone or any(s.prompt_logprobs for s in sequences)),
         )
 
 
@@ -127,3 +133,4 @@ class Assignment(Struct, tag=True):
     donor: str | None = None  # has KV that is quicker to fetch than to compute
     cached_tokens: int = 0  # of the prompt, that the router believes the target to hold
     candidates: int = 1  # targets that had room
+    prefiller: str | None = None  # a prefill replica, which is to read what the target lacks

@@ -2,7 +2,7 @@
 
 from bisect import bisect_left
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from itertools import filterfalse
 from typing import NamedTuple
 from zlib import crc32
@@ -17,12 +17,24 @@ from caravan.cluster.routing.messages import Assignment, Policy, Report, RouteRe
 from caravan.cluster.status import ReplicaStatus
 
 _RESERVE_MS = 10_000.0  # an ingress that died with an assignment never delivers it
-_MOVE_BYTES_PER_MS = 200_000.0  # save, object store, network and restore together
-_MOVE_OVERHEAD_MS = 20.0
+MOVE_BYTES_PER_MS = 200_000.0  # save, object store, network and restore together
+MOVE_OVERHEAD_MS = 20.0
 
 # Rows of the table, which has a column for each target. Reservations add to the first three.
-_SEQUENCES, _CELLS, _PREFILL, _PARALLEL, _TOTAL, _CACHED = range(6)
-_CTX, _STEP_MS, _TOKEN_MS, _FINGERPRINT, _WEIGHTS, _READY = range(6, 12)
+SEQUENCES, CELLS, PREFILL, PARALLEL, TOTAL, CACHED = range(6)
+CTX, STEP_MS, TOKEN_MS, FINGERPRINT, WEIGHTS, READY = range(6, 12)
+
+
+class Reading(NamedTuple):
+    """How the target that is to get a request would read its prompt."""
+
+    report: Report
+    cached_tokens: float  # those of a donor too
+    queued_tokens: float
+    sequences: float  # which would have to wait meanwhile
+
+
+ChoosePrefiller = Callable[[RouteRequest, Reading, float], str | None]
 
 
 class _Reservation(NamedTuple):
@@ -31,6 +43,7 @@ class _Reservation(NamedTuple):
     hashes: list[int]
     expires_ms: float
     adapter_key: str
+    incoming_tokens: int
 
 
 class _Target:
@@ -41,6 +54,7 @@ class _Target:
         self.blocks: set[int] = set()
         self.in_sync = False  # no report has been missed
         self.reserved_sets: Counter[str] = Counter()  # of adapters, with their reservations
+        self.reserved_incoming_tokens = 0  # that prefill replicas will read for it
 
     def has(self, adapters: AdapterSet) -> bool:
         report = self.report.adapters
@@ -52,7 +66,7 @@ class Pool:
         self._policy = policy
         self._targets: dict[str, _Target] = {}
         self._columns: list[_Target | None] = []
-        self._table: Floats = np.zeros((_READY + 1, 0))
+        self._table: Floats = np.zeros((READY + 1, 0))
         self._reserved: Floats = np.zeros((3, 0))
         self._holders: dict[int, int] = {}  # block hash -> a bit for each target that has it
         self._reservations: dict[str, _Reservation] = {}  # oldest first
@@ -63,6 +77,9 @@ class Pool:
     @property
     def known_blocks(self) -> int:
         return len(self._holders)
+
+    def fingerprints(self) -> set[str]:
+        return {target.report.fingerprint for target in self._targets.values()}
 
     def update(self, report: Report) -> bool:
         """Take in a report. Returns False if its target has to send a snapshot."""
@@ -81,7 +98,7 @@ class Pool:
         self._table[:, target.column] = (
             status.running + status.waiting,
             status.kv_used_cells + report.queued_prefill_tokens,
-            report.queued_prefill_tokens,
+            report.queued_prefill_tokens - report.incoming_tokens,
             0 if report.isolating else status.parallel,
             status.kv_total_cells or np.inf,  # an encoder has no cache to fill
             status.kv_cached_cells,
@@ -101,13 +118,14 @@ class Pool:
             blocks, target.blocks = target.blocks, set()
             self._withdraw(target, blocks)
             self._columns[target.column] = None
-            self._table[_READY, target.column] = 0
+            self._table[READY, target.column] = 0
 
     def release(self, request_id: str) -> None:
         if reservation := self._reservations.pop(request_id, None):
             self._reserved[:, reservation.target.column] -= reservation.load
             self._withdraw(reservation.target, reservation.hashes)
             reservation.target.reserved_sets -= Counter([reservation.adapter_key])
+            reservation.target.reserved_incoming_tokens -= reservation.incoming_tokens
 
     def expire(self, now_ms: float) -> None:
         while self._reservations:
@@ -118,8 +136,8 @@ class Pool:
 
     def open(self) -> NDArray[np.bool_]:
         """The targets that can run one more sequence."""
-        sequences = self._table[_SEQUENCES] + self._reserved[_SEQUENCES]
-        free: NDArray[np.bool_] = (self._table[_READY] > 0) & (sequences < self._table[_PARALLEL])
+        sequences = self._table[SEQUENCES] + self._reserved[SEQUENCES]
+        free: NDArray[np.bool_] = (self._table[READY] > 0) & (sequences < self._table[PARALLEL])
         return free
 
     def candidates(self, request: RouteRequest) -> NDArray[np.bool_]:
@@ -127,13 +145,13 @@ class Pool:
 
         A reply that outgrows its target's context moves on to a longer one.
         """
-        ready, contexts = self._table[_READY] > 0, self._table[_CTX]
+        ready, contexts = self._table[READY] > 0, self._table[CTX]
         # If none can hold the reply with its own weights, any will do: it says why it cannot.
         if request.weights:
             same = self._ready_with(request.weights) & (contexts > request.prompt_tokens)
             ready = same if same.any() else ready
         if request.adapters:
-            having = ready & np.array([t and t.has(request.adapters) for t in self._columns], bool)
+            having = ready & self._having(request.adapters)
             ready = having if having.any() else ready
         wanted = min(
             request.prompt_tokens + request.output_tokens, contexts.max(where=ready, initial=0)
@@ -144,22 +162,26 @@ class Pool:
     def peer_context_tokens(self, status: ReplicaStatus) -> int:
         peers = self._ready_with(status.weights)
         peers[self._targets[status.id].column] = False
-        return int(self._table[_CTX].max(where=peers, initial=0))
+        return int(self._table[CTX].max(where=peers, initial=0))
 
     def time_for_ms(self, prompt_tokens: int, output_tokens: int) -> float:
         """How long the ready targets would take over so much, in full batches. 0 with none."""
-        table = self._table[:, self._table[_READY] > 0]
-        output_ms = table[_TOKEN_MS] + table[_STEP_MS] / np.maximum(table[_PARALLEL], 1)
-        alone_ms = np.maximum(prompt_tokens * table[_TOKEN_MS] + output_tokens * output_ms, 1e-3)
+        table = self._table[:, self._table[READY] > 0]
+        output_ms = table[TOKEN_MS] + table[STEP_MS] / np.maximum(table[PARALLEL], 1)
+        alone_ms = np.maximum(prompt_tokens * table[TOKEN_MS] + output_tokens * output_ms, 1e-3)
         return float(1 / (1 / alone_ms).sum()) if alone_ms.size else 0.0
 
     def emptiest(self, among: NDArray[np.bool_]) -> int:
         sequences, cells = self._table[:2] + self._reserved[:2]
-        fullness = cells / self._table[_TOTAL] + sequences / np.maximum(self._table[_PARALLEL], 1)
+        fullness = cells / self._table[TOTAL] + sequences / np.maximum(self._table[PARALLEL], 1)
         return int(np.where(among, fullness, np.inf).argmin())
 
     def assign(
-        self, request: RouteRequest, eligible: NDArray[np.bool_], now_ms: float
+        self,
+        request: RouteRequest,
+        eligible: NDArray[np.bool_],
+        now_ms: float,
+        choose_prefiller: ChoosePrefiller | None = None,
     ) -> Assignment | None:
         """Choose among `eligible`, which are open, and reserve. None means that none has room."""
         table = self._table
@@ -167,7 +189,7 @@ class Pool:
         cached = self._cached_tokens(request) if self._policy == "kv" else np.zeros(len(eligible))
         missing = request.prompt_tokens - cached
         needed = missing + request.sequences * request.output_tokens
-        load = (cells + needed) / table[_TOTAL]
+        load = (cells + needed) / table[TOTAL]
         has_room = (load <= 1) & (not request.alone)
         eligible = eligible & (has_room | (sequences == 0))
         if not (candidates := int(np.count_nonzero(eligible))):
@@ -183,41 +205,53 @@ class Pool:
         column = self._turn = int(np.where(eligible, cost, np.inf).argmin())
         target = self._columns[column]
         assert target is not None
-        self._reserve(request, target, int(cached[column]), now_ms)
         assignment = Assignment(target.report.status.id, None, int(cached[column]), candidates)
         if donor is not None and cached[donor.column] > cached[column]:
             fetch_ms = self._fetch_ms(request, donor, cached[donor.column])[column]
-            if fetch_ms < missing[column] * table[_TOKEN_MS, column]:
+            if fetch_ms < missing[column] * table[TOKEN_MS, column]:
                 assignment.donor = donor.report.status.id
+        if choose_prefiller:
+            held = self._lent_tokens(donor, cached) if donor and assignment.donor else 0
+            queued = table[PREFILL, column] + self._reserved[PREFILL, column]
+            reading = Reading(target.report, max(held, cached[column]), queued, sequences[column])
+            assignment.prefiller = choose_prefiller(request, reading, now_ms)
+        self._reserve(request, target, int(cached[column]), now_ms, not assignment.prefiller)
         return assignment
 
+    def _having(self, adapters: AdapterSet) -> NDArray[np.bool_]:
+        return np.array([target and target.has(adapters) for target in self._columns], bool)
+
     def _ready_with(self, weights: str) -> NDArray[np.bool_]:
-        same = self._table[_WEIGHTS] == crc32(weights.encode())
-        ready: NDArray[np.bool_] = same & (self._table[_READY] > 0)
+        same = self._table[WEIGHTS] == crc32(weights.encode())
+        ready: NDArray[np.bool_] = same & (self._table[READY] > 0)
         return ready
 
     def _expected_ms(
         self, request: RouteRequest, cached: Floats, load: Floats, donor: _Target | None
     ) -> Floats:
         """What the request would cost on each target. `donor` holds the most of its prompt."""
-        table, token_ms = self._table, self._table[_TOKEN_MS]
+        table, token_ms = self._table, self._table[TOKEN_MS]
         sequences, _, queued_prefill = table[:3] + self._reserved
         prefill_ms = (request.prompt_tokens - cached) * token_ms
         if donor is not None:
-            # A target announces a prompt before it has computed it.
-            held = max(0.0, cached[donor.column] - queued_prefill[donor.column])
+            held = self._lent_tokens(donor, cached)
             prefill_ms = np.minimum(prefill_ms, self._fetch_ms(request, donor, held))
-        step_ms = table[_STEP_MS] + sequences * token_ms
+        step_ms = table[STEP_MS] + sequences * token_ms
         switch_ms: Floats | float = 0.0
         if self._has_adapters:
             other_sets, switch_ms = self._adapter_costs(adapter_key(request.adapters))
-            step_ms += other_sets * table[_STEP_MS]
+            step_ms += other_sets * table[STEP_MS]
         # Prefill counts for its own wait, for the device's time, and for those it holds up.
         cost: Floats = prefill_ms * (2 + np.minimum(sequences, 4) / 2) + queued_prefill * token_ms
         # A full cache preempts, and a cache of idle prefixes evicts.
         cost += (1 + request.output_tokens) * step_ms * (1 + load * load) + switch_ms
-        cost *= 1 + 0.05 * table[_CACHED] / table[_TOTAL]
+        cost *= 1 + 0.05 * table[CACHED] / table[TOTAL]
         return cost
+
+    def _lent_tokens(self, donor: _Target, cached: Floats) -> float:
+        """A target announces a prompt before it has computed or received it."""
+        reserved = self._reserved[PREFILL, donor.column] + donor.reserved_incoming_tokens
+        return max(0.0, float(cached[donor.column] - donor.report.queued_prefill_tokens - reserved))
 
     def _adapter_costs(self, key: str) -> tuple[Floats, Floats]:
         """For each target, how many other sets of adapters need decodes of their own, and the
@@ -231,19 +265,24 @@ class Pool:
                     switch_ms[target.column] = report.switch_ms or target.report.step_ms
         return other_sets, switch_ms
 
-    def _reserve(self, request: RouteRequest, target: _Target, cached: int, now_ms: float) -> None:
+    def _reserve(
+        self, request: RouteRequest, target: _Target, cached: int, now_ms: float, reads: bool = True
+    ) -> None:
         """Count the request's load and blocks as the target's, until it reports them itself."""
         hashes = request.hashes[cached // BLOCK_TOKENS :] if self._policy == "kv" else []
-        if target.bit & self._without_history:
+        if reads and target.bit & self._without_history:
             hashes += list(map(resume_mark, hashes))
         self._announce(target, hashes)
         sequences = target.report.status.parallel if request.alone else request.sequences
-        prefill = request.prompt_tokens - cached
-        load = sequences, prefill + request.sequences * request.output_tokens, prefill
+        missing = request.prompt_tokens - cached
+        incoming = 0 if reads else missing
+        load = sequences, missing + request.sequences * request.output_tokens, missing - incoming
         self._reserved[:, target.column] += load
         key, expires_ms = adapter_key(request.adapters), now_ms + _RESERVE_MS
         target.reserved_sets[key] += 1
-        self._reservations[request.id] = _Reservation(target, load, hashes, expires_ms, key)
+        target.reserved_incoming_tokens += incoming
+        reservation = _Reservation(target, load, hashes, expires_ms, key, incoming)
+        self._reservations[request.id] = reservation
 
     def _cached_tokens(self, request: RouteRequest) -> Floats:
         """How much of the prompt each target holds.
@@ -283,10 +322,10 @@ class Pool:
         """Each target's time to have the prompt's KV, if the donor sends what it holds."""
         # A whole state ends in a window or a recurrent state, and a checkpoint may come with it.
         size_bytes = held_tokens * donor.report.bytes_per_cell + 2 * donor.report.checkpoint_bytes
-        move_ms = size_bytes / _MOVE_BYTES_PER_MS
-        move_ms += _MOVE_OVERHEAD_MS + donor.report.step_ms
-        rest_ms = (request.prompt_tokens - held_tokens) * self._table[_TOKEN_MS]
-        compatible = self._table[_FINGERPRINT] == self._table[_FINGERPRINT, donor.column]
+        move_ms = size_bytes / MOVE_BYTES_PER_MS
+        move_ms += MOVE_OVERHEAD_MS + donor.report.step_ms
+        rest_ms = (request.prompt_tokens - held_tokens) * self._table[TOKEN_MS]
+        compatible = self._table[FINGERPRINT] == self._table[FINGERPRINT, donor.column]
         return np.where(compatible, move_ms + rest_ms, np.inf)
 
     def _join(self, report: Report) -> _Target:

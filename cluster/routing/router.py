@@ -6,6 +6,7 @@ from typing import get_args
 from caravan.cluster.routing.encoders import EncoderChoice
 from caravan.cluster.routing.messages import Assignment, Instructions, Policy, Report, RouteRequest
 from caravan.cluster.routing.pool import Pool
+from caravan.cluster.routing.prefill import PrefillPool
 from caravan.cluster.routing.queue import FairQueue
 from caravan.cluster.status import ClusterStatus, ReplicaStatus, Role
 
@@ -22,6 +23,7 @@ class Router:
     def __init__(self, policy: Policy = "kv", max_queued: int = 1024) -> None:
         self._max_queued = max_queued
         self.pools: defaultdict[str, Pool] = defaultdict(lambda: Pool(policy))
+        self._prefill_pools: dict[str, PrefillPool] = {}
         self._queues: defaultdict[str, FairQueue] = defaultdict(FairQueue)
         self._heard: dict[str, tuple[float, ReplicaStatus]] = {}  # longest silent first
         self._ready: defaultdict[tuple[str, str], dict[str, ReplicaStatus]] = defaultdict(dict)
@@ -32,6 +34,10 @@ class Router:
         status = report.status
         self._heard.pop(status.id, None)
         self._heard[status.id] = now_ms, status
+        if status.prefills_only:
+            if status.model not in self._prefill_pools:
+                self._prefill_pools[status.model] = PrefillPool()
+            return Instructions(not self._prefill_pools[status.model].update(report))
         ready = self._ready[status.model, status.role]
         ready.pop(status.id, None)
         if status.state == "ready":
@@ -50,11 +56,13 @@ class Router:
             self._ready[status.model, status.role].pop(actor_id, None)
             self._drafters.pop(actor_id, None)
             self._encoders.forget_sent(actor_id)
-            self.pools[status.model].remove(actor_id)
+            for pool in self._pools_of(status.model):
+                pool.remove(actor_id)
 
     def drop(self, model: str) -> None:
         """For one that has neither replicas nor requests any more."""
         self.pools.pop(model, None)
+        self._prefill_pools.pop(model, None)
         self._queues.pop(model, None)
         for role in get_args(Role):
             self._ready.pop((model, role), None)
@@ -64,13 +72,14 @@ class Router:
             if now_ms - heard_ms < SILENCE_MS:
                 break
             self.forget(actor_id)
-        for pool in self.pools.values():
+        for pool in (*self.pools.values(), *self._prefill_pools.values()):
             pool.expire(now_ms)
 
     def route(self, request: RouteRequest, now_ms: float) -> list[tuple[str, Assignment]]:
         """Queue a request, and return whatever can be assigned now."""
         queue = self._queues[request.model]
-        self.pools[request.model].release(request.id)  # asked again, if the answer was lost
+        for pool in self._pools_of(request.model):
+            pool.release(request.id)  # asked again, if the answer was lost
         queue.add(request, now_ms)
         assigned = self.dispatch(request.model, now_ms)
         if queue.is_over(self._max_queued, request.tenant) and not (request.admitted or assigned):
@@ -80,18 +89,21 @@ class Router:
 
     def withdraw(self, model: str, request_id: str) -> None:
         self._queues[model].remove(request_id)
-        self.pools[model].release(request_id)
+        for pool in self._pools_of(model):
+            pool.release(request_id)
 
     def dispatch(self, model: str, now_ms: float) -> list[tuple[str, Assignment]]:
         """A request that finds no room holds one target against later ones, or it could starve."""
         pool, queue = self.pools[model], self._queues[model]
-        assigned = []
+        assigned, prefill = [], self._prefill_pools.get(model)
         open_, suspect_waits = pool.open(), False
         for request in queue.in_turn():
             if not open_.any():
                 break
             eligible = pool.candidates(request) & open_
-            if assignment := pool.assign(request, eligible, now_ms):
+            if assignment := pool.assign(
+                request, eligible, now_ms, prefill.choose if prefill else None
+            ):
                 assigned.append((request.id, assignment))
                 queue.take(request)
                 open_ &= pool.open()
@@ -121,6 +133,15 @@ class Router:
         replicas = [status for _, status in self._heard.values()]
         replicas.sort(key=lambda status: (status.model, status.role != "target", status.id))
         return ClusterStatus(replicas, {model: len(queue) for model, queue in self._queues.items()})
+
+    def is_of_no_use(self, prefiller: Report) -> bool:
+        """Whether its model has targets, and none of them could restore its states."""
+        fingerprints = self.pools[prefiller.status.model].fingerprints()
+        return bool(fingerprints) and prefiller.fingerprint not in fingerprints
+
+    def _pools_of(self, model: str) -> list[Pool]:
+        prefill = self._prefill_pools.get(model)
+        return [self.pools[model], prefill] if prefill else [self.pools[model]]
 
     def _drafter_for(self, target: ReplicaStatus) -> ReplicaStatus | None:
         """A target keeps its drafter, which has its KV, unless another has two targets fewer."""

@@ -11,6 +11,7 @@ from caravan.cluster.status import PoolStatus, ReplicaStatus, Role
 _KV_TARGET = 0.8  # sequences grow, and a full cache preempts
 _BUSY_TARGET = 0.7  # targets wait for a draft actor that is at work for another
 _FILES_PER_ENCODER = 2  # one that it encodes, and one that waits
+_PROMPTS_PER_PREFILLER = 2  # likewise
 _LONG_WAIT_MS = 1000.0
 _BUSY_WINDOW_MS = 3000.0  # several reports long, since they come unevenly
 _NEVER_S = 1e8  # three years: a delay that is longer means that none was wanted
@@ -58,7 +59,8 @@ class _Pool:
 
     def status(self) -> PoolStatus:
         s = self.spec
-        return PoolStatus(s.name, s.role, s.model, s.min, s.max, self.wanted, self.ctx_size)
+        sizes = s.min, s.max, self.wanted, self.ctx_size
+        return PoolStatus(s.name, s.role, s.model, *sizes, s.prefills_only)
 
     def may_take(self, prompt_tokens: int) -> bool:
         return not 0 < self.ctx_size < prompt_tokens
@@ -95,7 +97,8 @@ class Scaler:
 
     def __init__(self, pools: list[ScaledPool]) -> None:
         self._pools = {spec.name: _Pool(spec) for spec in pools}
-        self._targets = [pool for pool in self._pools.values() if pool.spec.role == "target"]
+        self._targets = [pool for pool in self._pools.values() if pool.status().takes_requests]
+        self._prefillers = [pool for pool in self._pools.values() if pool.spec.prefills_only]
         self._drafts = [pool for pool in self._pools.values() if pool.spec.role == "draft"]
         self._encoders = [pool for pool in self._pools.values() if pool.spec.role == "encoder"]
         self._work: dict[str, int] = {}  # a count that any request moves, by replica
@@ -170,7 +173,11 @@ class Scaler:
         spare: float = math.inf,
     ) -> None:
         """There is room for `spare` more targets, besides the first of each pool."""
-        targets = [replica for replica in replicas if replica.role == "target"]
+        targets = [
+            replica
+            for replica in replicas
+            if replica.role == "target" and not replica.prefills_only
+        ]
         ready = [target for target in targets if target.state == "ready"]
         drafts = [replica for replica in replicas if replica.role == "draft"]
         encoders = [replica for replica in replicas if replica.role == "encoder"]
@@ -209,6 +216,17 @@ class Scaler:
             held = max(1, pool.wanted)
             pool.follow(int(min(max(need, pool.spec.name in at_work), held + spare)), now_ms)
             spare -= max(0, pool.wanted - held)
+
+        prefillers = [replica for replica in replicas if replica.prefills_only]
+        prompts = sum(r.running + r.waiting for r in prefillers)
+        prompts -= _PROMPTS_PER_PREFILLER * sum(r.pool not in self._pools for r in prefillers)
+        for pool in self._prefillers:
+            if active and not pool.wanted:  # with no replica there is no queue to measure
+                pool.hold(1, now_ms)
+            held, need = max(1, pool.wanted), math.ceil(prompts / _PROMPTS_PER_PREFILLER)
+            pool.follow(int(min(max(need, active), held + spare)), now_ms)
+            spare -= max(0, pool.wanted - held)
+            prompts -= pool.wanted * _PROMPTS_PER_PREFILLER
 
         for pool in self._drafts:
             if active and not pool.wanted:  # with no draft there is no load to measure

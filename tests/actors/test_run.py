@@ -20,7 +20,7 @@ class Cluster:
     def cancel(self, keys):
         raise AssertionError("nothing is given up here")
 
-    def submit(self, listener, ask_id, settings, sequences, donor):
+    def submit(self, listener, ask_id, settings, sequences, assignment):
         harness = Harness(ScriptedBackend(ctx_size=self.ctx_sizes.pop(0)))
         harness.run(*msgpack.decode(msgpack.encode(sequences), type=list[Sequence]))
         for events in harness.events.values():

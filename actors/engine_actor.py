@@ -23,9 +23,10 @@ from caravan.cluster.specs import EngineSpec, Task
 from caravan.cluster.status import ReplicaStatus, Role
 
 S = TypeVar("S", bound=EngineSpec)
+T = TypeVar("T")
 
 # A chunk of this many tokens never takes longer than as many steps of one.
-_MAX_CHUNK_TOKENS = 512
+MAX_CHUNK_TOKENS = 512
 # Ray shows every GPU to an actor that has none, and llama.cpp would take memory on them.
 _NO_GPUS = {"CUDA_VISIBLE_DEVICES": "", "HIP_VISIBLE_DEVICES": "-1"}
 
@@ -34,8 +35,6 @@ class EngineActor(OwnedActor, Generic[S]):
     role: Role
 
     def __init__(self, spec: S) -> None:
-        if not spec.gpus:
-            os.environ.update(_NO_GPUS)
         self._spec = spec
         # Everyone who depends on this actor learns of a death at once, and goes elsewhere.
         self._worker = Worker(self._turn, partial(os._exit, 1), spec.runtime.stall_s)
@@ -61,34 +60,31 @@ class EngineActor(OwnedActor, Generic[S]):
         make: Callable[..., Backend] = pkgutil.resolve_name(self._spec.runtime.backend)
         return make(self._spec, task, self.role)
 
+    def _new_identity(self, limits: Limits | None) -> ReplicaStatus:
+        identity = ReplicaStatus(
+            id=self._spec.id,
+            role=self.role,
+            model=self._spec.model,
+            node=ray.get_runtime_context().get_node_id(),
+            pid=os.getpid(),
+            device=device_of(self._spec),
+            threads=self._spec.threads,
+            pool=self._spec.pool,
+        )
+        return _with_limits(identity, limits) if limits else identity
+
     def _apply(self, instructions: Instructions) -> None:
         if instructions.snapshot:
             self._worker.post(lambda: self._publish(snapshot=True))
 
     async def ready(self) -> None:
         self._loop = asyncio.get_running_loop()
-        self._spec = dataclasses.replace(self._spec, gpu_ids=tuple(map(str, ray.get_gpu_ids())))
-        # Not on the worker's thread, whose watchdog knows nothing of slow disks.
-        # And on one that then ends: OpenMP keeps a team for each thread that has decoded, and
-        # with more threads than cores they sleep at every barrier, and decoding slows.
-        with ThreadPoolExecutor(1) as loader:
-            limits = await self._loop.run_in_executor(loader, self._load)
-        gpus = ",".join(self._spec.gpu_ids)
-        self._identity = ReplicaStatus(
-            id=self._spec.id,
-            role=self.role,
-            model=self._spec.model,
-            node=ray.get_runtime_context().get_node_id(),
-            pid=os.getpid(),
-            device=f"gpu:{gpus}" if gpus else "cpu",
-            threads=self._spec.threads,
-            pool=self._spec.pool,
-        )
-        if limits:
-            self._identity = _with_limits(self._identity, limits)
+        self._spec = with_gpus(self._spec)
+        limits = await on_own_thread(self._load)
+        self._identity = self._new_identity(limits)
         self._local_address = await local_socket.listen(self._answer_locally) if limits else None
         first = self._report(snapshot=True)
-        self._worker.expect_turns_of(_MAX_CHUNK_TOKENS * first.step_ms / 1000)
+        self._worker.expect_turns_of(MAX_CHUNK_TOKENS * first.step_ms / 1000)
         self._reporter = Reporter(partial(find, self._spec.router), first, self._apply)
         self._worker.start()
 
@@ -116,6 +112,27 @@ class EngineActor(OwnedActor, Generic[S]):
 
     def _report_is_stale(self) -> bool:
         return clock_ms() - self._reported_ms > 0.9 * HEARTBEAT_MS
+
+
+def with_gpus(spec: S) -> S:
+    """Names the GPUs that Ray gave this actor. It must come before llama.cpp looks for any."""
+    if not spec.gpus:
+        os.environ.update(_NO_GPUS)
+    return dataclasses.replace(spec, gpu_ids=tuple(map(str, ray.get_gpu_ids())))
+
+
+def device_of(spec: EngineSpec) -> str:
+    return f"gpu:{','.join(spec.gpu_ids)}" if spec.gpu_ids else "cpu"
+
+
+async def on_own_thread(load: Callable[[], T]) -> T:
+    """Not on the worker's thread, whose watchdog knows nothing of slow disks.
+
+    And on one that then ends: OpenMP keeps a team for each thread that has decoded, and with more
+    threads than cores they sleep at every barrier, and decoding slows.
+    """
+    with ThreadPoolExecutor(1) as loader:
+        return await asyncio.get_running_loop().run_in_executor(loader, load)
 
 
 def _with_limits(identity: ReplicaStatus, limits: Limits) -> ReplicaStatus:

@@ -36,6 +36,8 @@ class Runtime:
 
     backend: str = "caravan.llama.backend:LlamaBackend"  # called with a spec, a task and a role
     projector: str = "caravan.llama.projector:LlamaProjector"  # called with an `EncoderSpec`
+    slice_backend: str = "caravan.llama.slice_backend:SliceBackend"  # called with a stage's spec
+    measure_device: str = "caravan.llama.speed:measure_device"  # with that and a `LayerTable`
     gpus: int | None = None  # each machine's, for a backend that llama.cpp cannot count them for
     stall_s: float = 20.0  # a step may always take this long, and longer where steps are slow
     restarts_controller: bool = False  # a Serve that hangs is ours alone, so it may be ended

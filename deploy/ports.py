@@ -13,7 +13,9 @@ from caravan.errors import UserError
 
 DEFAULT_PORT = 7400
 BLOCK_PORTS = 400  # Ray takes one for each process, and each replica is two
-_FEWEST_SPARE_PORTS = 20
+LINK_PORTS_LABEL = "caravan/link-ports"  # "FIRST-LAST", on the nodes that have a block
+_LINK_PORTS = 32  # a stage has one to itself only until its neighbour has called
+_FEWEST_SPARE_PORTS = 20 + _LINK_PORTS
 
 
 class NodeAddress(NamedTuple):
@@ -54,6 +56,15 @@ class NodeAddress(NamedTuple):
     def gcs_port(self) -> int:
         return self.port + 1
 
+    @property
+    def link_ports(self) -> range:
+        """For the links between a model's stages. Ray gets none of them."""
+        return self.block[-_LINK_PORTS:]
+
+    @property
+    def labels(self) -> dict[str, str]:
+        return {LINK_PORTS_LABEL: f"{self.link_ports[0]}-{self.link_ports[-1]}"}
+
     def listen(self, port: int) -> socket.socket:
         try:
             return socket.create_server((self.host, port))
@@ -77,6 +88,15 @@ class NodeAddress(NamedTuple):
             return UserError(f"{self.host} is not an address of this machine")
         other = self.block.stop if self.block.stop + BLOCK_PORTS <= 65536 else DEFAULT_PORT
         return UserError(f"{cause}; choose others with --node-address {self.host}:{other}")
+
+
+def link_ports_of(labels: dict[str, str]) -> range:
+    """From a node's labels. Port 0 stands for any that is free."""
+    text = labels.get(LINK_PORTS_LABEL, "0-0")
+    match = re.fullmatch(r"([0-9]{1,5})-([0-9]{1,5})", text)
+    if not (match and int(match[1]) <= int(match[2]) < 65536):
+        raise UserError(f"the label {LINK_PORTS_LABEL} should be FIRST-LAST, not {text!r}")
+    return range(int(match[1]), int(match[2]) + 1)
 
 
 def own_address() -> str:

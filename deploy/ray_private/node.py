@@ -50,7 +50,7 @@ class _BareNode(Node):
 def _addresses(address: NodeAddress) -> dict[str, Any]:
     # Not the same ports each time: after a cut, the others keep their dead connections to the old
     # ones for a while, and would give up a node that has just come back.
-    ports = address.spare_ports()
+    ports = [port for port in address.spare_ports() if port not in address.link_ports]
     random.shuffle(ports)
     return {
         "node_ip_address": address.host,
@@ -87,7 +87,10 @@ class BareRay:
 
     def start(self, offer: dict[str, Any]) -> None:
         require("ray._private.node.Node.start_api_server", "ray._private.node.Node.start_raylet")
-        options = offer | (_addresses(self._address) if self._address else {})
+        options = offer.copy()
+        if self._address:
+            options |= _addresses(self._address)
+            options["labels"] = (offer["labels"] or {}) | self._address.labels
         if self._head:
             options["gcs_address"] = f"{self._head.host}:{self._head.gcs_port}"
         elif self._address:

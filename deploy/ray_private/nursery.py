@@ -30,6 +30,7 @@ _PRELOADED = (
     "ray.serve._private.replica",
     "caravan.llama.backend",
     "caravan.llama.projector",
+    "caravan.llama.slice_backend",
     "caravan.deploy.serve.application",
     "caravan.server.app",
     "caravan.deploy.serve.peers",

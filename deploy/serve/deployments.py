@@ -8,8 +8,10 @@ from caravan.cluster.specs import Runtime
 from caravan.config.schema import Config
 from caravan.deploy.autoscaling import autoscaling_config
 from caravan.deploy.placement.placement import AnyPool
+from caravan.deploy.ray_private.driver import HEAD_RESOURCE
 from caravan.deploy.registry.entries import Entry
 from caravan.deploy.serve.engine_replicas import DraftReplica, EncoderReplica, TargetReplica
+from caravan.deploy.serve.line_replica import LineReplica
 from caravan.deploy.serve.replicas import CHECK_TIMEOUT_S, DRAIN_TIMEOUT_S
 
 _EVERY_DEPLOYMENT: dict[str, Any] = {
@@ -22,6 +24,7 @@ _EVERY_DEPLOYMENT: dict[str, Any] = {
 }
 _TOKEN_BYTES = 1 << 20
 TOKEN_AMOUNT = 0.001
+ON_HEAD = {"num_cpus": 0, "resources": {HEAD_RESOURCE: TOKEN_AMOUNT}}
 
 
 def pool_deployments(entry: Entry, config: Config, runtime: Runtime) -> list[Any]:
@@ -30,7 +33,10 @@ def pool_deployments(entry: Entry, config: Config, runtime: Runtime) -> list[Any
     encoders_name = next((pool.name for pool in entry.pools if pool.role == "encoder"), "")
     for index, (name, role, pool) in enumerate(entry.pools):
         common = entry.key, pool, config.offline, runtime
-        if role == "target":
+        if pool.stages > 1:  # its replica reserves the devices itself, all of them or none
+            replica = deployment(LineReplica, name, **_count(pool), ray_actor_options=ON_HEAD)
+            bound.append(replica.bind(*common))
+        elif role == "target":
             replica = deployment(TargetReplica, name, **_pool_options(pool))
             encoders = model.encoder_beside(model.targets[index]), encoders_name
             bound.append(replica.bind(*common, beside[index], *encoders))
@@ -47,9 +53,13 @@ def deployment(replica: Any, name: str, **options: Any) -> Any:
     return serve.deployment(name=name, **(_EVERY_DEPLOYMENT | options))(replica)
 
 
-def _pool_options(pool: AnyPool) -> dict[str, Any]:
+def _count(pool: AnyPool) -> dict[str, Any]:
     scaling = autoscaling_config(pool)
-    count = {"autoscaling_config": scaling} if scaling else {"num_replicas": pool.replicas}
+    return {"autoscaling_config": scaling} if scaling else {"num_replicas": pool.replicas}
+
+
+def _pool_options(pool: AnyPool) -> dict[str, Any]:
+    count = _count(pool)
     labels = (pool.per_node or pool.config).label_selector
     # The token amount keeps it off a head that offers no CPU.
     actor = {"num_cpus": TOKEN_AMOUNT, "label_selector": labels}

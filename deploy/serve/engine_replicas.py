@@ -34,6 +34,7 @@ from caravan.deploy.serve.replicas import (
     tell_router,
     this_node,
 )
+from caravan.deploy.serve.slice_files import without_weights
 from caravan.errors import HubOutageError, UserError
 from caravan.llama.host import physical_cpus
 
@@ -56,34 +57,23 @@ class TargetReplica(ActorOwner):
             # It reads the projector only to see how much of the card to leave.
             wanted = pool.config if encoders else pool.config.without_projector()
             config = await asyncio.to_thread(on_this_node, wanted, offline)
-            assert config.task != "auto"
-            spec = TargetSpec(
-                **_engine_fields("target", model, pool),
-                runtime=runtime,
-                path=config.model,
-                ctx_size=config.ctx_size,
-                task=config.task,
-                speculation=config.speculation,
-                drafter=config.drafter,
-                has_draft_pool=config.draft is not None,
-                adapters=tuple(AdapterSpec(a.name, a.model) for a in config.adapters),
-                inter_token_ms=config.inter_token_ms,
-                ram_cache_mb=config.ram_cache_mb,
-            )
+            spec = target_spec(config, runtime, **_engine_fields("target", model, pool))
             if beside and config.draft:
                 fields = _engine_fields("draft", config.name, beside)
                 draft = EngineSpec(**fields, path=config.draft.model)
                 spec = replace(spec, draft=draft, draft_replicas=beside.replicas)
-                spec = replace(spec, draft_is_loaded=bool(await _running(config.name, "draft")))
+                spec = replace(
+                    spec, draft_is_loaded=bool(await running_replicas(config.name, "draft"))
+                )
             if encoders and config.projector:
                 loaded = sum(
-                    e.pool == encoders_name for e in await _running(config.name, "encoder")
+                    e.pool == encoders_name for e in await running_replicas(config.name, "encoder")
                 )
                 room = encoder_room(config.projector, encoders, pool, loaded)
                 spec = replace(spec, encoders=room)
             await self.own(TargetActor, spec, spec.id, **await _engine_options(pool, runtime))
 
-        await _attempt(start, "target", model, pool)
+        await keep_trying(start, "target", model, pool)
 
 
 class DraftReplica(ActorOwner):
@@ -104,7 +94,7 @@ class DraftReplica(ActorOwner):
                 spec = replace(spec, gpu_bytes=await _left_by_targets(beside_targets_of))
             await self.own(DraftActor, spec, spec.id, **await _engine_options(pool, runtime))
 
-        await _attempt(start, "draft", model, pool)
+        await keep_trying(start, "draft", model, pool)
 
 
 class EncoderReplica(ActorOwner):
@@ -113,7 +103,7 @@ class EncoderReplica(ActorOwner):
     ) -> None:
         async def start() -> None:
             alone = served.model_copy(update={"draft": None, "adapters": []})
-            config = await asyncio.to_thread(on_this_node, alone, offline)
+            config = await asyncio.to_thread(without_weights, alone, offline)
             if not config.projector:  # what `auto` expected is of no use, and text is still served
                 return
             spec = EncoderSpec(
@@ -128,10 +118,29 @@ class EncoderReplica(ActorOwner):
             )
             await self.own(EncoderActor, spec, spec.id, **await _engine_options(pool, runtime))
 
-        await _attempt(start, "encoder", model, pool)
+        await keep_trying(start, "encoder", model, pool)
 
 
-async def _running(model: str, role: Role) -> list[ReplicaStatus]:
+def target_spec(config: ModelConfig, runtime: Runtime, **engine_fields: Any) -> TargetSpec:
+    """`config` has its task, and its files are on this node."""
+    assert config.task != "auto"
+    return TargetSpec(
+        **engine_fields,
+        runtime=runtime,
+        path=config.model,
+        ctx_size=config.ctx_size,
+        task=config.task,
+        speculation=config.speculation,
+        drafter=config.drafter,
+        has_draft_pool=config.draft is not None,
+        adapters=tuple(AdapterSpec(a.name, a.model) for a in config.adapters),
+        inter_token_ms=config.inter_token_ms,
+        ram_cache_mb=config.ram_cache_mb,
+        prefills_only=config.prefills_only,
+    )
+
+
+async def running_replicas(model: str, role: Role) -> list[ReplicaStatus]:
     answer = await tell_router(RouterActor.status)
     replicas = msgpack.decode(answer, type=ClusterStatus).replicas if answer else []
     return [replica for replica in replicas if (replica.model, replica.role) == (model, role)]
@@ -140,13 +149,13 @@ async def _running(model: str, role: Role) -> list[ReplicaStatus]:
 async def _left_by_targets(model: str) -> int | None:
     """A target sizes itself first. None means that the draft has its whole share."""
     while True:
-        targets = await _running(model, "target")
+        targets = await running_replicas(model, "target")
         if on_gpus := [target.draft_bytes for target in targets if target.device != "cpu"]:
             return min((size for size in on_gpus if size is not None), default=None)
         await asyncio.sleep(_POLL_S)
 
 
-async def _attempt(
+async def keep_trying(
     start: Callable[[], Awaitable[None]], role: Role, model: str, pool: AnyPool
 ) -> None:
     """Serve gives up for good on a pool whose first replicas all fail.
@@ -156,27 +165,31 @@ async def _attempt(
     """
     while True:
         try:
-            async with backing_off(role, model, _pool_name()):
+            async with backing_off(role, model, pool_name()):
                 return await start()
         except UserError as error:
             if pool.fewest_replicas and not isinstance(error.__cause__, HubOutageError):
                 raise
 
 
-def _pool_name() -> str:
+def pool_name() -> str:
     return serve.get_replica_context().deployment
 
 
 def _engine_fields(role: Role, model: str, pool: AnyPool) -> dict[str, Any]:
-    context = serve.get_replica_context()
     if pool.node_share is not None:
         pool = pool.on_node(_this_machine())
+    return replica_names(role, model) | pool.engine_sizes()
+
+
+def replica_names(role: Role, model: str) -> dict[str, Any]:
+    """Fields of `EngineSpec`."""
+    context = serve.get_replica_context()
     return {
         "id": f"{role}-{context.replica_id.unique_id}",
         "router": router_name(),
         "pool": context.deployment,
         "model": model,
-        **pool.engine_sizes(),
     }
 
 
@@ -196,7 +209,10 @@ async def _engine_options(pool: AnyPool, runtime: Runtime) -> dict[str, Any]:
     options: dict[str, Any] = {"num_cpus": pool.cpus, "num_gpus": pool.reserved_gpus}
     if ray.util.get_current_placement_group() is None:  # which would keep the actor beside it
         options["scheduling_strategy"] = this_node()
-    # A runtime environment slows the start, so it carries only what the node does not set.
-    if unset := {k: v for k, v in ENGINE_ENVIRONMENT.items() if k not in os.environ}:
-        options["runtime_env"] = {"env_vars": unset}
-    return options
+    return options | environment_options()
+
+
+def environment_options() -> dict[str, Any]:
+    """A runtime environment slows the start, so it carries only what the node does not set."""
+    unset = {k: v for k, v in ENGINE_ENVIRONMENT.items() if k not in os.environ}
+    return {"runtime_env": {"env_vars": unset}} if unset else {}

@@ -33,7 +33,7 @@ from caravan.errors import UserError
 DRAIN_TIMEOUT_S = 300
 CHECK_TIMEOUT_S = 15
 _CHECK_PERIOD_S = 3
-_LOADING_SILENCE_S = 60
+LOADING_SILENCE_S = 60
 _ROUTER_TIMEOUT_S = 2
 _BACKOFF_WITHOUT_ROUTER_S = 2
 
@@ -104,7 +104,7 @@ class ActorOwner:
         try:
             self._process = psutil.Process(await actor.call(OwnedActor.pid))  # it is on this node
             loaded = asyncio.ensure_future(actor.call(OwnedActor.ready))
-            if fault := await _fault_before(loaded, actor, OwnedActor.pid, _LOADING_SILENCE_S):
+            if fault := await fault_before(loaded, actor, OwnedActor.pid, LOADING_SILENCE_S):
                 self._end_process()
                 raise UserError(f"it {fault}")
             await loaded
@@ -118,7 +118,7 @@ class ActorOwner:
         for restarts in itertools.count(1):
             assert self._actor is not None
             death = asyncio.ensure_future(self._actor.call(OwnedActor.outlive))
-            fault = await _fault_before(death, self._actor, OwnedActor.check, CHECK_TIMEOUT_S)
+            fault = await fault_before(death, self._actor, OwnedActor.check, CHECK_TIMEOUT_S)
             logger.warning("%s %s; replacing it", self._name, fault or "died")
             self._end_process()
             self._actor = None
@@ -166,8 +166,8 @@ class ActorOwner:
             await tell_router(RouterActor.lost, self._name, planned=True)
 
 
-async def _fault_before(
-    end: asyncio.Future[None], actor: Handle, check: Method[[], object], timeout_s: float
+async def fault_before(
+    end: asyncio.Future[Any], actor: Handle, check: Method[[], object], timeout_s: float
 ) -> str | None:
     """Checks the actor until `end` comes, and returns any fault that it finds before."""
     end.add_done_callback(lambda _: end.cancelled() or end.exception())

@@ -38,7 +38,11 @@ def scripted_runtime(gpus=None):
     backend = "tests.support.cued_backend:CuedBackend"
     projector = "tests.support.scripted_projector:ScriptedProjector"
     limits = {"stall_s": STALL_S, "keep_alive_s": HEARTBEAT_S}
-    return Runtime(backend=backend, projector=projector, gpus=gpus, **limits)
+    stages = {
+        "slice_backend": "tests.support.cued_slice:CuedSlice",
+        "measure_device": "tests.support.cued_slice:measure_device",
+    }
+    return Runtime(backend=backend, projector=projector, gpus=gpus, **stages, **limits)
 
 
 class Cues:
@@ -47,6 +51,7 @@ class Cues:
     def __init__(self, folder):
         self.folder = Path(folder)
         self.model = write_tiny_model(self.folder / "model.gguf", "attention")
+        self.environment = {"CARAVAN_CACHE": str(self.folder / "cache")}  # for its slices
         self.pace()
 
     def config(self, draft=False, router=None, **settings):
@@ -139,7 +144,7 @@ def scripted_cluster(logical_gpus=0, **settings):
         cues, port = Cues(folder), free_port()
         cues.write("config.yaml", cues.config(**settings) | {"port": port})
         command = [sys.executable, "-m", __name__, folder, port, logical_gpus]
-        server = Server(command, port)
+        server = Server(command, port, env=os.environ | cues.environment)
         try:
             server.wait_ready()
             with Clients(server.url) as clients:

@@ -37,8 +37,10 @@ def start_a_replica(monkeypatch):
         fetch(CONFIG.models[0], offline=False)
 
     monkeypatch.setattr(replicas, "tell_router", tell_router)
-    monkeypatch.setattr(engine_replicas, "_pool_name", lambda: "pool")
-    asyncio.run(engine_replicas._attempt(start, "target", "m", SimpleNamespace(fewest_replicas=1)))
+    monkeypatch.setattr(engine_replicas, "pool_name", lambda: "pool")
+    asyncio.run(
+        engine_replicas.keep_trying(start, "target", "m", SimpleNamespace(fewest_replicas=1))
+    )
     return told
 
 

@@ -1,0 +1,1 @@
+"""The actors of a line of stages, and the links between them."""

@@ -74,6 +74,29 @@ def llama_server() -> Path:
     return build / "bin" / "llama-server"
 
 
+def rpc_backend(optimisation: str = "-O3") -> Path:
+    """llama.cpp's RPC backend alone, which `GGML_BACKEND_PATH` adds to the installed ggml."""
+    sources = [f"ggml/src/ggml-rpc/{name}.cpp" for name in ("ggml-rpc", "log", "transport")]
+    flags = optimisation, "-shared", "-fPIC", "-DGGML_BACKEND_DL"
+    return _compiled(f"libggml-rpc{optimisation}.so", sources, *flags)
+
+
+def rpc_server() -> Path:
+    return _compiled("ggml-rpc-server", ["tools/rpc/rpc-server.cpp"], "-O3", "-lggml")
+
+
+def _compiled(name: str, sources: list[str], *flags: str) -> Path:
+    source, libraries = llama_cpp_source(), installed_llama_cpp() / "lib"
+    built = source.parents[1] / name
+    with FileLock(f"{built}.lock"):
+        if not built.exists():
+            command = ["c++", "-std=c++17", *sources, "-Iggml/include", "-Iggml/src", *flags]
+            command += [f"-L{libraries}", f"-Wl,-rpath,{libraries}", "-lggml-base"]
+            subprocess.run([*command, "-o", f"{built}.part"], cwd=source, check=True)
+            os.rename(f"{built}.part", built)
+    return built
+
+
 def _unpack(url: str, expected_hash: str, release: Path) -> None:
     # The folder appears by one rename, so an interrupted run leaves nothing that looks complete.
     with tempfile.TemporaryDirectory(dir=release.parent) as scratch:

@@ -12,9 +12,7 @@ from ctypes import c_size_t, c_void_p
 from functools import cache
 from pathlib import Path
 
-from filelock import FileLock
-
-from benchmarks.llama_source import ROOT, installed_llama_cpp, llama_cpp_source
+from benchmarks.llama_source import ROOT, rpc_backend
 from caravan.llama import devices
 from caravan.llama.devices import Device
 from caravan.llama.library import ggml
@@ -27,18 +25,7 @@ _SERVERS = []
 
 @cache
 def load_rpc():
-    """The backend alone is built, against the installed ggml."""
-    source, folder = llama_cpp_source() / "ggml", installed_llama_cpp() / "lib"
-    library = llama_cpp_source().parents[1] / "libggml-rpc.so"
-    with FileLock(f"{library}.lock"):
-        if not library.exists():
-            command = ["c++", "-std=c++17", "-O1", "-shared", "-fPIC", "-o", f"{library}.part"]
-            command += [f"-I{source / 'include'}", f"-I{source / 'src'}", f"-L{folder}"]
-            names = "ggml-rpc", "log", "transport"
-            command += [source / f"src/ggml-rpc/{name}.cpp" for name in names]
-            subprocess.run([*command, "-lggml-base", f"-Wl,-rpath,{folder}"], check=True)
-            os.rename(f"{library}.part", library)
-    return ctypes.CDLL(str(library))
+    return ctypes.CDLL(str(rpc_backend("-O1")))  # which is quicker to build
 
 
 def with_rpc_gpus(list_devices, folder):

@@ -12,9 +12,9 @@ from msgspec import Struct
 
 # Timings this close are taken for the same, so that a restart cuts alike and copies nothing.
 _SPEED_NOISE = 1.2
-# A stage's compute buffers, for each element of a hidden state: a micro-batch of 512 tokens in
-# f32, with some 16 such tensors alive at once.
-_BUFFER_BYTES_PER_WIDTH = 512 * 4 * 16
+# A stage's compute buffers hold a micro-batch of 512 tokens in f32: some 16 hidden states for each
+# token, and its attention mask over the cache.
+_MICRO_BATCH_BYTES, _LIVE_HIDDEN_STATES = 512 * 4, 16
 
 
 class LayerTable(Struct, frozen=True):
@@ -37,9 +37,8 @@ class LayerTable(Struct, frozen=True):
         """Where a slice may begin or end."""
         return [0, *sorted({cut for cut in self.cuts if 0 < cut < self.layers}), self.layers]
 
-    @property
-    def buffer_bytes(self) -> int:
-        return _BUFFER_BYTES_PER_WIDTH * self.width
+    def buffer_bytes(self, cells: int) -> int:
+        return _MICRO_BATCH_BYTES * (_LIVE_HIDDEN_STATES * self.width + cells)
 
     def stored_bytes(self, layers: range) -> int:
         vocabulary_bytes = self.vocabulary_bytes if layers.stop == self.layers else 0
@@ -49,7 +48,9 @@ class LayerTable(Struct, frozen=True):
         return cells * sum(self.cell_bytes[layers.start : layers.stop])
 
     def needed_bytes(self, layers: range, cells: int) -> int:
-        return self.stored_bytes(layers) + self.cache_bytes(layers, cells) + self.buffer_bytes
+        return (
+            self.stored_bytes(layers) + self.cache_bytes(layers, cells) + self.buffer_bytes(cells)
+        )
 
 
 class StageDevice(NamedTuple):
@@ -78,10 +79,11 @@ def divide(
     work = [0, *accumulate(table.work_bytes)]
     held[-1] += table.vocabulary_bytes
     work[-1] += table.output_work_bytes
+    buffer_bytes = table.buffer_bytes(cells)
     speeds = _without_noise([device.ms_per_gb for device in devices])
 
     def excess_bytes(stage: int, start: int, stop: int) -> float:
-        return held[stop] - held[start] + table.buffer_bytes - devices[stage].memory_bytes
+        return held[stop] - held[start] + buffer_bytes - devices[stage].memory_bytes
 
     def time(stage: int, start: int, stop: int) -> float:
         fits = excess_bytes(stage, start, stop) <= 0

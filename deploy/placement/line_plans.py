@@ -40,9 +40,9 @@ def fit_line(pool: TargetPool, spec: EngineSpec, room: Room) -> tuple[Fit, list[
         )
     except ValueError as error:
         raise OptionError(str(error)) from None
-    scale = cache_scale(pool.config)
+    scale, mask_bytes = cache_scale(pool.config), table.buffer_bytes(1) - table.buffer_bytes(0)
     most_cells = [
-        int((size - table.needed_bytes(layers, 0)) / (scale * cell_bytes))
+        int((size - table.needed_bytes(layers, 0)) / (scale * cell_bytes + mask_bytes))
         for layers, size in zip(slices, sizes, strict=True)
         if (cell_bytes := table.cache_bytes(layers, 1))
     ]
@@ -57,7 +57,7 @@ def fit_line(pool: TargetPool, spec: EngineSpec, room: Room) -> tuple[Fit, list[
     found = fit(whole, "generate", "target", Room(host_bytes * pool.stages, together), False)
     host, gpus = found.footprint
     cache_bytes = sum(use.cache_bytes for use in (host, *gpus))
-    buffer_bytes = max(table.buffer_bytes, *(use.buffer_bytes for use in gpus or [host]))
+    buffer_bytes = table.buffer_bytes(found.sizes.options["n_ctx"])
     stages = []
     for layers in slices:
         part = table.cache_bytes(layers, 1) / max(1, sum(table.cell_bytes))

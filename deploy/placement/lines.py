@@ -91,18 +91,20 @@ def could_hold(sizes_bytes: Sequence[int], table: LayerTable, cells: int) -> boo
 def _offered(pool: TargetPool, nodes: Mapping[str, Node]) -> dict[LineDevice, int]:
     """Best first, each with its memory if that is known.
 
-    Ray's ids do not decide the order, so after a restart a machine gets the slice that it has.
+    Neither Ray's ids nor free memory decide the order. Both differ after a restart, when a machine
+    should get the slice that it has.
     """
     if pool.per_node is None:
         parts = range(pool.replicas * pool.stages)
         return {_device(pool, node, slot): 0 for node in list(nodes)[:1] for slot in parts}
     offered = {}
-    for node_id, node in sorted(nodes.items(), key=lambda item: item[1].rank):
+    for node_id, node in sorted(nodes.items(), key=lambda item: (-item[1].cpus, item[1].address)):
         for slot in pool.per_node.slots(node):
             sized = _on_slot(pool, slot).on_node(Machine(int(node.cpus), node.gpus))
             share = min(1.0, sized.gpus) or sized.memory_share
             offered[_device(sized, node_id, slot.number)] = int(share * slot.size_bytes)
-    return dict(sorted(offered.items(), key=lambda item: not item[0].gpus))
+    ranks = {d: (not d.gpus, -size if d.gpus else 0) for d, size in offered.items()}
+    return {device: offered[device] for device in sorted(offered, key=ranks.__getitem__)}
 
 
 def _on_slot(pool: TargetPool, slot: Slot) -> TargetPool:

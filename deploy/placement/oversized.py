@@ -12,6 +12,7 @@ from caravan.config.schema import ModelConfig
 from caravan.deploy.placement.lines import cells_wanted, could_hold
 from caravan.deploy.placement.per_node import Node, PerNodeReplicas
 from caravan.deploy.placement.placement import ModelPlacement
+from caravan.store.inspect import has_deepstack
 
 
 class LineShape(NamedTuple):
@@ -26,6 +27,8 @@ def divisible_table(model: ModelConfig) -> LayerTable | None:
 
     is_plain = model.task == "generate" and not (model.extra_pools or model.unfit_for_stages())
     if model.stages or not is_plain or not os.path.isfile(model.model):
+        return None
+    if model.projector and has_deepstack(Path(model.model)):
         return None
     try:
         return layer_table(Path(model.model))

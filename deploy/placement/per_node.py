@@ -26,11 +26,6 @@ class Node(NamedTuple):
     def card_bytes(self) -> int:
         return self._labelled_bytes(CARD_LABEL)
 
-    @property
-    def rank(self) -> tuple[int, float, str]:
-        """Larger machines first. Free memory does not count, since it differs at each start."""
-        return -self.card_bytes, -self.cpus, self.address
-
     def _labelled_bytes(self, label: str) -> int:
         return int(mib) << 20 if (mib := self.labels.get(label, "")).isdecimal() else 0
 

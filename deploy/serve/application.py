@@ -16,9 +16,8 @@ from caravan.deploy.placement.machine import Machine, find_machine
 from caravan.deploy.placement.needs import Premises
 from caravan.deploy.placement.per_node import DEVICE_LABEL
 from caravan.deploy.placement.placement import ModelPlacement
-from caravan.deploy.ray_private.driver import HEAD_RESOURCE
 from caravan.deploy.registry.entries import Registry
-from caravan.deploy.serve.deployments import TOKEN_AMOUNT, deployment, pool_deployments
+from caravan.deploy.serve.deployments import ON_HEAD, deployment, pool_deployments
 from caravan.deploy.serve.ingress import ListeningIngress, ProxiedIngress
 from caravan.deploy.serve.preflight import with_expected_projectors
 from caravan.deploy.serve.router_replica import RouterReplica
@@ -28,7 +27,6 @@ from caravan.llama.host import available_memory_bytes
 # Three failures in a row replace a replica. An ingress that was only slow is drained first.
 _INGRESS_CHECKS = {"health_check_period_s": 2, "health_check_timeout_s": 2}
 _UNLIMITED_REQUESTS = 100_000  # the router's queue is the limit
-_ON_HEAD = {"num_cpus": 0, "resources": {HEAD_RESOURCE: TOKEN_AMOUNT}}
 
 
 def build_app(args: dict[str, Any]) -> Application:
@@ -89,7 +87,7 @@ def assemble_registry(
         pinned: dict[str, Any] = {"num_cpus": 0, "label_selector": here}
         ingress, options = ListeningIngress, dict[str, Any](ray_actor_options=pinned)
     else:
-        pinned = _ON_HEAD
+        pinned = ON_HEAD
         ingress = serve.ingress()(ProxiedIngress)
         # An ingress reserves nothing, so the new ones of an update can start before the old stop.
         options = {"num_replicas": config.ingresses, "max_surge_percent": 100}

@@ -8,7 +8,8 @@ image:
   pullSecrets: []  # names
 
 # Caravan's own config (docs/config.md). Every pool needs `replicas` and `gpus`, and a pool of
-# targets on CPUs needs `threads`. A model's `encoder` needs only `gpus`.
+# targets on CPUs needs `threads`. A model's `encoder` needs only `gpus`. A pool with `stages`
+# needs a group whose `minPods` hold its lines.
 config:
   models: []
 

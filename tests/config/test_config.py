@@ -7,7 +7,7 @@ import pytest
 from caravan.cli import flags
 from caravan.config.errors import setting_paths, validate
 from caravan.config.file import load_config
-from caravan.config.pools import DraftConfig, EncoderConfig, ScalingConfig
+from caravan.config.pools import DraftConfig, EncoderConfig, ExtraPoolConfig, ScalingConfig
 from caravan.config.schema import (
     AccessConfig,
     AdapterConfig,
@@ -217,6 +217,7 @@ def test_the_manual_names_exactly_the_keys():
         "A range of replicas": set(ScalingConfig.model_fields),
         "A pool": set(DraftConfig.model_fields),
         "A model": set(ModelConfig.model_fields) - set(DraftConfig.model_fields),
+        "An extra pool": set(ExtraPoolConfig.model_fields) - set(DraftConfig.model_fields),
         "The encoder pool": set(EncoderConfig.model_fields),
         "An alias": set(AliasConfig.model_fields),
         "An adapter": set(AdapterConfig.model_fields),

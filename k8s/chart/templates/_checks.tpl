@@ -77,6 +77,17 @@
 {{- if gt (int $pool.threads) (int $group.cpus) }}
 {{- fail (printf "%s.threads is more than groups.%s.cpus" .path $name) }}
 {{- end }}
+{{- if gt (int $pool.stages) 1 }}
+{{- /* A line takes its devices all at once, from pods that run, so it never asks for one. */}}
+{{- $lines := $pool.replicas }}
+{{- if kindIs "map" $lines }}{{ $lines = ternary $lines.min 1 (hasKey $lines "min") }}{{ end }}
+{{- $inPod := 1 }}
+{{- with $pool.gpus }}{{ $inPod = div (int $group.gpus) (int (ceil .)) }}{{ end }}
+{{- $pods := div (add (mul (max 1 (int $lines)) (int $pool.stages)) $inPod -1) $inPod }}
+{{- if lt (int $group.minPods) $pods }}
+{{- fail (printf "%s.stages needs groups.%s.minPods to be %d or more" .path $name $pods) }}
+{{- end }}
+{{- end }}
 {{- $wanted := omit $pool.node_labels "caravan/group" }}
 {{- with $pool.accelerator_type }}{{ $_ := set $wanted "ray.io/accelerator-type" . }}{{ end }}
 {{- range $label, $value := $wanted }}

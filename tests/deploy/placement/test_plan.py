@@ -112,3 +112,17 @@ def test_the_table_has_a_row_for_each_pool(small_model, embedding_model, tmp_pat
         ["chat", "target", "1", "0"],
         ["e", "target", "1", "1"],
     ]
+
+
+def test_a_line_divides_the_layers_by_its_cards(plan):
+    [whole], [line] = (plan(gpus=0, kv_cells=2048, stages=n)["pools"] for n in (1, 2))
+    first, last = line["stages"]
+    assert (first["first_layer"], last["last_layer"], whole["stages"]) == (0, 29, [])
+    assert 15 < last["first_layer"] == first["last_layer"] + 1  # the output layer is work too
+    for name in ("weight_bytes", "kv_bytes"):
+        assert first[name] + last[name] == pytest.approx(whole[name], rel=0.01)
+    [uneven] = plan("--vram", "1,8", stages=2, kv_cells=100_000)["pools"]
+    assert uneven["stages"][0]["last_layer"] < 8
+    assert uneven["stages"][0]["device_bytes"] < GIB
+    [problem] = plan("--vram", "1,1", stages=2, kv_cells=100_000)["problems"]
+    assert "GiB short" in problem

@@ -227,7 +227,7 @@ def _cache() -> Finding:
             "cache", "warning", f"{folder} cannot be written, so nothing can be pulled", fix
         )
     free_bytes = shutil.disk_usage(existing).free
-    models = sum(not entry.is_projector for entry in list_cached())
+    models = sum(not (entry.is_projector or entry.is_part) for entry in list_cached())
     detail = f"{folder}: {count(models, 'model')}, {size(free_bytes)} free"
     if free_bytes < _LEAST_DISK_BYTES:
         return Finding("cache", "warning", detail, f"use `caravan models remove`, or {fix}")

@@ -48,12 +48,14 @@ def _list() -> None:
         print(table(("NAME", "SIZE", "REVISION"), rows), end="\n\n")
     total = size(sum(model.size_bytes for model in models))
     projectors = sum(model.is_projector for model in models)
-    held = count(len(models) - projectors, "model")
+    parts = sum(model.is_part for model in models)
+    held = count(len(models) - projectors - parts, "model")
     held += f" and {count(projectors, 'projector')}" if projectors else ""
+    held += f" and {count(parts, 'part')} of models" if parts else ""
     print(one_line(f"{held}, {total}, in {cache_dir()}"))
     for unfinished in list_unfinished():
         print(one_line(f"Unfinished: {size(unfinished.size_bytes)} of {unfinished.name}"))
-    if any(model.damaged for model in models):
+    if any(model.damaged and not model.is_part for model in models):
         print("`caravan pull` replaces a damaged model.")
     if theirs := list_ollama_models():
         print("\nIn Ollama's store, and served by these names:\n")

@@ -192,7 +192,8 @@ def _offered_by(config: Config) -> dict[str, Offer]:
                 found.append(Offer(own.name.removesuffix(":latest"), own.path, own.name))
         for cached in list_cached():
             label = cached.name.rpartition(":")[2]
-            if not (cached.is_projector or label.startswith((ADAPTER_LABEL, COPY_LABEL))):
+            is_model = not (cached.is_projector or cached.is_part)
+            if is_model and not label.startswith((ADAPTER_LABEL, COPY_LABEL)):
                 found.append(Offer(name_of(cached.name), cached.path, str(cached.path)))
     if config.models_dir:
         folder = Path(config.models_dir).expanduser().absolute()

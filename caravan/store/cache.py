@@ -32,11 +32,15 @@ CONVERTER_VERSION = 1
 # Labels in the place of a quantisation's name.
 ADAPTER_LABEL = "LORA"  # begins that of an adapter
 COPY_LABEL = "COPY"  # another machine's file, which the hub has no name for
+SLICE_LABEL = "SLICE"  # begins that of a stage's layers
+HEADER_LABEL = "HEADER"  # begins that of a model without its weights
+_PART = re.compile(rf"(?:{SLICE_LABEL}-\d+-\d+|{HEADER_LABEL})(?:-(?P<quant>.+))?")
 
 _RECORD = "entry.json"
 _ORIGIN = "origin.json"  # beside an unfinished download
 _PROJECTOR_NOTE = "projector.json"
 _NOTE_VERSION = 1
+_BLOCK_BYTES = 512
 
 
 @dataclass(frozen=True)
@@ -50,6 +54,11 @@ class CachedModel:
     @property
     def is_projector(self) -> bool:
         return self.name.rpartition(":")[2].startswith(PROJECTOR_LABEL)
+
+    @property
+    def is_part(self) -> bool:
+        """A slice or a header, which cannot be served by itself."""
+        return bool(_PART.fullmatch(self.name.rpartition(":")[2]))
 
 
 class EntryOrigin(NamedTuple):
@@ -91,7 +100,7 @@ class Shelf:
             sizes: dict[str, int] = record["files"]
             # Early releases could download a sidecar in a model's place.
             is_mistaken = is_sidecar(min(sizes)) and not record["label"].startswith(
-                (PROJECTOR_LABEL, COPY_LABEL)
+                (PROJECTOR_LABEL, COPY_LABEL, SLICE_LABEL, HEADER_LABEL)
             )
             if (
                 record["stamp"] == self._stamp
@@ -104,9 +113,12 @@ class Shelf:
             pass
         return None
 
+    def entries(self) -> list[CachedModel]:
+        return [model for _, model in _entries(self._key)]
+
     def projectors(self) -> dict[str, Path]:
         """The intact ones, by the name of their file."""
-        entries = (model for _, model in _entries(self._key) if model.is_projector)
+        entries = (model for model in self.entries() if model.is_projector)
         paths = (self.find(model.name.rpartition(":")[2]) for model in entries)
         return {path.name: path for path in paths if path}
 
@@ -213,12 +225,20 @@ class Shelf:
 
 
 def origin_of(model: Path) -> EntryOrigin | None:
-    """None for a file outside the cache, and for a copy of another machine's own file."""
+    """None for a file outside the cache, a copy of another machine's own file, and a part."""
     with suppress(OSError, ValueError, KeyError, TypeError):
         record = json.loads(model.with_name(_RECORD).read_bytes())
-        if model.name in record["files"] and record["label"] != COPY_LABEL:
+        label = record["label"]
+        if model.name in record["files"] and label != COPY_LABEL and not _PART.fullmatch(label):
             return EntryOrigin(record["source"], record["revision"], record["stamp"])
     return None
+
+
+def is_cached_part(file: Path) -> bool:
+    with suppress(OSError, ValueError, KeyError, TypeError):
+        record = json.loads(file.resolve().with_name(_RECORD).read_bytes())
+        return bool(_PART.fullmatch(record["label"]))
+    return False
 
 
 def noted_projector(model: Path) -> str | None:
@@ -256,14 +276,16 @@ def list_unfinished() -> list[CachedModel]:
 def remove_cached(name: str) -> list[CachedModel]:
     """Delete `SOURCE:QUANT`, or every quantisation of `SOURCE`, with its unfinished downloads.
 
-    A projector goes with the last model that may use it.
+    A model's slices and header go with it, and a projector with the last model that may use it.
     """
     name = _as_cached(name)
     removed = []
     for source, model in list(_entries()):
         fold = str if os.path.isabs(source) else str.lower
         label = model.name.removeprefix(source)
-        if fold(name[: len(source)]) == fold(source) and name[len(source) :].upper() in ("", label):
+        part = _PART.fullmatch(label[1:])
+        labels = ("", label, f":{part['quant']}" if part and part["quant"] else label)
+        if fold(name[: len(source)]) == fold(source) and name[len(source) :].upper() in labels:
             for entry in [model, *_projectors_only_of(model)]:
                 if entry not in removed:
                     Shelf(source, model.revision).remove(entry.path.parent)
@@ -315,6 +337,8 @@ def _entries(shelf_key: str = "*") -> Iterator[tuple[str, CachedModel]]:
             head = head_beside(first)
             found = _sizes_in(path.parent, sizes)
             size_bytes = sum(found.values()) + (head.stat().st_size if head.exists() else 0)
+            if record["label"].startswith(HEADER_LABEL):  # most of it is a hole
+                size_bytes = sum((path.parent / n).stat().st_blocks * _BLOCK_BYTES for n in found)
             model = CachedModel(name, record["revision"], first, size_bytes, found != sizes)
         except (OSError, ValueError, KeyError):
             continue

@@ -101,7 +101,7 @@ class Copy:
             if found := self.find():  # another replica was first
                 return found
             folder = self._own_shelf.downloads(COPY_LABEL, self._stamp)
-            files = [_receive(file, folder, read) for file in self._contents.files]
+            files = [receive(file, folder, read) for file in self._contents.files]
             path = self._publish(files, self._receive_head(folder, read))
             self._own_shelf.discard_downloads(COPY_LABEL)
             return path
@@ -134,7 +134,7 @@ class Copy:
                 folder / self._contents.head.sha256
             )  # a file in `MTP/` may have the model's name
             apart.mkdir(exist_ok=True)
-            return _receive(self._contents.head, apart, read)
+            return receive(self._contents.head, apart, read)
         except Exception as error:  # `read` fails in the caller's own ways
             self._do_without_head(error)
             return None
@@ -178,7 +178,8 @@ def _hub_entry(path: Path) -> HubEntry | None:
     return None
 
 
-def _receive(file: File, folder: Path, read: ReadFile) -> Path:
+def receive(file: File, folder: Path, read: ReadFile) -> Path:
+    """Into `folder`, going on from what is there."""
     path = folder / file.name
     if path.exists():
         return path

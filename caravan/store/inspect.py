@@ -2,6 +2,7 @@
 
 import logging
 from pathlib import Path
+from typing import Any
 
 from gguf.constants import GGML_QUANT_SIZES, PoolingType
 
@@ -10,6 +11,7 @@ from caravan.errors import UserError
 from caravan.llama.errors import LoadError
 from caravan.llama.gguf_file import GgufFile, Tensor, read_gguf, shard_paths
 from caravan.llama.sidecars import find_head, head_architecture, heads_near, is_mtp_only, misfit
+from caravan.llama.slice_info import slice_info
 from caravan.store.gguf_names import SIDECAR_ARCHITECTURES
 
 # BERT adds one of two segment embeddings to each token, to tell a query from a document, and
@@ -32,6 +34,8 @@ def inspect_model(path: Path) -> Task:
         raise UserError(f"{path} is a multimodal projector; name the language model's file instead")
     if architecture in SIDECAR_ARCHITECTURES or is_mtp_only(tensor_names):
         raise UserError(f"{path} is a draft head for another model; name that model's file instead")
+    if _is_slice(metadata):
+        raise UserError(f"{path} is one stage's slice of a model; name the whole model instead")
     if metadata.get("general.type") == "adapter":
         raise UserError(f"{path} is an adapter; serve its base model, and give this with --lora")
     if not isinstance(architecture, str) or not tensor_names:
@@ -42,6 +46,19 @@ def inspect_model(path: Path) -> Task:
         return "rerank"
     is_encoder = metadata.get(f"{architecture}.attention.causal") is False
     return "embed" if pooling != PoolingType.NONE or is_encoder else "generate"
+
+
+def _is_slice(metadata: dict[str, Any]) -> bool:
+    try:
+        return slice_info(metadata) is not None
+    except LoadError:  # one of another format
+        return True
+
+
+def has_deepstack(model: Path) -> bool:
+    """Whether a picture's embeddings enter several of its layers, and not only the first."""
+    metadata = read_whole(model).metadata
+    return bool(metadata.get(f"{metadata.get('general.architecture')}.n_deepstack_layers"))
 
 
 def warn_of_unfit_heads(model: Path) -> None:

@@ -13,7 +13,7 @@ from pathlib import Path
 
 from caravan.errors import UnknownSourceError, UserError
 from caravan.llama.gguf_file import shard_paths
-from caravan.store.cache import Shelf
+from caravan.store.cache import Shelf, is_cached_part
 from caravan.store.gguf_names import (
     canonical_quant,
     find_model,
@@ -118,6 +118,8 @@ def _from_file(path: Path) -> Path:
         raise UserError(f"{path} is a piece of a model; join them: cat {whole}.part* > {whole}")
     if not path.is_file():
         raise UserError(f"{path} is not a GGUF file")
+    if is_cached_part(path):
+        raise UserError(f"{path} is only a slice or the header of a model; name the model instead")
     inspect_model(path)
     return shard_paths(path)[0]
 

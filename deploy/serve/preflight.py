@@ -14,10 +14,11 @@ from caravan.config.schema import AdapterConfig, AliasConfig, Config, ModelConfi
 from caravan.deploy.serve.ollama_defaults import with_ollama_defaults
 from caravan.deploy.serve.projector_files import fetch_projector
 from caravan.errors import HubOutageError, UserError
+from caravan.llama.errors import LoadError
 from caravan.store.adapters import inspect_adapter, layout_of, resolve_adapter
 from caravan.store.cache import ADAPTER_LABEL
 from caravan.store.hub_names import read_hub_name
-from caravan.store.inspect import check_draft, inspect_model, warn_of_unfit_heads
+from caravan.store.inspect import check_draft, has_deepstack, inspect_model, warn_of_unfit_heads
 from caravan.store.ollama.manifests import is_blob
 from caravan.store.projectors import has_projector
 from caravan.store.resolve import resolve_model
@@ -36,8 +37,13 @@ def check_listening(config: Config) -> None:
 def fetch(pool: PoolConfig, offline: bool) -> Path:
     """The model's file on this node: its own, a copy of another node's, or one from the hub."""
     resolve = partial(resolve_model, pool.model, offline=offline, revision=pool.revision)
-    return _from_anywhere(
-        pool.model.strip(), pool.revision, partial(resolve, download=False), resolve
+    return _from_anywhere(pool.model.strip(), pool.revision, locator(pool, offline), resolve)
+
+
+def locator(pool: PoolConfig, offline: bool) -> Callable[[], Path]:
+    """Finds the model on whichever node calls it, and downloads nothing."""
+    return partial(
+        resolve_model, pool.model, offline=offline, revision=pool.revision, download=False
     )
 
 
@@ -142,6 +148,7 @@ def _from_anywhere(
         return path
     if peers.failure and os.path.exists(os.path.expanduser(source)):  # but with other contents
         raise UserError(peers.failure)
+    peers.fetcher()  # so that a node which needs only a part of it waits for this one
     try:
         path = obtain()
     except UserError as error:
@@ -177,8 +184,20 @@ def on_this_node(model: ModelConfig, offline: bool) -> ModelConfig:
         found = with_ollama_defaults(source, found, _from_any_node)
     if unused := found.unused_setting():
         raise UserError(f"{model.name} does not generate text, so {dotted(unused)} is of no use")
-    projector = _fetch_projector(model, path, offline) if task == "generate" else None
+    _check_stages(found, path)
+    return with_other_files(model, found, offline)
+
+
+def with_other_files(model: ModelConfig, found: ModelConfig, offline: bool) -> ModelConfig:
+    """Completes `found`, which has the path and the task of `model`, with the other paths."""
+    path = Path(found.model)
+    projector = _fetch_projector(model, path, offline) if found.task == "generate" else None
     found.mmproj = str(projector or "off")
+    if projector and _most_stages(found) > 1 and has_deepstack(path):
+        raise UserError(
+            f"{model.name} cannot run in stages with its projector, which has deepstack layers: "
+            "set mmproj to off"
+        )
     if found.draft:
         draft_path = fetch(found.draft, offline)
         check_draft(path, draft_path)
@@ -186,6 +205,26 @@ def on_this_node(model: ModelConfig, offline: bool) -> ModelConfig:
     for adapter in found.adapters:
         adapter.model, adapter.revision = str(_fetch_adapter(adapter, path, offline)), None
     return found
+
+
+def _most_stages(model: ModelConfig) -> int:
+    """Of those that the user has asked for."""
+    return max(pool.stages or 1 for pool in model.target_pools())
+
+
+def _check_stages(model: ModelConfig, path: Path) -> None:
+    if (stages := _most_stages(model)) == 1:
+        return
+    from caravan.llama.slicing import layer_table
+
+    if model.task != "generate":
+        raise UserError(f"{model.name} does not generate text, so it cannot run in stages")
+    try:
+        most = len(layer_table(path).cuts) + 1
+    except LoadError as error:
+        raise UserError(str(error)) from None
+    if stages > most:
+        raise UserError(f"{model.name} can be cut into {most} stages at most, not {stages}")
 
 
 def with_local_files(config: Config) -> Config:

@@ -7,6 +7,7 @@ from caravan.config.schema import ModelConfig
 from caravan.deploy.serve.preflight import on_this_node
 from caravan.deploy.sockets import listen, reserve
 from caravan.errors import UserError
+from tests.support.tiny_models import LAYERS, write_tiny_model
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="other systems share no bound port")
@@ -27,3 +28,18 @@ def test_a_model_that_turns_out_to_embed_refuses_the_settings_of_generation(embe
     model.sampling = model.sampling.model_copy(update={"top_k": 5})
     with pytest.raises(UserError, match="does not generate text, so sampling is of no use"):
         on_this_node(model, offline=True)
+
+
+@pytest.mark.parametrize(
+    ("kind", "stages", "refusal"),
+    [
+        ("recurrent", 2, "mamba"),
+        ("attention", LAYERS + 1, f"{LAYERS} stages at most"),
+        ("encoder", 2, "does not generate text"),
+    ],
+)
+def test_stages_that_a_model_cannot_have_are_refused(kind, stages, refusal, tmp_path):
+    path = str(write_tiny_model(tmp_path / "m.gguf", kind))
+    on_this_node(ModelConfig(model=path), offline=True)
+    with pytest.raises(UserError, match=refusal):
+        on_this_node(ModelConfig(model=path, extra_pools=[{"stages": stages}]), offline=True)

@@ -10,6 +10,7 @@ from collections import Counter
 from typing import TYPE_CHECKING
 
 from caravan.cli import options
+from caravan.cluster.monitoring.roles import shown_role
 from caravan.deploy.sdk.calls import Json
 from caravan.deploy.sdk.connection import Connection
 from caravan.errors import ClusterError, UserError
@@ -31,6 +32,7 @@ _HEADINGS = (
     *("REPLICA", "NODE", "DEVICE", "STATE"),
     *("RUN", "WAIT", "KV USED", "CACHED", "HITS", "ACCEPTED", "GAMMA"),
 )
+_STAGE_HEADINGS = ("STAGE", "NODE", "DEVICE", "LAYERS", "SIZE", "TIME")
 _HOME_AND_CLEAR = "\x1b[H\x1b[J"
 
 
@@ -117,9 +119,10 @@ def _shortfalls(server: Connection, status: "ClusterStatus") -> list[str]:
         models = server.get("/dashboard/data")["models"]
     except ClusterError:  # an older server, or a router that has just gone
         return []
-    ready = Counter((r.model, r.role) for r in status.replicas if r.state == "ready")
+    ready = Counter((r.model, shown_role(r)) for r in status.replicas if r.state == "ready")
     return [
-        f"{model['name']}: {ready[model['name'], role]} of {count(pool['wanted'], role)} ready"
+        f"{model['name']}: {ready[model['name'], role]}"
+        f" of {count(pool['wanted'], _noun(role))} ready"
         for model in models
         for role, pool in model["health"]["pools"].items()
         if ready[model["name"], role] < pool["wanted"]
@@ -130,17 +133,23 @@ def _report(
     server: Connection, status: "ClusterStatus", problem: str, rates: dict[str, float] | None
 ) -> str:
     shortfalls = _shortfalls(server, status)
-    replicas = sorted(status.replicas, key=lambda r: (r.model, r.role != "target", r.node, r.id))
-    targets = [replica for replica in replicas if replica.role == "target"]
+    replicas = sorted(
+        status.replicas, key=lambda r: (r.model, r.role != "target", r.prefills_only, r.node, r.id)
+    )
+    targets = [replica for replica in replicas if shown_role(replica) == "target"]
+    nodes = {r.node for r in replicas} | {stage.node for r in replicas for stage in r.stages}
     verdict = "not ready" if problem else "degraded" if status.failures or shortfalls else "healthy"
     lines = [
         f"{server.url} is {verdict}: {_census(replicas)}"
-        f" on {count(len({replica.node for replica in replicas}), 'node')};"
+        f" on {count(len(nodes), 'node')};"
         f" {sum(target.running for target in targets)} running,"
         f" {sum(status.queued.values()) + sum(target.waiting for target in targets)} waiting"
     ]
     for model, group in itertools.groupby(replicas, lambda replica: replica.model):
-        lines += ["", one_line(model), _table(list(group), rates)]
+        members = list(group)
+        lines += ["", one_line(model), _table(members, rates)]
+        for line in (replica for replica in members if replica.stages):
+            lines += ["", one_line(f"The stages of {line.id}"), _stages(line)]
     notes = shortfalls + [
         f"{model.name}: {model.state}"
         + (f", with the adapters {', '.join(model.adapters)}" if model.adapters else "")
@@ -149,8 +158,20 @@ def _report(
     ]
     notes += [
         f"{target.id}: {size(target.disk_cache_bytes)} of prefixes on its machine's disk"
-        for target in targets
+        for target in replicas
         if target.disk_cache_bytes
+    ]
+    notes += [
+        f"{r.id}: only prefills, and has handed over {count(r.handovers_sent, 'prompt')}"
+        for r in replicas
+        if r.prefills_only
+    ]
+    notes += [
+        f"{target.id}: has taken over {count(target.handovers_received, 'prompt')}"
+        f" and {count(target.handover_tokens, 'token')};"
+        f" {count(target.handovers_failed, 'hand-over')} failed"
+        for target in targets
+        if target.handovers_received or target.handovers_failed
     ]
     notes += [_work_of(r) for r in replicas if r.encoded_files]
     notes += [
@@ -165,11 +186,13 @@ def _report(
         if queued
     ]
     notes += [
-        f"{pool.name}: wants {count(pool.wanted, pool.role)}, of {pool.min} to {pool.max}"
+        f"{pool.name}: wants {count(pool.wanted, _noun(shown_role(pool)))},"
+        f" of {pool.min} to {pool.max}"
         for pool in status.scaling
     ]
     notes += [
-        f"{failure.model}: {'an' if failure.role == 'encoder' else 'a'} {failure.role} cannot start"
+        f"{failure.model}: {'an' if failure.role == 'encoder' else 'a'}"
+        f" {_noun(shown_role(failure))} cannot start"
         f" ({count(failure.attempts, 'attempt')}): {failure.cause}"
         for failure in status.failures
     ]
@@ -177,11 +200,31 @@ def _report(
 
 
 def _census(replicas: list["ReplicaStatus"]) -> str:
-    roles = Counter(replica.role for replica in replicas)
-    targets, drafts = count(roles["target"], "target"), count(roles["draft"], "draft")
-    if roles["encoder"]:
-        return f"{targets}, {drafts} and {count(roles['encoder'], 'encoder')}"
-    return f"{targets} and {drafts}"
+    roles: Counter[str] = Counter(map(shown_role, replicas))
+    *first, last = (
+        count(roles[role], _noun(role))
+        for role in ("target", "prefill", "draft", "encoder")
+        if roles[role] or role in ("target", "draft")
+    )
+    return f"{', '.join(first)} and {last}"
+
+
+def _noun(role: str) -> str:
+    return "prefill replica" if role == "prefill" else role
+
+
+def _stages(line: "ReplicaStatus") -> str:
+    total_ms = sum(stage.busy_ms for stage in line.stages) + line.links_ms
+    rows: list[list[object]] = [
+        [
+            *(number, _short(stage.node), stage.device),
+            f"{stage.first_layer}-{stage.end_layer - 1}",
+            size(stage.weight_bytes),
+            _share(stage.busy_ms, total_ms),
+        ]
+        for number, stage in enumerate(line.stages, 1)
+    ]
+    return table(_STAGE_HEADINGS, [*rows, ["links", *"----", _share(line.links_ms, total_ms)]])
 
 
 def _work_of(encoder: "ReplicaStatus") -> str:
@@ -198,7 +241,7 @@ def _table(replicas: list["ReplicaStatus"], rates: dict[str, float] | None) -> s
     if rates is not None:
         headings.append("TOKENS/S")
         for row, replica in zip(rows, replicas, strict=True):
-            has_rate = replica.id in rates and replica.role != "encoder"
+            has_rate = replica.id in rates and shown_role(replica) in ("target", "draft")
             row.append(f"{rates[replica.id]:.0f}" if has_rate else "-")
     return table(headings, rows)
 
@@ -213,8 +256,8 @@ def _row(replica: "ReplicaStatus") -> list[object]:
         hits = _share(replica.cached_files, replica.cached_files + replica.encoded_files)
     return [
         replica.id,  # it begins with its role
-        re.sub(r"^([0-9a-f]{8})[0-9a-f]{48}$", r"\1", replica.node),  # Ray's id, shortened
-        replica.device,
+        _short(replica.node),
+        count(len(replica.stages), "stage") if replica.stages else replica.device,
         replica.state,
         running,
         replica.waiting,
@@ -226,5 +269,10 @@ def _row(replica: "ReplicaStatus") -> list[object]:
     ]
 
 
-def _share(part: int, whole: int) -> str:
+def _short(node: str) -> str:
+    """The start of Ray's id."""
+    return re.sub(r"^([0-9a-f]{8})[0-9a-f]{48}$", r"\1", node)
+
+
+def _share(part: float, whole: float) -> str:
     return f"{part / whole:.0%}" if whole else "-"

@@ -9,6 +9,7 @@ from typing import TypeVar
 
 from caravan.cluster.monitoring.depletion import Depletion
 from caravan.cluster.monitoring.messages import Event, EventKind, MonitorCall, Point, Snapshot
+from caravan.cluster.monitoring.roles import shown_role
 from caravan.cluster.monitoring.tally import Tally, add_counts
 from caravan.cluster.status import ClusterStatus, ReplicaStatus, Role
 
@@ -39,7 +40,9 @@ class History:
             seconds = window.quantile(name, share)
             return None if seconds is None else round(1000 * seconds, 1)
 
-        targets = [r for r in status.replicas if (r.model, r.role) == (self._model, "target")]
+        targets = [
+            r for r in status.replicas if (r.model, shown_role(r)) == (self._model, "target")
+        ]
         accepted = total("accepted_prediction_tokens")
         drafted = accepted + total("rejected_prediction_tokens")
         point = Point(
@@ -77,6 +80,9 @@ _TARGET_TOTALS = (
     "adapter_switches",
     "decode_ms",
     "plain_decode_ms",
+    "handovers_received",
+    "handovers_failed",
+    "handover_tokens",
 )
 _TOTALS: dict[Role, tuple[str, ...]] = {
     "target": _TARGET_TOTALS,
@@ -187,7 +193,7 @@ class Monitor:
                 state = "stopped" if replica.stopping or state == "draining" else "lost"
                 _remember(self._gone, last.id, self._replicas.pop(last.id))
             if state == "lost":
-                increase.count(f"lost:{last.role}")
+                increase.count(f"lost:{shown_role(last)}")
             if state != replica.state:
                 replica.state = state
                 self.note(Event(state, last.model, last.id), now_s)

@@ -11,6 +11,7 @@ from caravan.config.errors import validate
 from caravan.server.app import create_app
 from caravan.server.monitoring.health import health_of
 from tests.support.api import listening
+from tests.support.staged_status import line_status, prefill_status
 
 
 @pytest.fixture
@@ -70,6 +71,33 @@ def test_encoders_count_files_and_their_failure_does_not_fail_it(caravan, url, g
     )
     assert "t0: 2 sequences waiting for an encoder" in ended.out
     assert "small: an encoder cannot start (1 attempt): no memory" in ended.out
+    assert ended.status == 0
+
+
+def test_a_line_has_a_table_and_prefill_is_counted_apart(caravan, url, gateway):
+    gateway.cluster = ClusterStatus([prefill_status(), line_status()], {})
+    out = caravan("status", "--url", url).out
+    assert "1 target, 1 prefill replica and 0 drafts on 2 nodes; 2 running, 0 waiting" in out
+    stages = out.partition("The stages of line-0\n")[2].splitlines()[1:4]
+    assert [" ".join(row.split()) for row in stages] == [
+        "1 far CUDA0 0-19 200 MB 60%",
+        "2 near cpu 20-29 100 MB 30%",
+        "links - - - - 10%",
+    ]
+    assert "reader: only prefills, and has handed over 5 prompts" in out
+    assert "line-0: has taken over 4 prompts and 9,000 tokens; 1 hand-over failed" in out
+
+
+def test_a_prefill_pool_neither_serves_a_model_nor_stops_it(caravan, url, gateway):
+    reading = PoolStatus("r", "target", "small", 0, 1, 1, prefills_only=True)
+    gateway.cluster = ClusterStatus([prefill_status()], {}, scaling=[reading])
+    assert caravan("status", "--url", url).status == 1
+
+    failure = StartFailure("target", "small", "no memory", prefills_only=True)
+    asleep = PoolStatus("p", "target", "small", 0, 1, 0)
+    gateway.cluster = ClusterStatus([], {}, [failure], scaling=[asleep, reading])
+    ended = caravan("status", "--url", url)
+    assert "small: a prefill replica cannot start" in ended.out
     assert ended.status == 0
 
 

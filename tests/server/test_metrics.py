@@ -23,6 +23,7 @@ from tests.support.api import GENERATING, HI, listening
 from tests.support.metrics import Scrape
 from tests.support.programs import find_program
 from tests.support.server import wait_until
+from tests.support.staged_status import line_status, prefill_status
 
 CHAT = "/v1/chat/completions"
 ROOT = Path(__file__).parents[2]
@@ -158,6 +159,34 @@ def test_only_a_model_with_encoders_has_their_series(gateway, scrape):
     assert (value("num_requests_running"), value("num_requests_waiting")) == (0, 0)
     ours = (s for s in value.samples if "encoder" in s.name or s.labels.get("role") == "encoder")
     assert {sample.labels["model_name"] for sample in ours} == {"small"}
+
+
+def test_a_line_and_a_prefill_pool_have_their_series(gateway, scrape):
+    assert not re.search("stage_|handover|prefill_prompts", scrape().text)
+    gateway.router_monitor.observe(ReplicaStatus("line-0", "target", "small", "near", 1, "cpu"))
+    gateway.router_monitor.observe(line_status())
+    gateway.cluster = ClusterStatus([line_status(), prefill_status()], {})
+    value = scrape()
+    assert value("stage_info", stage="1", node="far", device="CUDA0", layers="0-19") == 1
+    assert value("stage_weight_bytes", stage="2") == 10**8
+    assert [value("stage_busy_seconds_total", stage=n) for n in "12"] == [6, 3]
+    assert value("stage_link_seconds_total") == 1
+    totals = "handovers", "handover_failures", "handover_tokens"
+    assert [value(f"{name}_total") for name in totals] == [4, 1, 9000]
+    assert [value(f"prefill_prompts_{name}") for name in ("running", "waiting")] == [1, 3]
+    assert [value(f"num_requests_{name}") for name in ("running", "waiting")] == [2, 0]
+    assert [value("replicas_ready", role=role) for role in ("target", "prefill")] == [1, 1]
+
+
+def test_a_missing_prefill_replica_only_degrades_a_model():
+    model = {"model": "m.gguf", "name": "small", "extra_pools": [{"role": "prefill"}]}
+    config = Config.model_validate({"models": [model]})
+    both = [target(), prefill_status()]
+    states = [
+        health_of("small", ClusterStatus(replicas, {}), config).state
+        for replicas in (both, both[:1], both[1:])
+    ]
+    assert states == ["healthy", "degraded", "down"]
 
 
 def test_an_encoders_totals_outlast_it(served, gateway):

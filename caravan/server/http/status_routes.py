@@ -77,7 +77,7 @@ def status_routes(catalog: Catalog, gateway: Gateway) -> APIRouter:
 
 def _on_demand(status: ClusterStatus) -> set[str]:
     """A probe that failed while such a model sleeps would turn away the request that wakes it."""
-    return {pool.model for pool in status.scaling if pool.role == "target" and not pool.min}
+    return {pool.model for pool in status.scaling if pool.takes_requests and not pool.min}
 
 
 def _card(

@@ -9,6 +9,7 @@ from prometheus_client import Metric
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
 
 from caravan.cluster.monitoring.messages import Snapshot
+from caravan.cluster.monitoring.roles import shown_role
 from caravan.cluster.monitoring.tally import BOUNDS, Tally
 from caravan.cluster.status import ClusterStatus, ReplicaStatus
 from caravan.server.monitoring.health import ModelHealth
@@ -43,6 +44,11 @@ _ENCODER_COUNTERS = {
     "encoder_files": ("Images and sounds encoded.", "encoded_files"),
     "encoder_cache_hits": ("Images and sounds served from an encoder's cache.", "cached_files"),
     "encoder_seconds": ("Time spent encoding.", "encode_ms"),
+}
+_HANDOVER_COUNTERS = {
+    "handovers": ("Prompts whose state came from a prefill replica.", "handovers_received"),
+    "handover_failures": ("Hand-overs that a target had to finish itself.", "handovers_failed"),
+    "handover_tokens": ("Prompt tokens whose state was handed over.", "handover_tokens"),
 }
 # Each has a label, whose values are the counts "KIND:VALUE". All are there from the start, so
 # that `increase` sees the first of each.
@@ -102,6 +108,8 @@ class Exposition:
         labels = [_MODEL, "replica", "kernels"]
         yield _gauge("replica_kernels_info", "The CPU kernels that each runs.", labels, kernels)
         yield from _targets([r for r in snapshot.status.replicas if r.role == "target"])
+        if lines := [r for r in snapshot.status.replicas if r.stages]:
+            yield from _lines(lines)
         tallies = {name: snapshot.models.get(name, Tally()) for name in self._models}
         yield from _totals(tallies)
         losses: Rows = {
@@ -113,13 +121,15 @@ class Exposition:
         yield _counter("replica_losses", meaning, [_MODEL, "role"], losses)
         if encoding := {m: tallies[m] for m in tallies if "encoder" in self._models[m].pools}:
             yield from _encoders(encoding, snapshot.status)
+        if prefilled := {m: tallies[m] for m in tallies if "prefill" in self._models[m].pools}:
+            yield from _prefill(prefilled, snapshot.status)
         responses = {tuple(key.split()): count for key, count in snapshot.responses.items()}
         yield _counter("http_requests", "POST requests answered.", ["route", "status"], responses)
 
     def _pools(self, status: ClusterStatus) -> Iterator[Metric]:
         models, labels = self._models, [_MODEL, "role"]
         pools = [((m, role), pool) for m in models for role, pool in models[m].pools.items()]
-        failing = {(failure.model, failure.role) for failure in status.failures}
+        failing = {(failure.model, shown_role(failure)) for failure in status.failures}
         for name, meaning, values in (
             ("replicas_ready", "Replicas that take work.", {k: p.ready for k, p in pools}),
             ("replicas_wanted", "Replicas there should be.", {k: p.wanted for k, p in pools}),
@@ -140,7 +150,8 @@ class Exposition:
 
 
 def _total(status: ClusterStatus, model: str, role: str, field: str) -> int:
-    return sum(getattr(r, field) for r in status.replicas if (r.model, r.role) == (model, role))
+    replicas = (r for r in status.replicas if (r.model, shown_role(r)) == (model, role))
+    return sum(getattr(replica, field) for replica in replicas)
 
 
 def _targets(targets: list[ReplicaStatus]) -> Iterator[Metric]:
@@ -183,6 +194,34 @@ def _encoders(tallies: dict[str, Tally], status: ClusterStatus) -> Iterator[Metr
     encoders = (r for r in status.replicas if r.role == "encoder")
     held: Rows = {(e.model, e.id): e.ram_cache_bytes for e in encoders}
     yield _gauge("encoder_cache_bytes", "What an encoder has cached.", [_MODEL, "replica"], held)
+
+
+def _lines(lines: list[ReplicaStatus]) -> Iterator[Metric]:
+    """Their counters belong to a replica, and so end with it."""
+    labels = [_MODEL, "replica", "stage"]
+    stages = {(r.model, r.id, str(n)): s for r in lines for n, s in enumerate(r.stages, 1)}
+    places: Rows = {
+        (*key, s.node, s.device, f"{s.first_layer}-{s.end_layer - 1}"): 1
+        for key, s in stages.items()
+    }
+    yield _gauge("stage_info", "Where a stage runs.", [*labels, "node", "device", "layers"], places)
+    weights: Rows = {key: stage.weight_bytes for key, stage in stages.items()}
+    yield _gauge("stage_weight_bytes", "The size of a stage's slice.", labels, weights)
+    busy: Rows = {key: stage.busy_ms / 1000 for key, stage in stages.items()}
+    yield _counter("stage_busy_seconds", "A stage's time in decodes.", labels, busy)
+    links: Rows = {(r.model, r.id): r.links_ms / 1000 for r in lines}
+    yield _counter("stage_link_seconds", "Decodes' time between stages.", labels[:2], links)
+
+
+def _prefill(tallies: dict[str, Tally], status: ClusterStatus) -> Iterator[Metric]:
+    """Of the models that have a prefill pool."""
+    yield from _sums(_HANDOVER_COUNTERS, tallies)
+    for field, meaning in (
+        ("running", "Prompts that prefill replicas are reading."),
+        ("waiting", "Prompts queued in prefill replicas."),
+    ):
+        totals: Rows = {(model,): _total(status, model, "prefill", field) for model in tallies}
+        yield _gauge(f"prefill_prompts_{field}", meaning, [_MODEL], totals)
 
 
 def _sums(counters: Mapping[str, tuple[str, ...]], tallies: dict[str, Tally]) -> Iterator[Metric]:

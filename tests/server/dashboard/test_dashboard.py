@@ -11,6 +11,7 @@ from playwright.sync_api import expect
 from caravan.cluster.monitoring.monitor import Monitor
 from caravan.cluster.status import PoolStatus, ReplicaStatus, StartFailure
 from tests.server.dashboard.pages import HOSTILE, KEY, LAPTOP, keyed_server, poll_now, say
+from tests.support.staged_status import line_status, prefill_status
 
 # The lowest contrast of any visible text with what is behind it, as WCAG defines it.
 LOWEST_CONTRAST = """() => {
@@ -125,6 +126,22 @@ def test_an_encoder_has_a_card_and_events(visit, url, gateway):
     expect(page.locator("#health p")).to_have_text(["Degraded", "small: 0 of 1 encoder ready"])
     expect(page.locator("#health")).to_have_class("card answer warn")
     expect(page.locator("#events li").first).to_contain_text("enc-0 of small died")
+
+
+def test_a_line_shows_its_stages_and_a_prefill_replica_is_marked(visit, url, gateway):
+    gateway.cluster.replicas += [line_status(), prefill_status()]
+    page = visit(url)
+    expect(page.locator("#health")).to_contain_text("3 targets, 1 prefill replica and 1 draft on 4")
+    expect(page.locator(".stages li")).to_have_text(
+        [
+            "Stage 1Node far, CUDA0layers 0\u201319, 191 MiB60% of the time",
+            "Stage 2Node near, cpu, 2 threadslayers 20\u201329, 95 MiB30% of the time",
+            "Links10% of the time",
+        ]
+    )
+    reader = page.locator(".replica", has_text="prefill only")
+    expect(reader).to_contain_text("1 reading, 3 waiting")
+    expect(reader).to_contain_text("5 prompts handed over")
 
 
 def test_there_is_no_speed_up_while_nothing_is_drafted(visit, url, gateway):

@@ -1,6 +1,7 @@
 // The three questions at the top: is it healthy, where is the KV, does speculation pay?
 
 import { byId, counted, percent, setText, sum, whole } from "./dom.js";
+import { nounOf, shownRole } from "./roles.js";
 
 const RECENT_POINTS = 30; // a minute
 const NOISE = 0.05; // of the estimated speed-up
@@ -15,7 +16,7 @@ function answer(id, tone, verdict, detail) {
 
 function shortfall({ name, health }) {
   const short = Object.entries(health.pools).filter(([, pool]) => pool.ready < pool.wanted);
-  const parts = short.map(([role, pool]) => `${pool.ready} of ${counted(pool.wanted, role)} ready`);
+  const parts = short.map(([role, pool]) => `${pool.ready} of ${counted(pool.wanted, nounOf(role))} ready`);
   return `${name}: ${parts.join(", ") || "a replica cannot start"}`;
 }
 
@@ -39,11 +40,11 @@ export function showHealth({ models, status }) {
     answer("health", "", "Asleep", "Scaled to zero. A request starts a replica.");
     return "Asleep";
   }
-  const targets = status.replicas.filter((replica) => replica.role === "target");
-  const nodes = new Set(status.replicas.map((replica) => replica.node)).size;
+  const targets = status.replicas.filter((replica) => shownRole(replica) === "target");
+  const nodes = new Set(status.replicas.flatMap((replica) => [replica, ...replica.stages]).map(({ node }) => node)).size;
   const waiting = Object.values(status.queued).reduce((a, b) => a + b, sum(targets, "waiting"));
-  const numbers = ["target", "draft", "encoder"].map((role) => [status.replicas.filter((r) => r.role === role).length, role]);
-  const staff = LIST.format(numbers.filter(([number]) => number).map(([number, role]) => counted(number, role)));
+  const numbers = ["target", "prefill", "draft", "encoder"].map((role) => [status.replicas.filter((r) => shownRole(r) === role).length, role]);
+  const staff = LIST.format(numbers.filter(([number]) => number).map(([number, role]) => counted(number, nounOf(role))));
   const load = `${whole(sum(targets, "running"))} running, ${whole(waiting)} waiting`;
   answer("health", "good", "Healthy", `${staff} on ${counted(nodes, "node")} · ${load}`);
   return "Healthy";
@@ -55,7 +56,7 @@ export function showNoData() {
 }
 
 export function showCache(model, status) {
-  const targets = status.replicas.filter((r) => r.model === model.name && r.role === "target");
+  const targets = status.replicas.filter((r) => r.model === model.name && shownRole(r) === "target");
   const total = sum(targets, "kv_total_cells");
   if (!total) {
     answer("cache", "", "None", targets.length ? "This model keeps no cache." : "No target is running.");

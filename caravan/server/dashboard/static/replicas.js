@@ -1,8 +1,9 @@
 // Each node's targets, drafts and encoders, and what has happened to them.
 
 import { byId, counted, duration, element, keyed, update, whole } from "./dom.js";
+import { shownRole } from "./roles.js";
+import { deviceWords, line, nodeName } from "./stages.js";
 
-const NODE_ID_CHARACTERS = 8;
 const MEMORIES = { window: "sliding window", state: "recurrent state" };
 
 function cells(replica) {
@@ -20,6 +21,9 @@ function cells(replica) {
   const words = parts.map(([name, count]) => `${whole(count)} ${name}`);
   if (replica.ram_cache_bytes) words.push(`${whole(replica.ram_cache_bytes / 2 ** 20)} MiB in RAM`);
   if (replica.disk_cache_bytes) words.push(`${whole(replica.disk_cache_bytes / 2 ** 20)} MiB on disk`);
+  if (replica.handovers_sent) words.push(`${counted(replica.handovers_sent, "prompt")} handed over`);
+  if (replica.handovers_received) words.push(`${counted(replica.handovers_received, "prompt")} taken over`);
+  if (replica.handovers_failed) words.push(`${counted(replica.handovers_failed, "hand-over")} failed`);
   return element("div", "", bar, element("div", "muted", words.join(" · ")));
 }
 
@@ -34,18 +38,20 @@ function files({ encoded_files, cached_files, encode_ms, ram_cache_bytes }) {
 }
 
 function row(replica, severalModels) {
-  const cpu = ["cpu", counted(replica.threads, "thread"), replica.kernels && `${replica.kernels} kernels`];
-  const place = replica.device === "cpu" ? cpu : [replica.device, replica.offload];
-  const device = [...place, MEMORIES[replica.memory], replica.mtp && "MTP head", replica.adapter].filter(Boolean).join(", ");
+  const isLine = replica.stages.length > 0;
+  const place = isLine ? [counted(replica.stages.length, "stage")] : deviceWords(replica);
+  const offload = (isLine || replica.device !== "cpu") && replica.offload;
+  const device = [replica.prefills_only && "prefill only", ...place, offload, MEMORIES[replica.memory], replica.mtp && "MTP head", replica.adapter].filter(Boolean).join(", ");
   const about = element("div", "muted", severalModels ? `${replica.model} · ${device}` : device);
   about.title = replica.kernels_reason;
   const waiting = replica.waiting ? `, ${replica.waiting} waiting` : "";
   const awaiting = replica.awaiting_media ? `, ${replica.awaiting_media} waiting for an encoder` : "";
   const load = {
     target: `${replica.running}/${replica.parallel} running${waiting}${awaiting}`,
+    prefill: `${replica.running} reading${waiting}`,
     draft: `drafts for ${replica.running}`,
     encoder: `${replica.running} encoding${waiting}`,
-  }[replica.role];
+  }[shownRole(replica)];
   const state = element("span", `state ${replica.state === "ready" ? "good" : "warn"}`, replica.state);
   return element(
     "li",
@@ -53,6 +59,7 @@ function row(replica, severalModels) {
     element("div", "", element("strong", "", replica.id), about),
     element("div", "", state, element("div", "muted", load)),
     replica.role === "encoder" ? files(replica) : cells(replica),
+    ...(isLine ? [line(replica)] : []),
   );
 }
 
@@ -66,7 +73,7 @@ export function showReplicas({ models, status }) {
   }
   for (const node of new Set(status.replicas.map((replica) => replica.node))) {
     const rows = status.replicas.filter((r) => r.node === node).map((r) => keyed(r.id, row(r, models.length > 1)));
-    const heading = element("h3", "", `Node ${node.slice(0, NODE_ID_CHARACTERS)}`);
+    const heading = element("h3", "", nodeName(node));
     parts.push(keyed(node, heading), keyed(node, element("ul", "", ...rows)));
   }
   if (!status.replicas.length) parts.push(element("p", "muted", "No replica is running."));

@@ -12,14 +12,15 @@ const POLICIES = {
 const CAUSES = { lost: "was lost", moved: "asked it to move", resumed: "gave it back" };
 const LEFT_OUT = "[An image was left out here.]";
 
-function grounds({ replica, cause, previous, position, candidates, cached_tokens, donor }, policy) {
+function grounds({ replica, cause, previous, position, candidates, cached_tokens, donor, prefiller }, policy) {
   const where =
     cause === "new"
       ? `Served by ${replica}`
       : `After ${counted(position, "token")} ${previous} ${CAUSES[cause]}. Continued by ${replica}`;
   const reason = candidates > 1 ? `of ${candidates} targets with room, ${POLICIES[policy]}` : "the only target with room";
   const held = cached_tokens ? ` The router knew it to hold ${counted(cached_tokens, "token")} of the prompt.` : "";
-  return `${where}: ${reason}.${held}${donor ? ` It was told to fetch KV from ${donor}.` : ""}`;
+  const read = prefiller ? ` It was told to have ${prefiller} read the prompt.` : "";
+  return `${where}: ${reason}.${held}${read}${donor ? ` It was told to fetch KV from ${donor}.` : ""}`;
 }
 
 function account({ explanation, usage }) {

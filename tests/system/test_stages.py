@@ -52,7 +52,7 @@ def cluster(small_model, exact_kernels):
 def whole_texts(small_model, exact_kernels):
     with Model(small_model, kernels=exact_kernels) as model:
         context = Context(model, n_threads=1, n_ctx=256)
-        return [context.generate(Sampler.greedy(), prompt, TOKENS) for prompt in PROMPTS]
+        return [context.generate(Sampler.greedy(), model.tokenize(p), TOKENS) for p in PROMPTS]
 
 
 def start_streams(cluster):

@@ -10,7 +10,7 @@ from tests.support.server import say_hello, wait_until
 # The command, on a machine that reports less memory than the model and its cache need.
 ON_A_SMALL_MACHINE = """
 import sys, caravan.llama.host
-caravan.llama.host.available_memory_bytes = lambda: 1_500_000_000
+caravan.llama.host.available_memory_bytes = lambda: 1_600_000_000
 from caravan.cli import main
 sys.exit(main(sys.argv[1:]))
 """

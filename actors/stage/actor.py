@@ -34,6 +34,10 @@ class SliceActor(OwnedActor, Generic[S]):
 
     _spec: S  # without a path until `load`
 
+    async def check_gpus(self, check: Callable[[], None]) -> None:
+        if self._spec.gpus:
+            await on_own_thread(check)
+
     async def measure(self, table: LayerTable, fit_threads: bool) -> StageDevice:
         """`fit_threads` is for a number that came from Ray, which may count a core twice."""
         threads = min(self._spec.threads, physical_cpus()) if fit_threads else self._spec.threads

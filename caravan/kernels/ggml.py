@@ -162,8 +162,8 @@ class Graph(ExitStack):
         if self._ggml.backend_graph_compute(self._backend, self._graph):
             raise RuntimeError("ggml could not compute the graph")
 
-    def read(self, tensor: int) -> NDArray[np.float32]:
-        values = np.empty(self._ggml.nbytes(tensor) // 4, np.float32)
+    def read(self, tensor: int, n_values: int | None = None) -> NDArray[np.float32]:
+        values = np.empty(n_values or self._ggml.nbytes(tensor) // 4, np.float32)
         self._ggml.backend_tensor_get(tensor, values.ctypes.data, 0, values.nbytes)
         return values
 

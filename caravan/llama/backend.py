@@ -29,7 +29,7 @@ from caravan.llama.kernels import choose_kernels, fits_packed
 from caravan.llama.library import on_warning
 from caravan.llama.mtp import MtpHead
 from caravan.llama.positions import Positions, positions_of
-from caravan.llama.row_batch import RowBatch
+from caravan.llama.row_batch import RowBatch, rows_of
 from caravan.llama.sequences import Sequences, WholeWindows, WindowsAndStates
 from caravan.llama.sizing import FEWEST_CELLS, Sizes
 from caravan.llama.slice_info import slice_info
@@ -82,6 +82,7 @@ class LlamaBackend:
         elif self.model.window_tokens and task == "generate":
             self._sequences = WholeWindows(context)
         self._batch = LlamaBatch(context.n_batch, 1 + sizes.branches)
+        self._rows = RowBatch(context.n_batch, context.embedding_width)
         self._positions = Positions()
         self._branch_ids: list[int] = []
         self._bookmarks: dict[int, int] = {}
@@ -105,8 +106,7 @@ class LlamaBackend:
 
     def decode(self, entries: list[BatchEntry]) -> Logits:
         if piece := entries[0].media:
-            rows = piece.embedding.rows[piece.offset : piece.offset + entries[0].n_tokens]
-            return self._decode_media(entries[0], piece, rows)
+            return self._decode_media(entries[0], piece, rows_of(piece, entries[0].n_tokens))
         if self._positions:
             entries = list(map(self._in_positions, entries))
         self._batch.clear()
@@ -133,7 +133,8 @@ class LlamaBackend:
         if not offset:
             self._positions.begin(seq_id, entry.cached_len, chunk)
         positions = positions_of(piece, size, start)
-        logits = self._decode_rows(RowBatch.of_media(entry, rows, positions, causal=chunk.causal))
+        self._rows.set_media(entry, rows, positions, causal=chunk.causal)
+        logits = self._decode_rows()
         # What follows the model takes the chunk's last cells for tokens, one for each position.
         first, end = (max(0, n - chunk.cells + chunk.positions) for n in (offset, offset + size))
         as_text = BatchEntry(seq_id, entry.kind, [0] * (end - first), start + first)
@@ -142,8 +143,8 @@ class LlamaBackend:
             self.head.follow([as_text], skipped_rows=size - as_text.n_tokens)
         return logits
 
-    def _decode_rows(self, batch: RowBatch) -> Logits:
-        return self.context.decode_rows(batch)
+    def _decode_rows(self) -> Logits:
+        return self.context.decode_rows(self._rows)
 
     def use_adapters(self, adapters: AdapterSet) -> None:
         """An MTP head goes without. It reads the adapted hidden states, and only guesses."""

@@ -1,12 +1,14 @@
 """A model and a context with the unguarded calls that an engine's backend needs."""
 
+import ctypes
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import numpy as np
 
 from caravan.cluster.backend import Bytes, Logits
-from caravan.llama.context import Context
+from caravan.llama.context import Context, _View
 from caravan.llama.errors import DecodeError, SequenceError
 from caravan.llama.library import explain, forget_errors, lib
 from caravan.llama.model import Model
@@ -78,13 +80,11 @@ class EngineContext(Context):
 
     def hidden_rows(self, n_rows: int, width: int) -> Logits:
         """A copy of what the last decode left for an MTP head."""
-        rows = lib.llama_get_embeddings_nextn(self.pointer)
-        return np.ctypeslib.as_array(rows, (n_rows, width)).copy()
+        return _copy_of(lib.llama_get_embeddings_nextn(self.pointer), n_rows, width)
 
     def embedding_rows(self, n_rows: int, width: int) -> Logits:
         """A copy of the last decode's embeddings, in a context that pools none."""
-        rows = lib.llama_get_embeddings(self.pointer)
-        return np.ctypeslib.as_array(rows, (n_rows, width)).copy()
+        return _copy_of(lib.llama_get_embeddings(self.pointer), n_rows, width)
 
     @property
     def embedding_width(self) -> int:
@@ -92,19 +92,17 @@ class EngineContext(Context):
 
     def decode_rows(self, batch: RowBatch) -> Logits:
         """It returns when the device has finished. The logits are a view."""
-        size, n_outputs = len(batch.seq_ids), int(batch.outputs.sum())
-        most = self.n_batch if batch.causal else min(self.n_batch, self.n_ubatch)
-        if batch.rows.shape != (size, self.embedding_width):
-            raise DecodeError(f"{size} tokens cannot have embeddings of shape {batch.rows.shape}")
-        if size > most or n_outputs > self.options.n_outputs_max:
+        size, n_outputs, pointer = batch.n_tokens, batch.n_outputs, self.pointer
+        if n_outputs > self.options.n_outputs_max or not (batch.causal or size <= self.n_ubatch):
             raise DecodeError(f"{size} rows with {n_outputs} outputs are too many for one decode")
-        pointer = self.pointer
-        lib.llama_set_causal_attn(pointer, batch.causal)
+        if not batch.causal:
+            lib.llama_set_causal_attn(pointer, False)
         try:
-            self._run(lib.llama_decode, batch.as_struct())
+            self._run(lib.llama_decode, batch.struct)
             lib.llama_synchronize(pointer)
         finally:
-            lib.llama_set_causal_attn(pointer, True)
+            if not batch.causal:
+                lib.llama_set_causal_attn(pointer, True)
         return self._logits(n_outputs if self._has_logits else 0)
 
     def process(self, batch: int, n_outputs: int) -> Logits:
@@ -122,4 +120,12 @@ class EngineContext(Context):
         if not n_outputs:
             return np.empty((0, self._vocabulary_size), np.float32)
         logits = lib.llama_get_logits(self.pointer)
-        return np.ctypeslib.as_array(logits, (n_outputs, self._vocabulary_size))
+        return np.asarray(_View(self._hold(), logits, n_outputs, self._vocabulary_size))
+
+
+def _copy_of(floats: Any, n_rows: int, width: int) -> Logits:
+    if not floats:
+        raise DecodeError(explain("llama.cpp gave no hidden states"), partial=True)
+    rows = np.empty((n_rows, width), np.float32)
+    ctypes.memmove(rows.ctypes.data, floats, rows.nbytes)
+    return rows

@@ -37,7 +37,7 @@ class SkipOutputNorm:
             # A copy from another backend is named BACKEND#NAME#NUMBER.
             if node.op == _op("RMS_NORM") and self._source in _name(node.sources[0]).split(b"#"):
                 node.op = _op("SCALE")
-                _factor_and_bias(node)[:] = 1.0, 0.0
+                _factor_and_bias(node)[:] = [1.0, 0.0]
                 self.was_made = True
 
 

@@ -1,60 +1,78 @@
 """The input of a decode that is given as embeddings, in place of tokens."""
 
 import ctypes
-from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from caravan.cluster.backend import BatchEntry, Hidden
+from caravan.cluster.media import MediaPiece
+from caravan.llama.errors import DecodeError
 from caravan.llama.library import lib
 
-_Ints = NDArray[np.int32]
+_SECTIONS = 4  # positions for each row, of which only M-RoPE reads more than the first
 
 
-@dataclass
 class RowBatch:
-    rows: Hidden
-    positions: _Ints  # four arrays, of which only M-RoPE reads more than the first
-    seq_ids: _Ints
-    outputs: NDArray[np.int8]  # whether each row is to have logits
-    causal: bool = True
+    """A `llama_batch` that is filled anew for each decode, and borrows its rows."""
 
-    @classmethod
-    def of_text(cls, entries: list[BatchEntry], rows: Hidden) -> Self:
+    def __init__(self, capacity: int, width: int, *, outputs: bool | None = None) -> None:
+        """`outputs` says for every row whether it is one, whatever the entries ask for."""
+        self._capacity, self._width, self._fixed_outputs = capacity, width, outputs
+        self._positions = np.zeros(_SECTIONS * capacity, np.int32)
+        self._seq_ids = np.zeros(capacity, np.int32)
+        self._outputs = np.full(capacity, bool(outputs), np.int8)
+        self._arrays: dict[str, NDArray[Any]] = {
+            "pos": self._positions,
+            "n_seq_id": np.ones(capacity, np.int32),
+            "seq_id": np.arange(capacity, dtype=np.uintp) * 4 + self._seq_ids.ctypes.data,
+            "logits": self._outputs,
+        }
+        self.struct = struct = lib.llama_batch()
+        for name, array in self._arrays.items():
+            setattr(struct, name, ctypes.cast(array.ctypes.data, type(getattr(struct, name))))
+        self._rows_pointer = ctypes.c_void_p.from_buffer(struct, lib.llama_batch.embd.offset)
+        self.n_tokens = self.n_outputs = 0
+        self.causal = True
+
+    def set_text(self, entries: list[BatchEntry], rows: Hidden) -> None:
         """With the positions that llama.cpp gives a token: its own three times, and zero."""
+        positions = self._fill(entries, rows, causal=True)
         own: list[int] = []
+        for entry in entries:
+            own += range(entry.cached_len, entry.cached_len + len(entry.input_tokens))
+        positions[:3], positions[3] = own, 0
+
+    def set_media(
+        self, entry: BatchEntry, rows: Hidden, positions: NDArray[np.int32], *, causal: bool
+    ) -> None:
+        """`positions` has a row for each cell."""
+        self._fill([entry], rows, causal=causal)[:] = positions.T
+
+    def _fill(self, entries: list[BatchEntry], rows: Hidden, *, causal: bool) -> NDArray[np.int32]:
+        """Returns the place for the positions."""
         seq_ids: list[int] = []
         outputs: list[int] = []
         for entry in entries:
-            size = len(entry.input_tokens)
-            own += range(entry.cached_len, entry.cached_len + size)
-            seq_ids += [entry.seq_id] * size
-            outputs += [0] * (size - entry.output_rows) + [1] * entry.output_rows
-        positions = np.zeros((4, len(own)), np.int32)
-        positions[:3] = own
-        return cls(rows, positions, np.array(seq_ids, np.int32), np.array(outputs, np.int8))
+            seq_ids += [entry.seq_id] * len(entry.input_tokens)
+            outputs += [0] * (len(entry.input_tokens) - entry.output_rows) + [1] * entry.output_rows
+        if (size := len(seq_ids)) > self._capacity:
+            raise DecodeError(f"{size} tokens are more than n_batch ({self._capacity})")
+        if rows.shape != (size, self._width):
+            raise DecodeError(f"{size} tokens cannot have embeddings of shape {rows.shape}")
+        self._arrays["embd"] = rows = np.ascontiguousarray(rows, np.float32)
+        self._rows_pointer.value = rows.ctypes.data
+        self._seq_ids[:size] = seq_ids
+        if self._fixed_outputs is None:
+            self._outputs[:size], self.n_outputs = outputs, sum(outputs)
+        else:
+            self.n_outputs = size * self._fixed_outputs
+        self.struct.n_tokens = self.n_tokens = size
+        self.causal = causal
+        return self._positions[: _SECTIONS * size].reshape(_SECTIONS, size)
 
-    @classmethod
-    def of_media(cls, entry: BatchEntry, rows: Hidden, positions: _Ints, *, causal: bool) -> Self:
-        """`positions` has a row of four for each cell."""
-        size = entry.n_tokens
-        outputs = (np.arange(size) >= size - entry.output_rows).astype(np.int8)
-        return cls(rows, positions.T, np.full(size, entry.seq_id, np.int32), outputs, causal)
 
-    def as_struct(self) -> Any:
-        """A `llama_batch`, which keeps the arrays that it points into."""
-        size, start = len(self.seq_ids), self.seq_ids.ctypes.data
-        arrays = {
-            "embd": np.require(self.rows, np.float32, ("C", "A")),
-            "pos": np.ascontiguousarray(self.positions),
-            "n_seq_id": np.ones(size, np.int32),
-            "seq_id": np.arange(start, start + size * self.seq_ids.itemsize, 4, np.uintp),
-            "logits": self.outputs,
-        }
-        struct = lib.llama_batch(n_tokens=size)
-        for name, array in arrays.items():
-            setattr(struct, name, ctypes.cast(array.ctypes.data, type(getattr(struct, name))))
-        struct.kept = arrays, self.seq_ids
-        return struct
+def rows_of(piece: MediaPiece, n_cells: int) -> Hidden:
+    rows = piece.embedding.rows[piece.offset : piece.offset + n_cells]
+    return np.ascontiguousarray(rows, np.float32)

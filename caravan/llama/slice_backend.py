@@ -14,7 +14,7 @@ from caravan.llama.errors import DecodeError, LoadError, OptionError
 from caravan.llama.gguf_file import read_gguf
 from caravan.llama.graph_edits import GraphEdit, GraphEditor, ReplaceScale, SkipOutputNorm
 from caravan.llama.library import lib
-from caravan.llama.row_batch import RowBatch
+from caravan.llama.row_batch import RowBatch, rows_of
 from caravan.llama.slice_info import slice_info
 from caravan.llama.token_embeddings import TokenEmbeddings
 
@@ -38,13 +38,16 @@ class SliceBackend(LlamaBackend):
         if info.is_last:
             scale = embedding_scale(model.architecture, model.n_embd)
             self._embeddings = TokenEmbeddings(path, scale)
-        elif not self.context.options.embeddings:
-            lib.llama_set_embeddings_nextn(self.context.pointer, True, False)
+        else:
+            context, as_embeddings = self.context, self.context.options.embeddings
+            self._rows = RowBatch(context.n_batch, model.n_embd, outputs=as_embeddings)
+            self._read_output = context.embedding_rows if as_embeddings else context.hidden_rows
+            if not as_embeddings:
+                lib.llama_set_embeddings_nextn(context.pointer, True, False)
 
     def look_up(self, entries: list[BatchEntry]) -> Hidden:
         if piece := entries[0].media:
-            rows = piece.embedding.rows[piece.offset : piece.offset + entries[0].n_tokens]
-            return np.ascontiguousarray(rows, np.float32)
+            return rows_of(piece, entries[0].n_tokens)
         return self._embeddings.look_up([token for e in entries for token in e.input_tokens])
 
     def forward(self, entries: list[BatchEntry], hidden: Hidden) -> Hidden:
@@ -52,20 +55,15 @@ class SliceBackend(LlamaBackend):
             return self._decode_media(entries[0], piece, hidden)
         if self._positions:
             entries = list(map(self._in_positions, entries))
-        output = self._decode_rows(RowBatch.of_text(entries, hidden))
+        self._rows.set_text(entries, hidden)
+        output = self._decode_rows()
         self._sequences.decoded(entries)
         return output
 
-    def _decode_rows(self, batch: RowBatch) -> Logits:
-        context, width = self.context, self.model.n_embd
-        if self.info.is_last:
-            output = context.decode_rows(batch)
-        else:
-            as_embeddings = context.options.embeddings
-            batch.outputs[:] = as_embeddings
-            context.decode_rows(batch)
-            read = context.embedding_rows if as_embeddings else context.hidden_rows
-            output = read(len(batch.rows), width)
+    def _decode_rows(self) -> Logits:
+        output = super()._decode_rows()
+        if not self.info.is_last:
+            output = self._read_output(self._rows.n_tokens, self.model.n_embd)
         if not all(edit.was_made for edit in self._editor.edits):
             raise DecodeError("this build of llama.cpp makes a graph that cannot run as a slice")
         return output

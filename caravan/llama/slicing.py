@@ -32,15 +32,10 @@ _EMBEDDINGS, _OUTPUT = "token_embd.weight", "output.weight"
 _GGUF_VERSION = 3
 _F32 = 0
 # llama.cpp loads no model without a vocabulary, so a slice that needs none has this one.
-_DUMMY_TOKENS = ["<|endoftext|>", "Ċ", "a", "aa"]
-_DUMMY_VOCABULARY: dict[str, int | str | list[str]] = {
-    "tokenizer.ggml.model": "gpt2",
-    "tokenizer.ggml.pre": "gpt-2",
-    "tokenizer.ggml.tokens": _DUMMY_TOKENS,
-    "tokenizer.ggml.merges": ["a a"],
-    "tokenizer.ggml.bos_token_id": 0,
-    "tokenizer.ggml.eos_token_id": 0,
-}
+# Its kind is the one that needs no merges and no special tokens.
+_DUMMY_TOKENS = ["\\n", "a", "b", "c"]
+_DUMMY_VOCABULARY = {"tokenizer.ggml.model": "rwkv", "tokenizer.ggml.tokens": _DUMMY_TOKENS}
+_NO_POOLING = 0
 # Keys that no slice keeps, and those that only the last does.
 _OF_WHOLE_MODEL = re.compile(r"split\.|general\.alignment|.*\.nextn_predict_layers")
 _OF_OUTPUT = re.compile(
@@ -185,7 +180,7 @@ def _metadata_of(source: _Source, info: SliceInfo) -> dict[str, bytes]:
         key, marks = architecture.pattern
         own[f"{architecture.name}.{key}"] = marks[layers.start : layers.stop]
     if not info.is_last:
-        own |= _DUMMY_VOCABULARY
+        own |= _DUMMY_VOCABULARY | {f"{architecture.name}.pooling_type": _NO_POOLING}
     return found | {key: encode_value(value) for key, value in own.items()}
 
 

@@ -50,8 +50,14 @@ def _ms_per_gb(spec: EngineSpec, width: int, gpu: Device | None) -> float:
         buffer_type = None if gpu else kernels.packed_buffer_type
         matrix = graph.tensor(np.tile(rows, (copies, 1)), _TYPE, columns, buffer_type)
         batch = graph.tensor(random.normal(size=(_BATCH_TOKENS, columns)).astype(np.float32))
-        graph.compute(graph.op("mul_mat", matrix, batch))
-        return 1000 * _least_s(graph.compute) / (copies * rows.nbytes / 1e9)
+        product = graph.op("mul_mat", matrix, batch)
+
+        def multiply() -> None:
+            graph.compute(product)
+            graph.read(product, n_values=1)  # a remote device may only have queued the work
+
+        multiply()
+        return 1000 * _least_s(multiply) / (copies * rows.nbytes / 1e9)
 
 
 def _least_s(run: Callable[[], None]) -> float:

@@ -130,6 +130,7 @@ class Scheduler:
         enough = min(limit, n_cached + _WORTH_WAITING_TOKENS)
         for other in self.running:
             common = 0 if other.generating else whole(reusable(other, sequence, limit))
+            common = min(common, other.reads_up_to or common)
             if common >= enough and (memory.keeps_history or _passes(other, common)):
                 sequence.leader, sequence.fork_at, enough = other, common, common + 1
         if sequence.leader and sequence.leader.slot and not memory.keeps_history:

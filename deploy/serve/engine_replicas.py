@@ -201,11 +201,16 @@ def _this_machine() -> Machine:
     return Machine(min(cores, int(offered.get("CPU", 0)) or cores), int(offered.get("GPU", 0)))
 
 
+def check_gpus(pool: AnyPool, runtime: Runtime) -> None:
+    """Ray may count GPUs that this node's llama.cpp cannot use."""
+    machine = find_machine(runtime.gpus)
+    machine.require_gpu()
+    machine.check_split(pool.split_mode)
+
+
 async def _engine_options(pool: AnyPool, runtime: Runtime) -> dict[str, Any]:
     if pool.gpus:
-        machine = await asyncio.to_thread(find_machine, runtime.gpus)
-        machine.require_gpu()
-        machine.check_split(pool.split_mode)
+        await asyncio.to_thread(check_gpus, pool, runtime)
     options: dict[str, Any] = {"num_cpus": pool.cpus, "num_gpus": pool.reserved_gpus}
     if ray.util.get_current_placement_group() is None:  # which would keep the actor beside it
         options["scheduling_strategy"] = this_node()

@@ -57,6 +57,9 @@ class LineActors:
             self._stages.append(_Stage(Handle(options.remote(own)), node, title))
         self._target = self._stages[-1].actor
 
+    async def check_gpus(self, check: Callable[[], None]) -> None:
+        await self._each(lambda stage, _: stage.actor.call(SliceActor.check_gpus, check))
+
     async def measure(self, table: LayerTable, fit_threads: bool) -> list[StageDevice]:
         return await self._each(lambda s, _: s.actor.call(SliceActor.measure, table, fit_threads))
 

@@ -19,6 +19,7 @@ from caravan.cluster.stages.division import LayerTable, divide
 from caravan.deploy.placement.lines import cells_wanted
 from caravan.deploy.placement.placement import TargetPool
 from caravan.deploy.serve.engine_replicas import (
+    check_gpus,
     keep_trying,
     pool_name,
     replica_names,
@@ -51,7 +52,8 @@ class LineReplica:
         self._devices = LineDevices(pool, f"{router_name()}:{pool_name()}")
         self._division: list[range] | None = None
         self._starts = itertools.count()
-        await keep_trying(self._start, "target", model, pool)
+        self._starter = asyncio.create_task(keep_trying(self._start, "target", model, pool))
+        await self._starter
         self._mender = asyncio.create_task(self._mend())
 
     async def check_health(self) -> None:
@@ -107,6 +109,7 @@ class LineReplica:
         line, config = LineActors(spec, self._devices), self._pool.config
 
         async def load() -> None:
+            await line.check_gpus(partial(check_gpus, self._pool, self._runtime))
             devices = await line.measure(table, bool(self._pool.per_node and not config.threads))
             self._division = divide(table, devices, cells_wanted(config, table), self._division)
             await line.start(table, self._division, partial(fetch_slice, config, self._offline))
@@ -143,8 +146,7 @@ class LineReplica:
 
     async def __del__(self) -> None:
         line, self._line = self._line, None
-        if self._mender is not None:
-            self._mender.cancel()
+        (self._mender or self._starter).cancel()  # Serve may stop it while it waits for a machine
         if line is not None:
             await line.drain()
             line.end()

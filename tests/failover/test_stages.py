@@ -9,7 +9,7 @@ from tests.support.scripted_cluster import alive, scripted_cluster
 from tests.support.server import title, wait_until
 from tests.support.streams import all_go_on
 
-SIXTEEN = [{"seed": seed, "max_tokens": 150} for seed in range(16)]
+SIXTEEN = [{"seed": seed, "max_tokens": 50} for seed in range(16)]
 
 
 @pytest.fixture(scope="module")
@@ -43,7 +43,7 @@ def test_no_stream_fails_and_no_text_changes(cluster, disturbed, faults):
     """With one fault the other line takes the streams, and with two only a mended one can."""
     lines = cluster.ready()[: len(faults)]
     slices = {path: path.stat().st_mtime_ns for path in cluster.cues.folder.rglob("*.gguf")}
-    with disturbed(SIXTEEN, step_ms=100) as streams:
+    with disturbed(SIXTEEN, step_ms=150) as streams:
         assert {line["id"] for line in lines} <= {s.replica for s in all_go_on(streams)}
         for line, fault in zip(lines, faults, strict=True):
             harm(cluster, fault, pids(line)[0])

@@ -56,6 +56,11 @@ def test_so_are_those_of_a_quantised_model_with_a_tied_matrix(
     assert_equal_logits(small_model, files, model_options={"kernels": kernels})
 
 
+def test_llama_cpp_finds_nothing_to_warn_of_in_the_dummy_vocabulary(tiny_path, tmp_path, caplog):
+    TimedSlice(write_slice(tiny_path(), range(1), tmp_path))
+    assert not caplog.messages
+
+
 @pytest.mark.parametrize("kind", ["qwen2", "qwen35"])
 def test_a_batch_may_take_several_micro_batches(tiny_path, tmp_path, kind):
     path = tiny_path(kind, layers=4)

@@ -1,0 +1,104 @@
+"""Inter-token time while long prompts arrive: one core for each role, against two mixed replicas.
+
+Both servers get `caravan bench`'s `stall` workload with the same seeds, and take turns going first.
+"""
+
+import argparse
+import json
+import signal
+import statistics
+import sys
+import urllib.request
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from benchmarks.compare import LOGS
+from benchmarks.interleave import Session, play_interleaved
+from benchmarks.peers import Budget, Caravan, serving
+from caravan.cli.bench.summary import Summary, summarize
+from caravan.cli.bench.workloads import Objective, RunSettings, build_workload
+from caravan.errors import UserError
+from caravan.store.resolve import resolve_model
+
+_AIM = 0.5  # of the mixed replicas' p99 inter-token time
+# Each has two replicas. The later flag overrides the budget's number.
+_FLAGS = {"mixed": "", "apart": "--replicas 1 --prefill-replicas 1"}
+_FIGURES = {
+    "inter_token_p99_ms": "p99 inter-token time, ms",
+    "inter_token_median_ms": "median inter-token time, ms",
+    "first_token_median_ms": "median first-token time, ms",
+    "first_token_p99_ms": "p99 first-token time, ms",
+    "tokens_per_s": "tokens/s",
+}
+
+
+@contextmanager
+def _serving(name: str, model: Path, speculation: str) -> Iterator[list[str]]:
+    budget = Budget(model, model, replicas=2, threads=1, kv_cells=8192)
+    server = Caravan(f"{_FLAGS[name]} --gpus 0 --speculation {speculation}", drafts=False)
+    with serving(server, budget, LOGS / f"prefill.{name}.log") as urls:
+        yield urls
+        direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+        with direct.open(f"{urls[0]}/cluster", timeout=10) as reply:
+            replicas = json.load(reply)["replicas"]
+        done, failed = (sum(r[f"handovers_{n}"] for r in replicas) for n in ("received", "failed"))
+        if name == "apart":
+            print(f"{done} prompts were handed over, and {failed} hand-overs failed")
+
+
+def _fail(name: str, error: UserError) -> None:
+    raise UserError(f"{name}: {error}")
+
+
+def _measure(options: argparse.Namespace) -> dict[str, list[Summary]]:
+    model = resolve_model(options.model)
+    summaries: dict[str, list[Summary]] = {name: [] for name in _FLAGS}
+    for seed in range(options.repeats):
+        sessions = {
+            name: Session(_serving(name, model, options.speculation), RunSettings(seed=seed))
+            for name in list(_FLAGS)[:: -1 if seed % 2 else 1]
+        }
+        workload = build_workload("stall", scale=options.scale, seed=seed)
+        for name, replies in play_interleaved(sessions, workload, _fail).items():
+            summary = summarize(replies, Objective())
+            if summary.failures:
+                raise UserError(f"{name}: requests failed: {summary.errors}")
+            summaries[name].append(summary)
+            print(f"{name}: p99 inter-token time {summary.inter_token_p99_ms:.0f} ms", flush=True)
+    return summaries
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.prefill", description=__doc__)
+    add = parser.add_argument
+    add("--model", default="HuggingFaceTB/SmolLM2-1.7B-Instruct:Q4_0")
+    add("--scale", type=float, default=1.0, help="at 1, four streams and three long prompts")
+    add("--speculation", default="off", help="as for `caravan serve`, on both servers")
+    add("--repeats", type=int, default=3)
+    options = parser.parse_args()
+    if min(options.scale, options.repeats) <= 0:
+        parser.error("--scale and --repeats must be above zero")
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # Unwinding stops the servers.
+    try:
+        LOGS.mkdir(parents=True, exist_ok=True)
+        summaries = _measure(options)
+    except (UserError, OSError) as error:
+        print(f"error: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 130
+    print(f"\n{'Median of the runs':30}{'mixed':>9}{'apart':>9}{'ratio':>7}")
+    ratios = {}
+    for field, words in _FIGURES.items():
+        mixed, apart = ([getattr(run, field) for run in summaries[name]] for name in _FLAGS)
+        each = [a / m for a, m in zip(apart, mixed, strict=True)]
+        ratios[field] = statistics.median(each)
+        medians = f"{statistics.median(mixed):9.1f}{statistics.median(apart):9.1f}"
+        print(f"{words:30}{medians}{ratios[field]:7.2f} ({min(each):.2f} to {max(each):.2f})")
+    print(f"The goal for the first ratio is at most {_AIM}.")
+    return int(ratios["inter_token_p99_ms"] > _AIM)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -45,6 +45,8 @@ def _serving(name: str, model: Path, speculation: str) -> Iterator[list[str]]:
         done, failed = (sum(r[f"handovers_{n}"] for r in replicas) for n in ("received", "failed"))
         if name == "apart":
             print(f"{done} prompts were handed over, and {failed} hand-overs failed")
+            if not done:
+                raise UserError("every prompt was read in place, so the figures compare nothing")
 
 
 def _fail(name: str, error: UserError) -> None:

@@ -122,10 +122,8 @@ class RouterActor(OwnedActor):
         try:
             while not self._router.context_tokens(model) or self._demand[model].asleep:
                 for failure in self._failures.current():
-                    if (failure.model, failure.role) == (
-                        model,
-                        "target",
-                    ) and not failure.prefills_only:
+                    decodes = failure.role == "target" and not failure.prefills_only
+                    if failure.model == model and decodes:
                         return failure.cause
                 if model not in self._roster:
                     return _UNLOADED.reason

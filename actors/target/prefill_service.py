@@ -72,7 +72,8 @@ class PrefillService:
                 while not (held.queue or held.queue.ended):
                     held.news.clear()
                     await held.news.wait()
-        if held.queue or held.steps != self._engine.totals.steps:
+        awaits_disk = held.beginning and not held.beginning.done()  # which has its own deadline
+        if held.queue or awaits_disk or held.steps != self._engine.totals.steps:
             held.steps, held.stepped_ms = self._engine.totals.steps, clock_ms()
         has_stalled = clock_ms() - held.stepped_ms > held.patience_ms
         return None if held.queue.exhausted or has_stalled else held.queue.held_bytes
@@ -86,9 +87,9 @@ class PrefillService:
 
     async def end_prefill(self, route_id: str, order_id: str | None) -> None:
         """Also for a request that needed no order after all, to end the router's reservation."""
-        self._worker.post(partial(self._on_received, route_id))
         if order_id:
             self._drop(order_id)
+        self._worker.post(partial(self._on_received, route_id))  # last, as it prompts a report
 
     def _renew(self, order_id: str) -> _Order | None:
         """A decoder that stops calling has died."""

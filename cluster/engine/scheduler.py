@@ -12,6 +12,8 @@ from caravan.cluster.sequence import SequenceState
 _HEADROOM_CELLS = 32
 # A shorter common prefix is quicker to compute twice than to wait a step for.
 _WORTH_WAITING_TOKENS = 16
+# The same for cells from a prefill replica, which may have other prompts to read first.
+_WORTH_RECEIVING_TOKENS = 64
 
 
 def _rank(sequence: SequenceState) -> float:
@@ -131,6 +133,8 @@ class Scheduler:
         for other in self.running:
             common = 0 if other.generating else whole(reusable(other, sequence, limit))
             common = min(common, other.reads_up_to or common)
+            if other.is_receiving and common < min(limit, n_cached + _WORTH_RECEIVING_TOKENS):
+                continue
             if common >= enough and (memory.keeps_history or _passes(other, common)):
                 sequence.leader, sequence.fork_at, enough = other, common, common + 1
         if sequence.leader and sequence.leader.slot and not memory.keeps_history:

@@ -26,7 +26,8 @@ class Source(Protocol):
     def pull(self, order: PrefillOrder) -> PieceQueue:
         """In place of any earlier order. The queue also ends if the replica is lost."""
 
-    def close(self) -> None: ...
+    def close(self) -> None:
+        """Gives up the order, if there is one. Another may follow."""
 
 
 @dataclass
@@ -68,8 +69,12 @@ class Receiver:
             self._incoming.pop(sequence).source.close()
             return
         if sequence.slot is None:
+            if incoming.queue is not None:
+                # Preempted. Its order holds room that the sequences ahead of it may be waiting for.
+                incoming.source.close()
+                incoming.queue = None
             return
-        # After a preemption it may have come back with fewer tokens, or with more.
+        # Preempted and admitted within one step, it may have fewer tokens than before, or more.
         is_ordered = incoming.queue is not None and sequence.cached == incoming.position
         if not (is_ordered or self._order(sequence, incoming)):
             self._read_on(sequence)

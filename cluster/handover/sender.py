@@ -43,7 +43,8 @@ class Sender:
 
     def cancel(self, order_id: str) -> None:
         """What has been read stays in the prefix cache."""
-        self._outgoing.pop(order_id, None)
+        if (outgoing := self._outgoing.pop(order_id, None)) and outgoing.queue.exhausted:
+            self._engine.totals.handovers_sent += outgoing.saved_tokens == outgoing.order.end
         self._engine.cancel(order_id)
 
     def step(self) -> bool:
@@ -58,7 +59,6 @@ class Sender:
                 room_bytes -= piece.state.nbytes
                 changed = True
             if queue.exhausted:
-                self._engine.totals.handovers_sent += outgoing.saved_tokens == outgoing.order.end
                 self.cancel(order_id)
                 changed = True
         return changed
@@ -68,10 +68,10 @@ class Sender:
         cache, slot = self._engine.cache, sequence.slot
         if outgoing.queue.ended or slot is None or sequence.cached <= start:
             return None
-        if not self._engine.limits.memory.keeps_history:
-            return Piece(0, order.end, cache.save(slot).state) if sequence.is_paused else None
         try:
-            return Piece(start, *cache.save_cells(slot, start, start + order.piece_tokens))
+            if self._engine.limits.memory.keeps_history:
+                return Piece(start, *cache.save_cells(slot, start, start + order.piece_tokens))
+            return Piece(0, order.end, cache.save(slot).state) if sequence.is_paused else None
         except ValueError:
             outgoing.queue.ended = True
             return None

@@ -79,7 +79,9 @@ class Pool:
         return len(self._holders)
 
     def fingerprints(self) -> set[str]:
-        return {target.report.fingerprint for target in self._targets.values()}
+        """Of the ready targets. The report that announces a drain has none."""
+        reports = (target.report for target in self._targets.values())
+        return {report.fingerprint for report in reports if report.status.state == "ready"}
 
     def update(self, report: Report) -> bool:
         """Take in a report. Returns False if its target has to send a snapshot."""

@@ -137,7 +137,8 @@ class Router:
     def is_of_no_use(self, prefiller: Report) -> bool:
         """Whether its model has targets, and none of them could restore its states."""
         fingerprints = self.pools[prefiller.status.model].fingerprints()
-        return bool(fingerprints) and prefiller.fingerprint not in fingerprints
+        is_ready = prefiller.status.state == "ready"
+        return is_ready and bool(fingerprints) and prefiller.fingerprint not in fingerprints
 
     def _pools_of(self, model: str) -> list[Pool]:
         prefill = self._prefill_pools.get(model)

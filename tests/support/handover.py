@@ -22,7 +22,6 @@ class DirectSource:
 
     def close(self):
         if self.order:
-            self._sender.step()  # which sees an order that is complete
             self._sender.cancel(self.order.sequence.id)
 
     def lose(self):

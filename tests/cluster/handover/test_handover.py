@@ -21,6 +21,10 @@ def prompt(seed, length):
     return np.random.default_rng(seed).integers(1, 60, length).tolist()
 
 
+def refuse(*_):
+    raise ValueError("no")
+
+
 def plain(**limits):
     return Harness(ScriptedBackend(**SMALL_PIECES | limits), speculation="off", ram_bytes=1 << 40)
 
@@ -90,6 +94,7 @@ def test_only_what_each_side_lacks_is_read_and_sent():
         599,
         300,
     )
+    assert pair.prefiller.engine.totals.handovers_sent == 1
     pair.run(Sequence("again", common, 1))
     assert pair.sources["again"].orders == 0
     pair.run(Sequence("salted", common, 1, cache_salt="other"))
@@ -139,9 +144,6 @@ def test_a_loss_costs_only_what_had_not_arrived():
 
 @pytest.mark.parametrize("fault", ["fingerprint", "context", "save_tail", "restore_tail"])
 def test_an_order_that_cannot_be_filled_is_read_in_place(fault):
-    def refuse(*_):
-        raise ValueError("no")
-
     limits = {"fingerprint": {"fingerprint": "other"}, "context": {"ctx_size": 100}}
     pair, request = Pair(plain(), plain(**limits.get(fault, {}))), Sequence("r", prompt(0, 300), 5)
     for side in (pair.decoder, pair.prefiller):
@@ -159,3 +161,44 @@ def test_a_state_arrives_at_the_checkpoint_that_choices_and_the_next_turn_go_on_
     assert pair.decoder.backend.decoded_tokens == 4 + 2
     pair.decoder.run(Sequence("next", [*asked, 9, 9], 1))
     assert pair.decoder.cached_tokens("next") == 500
+
+
+def test_a_preempted_prompt_gives_way_on_the_prefill_replica_too():
+    """Or the more urgent one would wait there for as long as it stays preempted."""
+    pair = Pair(plain(cells=1100), plain(cells=600), most_bytes=0)
+    late, urgent = Sequence("late", prompt(0, 500), 1), Sequence("urgent", prompt(1, 500), 1)
+    pair.decoder.add(Sequence("stream", [1], 200, priority=-9))
+    pair.add(late)
+    pair.step_decoder()
+    pair.step_prefiller()
+    pair.add(replace(urgent, priority=-5))
+    while not pair.decoder.engine.scheduler.preemptions:
+        pair.step_decoder()
+    while "urgent" not in pair.decoder.finished:
+        pair.step_decoder()
+        pair.step_prefiller()
+    assert "stream" not in pair.decoder.finished
+    pair.run()
+    for request in (late, urgent):
+        assert pair.decoder.outputs[request.id] == Script().continuation(request)
+    assert pair.decoder.engine.totals.handovers_received == 2
+
+
+@pytest.mark.parametrize(("common", "waits"), [(30, False), (200, True)])
+def test_a_short_common_prefix_is_not_worth_the_prefill_replicas_queue(common, waits):
+    pair = Pair(plain(), plain())
+    pair.add(Sequence("long", prompt(0, 2000), 1))
+    pair.decoder.add(Sequence("short", [*prompt(0, 2000)[:common], 61, 62], 1))
+    while pair.step_decoder():
+        pass
+    assert ("short" not in pair.decoder.finished) == waits
+    pair.run()
+    assert pair.decoder.cached_tokens("short") == common * waits
+
+
+def test_a_whole_state_that_cannot_be_saved_is_read_in_place():
+    pair = Pair(*(Harness(ScriptedBackend(memory=MEMORIES["state"])) for _ in range(2)))
+    pair.prefiller.backend.save = refuse
+    request = Sequence("r", prompt(0, 300), 5)
+    assert pair.run(request) == [Script().continuation(request)]
+    assert pair.decoder.engine.totals.handovers_failed == 1

@@ -5,7 +5,7 @@ from msgspec.structs import replace
 
 from caravan.cluster.media import MediaFile
 from caravan.cluster.messages import Sequence, adapter_set
-from caravan.cluster.routing.messages import RouteRequest
+from caravan.cluster.routing.messages import Report, RouteRequest
 from caravan.cluster.routing.scaling import Backlog, Load
 from tests.cluster.routing.test_router import ask, place, report, router_of
 from tests.cluster.routing.test_scaling import Clock, pool, replica
@@ -75,8 +75,6 @@ def test_it_is_no_target_peer_or_user_of_a_draft():
     assert (router.route(ask(), 0), router.context_tokens("m")) == ([], 0)
     assert not router.status().ready_targets()
     assert router.report(report("d", state="draining"), 0).peer_context_tokens == 0
-    assert not router.is_of_no_use(prefiller())
-    assert router.is_of_no_use(prefiller(fingerprint="other"))
 
 
 def test_its_pool_wakes_with_the_model_and_grows_on_its_own_queue():
@@ -87,3 +85,13 @@ def test_its_pool_wakes_with_the_model_and_grows_on_its_own_queue():
     assert clock.run(10, [replica(running=5), reading]) == [1, 3]
     assert clock.run(40, [replica(running=5), replace(reading, running=0)]) == [1, 1]
     assert clock.run(40, [replica(), replace(reading, running=0)]) == [0, 0]
+
+
+def test_other_states_are_a_mismatch_and_a_drain_is_not():
+    assert not router_of(streaming()).is_of_no_use(prefiller())
+    assert router_of(streaming()).is_of_no_use(prefiller(fingerprint="other"))
+    # The report that announces a drain has only a status.
+    decoder = Report(report("d", state="draining").status)
+    reader = Report(prefiller(state="draining").status)
+    assert not router_of(streaming()).is_of_no_use(reader)
+    assert not router_of(decoder).is_of_no_use(prefiller())

@@ -36,10 +36,12 @@ _F32 = 0
 _DUMMY_TOKENS = ["\\n", "a", "b", "c"]
 _DUMMY_VOCABULARY = {"tokenizer.ggml.model": "rwkv", "tokenizer.ggml.tokens": _DUMMY_TOKENS}
 _NO_POOLING = 0
-# Keys that no slice keeps, and those that only the last does.
+# Keys that no slice keeps, and those that only the last does. By a model's name, llama.cpp expects
+# certain tokens of its vocabulary.
 _OF_WHOLE_MODEL = re.compile(r"split\.|general\.alignment|.*\.nextn_predict_layers")
 _OF_OUTPUT = re.compile(
-    r"tokenizer\.|.*\.(vocab_size|embedding_length_out|pooling_type|classifier\.|decision\.)"
+    r"tokenizer\.|general\.name$"
+    r"|.*\.(vocab_size|embedding_length_out|pooling_type|classifier\.|decision\.)"
 )
 
 

@@ -49,12 +49,13 @@ class Engine(TargetEngine):
         speculation: Literal["auto", "off"] | int = "auto",
         inter_token_ms: float | None = None,
         ram_bytes: int = 0,
+        copy_clock_ms: Clock | None = None,
     ) -> None:
         self.limits = limits = backend.limits
         self._emit = emit
         self._clock_ms = clock_ms
         self.costs = CostCurve()
-        self.cache = KvCache(backend, self.costs, ram_bytes, clock_ms)
+        self.cache = KvCache(backend, self.costs, ram_bytes, copy_clock_ms or clock_ms)
         self.scheduler = Scheduler(self.cache, limits, self._ask_for_media)
         self._builder = BatchBuilder(limits, self.costs, inter_token_ms)
         self.slices = AdapterSlices(backend, self.costs, inter_token_ms, clock_ms)

@@ -39,7 +39,7 @@ class _Flight(NamedTuple):
 
 class PipelinedEngine(Engine):
     def __init__(self, line: Line, emit: Emit, clock_ms: Clock, **settings: Any) -> None:
-        super().__init__(line, emit, clock_ms, **settings)
+        super().__init__(line, emit, clock_ms, copy_clock_ms=line.copy_clock_ms, **settings)
         self._line = line
         self._flights: deque[_Flight] = deque()
         self._awaiting: set[SequenceState] = set()  # their logits

@@ -65,6 +65,7 @@ class Line:
         self._edits: list[Edit] = []
         self._sent_ms: deque[float] = deque()
         self._landed: deque[Trip] = deque()  # those that a save or a restore had to wait for
+        self._queued_ms = 0.0  # which saves and restores have spent in that wait
         each = self._round_trip(Survey()).limits
         self.limits = _common_limits(each)
         self.busy_ms = [0.0] * len(each)  # each stage's time in decodes so far
@@ -73,6 +74,10 @@ class Line:
     @property
     def stages(self) -> int:
         return len(self.busy_ms)
+
+    def copy_clock_ms(self) -> float:
+        """It stands still while a save or a restore waits for decodes, so it times copies alone."""
+        return self._clock_ms() - self._queued_ms
 
     def submit(self, entries: list[BatchEntry]) -> None:
         hidden = self._last.look_up(entries)
@@ -132,7 +137,9 @@ class Line:
         self._restore("checkpoint", seq_id, n_tokens, checkpoint)
 
     def _save(self, kind: StateKind, seq_id: int, n_tokens: int = 0) -> Bytes:
-        return join_states(self._round_trip(Save(kind, seq_id, n_tokens)).parts)
+        if (saved := self._round_trip(Save(kind, seq_id, n_tokens))).error:
+            raise ValueError(saved.error)
+        return join_states(saved.parts)
 
     def _restore(self, kind: StateKind, seq_id: int, n_tokens: int, state: Bytes) -> None:
         try:
@@ -153,7 +160,10 @@ class Line:
         """Does the last stage's part. Returns the message, and its time on the links."""
         message, arrived_ms = self._ring.receive()
         links_ms = max(0.0, arrived_ms - self._sent_ms.popleft() - message.held_ms)
-        serve(self._last, message, arrived_ms, self._clock_ms)
+        try:
+            serve(self._last, message, arrived_ms, self._clock_ms)
+        except ValueError as error:  # which whoever waits for a save or a restore would survive
+            raise RuntimeError(f"the last stage is out of step with the others: {error}") from error
         return message, links_ms
 
     def _trip(self, message: StageMessage, links_ms: float) -> Trip:
@@ -165,11 +175,13 @@ class Line:
     def _round_trip(self, work: W) -> W:
         self._send(work)
         while True:
+            started_ms = self._clock_ms()
             message, links_ms = self._receive()
             if isinstance(message.work, type(work)):
                 return message.work
             trip = self._trip(message, links_ms)
             self._landed.append(trip._replace(logits=trip.logits.copy()))
+            self._queued_ms += self._clock_ms() - started_ms
 
 
 def _common_limits(each: list[Limits]) -> Limits:

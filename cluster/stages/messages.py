@@ -46,6 +46,7 @@ class Save(Struct, tag=True):
     seq_id: int
     n_tokens: int  # where a tail begins
     parts: list[Bytes] = []  # each stage adds its own
+    error: str = ""
 
 
 class Restore(Struct, tag=True):

@@ -56,11 +56,9 @@ def serve(own: Slice, message: StageMessage, arrived_ms: float, clock_ms: Clock)
     match work := message.work:
         case Decode():
             work.hidden = own.forward(work.entries, work.hidden)
-        case Save():
-            work.parts.append(_save(own, work))
-        case Restore():
+        case Save() | Restore():
             try:
-                _restore(own, work, work.parts.pop(0))
+                _copy(own, work)
             except ValueError as error:
                 work.error = str(error)
         case Survey():
@@ -80,6 +78,13 @@ def _apply(own: Slice, edit: Edit) -> None:
             own.bookmark(edit.seq_id)
         case EndBookmark():
             own.end_bookmark(edit.seq_id, go_back=edit.go_back)
+
+
+def _copy(own: Slice, work: Save | Restore) -> None:
+    if isinstance(work, Save):
+        work.parts.append(_save(own, work))
+    else:
+        _restore(own, work, work.parts.pop(0))
 
 
 def _save(own: Slice, work: Save) -> Bytes:

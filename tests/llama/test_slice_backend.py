@@ -6,15 +6,23 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
+from msgspec.structs import replace
 
 from caravan.cluster.backend import BatchEntry, BatchKind
 from caravan.cluster.media import MediaPiece
+from caravan.cluster.messages import Origin
+from caravan.cluster.sampling.settings import LogitBias
 from caravan.llama.backend import LlamaBackend
 from caravan.llama.errors import DecodeError, TokenError
 from tests.llama import test_media_in_engine as media
-from tests.llama.test_backend import TEXT, check_logprobs
-from tests.llama.test_memories import walk
+from tests.llama.test_backend import TEXT, Backend, check_logprobs, request
+from tests.llama.test_memories import END_OF_MESSAGE, Oracle, walk
+from tests.support import tiny_models
+from tests.support.drafting import link_plugin
+from tests.support.handover import Pair
+from tests.support.scripted import Harness
 from tests.support.sliced_models import (
+    SlicedDiskHarness,
     SlicedHarness,
     TimedSlice,
     line_of,
@@ -28,6 +36,7 @@ KINDS = [
     *("llama3", "experts", "mistral3", "qwen2", "qwen2vl", "qwen3", "qwen3moe"),
     *("window", "gpt-oss", "qwen35-mtp", "qwen35moe"),
 ]
+PICTURE_KINDS = {"mrope with a state": "qwen35", "not causal, in whole windows": "window"}
 # As a slice keeps its memory: every cell of a window, and no snapshots of a state.
 LIKE_A_SLICE = {"speculation": "off", "context_options": {"swa_full": True}}
 
@@ -61,6 +70,20 @@ def test_llama_cpp_finds_nothing_to_warn_of_in_the_dummy_vocabulary(tiny_path, t
     assert not caplog.messages
 
 
+def test_a_name_for_which_llama_cpp_expects_certain_tokens_is_no_obstacle(tmp_path, monkeypatch):
+    """Phi-3 is also published with Llama's architecture."""
+    tokens = (*tiny_models.SPECIAL_TOKENS, "</s>", "<s>", "<unk>")
+    monkeypatch.setattr(tiny_models, "SPECIAL_TOKENS", tokens)
+    path = tiny_models.write_tiny_model(tmp_path / "m.gguf", "llama3")
+    path.write_bytes(path.read_bytes().replace(b"tiny-llama3", b"phi3-llama3"))
+    assert_equal_logits(path, write_slices(path, 2, tmp_path))
+
+
+def test_the_slices_of_a_model_in_several_files_give_its_logits(tiny_path, tmp_path):
+    path = tiny_path("llama3", layers=3, shard_tensors=7)
+    assert_equal_logits(path, write_slices(path, 3, tmp_path))
+
+
 @pytest.mark.parametrize("kind", ["qwen2", "qwen35"])
 def test_a_batch_may_take_several_micro_batches(tiny_path, tmp_path, kind):
     path = tiny_path(kind, layers=4)
@@ -73,10 +96,9 @@ def test_gemma_3_keeps_its_window_pattern_and_the_attention_scale_of_27b(tiny_pa
     assert_equal_logits(path, [write_slice(path, layers, tmp_path) for layers in parts])
 
 
-@pytest.mark.parametrize("case", ["mrope with a state", "not causal, in whole windows"])
+@pytest.mark.parametrize("case", PICTURE_KINDS)
 def test_a_picture_gives_the_whole_models_logits(tiny_path, tmp_path, case):
-    scene = media.Scene(tmp_path, tiny_path, case)
-    path = tiny_path("qwen35" if "mrope" in case else "window", layers=4)
+    scene, path = media.Scene(tmp_path, tiny_path, case), tiny_path(PICTURE_KINDS[case], layers=4)
     [chunk] = scene.layouts[0].chunks
     piece, kind = MediaPiece(chunk, scene.embeddings[chunk.id], 0), BatchKind.PREFILL_CHUNK
     entries = [
@@ -88,6 +110,11 @@ def test_a_picture_gives_the_whole_models_logits(tiny_path, tmp_path, case):
     whole = LlamaBackend(spec_of(path, **LIKE_A_SLICE))
     for entry in entries:
         np.testing.assert_array_equal(line.decode([entry]), whole.decode([entry]))
+
+
+def seen_from(whole, harness):
+    """A line's replies, for the checks that decode them again with `backend.model`."""
+    return SimpleNamespace(backend=whole, outputs=harness.outputs, events=harness.events)
 
 
 class Counting(TimedSlice):
@@ -111,20 +138,80 @@ def test_whatever_happens_in_a_line_its_logits_are_those_of_a_fresh_decode(
         harness = SlicedHarness(stages, speculation=gamma, ram_bytes=1 << 26)
         peer = SlicedHarness(list(map(TimedSlice, files)), speculation="off", ram_bytes=1 << 26)
         requests = walk(harness, peer, random.Random(seed))
-        results = SimpleNamespace(backend=whole, outputs=harness.outputs, events=harness.events)
-        check_logprobs(results, requests)
+        check_logprobs(seen_from(whole, harness), requests)
         seen["preempted"] += harness.engine.scheduler.preemptions
         seen["rejected"] += harness.engine.totals.rejected_prediction_tokens
-    wanted = {"share", "save", "restore", "preempted", "rejected"}
+        seen["accepted"] += harness.engine.totals.accepted_prediction_tokens
+    wanted = {"share", "save", "restore", "preempted", "rejected", "accepted"}
     wanted |= {"resume", "bookmark"} if kind == "qwen35" else set()
     assert {name for name in wanted if not seen[name]} == set()
 
 
-def test_pictures_go_through_all_that_a_lines_engine_does(tiny_path, tmp_path):
-    scene, path = (
-        media.Scene(tmp_path, tiny_path, "mrope with a state"),
-        tiny_path("qwen35", layers=4),
-    )
+@pytest.mark.parametrize("kind", ["qwen2", "window", "qwen35"])
+def test_speculated_replies_under_grammars_are_the_whole_models_plain_ones(
+    tiny_path, tmp_path, kind
+):
+    """The last request fails in flight, when its grammar allows no token."""
+    path = tiny_path(kind, layers=6)
+    whole, oracle = Harness(Backend(str(path)), speculation="off"), Oracle()
+    staged = SlicedHarness(list(map(TimedSlice, write_slices(path, 3, tmp_path))), speculation=3)
+    link_plugin(staged, oracle)
+    rules = {
+        "free": None,
+        "fields": '(/[a-z]{6}/ ", and then: ")+',
+        "long run": f'/[a-z]{{5}}/ "{"0123456789" * 8}" /[a-z]+/',
+        "dead end": '/[a-z]{9}/ "0"',
+    }
+    no_zero = LogitBias.of(dict.fromkeys(whole.backend.model.vocabulary.tokenize("0"), -np.inf))
+    for harness in (whole, staged):
+        for n, (name, rule) in enumerate(rules.items()):
+            asked = replace(request(name, TEXT[: 50 + n], 95), logprobs=None)
+            if name == "dead end":
+                asked = replace(asked, sampling=replace(asked.sampling, logit_bias=no_zero))
+            harness.add(asked, grammar=rule and harness.backend.compile_grammar(f"start: {rule}"))
+        harness.run()
+        oracle.texts = [TEXT[: 50 + n] + whole.outputs[name] for n, name in enumerate(rules)]
+    assert staged.outputs == whole.outputs
+    assert staged.finished == dict.fromkeys(rules, "length") | {"dead end": "error"}
+    totals = staged.engine.totals
+    assert min(totals.accepted_prediction_tokens, totals.rejected_prediction_tokens) > 10
+    assert any(Origin.GRAMMAR in event.origins for event in staged.events["long run"])
+
+
+@pytest.mark.parametrize("kind", ["qwen2", "window", "qwen35"])
+def test_a_restarted_line_continues_and_edits_a_conversation_from_disk(tiny_path, tmp_path, kind):
+    path = tiny_path(kind, layers=4)
+    files, whole = write_slices(path, 2, tmp_path), LlamaBackend(spec_of(path))
+
+    def after_a_restart(prompt):
+        line = SlicedDiskHarness(tmp_path / "cache", list(map(TimedSlice, files)), speculation=3)
+        line.run(request("to learn the costs", TEXT[900:920], 2))
+        [reply] = line.run(asked := request("asked", prompt))
+        check_logprobs(seen_from(whole, line), [asked])
+        return reply, line.cached_tokens("asked")
+
+    system = TEXT[:150] + END_OF_MESSAGE
+    prompt = system + TEXT[300:360] + END_OF_MESSAGE
+    reply, _ = after_a_restart(prompt)
+    assert after_a_restart(prompt + reply + TEXT[:5])[1] >= len(prompt) + len(reply) - 1
+    assert after_a_restart(system + TEXT[400:460])[1] >= 150
+
+
+@pytest.mark.parametrize("kind", ["qwen2", "window", "qwen35"])
+def test_a_line_hands_a_prompt_over_to_another(tiny_path, tmp_path, kind):
+    path = tiny_path(kind, layers=4)
+    files, whole = write_slices(path, 2, tmp_path), LlamaBackend(spec_of(path))
+    pair = Pair(*(SlicedHarness(list(map(TimedSlice, files)), ram_bytes=1 << 26) for _ in "ab"))
+    pair.receiver._piece_tokens = lambda: 50
+    for one in (request("first", TEXT[:200]), request("longer", TEXT[:150] + TEXT[400:600])):
+        pair.run(one)
+        check_logprobs(seen_from(whole, pair.decoder), [one])
+    assert pair.decoder.engine.totals.handovers_received == 2
+
+
+@pytest.mark.parametrize("case", PICTURE_KINDS)
+def test_pictures_go_through_all_that_a_lines_engine_does(tiny_path, tmp_path, case):
+    scene, path = media.Scene(tmp_path, tiny_path, case), tiny_path(PICTURE_KINDS[case], layers=4)
     files, whole = write_slices(path, 2, tmp_path), LlamaBackend(spec_of(path))
     harness, peer = (
         SlicedHarness(list(map(TimedSlice, files)), speculation=gamma, ram_bytes=1 << 26)
@@ -132,11 +219,10 @@ def test_pictures_go_through_all_that_a_lines_engine_does(tiny_path, tmp_path):
     )
     harness.embedding_of = peer.embedding_of = lambda chunk: scene.embeddings[chunk.id]
     prompts = media.walk(scene, harness, peer, random.Random(0))
-    results = SimpleNamespace(backend=whole, outputs=harness.outputs, events=harness.events)
     answered = [name for name in prompts if harness.outputs.get(name)]
     assert len(answered) > 5
     for name in answered:
-        scene.check(results, name, prompts[name])
+        scene.check(seen_from(whole, harness), name, prompts[name])
 
 
 def test_bad_input_reaches_no_layer_and_a_state_fits_no_other_slice(tiny_path, tmp_path):

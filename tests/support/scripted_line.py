@@ -57,7 +57,10 @@ class ScriptedRing:
         for link, stage in enumerate(self.upstream):
             arrived_ms = self._cross(link, message, now_ms)
             stage.clock.now_ms = max(stage.clock(), arrived_ms)
-            serve(stage, message, arrived_ms, stage.clock)
+            try:
+                serve(stage, message, arrived_ms, stage.clock)
+            except Exception as error:
+                raise ConnectionError("a stage has died") from error
             now_ms = stage.clock()
         self._arrivals.append((message, self._cross(-1, message, now_ms)))
         self.most_in_flight = max(self.most_in_flight, len(self._arrivals))

@@ -10,6 +10,7 @@ from caravan.cluster.specs import EngineSpec
 from caravan.cluster.stages.line import Line
 from caravan.llama.slice_backend import SliceBackend
 from caravan.llama.slicing import ModelSlice, layer_table
+from tests.support.disk import DiskHarness
 from tests.support.scripted import Clock, Harness
 from tests.support.scripted_line import ScriptedRing
 
@@ -56,6 +57,10 @@ class SlicedHarness(Harness):
 
     def _make_engine(self, **settings):
         return PipelinedEngine(self.line, self._receive, self.clock, **settings)
+
+
+class SlicedDiskHarness(DiskHarness, SlicedHarness):
+    """Takes a folder, and then the stages."""
 
 
 def ragged_logits(backend, prompt_tokens=70):

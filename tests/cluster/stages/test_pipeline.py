@@ -120,6 +120,44 @@ def test_a_long_prompt_in_other_flights_keeps_to_a_streams_inter_token_target():
     assert max(np.diff(harness.times_ms["stream"])) <= 60 * 1.15
 
 
+def test_the_wait_behind_other_decodes_is_not_taken_for_a_slow_copy():
+    """Or the RAM tier would soon seem too slow to use, and never be timed again."""
+    harness = LineHarness(3, speculation="off", ram_bytes=1 << 20)
+    harness.run(Sequence("old", prompt(0, 100), 1))
+    harness.add(Sequence("long", prompt(1, 3000), 1))
+    before = harness.engine.cache.copy_bytes_per_ms
+    for _ in range(5):
+        harness.engine.step()
+        assert harness.engine.export(Prefix("", prompt(0, 100)))
+    assert harness.engine.cache.copy_bytes_per_ms == before  # scripted copies take no time
+
+
+def refuse(*_):
+    raise ValueError("no id is free")
+
+
+@pytest.mark.parametrize("stage", [0, 2])
+def test_a_save_that_one_stage_refuses_leaves_the_line_working(stage):
+    harness, request = LineHarness(3), Sequence("r", prompt(0, 600), 5)
+    harness.add(request)
+    harness.engine.step()
+    harness.stages[stage].save_tail = refuse
+    with pytest.raises(ValueError, match="no id is free"):
+        harness.line.save_tail(0, 10)
+    harness.run()
+    assert harness.outputs["r"] == Script().continuation(request, 4096)
+
+
+def test_a_failed_decode_is_not_taken_for_the_failure_of_a_restore_behind_it():
+    """Its caller would go on, and give each flight the logits of the next."""
+    harness = LineHarness(2)
+    harness.add(Sequence("r", prompt(0, 600), 5))
+    harness.engine.step()
+    harness.backend.forward = refuse
+    with pytest.raises(RuntimeError, match="no id is free"):
+        harness.line.restore(1, join_states([np.zeros(0, np.uint8)] * 2))
+
+
 def test_the_line_can_do_what_all_its_stages_can():
     first = ScriptedSlice(False, cells=512, parallel=8, fingerprint="0-3")
     last = ScriptedSlice(True, cells=1024, parallel=4, fingerprint="3-5")

@@ -29,7 +29,9 @@ _POLICY_FIELDS = {name: name for name in ("labels", "gpus", "per_gpu")} | {
     "any_gpu": "counts_unlabelled_gpus",
     "spared": "reserved_gpus",
 }
-_LINE_FIELDS = {name: name for name in ("stages", "takes_cpus", "least_device_bytes")}
+_LINE_FIELDS = {
+    name: name for name in ("stages", "takes_cpus", "least_device_bytes", "least_gpu_bytes")
+}
 
 
 def autoscaling_config(pool: AnyPool) -> AutoscalingConfig | None:

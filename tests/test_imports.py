@@ -30,7 +30,7 @@ RULES = {
         "errors terminal cluster llama",
         "filelock gguf huggingface_hub numpy sentencepiece tqdm",
     ),
-    "actors": ("cluster llama", "msgspec ray"),
+    "actors": ("cluster llama", "msgspec numpy ray"),
     "server": (
         "errors cluster media llama chat config store",
         "aiohttp fastapi fastapi_offline gguf msgspec numpy opentelemetry prometheus_client "

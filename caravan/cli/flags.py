@@ -198,6 +198,7 @@ def _add_prefill_pool(model: dict[str, Any]) -> None:
     """Its targets are like the model's own."""
     from caravan.config.pools import ExtraPoolConfig
 
-    alike = ExtraPoolConfig.model_fields.keys() - {"context", "ctx_size"}  # those are inherited
+    inherited = {"context", "ctx_size", "stages"}
+    alike = ExtraPoolConfig.model_fields.keys() - inherited
     pool = {name: value for name, value in model.items() if name in alike}
     model["extra_pools"] = [pool | {"role": "prefill", "replicas": model.pop("prefill_replicas")}]

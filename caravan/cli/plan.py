@@ -73,11 +73,10 @@ def run(arguments: argparse.Namespace) -> None:
         print("\nSizes are for each replica.")
         for pool in plan.pools:
             if pool.stages:
-                print(
-                    one_line(
-                        f"A target of {pool.model} is a line, with GPUS and THREADS for each stage:"
-                    )
+                replica = (
+                    f"A {'prefill replica' if pool.prefills_only else 'target'} of {pool.model}"
                 )
+                print(one_line(f"{replica} is a line, with GPUS and THREADS for each stage:"))
                 print(f"\n{table(_STAGE_COLUMNS, _stage_rows(pool))}\n")
             if pool.memory != "attention":
                 print(one_line(f"A {pool.role} of {pool.model} {_CHECKPOINTS[pool.memory]}."))

@@ -196,7 +196,8 @@ class ModelConfig(PoolConfig):
             inherited = self.ctx_size and min(self.ctx_size, extra.kv_cells or MAX_TOKENS)
             context = self.context | extra.context
             own = dict(extra) | {"ctx_size": extra.ctx_size or inherited, "context": context}
-            role = own.pop("role")
+            if (role := own.pop("role")) == "prefill":  # a line hands over only to a line
+                own["stages"] = extra.stages or self.stages
             pools.append(pool := self.model_copy(update=own))
             pool._prefills_only = role == "prefill"
         return pools

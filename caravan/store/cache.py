@@ -313,10 +313,15 @@ def _projectors_only_of(model: CachedModel) -> list[CachedModel]:
 
 
 def _as_cached(name: str) -> str:
-    """A folder is cached under its real path and a repository under its id, however named."""
-    for folder in (name, name.rpartition(":")[0]):
-        if folder and os.path.isdir(path := os.path.expanduser(folder)):
-            return os.path.realpath(path) + name[len(folder) :]
+    """A folder is cached under its real path and a repository under its id, however named.
+
+    A file's slices are under its absolute path.
+    """
+    for source in filter(None, (name, name.rpartition(":")[0])):
+        if os.path.isdir(path := os.path.expanduser(source)):
+            return os.path.realpath(path) + name[len(source) :]
+        if os.path.isfile(path):
+            return os.path.abspath(path) + name[len(source) :]
     if hub := read_hub_name(name):
         return f"{hub.repository}:{hub.quant}" if hub.quant else hub.repository
     return name

@@ -20,7 +20,7 @@ from caravan.store.copies import File, ReadFile, receive
 _CHUNK_BYTES = 16 << 20
 
 
-class Piece(Protocol):
+class FileToSend(Protocol):
     """A file to be sent, which may be made as it is read."""
 
     @property
@@ -43,7 +43,7 @@ class FileStart:
 
 
 @dataclass(frozen=True)
-class Part:
+class ModelPart:
     """As the machine that has the model describes it."""
 
     source: str
@@ -55,7 +55,7 @@ class Part:
     lengths: tuple[int, ...]  # of those files, with their holes
 
     @classmethod
-    def of(cls, source: str, model: Path, layers: range | None, files: list[File]) -> "Part":
+    def of(cls, source: str, model: Path, layers: range | None, files: list[File]) -> "ModelPart":
         """It goes by the model's name in the cache, where that has one."""
         revision, quant = None, ""
         for cached in list_cached():
@@ -128,13 +128,13 @@ def header_of(shard: Path) -> FileStart:
     return FileStart(shard, min((t.offset for t in file.tensors.values()), default=file.size_bytes))
 
 
-def chunks_of(piece: Piece, start: int = 0) -> Iterator[bytes]:
-    for offset in range(start, piece.size_bytes, _CHUNK_BYTES):
-        yield piece.read(offset, _CHUNK_BYTES)
+def chunks_of(outgoing: FileToSend, start: int = 0) -> Iterator[bytes]:
+    for offset in range(start, outgoing.size_bytes, _CHUNK_BYTES):
+        yield outgoing.read(offset, _CHUNK_BYTES)
 
 
-def sha256_of_piece(piece: Piece) -> str:
+def sha256_of_file(outgoing: FileToSend) -> str:
     digest = hashlib.sha256()
-    for chunk in chunks_of(piece):
+    for chunk in chunks_of(outgoing):
         digest.update(chunk)
     return digest.hexdigest()

@@ -99,7 +99,8 @@ def divide(
         has = " + ".join(_gib(device.memory_bytes) for device in devices)
         raise ValueError(
             f"{stages} stages with {has} GiB are {_gib(max(short, 0.01 * 2**30))} GiB short of "
-            f"what its weights and a cache of {cells:,} tokens need"
+            f"what its weights and a cache of {cells:,} tokens need: give it more devices, lower "
+            "`kv_cells` or `ctx_size`, or choose a smaller quantisation"
         )
 
     def unevenness(stage: int, start: int, stop: int) -> float:

@@ -31,7 +31,7 @@ def fit_line(pool: TargetPool, spec: EngineSpec, room: Room) -> tuple[Fit, list[
     host_bytes = int(spec.memory_share * room.host_bytes)
     cards = _cards_bytes(pool, room)
     table = layer_table(Path(spec.path))
-    on_gpus = [size - DRIVER_BYTES for size in cards]
+    on_gpus = [max(0, size - DRIVER_BYTES) for size in cards]
     # Weights on the host are mapped, so a shortage there is for the whole plan to report.
     sizes = on_gpus or [table.needed_bytes(range(table.layers), 1 << 32)] * pool.stages
     try:

@@ -1,13 +1,14 @@
 """Chooses the devices of a line, among a cluster's nodes or on a machine that is alone."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
+from itertools import product
 from typing import NamedTuple
 
 from caravan.cluster.stages.division import LayerTable, StageDevice, divide
 from caravan.config.schema import ModelConfig
 from caravan.deploy.placement.machine import Machine
-from caravan.deploy.placement.per_node import Node, Slot
+from caravan.deploy.placement.per_node import Node, NodeSlot
 from caravan.deploy.placement.placement import TargetPool
 
 _USABLE_CELLS = 4096
@@ -49,21 +50,31 @@ def choose_devices(
     `taken` has the nodes and slots of other lines. Those of `previous` that are still on offer
     keep their positions, and so their slices.
     """
-    offered = {d: size for d, size in _offered(pool, nodes).items() if d[:2] not in taken}
-    if (lacking := pool.stages - len(offered)) > 0:
+    rules = pool.per_node.with_fallbacks(nodes.values()) if pool.per_node else [None]
+    offers = [_offered(replace(pool, per_node=rule), nodes) for rule in rules]
+    offers = [{d: size for d, size in one.items() if d[:2] not in taken} for one in offers]
+    if (lacking := pool.stages - len(offers[0])) > 0:
         raise ValueError(_waiting_for(pool, lacking))
 
-    def completed(best_first: Sequence[LineDevice], kept: Sequence[LineDevice]) -> list[LineDevice]:
-        spare = (device for device in best_first if device not in kept)
-        positions = [*kept, *[None] * pool.stages][: pool.stages]
-        # The best goes last, where the output layer and the sampling are.
-        return [d if d and d in offered else next(spare) for d in reversed(positions)][::-1]
-
-    largest_first = sorted(offered, key=lambda device: -offered[device])
-    lines = [completed(o, kept) for kept in (previous, ()) for o in (list(offered), largest_first)]
+    lines = [line for offered in offers for line in _lines_of(offered, pool.stages, previous)]
     cells = cells_wanted(pool.config, table)
-    roomy = (line for line in lines if could_hold([offered[d] for d in line], table, cells))
-    return next(roomy, lines[0])
+    roomy = (line for line in lines if could_hold(list(line.values()), table, cells))
+    return list(next(roomy, lines[0]))
+
+
+def _lines_of(
+    offered: dict[LineDevice, int], stages: int, previous: Sequence[LineDevice]
+) -> Iterator[dict[LineDevice, int]]:
+    """The fastest devices and then the largest: first around those of `previous`, then afresh."""
+    if len(offered) < stages:
+        return
+    largest_first = sorted(offered, key=lambda device: -offered[device])
+    for kept, best_first in product((previous, ()), (list(offered), largest_first)):
+        spare = iter([device for device in best_first if device not in kept])
+        positions = [*kept, *[None] * stages][:stages]
+        # The best goes last, where the output layer and the sampling are.
+        backwards = [d if d and d in offered else next(spare) for d in reversed(positions)]
+        yield {device: offered[device] for device in reversed(backwards)}
 
 
 def cells_wanted(config: ModelConfig, table: LayerTable) -> int:
@@ -107,7 +118,7 @@ def _offered(pool: TargetPool, nodes: Mapping[str, Node]) -> dict[LineDevice, in
     return {device: offered[device] for device in sorted(offered, key=ranks.__getitem__)}
 
 
-def _on_slot(pool: TargetPool, slot: Slot) -> TargetPool:
+def _on_slot(pool: TargetPool, slot: NodeSlot) -> TargetPool:
     if slot.is_gpu:
         return replace(pool, gpus=pool.gpu_share, node_share=pool.gpu_share)
     return replace(pool, gpus=0, spread_gpus=0, node_share=pool.cpu_share)

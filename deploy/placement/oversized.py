@@ -11,13 +11,15 @@ from caravan.config.pools import MAX_STAGES
 from caravan.config.schema import ModelConfig
 from caravan.deploy.placement.lines import cells_wanted, could_hold
 from caravan.deploy.placement.per_node import Node, PerNodeReplicas
-from caravan.deploy.placement.placement import ModelPlacement
+from caravan.deploy.placement.placement import ModelPlacement, TargetPool
 from caravan.store.inspect import has_deepstack
 
 
 class LineShape(NamedTuple):
     stages: int = 1
     least_device_bytes: int = 0  # a smaller device gets no stage
+    least_gpu_bytes: int = 0  # a machine whose GPUs have less runs its stage on the CPU
+    cpu_stages: int = 0
 
 
 def divisible_table(model: ModelConfig) -> LayerTable | None:
@@ -43,21 +45,27 @@ def whole_bytes(model: ModelConfig, table: LayerTable) -> int:
 def fewest_stages(
     model: ModelConfig, table: LayerTable, nodes: Sequence[Node], gpu_build: bool
 ) -> LineShape | None:
-    """One stage if a machine holds it, in its memory and GPUs together. None if no line does."""
-    rule = PerNodeReplicas.for_lines(model, gpu_build)
-    slots = [(node, rule.slots(node)) for node in nodes]
+    """One stage if a machine holds it, in its memory and GPUs together. None if no line does.
+
+    A machine's GPUs are given up for its memory only if no line would hold the model otherwise.
+    """
+    first_choice = PerNodeReplicas.for_lines(model, gpu_build)
     needed = whole_bytes(model, table)
-    for node, own in slots:
+    for node in nodes:
+        own = first_choice.slots(node)
         on_gpus = [slot.size_bytes for slot in own if slot.is_gpu]
         # A card of unknown size may well hold it.
         if own and (0 in on_gpus or node.memory_bytes + sum(on_gpus) >= needed):
             return LineShape()
-    sizes = sorted((slot.size_bytes for _, own in slots for slot in own), reverse=True)
-    for stages in range(2, min(len(sizes), MAX_STAGES) + 1):
-        line = sizes[:stages][::-1]
-        if sum(line) >= needed and could_hold(line, table, cells_wanted(model, table)):
-            # With some slack, for a machine that comes back with a little less memory free.
-            return LineShape(stages, int(0.9 * line[0]))
+    for rule in first_choice.with_fallbacks(nodes):
+        slots = [slot for node in nodes for slot in rule.slots(node)]
+        slots.sort(key=lambda slot: slot.size_bytes)
+        for stages in range(2, min(len(slots), MAX_STAGES) + 1):
+            sizes = [slot.size_bytes for slot in slots[-stages:]]
+            if sum(sizes) >= needed and could_hold(sizes, table, cells_wanted(model, table)):
+                on_cpus = sum(not slot.is_gpu for slot in slots[-stages:])
+                # With some slack, for a machine that comes back with a little less memory free.
+                return LineShape(stages, int(0.9 * sizes[0]), rule.least_gpu_bytes, on_cpus)
     return None
 
 
@@ -83,10 +91,15 @@ def as_asked(
     placed: ModelPlacement, model: ModelConfig, table: LayerTable | None, shape: LineShape | None
 ) -> ModelPlacement:
     """For the placement of `with_stages(model, shape)`. Its own config leaves stages open again."""
-    targets = [
-        replace(pool, per_node=replace(pool.per_node, least_device_bytes=shape.least_device_bytes))
-        if shape and pool.per_node
-        else pool
-        for pool in placed.targets
-    ]
-    return replace(placed, config=model, targets=targets, oversized=table)
+
+    def shaped(pool: TargetPool) -> TargetPool:
+        if not (shape and pool.per_node):
+            return pool
+        rule = replace(
+            pool.per_node,
+            least_device_bytes=shape.least_device_bytes,
+            least_gpu_bytes=shape.least_gpu_bytes,
+        )
+        return replace(pool, per_node=rule, cpu_stages=shape.cpu_stages)
+
+    return replace(placed, config=model, targets=[*map(shaped, placed.targets)], oversized=table)

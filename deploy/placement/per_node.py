@@ -1,7 +1,8 @@
 """The number of targets of a pool that follows the GPUs, or the machines, of a cluster."""
 
 import math
-from dataclasses import dataclass, field
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple, Self
 
 from caravan.config.schema import ModelConfig
@@ -26,11 +27,15 @@ class Node(NamedTuple):
     def card_bytes(self) -> int:
         return self._labelled_bytes(CARD_LABEL)
 
+    @property
+    def gpu_bytes(self) -> int:
+        return self.gpus * self.card_bytes
+
     def _labelled_bytes(self, label: str) -> int:
         return int(mib) << 20 if (mib := self.labels.get(label, "")).isdecimal() else 0
 
 
-class Slot(NamedTuple):
+class NodeSlot(NamedTuple):
     """A device of a node, for one stage of a line."""
 
     number: int
@@ -50,6 +55,7 @@ class PerNodeReplicas:
     stages: int = 1
     takes_cpus: bool = True
     least_device_bytes: int = 0
+    least_gpu_bytes: int = 0  # a machine whose GPUs have less offers its memory, if that is more
 
     @classmethod
     def for_lines(cls, model: ModelConfig, gpu_build: bool) -> Self:
@@ -83,15 +89,22 @@ class PerNodeReplicas:
             return sum(node.labels.get(DEVICE_LABEL) == "cpu" for node in machines)
         return max(1, len(machines))
 
-    def slots(self, node: Node) -> list[Slot]:
+    def slots(self, node: Node) -> list[NodeSlot]:
         if not _selects(self.labels, node.labels):
             return []
-        if self.gpus and self._has_gpu(node):
+        is_too_small = 0 < node.gpu_bytes < min(self.least_gpu_bytes, node.memory_bytes)
+        if self.gpus and self._has_gpu(node) and not (is_too_small and self.takes_cpus):
             size = self.gpus * node.card_bytes
-            found = [Slot(number, True, size) for number in range(node.gpus // self.gpus)]
+            found = [NodeSlot(number, True, size) for number in range(node.gpus // self.gpus)]
         else:
-            found = [Slot(0, False, node.memory_bytes)] if self.takes_cpus and node.cpus else []
+            found = [NodeSlot(0, False, node.memory_bytes)] if self.takes_cpus and node.cpus else []
         return [slot for slot in found if slot.size_bytes >= self.least_device_bytes]
+
+    def with_fallbacks(self, cluster: Iterable[Node]) -> list[Self]:
+        """This rule, then those that give up GPUs for their machines' memory, smallest first."""
+        sizes = {node.gpu_bytes for node in cluster if 0 < node.gpu_bytes < node.memory_bytes}
+        larger = sorted(size + 1 for size in sizes if size >= self.least_gpu_bytes)
+        return [self, *(replace(self, least_gpu_bytes=size) for size in larger)]
 
     def _has_gpu(self, node: Node) -> bool:
         return bool(node.gpus) and (self.counts_unlabelled_gpus or DEVICE_LABEL in node.labels)

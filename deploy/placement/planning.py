@@ -90,7 +90,7 @@ def _machines_for(model: ModelConfig, machine: Machine, room: Room) -> str | Non
     shape = fewest_stages(model, table, nodes, gpu_build=True)
     if shape is None or shape.stages == 1:
         return None
-    devices = "GPUs like these" if room.cards and model.gpus != 0 else "machines like this one"
+    devices = "machines like this one" if shape.cpu_stages else "GPUs like these"
     return f"{model.name} would fit on {shape.stages} {devices}, in stages: serve it with --cluster"
 
 

@@ -140,6 +140,10 @@ def _load(change: LoadModel, registry: Registry) -> Difference:
             names = [adapter.get("name") for adapter in adapters if isinstance(adapter, dict)]
             kept = [a.model_dump() for a in served.config.adapters if a.name not in names]
             settings["adapters"] = kept + adapters
+        extra = given.get("extra_pools")
+        if extra and isinstance(extra, list) and all(map(_is_prefill_pool, extra)):
+            decoding = [pool for pool in before["extra_pools"] if not _is_prefill_pool(pool)]
+            settings["extra_pools"] = decoding + extra
     model = _model_of(settings)
     old = listed.get(model.name)
     if change.for_request and old:
@@ -150,6 +154,10 @@ def _load(change: LoadModel, registry: Registry) -> Difference:
     if model.replicas is None:
         model.replicas = old.config.replicas if old else _ON_DEMAND
     return Difference([model], woken=[] if change.for_request else [model.name])
+
+
+def _is_prefill_pool(settings: object) -> bool:
+    return isinstance(settings, dict) and str(settings.get("role")).lower() == "prefill"
 
 
 def _unload(name: str, registry: Registry) -> Difference:

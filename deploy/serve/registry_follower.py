@@ -139,12 +139,15 @@ class RegistryFollower:
 
 
 def _open(entry: Entry, config: Config) -> _Opened:
+    from caravan.deploy.serve.slice_files import without_weights
     from caravan.server.models import ServedModel
 
+    # A model that runs in stages may be too large for this machine's disk.
+    is_staged = all(pool.stages > 1 for pool in entry.placement.targets)
     while True:
         try:
             alone = with_templates(entry.config).model_copy(update={"draft": None})
-            local = on_this_node(alone, config.offline)
+            local = (without_weights if is_staged else on_this_node)(alone, config.offline)
             model = ServedModel.load(local, path := Path(local.model))
             break
         except HubOutageError as error:  # Serve would give the whole application up

@@ -28,7 +28,14 @@ from caravan.llama.gguf_file import shard_paths
 from caravan.llama.slicing import ModelSlice, layer_table
 from caravan.store.cache import list_cached
 from caravan.store.copies import File, ReadFile
-from caravan.store.parts import FileStart, Part, Piece, chunks_of, header_of, sha256_of_piece
+from caravan.store.parts import (
+    FileStart,
+    FileToSend,
+    ModelPart,
+    chunks_of,
+    header_of,
+    sha256_of_file,
+)
 
 T = TypeVar("T")
 
@@ -50,7 +57,7 @@ def fetch_slice(pool: PoolConfig, offline: bool, layers: range) -> Path:
         if held_name == name and max(held.start, layers.start) < min(held.stop, layers.stop):
             _held.pop((name, held)).close()
 
-    def obtain(part: Part, read: ReadFile) -> Path:
+    def obtain(part: ModelPart, read: ReadFile) -> Path:
         def hold(path: Path) -> None:
             _held[name, layers] = mark_in_use(path)
 
@@ -70,7 +77,9 @@ def fetch_slice(pool: PoolConfig, offline: bool, layers: range) -> Path:
         for node in dict.fromkeys([peers.this_node_id(), *random.sample([*nodes], len(nodes))]):
             if note := kv_get([*key, node]):
                 file = File(*note[-1])
-                part = Part(note[0], note[1], note[2], note[3], layers, (file,), (file.size_bytes,))
+                part = ModelPart(
+                    note[0], note[1], note[2], note[3], layers, (file,), (file.size_bytes,)
+                )
                 with contextlib.suppress(RayError), _source_on(node) as source:
                     if source.ask(_Cutter.open_stored, part):
                         return obtain(part, source.chunks)
@@ -115,9 +124,9 @@ class _Cutter:
     def fetch(self, pool: PoolConfig, offline: bool) -> None:
         self._model = fetch(pool, offline)
 
-    def open_stored(self, part: Part) -> bool:
+    def open_stored(self, part: ModelPart) -> bool:
         if path := part.find():
-            self._pieces: dict[str, Piece] = {path.name: FileStart(path, path.stat().st_size)}
+            self._to_send: dict[str, FileToSend] = {path.name: FileStart(path, path.stat().st_size)}
         return path is not None
 
     def layer_table(self) -> LayerTable:
@@ -129,25 +138,25 @@ class _Cutter:
             peers.Peers(found.projector, None, partial(Path, found.projector)).note_original()
         return found
 
-    def cut(self, source: str, layers: range | None) -> Part:
+    def cut(self, source: str, layers: range | None) -> ModelPart:
         """Describes those layers' slice, or else the header, which `read` then gives."""
         shards = shard_paths(self._model)
-        pieces: list[Piece] = (
+        to_send: list[FileToSend] = (
             [*map(header_of, shards)] if layers is None else [ModelSlice(self._model, layers)]
         )
-        self._pieces = {piece.name: piece for piece in pieces}
+        self._to_send = {outgoing.name: outgoing for outgoing in to_send}
         files = []
-        for piece in pieces:
-            what = [piece.name, piece.size_bytes, str(layers)]
-            digest = peers.remembered(shards, what, partial(sha256_of_piece, piece))
-            files.append(File(piece.name, piece.size_bytes, digest))
-        return Part.of(source, self._model, layers, files)
+        for outgoing in to_send:
+            what = [outgoing.name, outgoing.size_bytes, str(layers)]
+            digest = peers.remembered(shards, what, partial(sha256_of_file, outgoing))
+            files.append(File(outgoing.name, outgoing.size_bytes, digest))
+        return ModelPart.of(source, self._model, layers, files)
 
     def read(self, file: File, offset: int) -> bytes:
-        return self._pieces[file.name].read(offset, peers.CHUNK_BYTES)
+        return self._to_send[file.name].read(offset, peers.CHUNK_BYTES)
 
     def chunks(self, file: File, start: int) -> Iterator[bytes]:
-        return chunks_of(self._pieces[file.name], start)
+        return chunks_of(self._to_send[file.name], start)
 
 
 class _Source:
@@ -213,7 +222,7 @@ def _with_whole_model(
         raise type(error)(f"{failure}{error}") from None
 
 
-def _own_original(pool: PoolConfig, offline: bool, part: Part) -> _Cutter | None:
+def _own_original(pool: PoolConfig, offline: bool, part: ModelPart) -> _Cutter | None:
     """A whole model on this node, if it gives the very bytes of `part`."""
     cached = [m.path for m in list_cached() if m.path.name == part.model_name and not m.is_part]
     for locate in (locator(pool, offline), *(partial(Path, path) for path in cached)):

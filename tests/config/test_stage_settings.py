@@ -42,7 +42,7 @@ def test_a_refusal_names_the_flag(flags, message):
         ({"draft": {"model": "d.gguf", "stages": 2}}, "draft.stages: is for targets"),
         ({"role": "prefill"}, "belongs under models.extra_pools"),
         ({"extra_pools": [{"stages": 2, "n_cpu_moe": 3}]}, "[0].stages: does not go with n_cpu"),
-        ({"stages": 2, "extra_pools": [{"role": "prefill"}]}, "[0].role: prefill needs the"),
+        ({"extra_pools": [{"role": "prefill", "stages": 2}]}, "[0].role: prefill needs the"),
         ({"extra_pools": [{"role": "prefill", "context": {"type_k": "q8_0"}}]}, "type_k"),
     ],
 )

@@ -66,11 +66,15 @@ def test_pools_go_to_their_groups():
     assert groups_of({"small": small, "drafts": {"maxPods": 1}}) == ["small", "drafts", "targets"]
 
 
+def two_lines(pods):
+    """Of three GPUs each, in pods of two. One prefills for the other."""
+    pool = {"replicas": 1, "gpus": 1}
+    values = with_model(**pool, stages=3, extra_pools=[pool | {"role": "prefill"}])
+    return values | {"groups": {"targets": {"minPods": pods, "maxPods": 4, "gpus": 2}}}
+
+
 def test_lines_and_prefill_pools_reach_the_config():
-    line = {"stages": 3, "replicas": 1, "gpus": 1}
-    values = with_model(**line, extra_pools=[line | {"role": "prefill"}])
-    groups = {"targets": {"minPods": 2, "maxPods": 4, "gpus": 2}}
-    [model] = read_arguments(render("cpu", values | {"groups": groups}).config).models
+    [model] = read_arguments(render("cpu", two_lines(pods=3)).config).models
     assert [(p.stages, p.prefills_only) for p in model.target_pools()] == [(3, False), (3, True)]
 
 
@@ -176,6 +180,9 @@ def test_a_private_registry_is_the_only_one():
         (with_model(extra_pools=[{"replicas": 1, "gpus": 0}]), "extra_pools[0].threads is req"),
         (with_model(gpus=0.5), "gpus is more than groups.targets.gpus"),
         (with_model(stages=3, replicas={"min": 2, "max": 3}), "targets.minPods to be 6 or more"),
+        (two_lines(pods=2), "extra_pools[0].stages needs groups.targets.minPods to be 3 or more"),
+        (with_model(stages=0), "stages"),
+        (with_model(extra_pools=[{"role": "decode"}]), "role"),
         (with_model(threads=5), "threads is more than groups.targets.cpus"),
         (with_model(node_labels={"caravan/group": "big"}), "groups.big has no maxPods"),
         (with_model(accelerator_type="A100"), "not among groups.targets.labels"),

@@ -9,7 +9,7 @@ from caravan.errors import UserError
 from caravan.server.catalog import _offered_by
 from caravan.store.cache import Shelf, list_cached, list_unfinished, remove_cached
 from caravan.store.copies import File
-from caravan.store.parts import Part
+from caravan.store.parts import ModelPart
 from caravan.store.resolve import resolve_model
 
 DATA = b"layers" * 10
@@ -23,7 +23,7 @@ def own_cache(tmp_path, monkeypatch):
 
 def part(layers, quant="Q8_0", data=DATA):
     file = File("m.gguf", len(data), hashlib.sha256(data).hexdigest())
-    return Part("org/repo", None, quant, "m.gguf", layers, (file,), (len(data),))
+    return ModelPart("org/repo", None, quant, "m.gguf", layers, (file,), (len(data),))
 
 
 def obtain(part, read=lambda _, start: [DATA[start:]], held=()):
@@ -69,7 +69,7 @@ def test_a_part_is_no_model_and_goes_with_its_model(tmp_path):
     (whole := tmp_path / "m.gguf").write_bytes(DATA)
     whole = Shelf("org/repo").publish("Q8_0", [whole], converted=False)
     [file] = part(None).files
-    assert Part.of(str(whole), whole, range(4), [file]) == part(range(4))
+    assert ModelPart.of(str(whole), whole, range(4), [file]) == part(range(4))
 
     paths = [obtain(one) for one in (part(range(4)), part(None), part(range(4), "Q4_0"))]
     config = Config.model_validate({"cached_models": True})
@@ -81,3 +81,14 @@ def test_a_part_is_no_model_and_goes_with_its_model(tmp_path):
     assert labels() == ["SLICE-0-3-Q4_0"]
     remove_cached("org/repo:SLICE-0-3-Q4_0")
     assert labels() == []
+
+
+def test_the_slices_of_a_file_are_removed_by_its_relative_path(tmp_path, monkeypatch):
+    (model := tmp_path / "m.gguf").write_bytes(DATA)
+    for layers in (range(2), range(2, 4), None):
+        wanted = ModelPart.of(str(model), model, layers, list(part(None).files))
+        obtain(wanted, held=[entry.path for entry in list_cached()])
+    monkeypatch.chdir(tmp_path)
+    assert [entry.name for entry in remove_cached("m.gguf:HEADER")] == [f"{model}:HEADER"]
+    assert len(remove_cached("m.gguf")) == 2
+    assert (list_cached(), model.read_bytes()) == ([], DATA)

@@ -81,9 +81,13 @@
 {{- /* A line takes its devices all at once, from pods that run, so it never asks for one. */}}
 {{- $lines := $pool.replicas }}
 {{- if kindIs "map" $lines }}{{ $lines = ternary $lines.min 1 (hasKey $lines "min") }}{{ end }}
-{{- $inPod := 1 }}
-{{- with $pool.gpus }}{{ $inPod = div (int $group.gpus) (int (ceil .)) }}{{ end }}
-{{- $pods := div (add (mul (max 1 (int $lines)) (int $pool.stages)) $inPod -1) $inPod }}
+{{- $pods := mul (max 1 (int $lines)) (int $pool.stages) }}
+{{- with $pool.gpus }}
+{{- /* The lines of several pools can share a pod's cores, but their GPUs add up. */}}
+{{- $_ := set $group "gpusOfLines" (addf $group.gpusOfLines (mulf (int $lines) (int $pool.stages) .)) }}
+{{- $inPod := div (int $group.gpus) (int (ceil .)) }}
+{{- $pods = max (div (add $pods $inPod -1) $inPod) (ceil (divf $group.gpusOfLines $group.gpus)) }}
+{{- end }}
 {{- if lt (int $group.minPods) $pods }}
 {{- fail (printf "%s.stages needs groups.%s.minPods to be %d or more" .path $name $pods) }}
 {{- end }}

@@ -87,6 +87,25 @@ def test_a_fast_device_is_passed_over_if_the_line_would_not_fit():
     assert {name for name, *_ in chosen(cluster_pool(stages=2), nodes)} == {"a", "b"}
 
 
+@pytest.mark.parametrize(
+    ("sizes", "gpus"),
+    [
+        ({"a": (4, 20, 1, 4), "b": (4, 20, 2, 2)}, {"a": 0, "b": 0}),
+        ({"a": (4, 24, 1, 4), "b": (4, 14, 1, 12)}, {"a": 0, "b": 1}),
+    ],
+)
+def test_gpus_that_are_too_small_give_way_to_their_machines_memory(sizes, gpus):
+    nodes, [model] = machines(**sizes), config_of().models
+    shape = fewest_stages(model, TABLE, list(nodes.values()), True)
+    [placed] = place_on_cluster(Config(models=[with_stages(model, shape)]), Machine(4, 1))
+    placed = as_asked(placed, model, TABLE, shape)
+    for pool in (*placed.targets, cluster_pool(1, stages=2)):
+        assert {name: share for name, _, share in chosen(pool, nodes)} == gpus
+    assert need_of(placed).gpus == sum(gpus.values())
+    assert better_shape(placed, list(nodes.values()), True) is None
+    assert all(share for *_, share in chosen(cluster_pool(stages=2, gpus=1), nodes))
+
+
 def test_there_are_as_many_lines_as_get_devices_of_their_own():
     pool, taken = cluster_pool(stages=2), set()
     for _ in range(pool.per_node.replicas(list(MIXED.values()))):

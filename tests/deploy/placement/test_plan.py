@@ -126,3 +126,5 @@ def test_a_line_divides_the_layers_by_its_cards(plan):
     assert uneven["stages"][0]["device_bytes"] < GIB
     [problem] = plan("--vram", "1,1", stages=2, kv_cells=100_000)["problems"]
     assert "GiB short" in problem
+    [problem] = plan("--vram", "0.3,0.3", stages=2)["problems"]
+    assert "with 0.00 + 0.00 GiB" in problem

@@ -5,6 +5,8 @@ from dataclasses import replace
 
 import pytest
 
+from caravan.cli import parse_arguments
+from caravan.cli.flags import read_model
 from caravan.config.changes import LoadModel, Reload, UnloadModel
 from caravan.config.entry import read_settings
 from caravan.config.file import load_config
@@ -108,3 +110,19 @@ def test_the_tag_latest_names_the_served_model():
     assert after_load(model="chat:latest", ctx_size=512) == after_load(model="chat", ctx_size=512)
     registry = registry_of(read_settings({"models": [SERVED]}))
     assert read_change(UnloadModel("chat:latest"), registry).removed == ["chat"]
+
+
+def test_prefill_replicas_join_a_served_models_stages_and_other_pools():
+    def load(registry, *flags):
+        sent = read_model(parse_arguments(["load", "a", *flags]))
+        change = LoadModel(sent.model_dump(mode="json", exclude_unset=True))
+        [model] = read_change(change, registry).added
+        shapes = [(p.stages, p.prefills_only, p.replicas) for p in model.target_pools()]
+        return registry_of(read_settings({"models": [model.model_dump()]})), shapes
+
+    model = {"model": "a.gguf", "stages": 2, "replicas": 1, "extra_pools": [{"replicas": 2}]}
+    registry = registry_of(read_settings({"models": [model]}))
+    registry, shapes = load(registry, "--prefill-replicas=1")
+    assert shapes == [(2, False, 1), (None, False, 2), (2, True, 1)]
+    registry, _ = load(registry, "--prefill-replicas=3")
+    assert load(registry, "--stages=4")[1] == [(4, False, 1), (None, False, 2), (4, True, 3)]

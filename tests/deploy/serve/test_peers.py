@@ -91,6 +91,7 @@ def test_a_stage_gets_its_slice_and_an_encoder_the_header_alone(two_nodes):
     found = fetch_on_node(name, wanted="parts")
     assert found["layers"] == LAYERS
     assert found["mmproj"].endswith(projector.name)
+    assert found["modalities"] == ["image"]
     assert found["held"] == ["HEADER", "SLICE-0-0"]
     assert found["header_bytes"] < sum(s.stat().st_size for s in shard_paths(model)) / 2
     [copy] = node.disk.glob("cache/models/*/SLICE-0-0-*/*.gguf")
@@ -128,17 +129,20 @@ def _fetch_slices(model):
 def _fetch_parts(model):
     from caravan.deploy.serve import peers, slice_files
     from caravan.llama.projector import _without_weights
+    from caravan.server.models import ServedModel
     from caravan.store.cache import list_cached
 
     copied, read_from = [], peers.read_from
     peers.read_from = lambda *asked: copied.append(asked[2].name) or read_from(*asked)
     found = slice_files.without_weights(model, offline=True)
     _without_weights(Path(found.model))  # as an encoder loads it
+    served = ServedModel.load(found, Path(found.model))  # and the API of a staged model
     slice_files.fetch_slice(model, True, range(1))
     held = {m.name.rpartition(":")[2]: m for m in list_cached() if m.name.startswith(model.model)}
     return {
         "layers": slice_files.remote_layer_table(model, True).layers,
         "mmproj": found.mmproj,
+        "modalities": list(served.modalities),
         "held": sorted(held),
         "header_bytes": held["HEADER"].size_bytes,
         "copied": copied,

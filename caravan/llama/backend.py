@@ -55,8 +55,9 @@ class LlamaBackend:
         who = f"a {role} of {spec.model}"
         room = find_room(spec)
         found = fit(spec, task, role, room, may_use_head=not self._takes_slice)
-        if not self._takes_slice and (part := slice_info(found.outline.metadata)):
+        if (part := slice_info(found.outline.metadata)) and not self._takes_slice:
             raise LoadError(f"{spec.path} has only {part.label} of a model, for one of its stages")
+        holder = f"the stage with {part.label}" if part else f"a {role}"
         sizes = None
         if found.head and found.head != Path(spec.path):
             try:
@@ -70,8 +71,8 @@ class LlamaBackend:
         for warning in found.warnings_for(sizes):
             logger.warning("Warning: %s %s", who, warning)
         logger.info(
-            "%s: a %s has a context of %s tokens, with parallel %d in %s cells",
-            *(spec.model, role, f"{sizes.ctx_size:,}"),
+            "%s: %s has a context of %s tokens, with parallel %d in %s cells",
+            *(spec.model, holder, f"{sizes.ctx_size:,}"),
             *(self.limits.parallel, f"{context.n_ctx:,}"),
         )
         memory = self.limits.memory

@@ -36,6 +36,9 @@ _F32 = 0
 _DUMMY_TOKENS = ["\\n", "a", "b", "c"]
 _DUMMY_VOCABULARY = {"tokenizer.ggml.model": "rwkv", "tokenizer.ggml.tokens": _DUMMY_TOKENS}
 _NO_POOLING = 0
+# Every token of a reply passes through the output matrix, and hardly any of a prompt. One division
+# has to serve both.
+_OUTPUT_SHARE = 0.5
 # Keys that no slice keeps, and those that only the last does. By a model's name, llama.cpp expects
 # certain tokens of its vocabulary.
 _OF_WHOLE_MODEL = re.compile(r"split\.|general\.alignment|.*\.nextn_predict_layers")
@@ -104,10 +107,18 @@ def layer_table(path: Path) -> LayerTable:
         work_bytes=list(map(work_bytes, range(architecture.layers))),
         cell_bytes=architecture.cell_bytes(),
         vocabulary_bytes=sum(stored.size for stored in others.values()),
-        output_work_bytes=others.get(_OUTPUT, others[_EMBEDDINGS]).size,
+        output_work_bytes=_output_work_bytes(source),
         cuts=architecture.cuts,
         width=source.outline.n_embd,
     )
+
+
+def _output_work_bytes(source: _Source) -> int:
+    """In the layers' bytes for each weight, since a batch's time goes by multiplications."""
+    tensors = [stored for layer in source.layers for stored in layer.values()]
+    weight_bytes = sum(one.size for one in tensors) / sum(one.tensor.values for one in tensors)
+    matrix = source.others.get(_OUTPUT, source.others[_EMBEDDINGS])
+    return round(_OUTPUT_SHARE * matrix.tensor.values * weight_bytes)
 
 
 class ModelSlice:

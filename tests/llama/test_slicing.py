@@ -63,6 +63,11 @@ def test_the_table_agrees_with_llama_cpp(tiny_path, tmp_path, kind, cuts):
     assert table.work_bytes[0] == table.weight_bytes[0] - idle
 
 
+def test_the_output_matrix_counts_by_its_weights_and_for_replies_alone(small_model):
+    table = layer_table(small_model)  # whose matrix has the weights of 8 layers, at more bits
+    assert table.output_work_bytes / np.mean(table.work_bytes) == pytest.approx(4, abs=0.05)
+
+
 @pytest.mark.parametrize("kind", ["gemma4", "qwen3vl", "hybrid", "recurrent", "encoder"])
 def test_other_architectures_are_refused_by_name(tiny_path, kind):
     name = read_gguf(path := tiny_path(kind)).metadata["general.architecture"]

@@ -90,6 +90,12 @@ def test_a_batch_may_take_several_micro_batches(tiny_path, tmp_path, kind):
     assert_equal_logits(path, write_slices(path, 2, tmp_path), context_options={"n_ubatch": 16})
 
 
+@pytest.mark.parametrize("kind", ["qwen2", "qwen35"])
+def test_the_cache_may_be_quantised(tiny_path, tmp_path, kind):
+    path, options = tiny_path(kind, layers=4), {"type_k": "q8_0", "type_v": "q8_0"}
+    assert_equal_logits(path, write_slices(path, 2, tmp_path), context_options=options)
+
+
 def test_gemma_3_keeps_its_window_pattern_and_the_attention_scale_of_27b(tiny_path, tmp_path):
     path = tiny_path("gemma3", layers=62, head_size=64, tied=True)
     parts = (range(2), range(2, 27), range(27, 62))  # the first has only windowed layers

@@ -25,7 +25,7 @@ SEQUENCES, CELLS, PREFILL, PARALLEL, TOTAL, CACHED = range(6)
 CTX, STEP_MS, TOKEN_MS, FINGERPRINT, WEIGHTS, READY = range(6, 12)
 
 
-class Reading(NamedTuple):
+class InPlaceRead(NamedTuple):
     """How the target that is to get a request would read its prompt."""
 
     report: Report
@@ -34,7 +34,7 @@ class Reading(NamedTuple):
     sequences: float  # which would have to wait meanwhile
 
 
-ChoosePrefiller = Callable[[RouteRequest, Reading, float], str | None]
+ChoosePrefiller = Callable[[RouteRequest, InPlaceRead, float], str | None]
 
 
 class _Reservation(NamedTuple):
@@ -215,7 +215,9 @@ class Pool:
         if choose_prefiller:
             held = self._lent_tokens(donor, cached) if donor and assignment.donor else 0
             queued = table[PREFILL, column] + self._reserved[PREFILL, column]
-            reading = Reading(target.report, max(held, cached[column]), queued, sequences[column])
+            reading = InPlaceRead(
+                target.report, max(held, cached[column]), queued, sequences[column]
+            )
             assignment.prefiller = choose_prefiller(request, reading, now_ms)
         self._reserve(request, target, int(cached[column]), now_ms, not assignment.prefiller)
         return assignment

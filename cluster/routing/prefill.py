@@ -13,8 +13,8 @@ from caravan.cluster.routing.pool import (
     PREFILL,
     READY,
     TOKEN_MS,
+    InPlaceRead,
     Pool,
-    Reading,
 )
 
 _LEAST_TOKENS = 64
@@ -25,7 +25,7 @@ _MOST_STALLED_STREAMS = 8
 class PrefillPool(Pool):
     """Its replicas have prefixes and queues like any target, but are never assigned a request."""
 
-    def choose(self, request: RouteRequest, reading: Reading, now_ms: float) -> str | None:
+    def choose(self, request: RouteRequest, reading: InPlaceRead, now_ms: float) -> str | None:
         """The one that should read the prompt, which is reserved. None is for reading in place."""
         decoder, missing = reading.report, request.prompt_tokens - reading.cached_tokens
         if not (self._targets and request.may_hand_over) or missing < _LEAST_TOKENS:

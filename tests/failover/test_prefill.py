@@ -10,29 +10,30 @@ from tests.support.server import wait_until
 from tests.support.streams import all_go_on
 
 PREFILL_POOL = {"role": "prefill", "gpus": 0, "threads": 1, "replicas": 1}
-LONG = {"prompt": [50 + n % 7 for n in range(3000)], "max_tokens": 20}
+LONG = {"prompt": [50 + n % 7 for n in range(2400)], "max_tokens": 20}
 
 
 @pytest.fixture(scope="module")
 def running_cluster():
     with scripted_cluster(replicas=1, extra_pools=[PREFILL_POOL]) as cluster:
+        # One pace throughout: the router compares speeds, and an idle side learns of no change.
+        cluster.cues.pace(step_ms=20, token_ms=1.0)
         yield cluster
 
 
 @pytest.fixture(scope="module")
 def read_in_place(running_cluster):
-    """The prompt's text and the reply's. Its logprobs keep a prompt in place."""
+    """The prompt's text and the reply's. Logprobs keep it in place, which times the target."""
     stream = running_cluster.stream(**LONG, echo=True, logprobs=0).wait()
     return stream.outcome[0][0]
 
 
 @pytest.fixture
 def cluster(running_cluster, read_in_place):
-    """With streams for a long prompt to stall, at a pace that gives a test time to step in."""
-    cluster = running_cluster.at_rest(targets=2)
-    cluster.cues.pace(step_ms=20, token_ms=1.0)
-    # The target learns the new pace by reading a prompt.
-    cluster.stream(prompt=[50] * 600, max_tokens=1, echo=True, logprobs=0).wait()
+    """With streams for a long prompt to stall."""
+    cluster = running_cluster
+    cluster.wait_ready(targets=2)
+    cluster.wait_idle()
     streams = all_go_on([cluster.stream(max_tokens=1500) for _ in range(8)])
     yield cluster
     for stream in streams:
@@ -53,9 +54,8 @@ def assert_same_reply(stream, read_in_place):
 
 
 def half_handed_over(cluster):
-    before = cluster.total("handover_tokens")
     stream = cluster.stream(**LONG)
-    wait_until(lambda: cluster.total("handover_tokens") > before or stream.ended_s)
+    wait_until(lambda: side(cluster, prefills=True)["kv_used_cells"] >= 512 or stream.ended_s)
     assert not stream.texts
     return stream
 
@@ -65,7 +65,7 @@ def test_choices_get_one_hand_over_and_the_text_that_they_would_have(cluster, re
     stream = cluster.stream(**LONG, n=3).wait()
     assert_same_reply(stream, read_in_place)
     assert stream.replica == side(cluster, prefills=False)["id"]
-    after = before[0] + 2999, before[1] + 1
+    after = before[0] + 2399, before[1] + 1
     wait_until(lambda: (cluster.total("handover_tokens"), cluster.total("handovers_sent")) == after)
 
 
@@ -87,11 +87,11 @@ def test_the_decoder_reads_on_without_its_prefill_replica(cluster, read_in_place
     finally:
         if harm == signal.SIGSTOP:
             os.kill(pid, signal.SIGCONT)
-    cluster.cues.pace()
     assert_same_reply(stream, read_in_place)
 
 
 def test_a_dead_decoders_order_is_given_up(cluster, read_in_place):
+    """Last, since the target that replaces it has not learned the pace."""
     stream = half_handed_over(cluster)
     os.kill(side(cluster, prefills=False)["pid"], signal.SIGKILL)
     cluster.cues.pace()

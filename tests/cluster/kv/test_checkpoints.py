@@ -107,7 +107,8 @@ def test_the_router_counts_only_on_what_a_target_can_give(target, prompt, expect
     harness, router = target(), Router()
     harness.run(request("a", chat(SYSTEM, [1] * 100)))
     memory = harness.backend.limits.memory.name
-    identity = ReplicaStatus("t", "target", "m", "n", 1, "cpu", "ready", 1, 4096, 8, memory=memory)
+    sizes = {"ctx_size": 4096, "parallel": 8}
+    identity = ReplicaStatus("t", "target", "m", "n", 1, "cpu", memory=memory, **sizes)
     router.report(harness.engine.report(identity, snapshot=True), 0)
     asked = request("b", prompt)
     [(_, first)] = router.route(RouteRequest.of("1", "m", [asked]), 0)

@@ -75,8 +75,10 @@ def _remove(names: list[str], *, as_json: bool) -> None:
     finally:  # say what has gone even if a later name is mistyped
         for model in removed:
             if model.path in served:
-                warning = f"{model.name} is being served, and will fail when it next has to load"
-                print(one_line(f"Warning: {warning}: `caravan unload` it"), file=sys.stderr)
+                outcome = "fail when it next has to load: `caravan unload` it"
+                outcome = "be copied again when it next has to load" if model.is_part else outcome
+                warning = f"Warning: {model.name} is being served, and will {outcome}"
+                print(one_line(warning), file=sys.stderr)
         if as_json:
             print_json(_as_json(removed))
         else:

@@ -152,3 +152,10 @@ def kv_get(key: list[Any]) -> Any:
 
 def kv_put(key: list[Any], value: object) -> None:
     internal_kv._internal_kv_put(json.dumps(key), json.dumps(value), namespace="caravan")
+
+
+def kv_setdefault(key: list[Any], value: object) -> Any:
+    """Of callers that race, all get the first one's value."""
+    arguments = json.dumps(key), json.dumps(value)
+    internal_kv._internal_kv_put(*arguments, overwrite=False, namespace="caravan")
+    return kv_get(key)

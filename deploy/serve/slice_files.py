@@ -225,7 +225,8 @@ def _with_whole_model(
 def _own_original(pool: PoolConfig, offline: bool, part: ModelPart) -> _Cutter | None:
     """A whole model on this node, if it gives the very bytes of `part`."""
     cached = [m.path for m in list_cached() if m.path.name == part.model_name and not m.is_part]
-    for locate in (locator(pool, offline), *(partial(Path, path) for path in cached)):
+    copies: list[peers.Locate] = [partial(Path, path) for path in cached]
+    for locate in (locator(pool, offline), *copies):
         cutter = _Cutter()
         with contextlib.suppress(LoadError, ValueError, OSError):
             if cutter.open(locate) and cutter.cut(part.source, part.layers).files == part.files:

@@ -67,11 +67,11 @@ class Worker:
         self.post(run)
         return await asyncio.wrap_future(future)
 
-    def check(self) -> None:
+    def check(self, least_stall_s: float = 0.0) -> None:
         """Prefill comes in chunks, so even the longest prompt never makes one turn long."""
-        since_s = self._busy_since_s
-        if since_s is not None and time.monotonic() - since_s > self._stall_s:
-            raise RuntimeError(f"a step has taken more than {self._stall_s:.0f} s")
+        since_s, stall_s = self._busy_since_s, max(self._stall_s, least_stall_s)
+        if since_s is not None and time.monotonic() - since_s > stall_s:
+            raise RuntimeError(f"a step has taken more than {stall_s:.0f} s")
 
     def _run(self) -> None:
         try:

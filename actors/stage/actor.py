@@ -90,9 +90,8 @@ class StageActor(SliceActor[EngineSpec]):
         self._worker.start()
 
     async def check(self) -> None:
-        if self._quickest_decode_ms < math.inf:
-            self._worker.expect_turns_of(MAX_CHUNK_TOKENS * self._quickest_decode_ms / 1000)
-        self._worker.check()
+        """Its patience shrinks with a quicker decode, so a slow start hides no later hang."""
+        self._worker.check(MAX_CHUNK_TOKENS * self._quickest_decode_ms / 1000)
 
     async def drain(self, timeout_s: float) -> None:
         """The target has the sequences."""

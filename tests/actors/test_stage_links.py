@@ -2,6 +2,8 @@
 
 import asyncio
 import queue
+import socket
+import struct
 import time
 
 import numpy as np
@@ -109,6 +111,29 @@ def test_heartbeats_keep_an_idle_link_and_silence_breaks_it(monkeypatch, sockets
         time.sleep(0.3)
         assert idle.breaks.empty()
         idle.links._break(ConnectionError())
+
+
+@pytest.mark.parametrize(
+    "frame",
+    [
+        struct.pack("<QQ", 1 << 62, 1),
+        struct.pack("<QQ", 0, 4) + b"junk",
+        struct.pack("<QQ", 0, 64) + b"cut short",
+    ],
+    ids=["too large", "no message", "cut short"],
+)
+def test_a_damaged_frame_breaks_both_links_and_reaches_no_slice(sockets, frame):
+    (reads, sender), (next_reads, writes) = sockets
+    with sender, next_reads:
+        stage = End(reads, writes)
+        sender.sendall(frame)
+        sender.shutdown(socket.SHUT_WR)
+        stage.breaks.get(timeout=10)
+        next_reads.settimeout(10)
+        while next_reads.recv(4096):
+            pass
+    assert stage.arrivals.empty()
+    assert stage.breaks.empty()
 
 
 def test_strangers_neither_get_in_nor_hold_up_the_stage(monkeypatch):

@@ -36,8 +36,8 @@ def harm(cluster, fault, pid):
 
 @pytest.mark.parametrize(
     "faults",
-    [["SIGKILL"], ["SIGSTOP"], ["SIGKILL", "SIGKILL"], ["SIGSTOP", "hang"]],
-    ids=["killed", "stopped", "both lines killed", "both lines stuck"],
+    [[("SIGKILL", 1)], [("SIGKILL", 1), ("SIGKILL", 2)], [("SIGSTOP", 1), ("hang", 1)]],
+    ids=["killed", "both lines killed", "both lines stuck"],
 )
 def test_no_stream_fails_and_no_text_changes(cluster, disturbed, faults):
     """With one fault the other line takes the streams, and with two only a mended one can."""
@@ -45,15 +45,16 @@ def test_no_stream_fails_and_no_text_changes(cluster, disturbed, faults):
     slices = {path: path.stat().st_mtime_ns for path in cluster.cues.folder.rglob("*.gguf")}
     with disturbed(SIXTEEN, step_ms=150) as streams:
         assert {line["id"] for line in lines} <= {s.replica for s in all_go_on(streams)}
-        for line, fault in zip(lines, faults, strict=True):
-            harm(cluster, fault, pids(line)[0])
+        for line, (fault, stage) in zip(lines, faults, strict=True):
+            harm(cluster, fault, pids(line)[stage - 1])
         wait_until(lambda: not any(alive(line["pid"]) for line in lines))
         all_go_on([stream for stream in streams if stream.replica == lines[0]["id"]])
     wait_until(lambda: not any(alive(pid) for line in lines for pid in pids(line)))
     cluster.wait_ready(targets=2)
     assert len(cluster.actors("Stage")) == 2
     assert {path: path.stat().st_mtime_ns for path in cluster.cues.folder.rglob("*.gguf")} == slices
-    assert f"{lines[0]['id']}: stage 1 on 127.0.0.1" in cluster.server.output
+    for line, (_, stage) in zip(lines, faults, strict=True):
+        assert f"{line['id']}: stage {stage} on 127.0.0.1" in cluster.server.output
 
 
 def test_an_idle_line_is_mended_too(cluster):

@@ -3,6 +3,7 @@
 The tests follow one line from its wait for a second machine until that machine leaves.
 """
 
+import json
 import os
 import shlex
 import shutil
@@ -91,6 +92,21 @@ def test_it_waits_for_a_machine_and_then_writes_the_whole_models_text(cluster, w
     assert texts(start_streams(cluster)) == whole_texts
     assert cluster.server.get("/cluster").json()["failures"] == []
     wait_until(lambda: all(s["busy_ms"] for s in cluster.server.replicas()[0]["stages"]))
+
+
+def test_a_shared_prefix_gives_the_cold_reply_under_a_schema(cluster):
+    schema = {"type": "object", "properties": {"wet": {"type": "boolean"}}, "required": ["wet"]}
+    schema["additionalProperties"] = False
+    request = {
+        "messages": [{"role": "user", "content": "Is rain wet?"}],
+        "response_format": {"type": "json_schema", "json_schema": {"name": "a", "schema": schema}},
+        "cache_salt": "both",
+    }
+    cold, warm = (cluster.stream(**request).wait() for _ in range(2))
+    assert isinstance(json.loads(cold.texts[0])["wet"], bool)
+    assert warm.outcome == cold.outcome
+    cached = [stream.usage["prompt_tokens_details"]["cached_tokens"] for stream in (cold, warm)]
+    assert cached == [0, warm.usage["prompt_tokens"]]  # all, as forced text follows the prompt
 
 
 def test_each_machine_stores_and_maps_only_its_slice(cluster, small_model):

@@ -15,8 +15,7 @@ from functools import partial
 from caravan.actors.handle import OwnedActor
 from caravan.actors.router.actor import RouterActor
 from caravan.cluster.specs import Runtime, TargetSpec
-from caravan.cluster.stages.division import LayerTable, divide
-from caravan.deploy.placement.lines import cells_wanted
+from caravan.cluster.stages.division import LayerTable
 from caravan.deploy.placement.placement import TargetPool
 from caravan.deploy.serve.engine_replicas import (
     check_gpus,
@@ -35,6 +34,7 @@ from caravan.deploy.serve.replicas import (
     router_name,
     tell_router,
 )
+from caravan.deploy.serve.shared_cuts import divide_alike
 from caravan.deploy.serve.slice_files import fetch_slice, remote_layer_table, without_weights
 from caravan.errors import UserError
 
@@ -111,7 +111,10 @@ class LineReplica:
         async def load() -> None:
             await line.check_gpus(partial(check_gpus, self._pool, self._runtime))
             devices = await line.measure(table, bool(self._pool.per_node and not config.threads))
-            self._division = divide(table, devices, cells_wanted(config, table), self._division)
+            owner = f"{router_name()}:{self._model}"
+            self._division = await asyncio.to_thread(
+                divide_alike, owner, config, table, devices, self._division
+            )
             await line.start(table, self._division, partial(fetch_slice, config, self._offline))
 
         try:

@@ -81,7 +81,9 @@ class Bench:
                     chat = build_workload("chat", scale=0.5, seed=seed)
                     figures[_DELAYED] = _play(server, chat).tokens_per_s
                 [target] = server.replicas("target")
-                figures[_PEAK] = max(_peak_mb(one["pid"]) for one in target["stages"] or [target])
+                if stages := target["stages"]:
+                    print("Layers:", *(one["end_layer"] - one["first_layer"] for one in stages))
+                figures[_PEAK] = max(_peak_mb(one["pid"]) for one in stages or [target])
             return figures
 
     def _streams(self, seed: int) -> Workload:

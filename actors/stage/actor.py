@@ -24,7 +24,7 @@ from caravan.cluster.stages.division import LayerTable, StageDevice
 from caravan.cluster.stages.messages import Decode, StageMessage
 from caravan.cluster.stages.stage import Slice, serve
 from caravan.cluster.status import StageStatus
-from caravan.llama.host import physical_cpus
+from caravan.llama.host import physical_cpus, release_freed_memory
 
 logger = logging.getLogger(__name__)
 
@@ -49,6 +49,7 @@ class SliceActor(OwnedActor, Generic[S]):
 
     async def load(self, fetch: Callable[[], Path], layers: range, size_bytes: int) -> StageStatus:
         spec = self._spec = dataclasses.replace(self._spec, path=str(await on_own_thread(fetch)))
+        release_freed_memory()  # of timing the device and copying the slice
         make = pkgutil.resolve_name(spec.runtime.slice_backend)
         self._slice: Slice = await on_own_thread(partial(make, spec))
         return StageStatus(

@@ -1,5 +1,6 @@
 """How much of this machine the process may use, inside a container too."""
 
+import ctypes
 import os
 import subprocess
 import sys
@@ -115,3 +116,9 @@ def _read(path: Path) -> str:
         return path.read_text().strip()
     except OSError:
         return ""
+
+
+def release_freed_memory() -> None:
+    """glibc keeps freed blocks for the thread that used them, even after it has ended."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)

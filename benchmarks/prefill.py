@@ -12,6 +12,7 @@ import urllib.request
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 from benchmarks.compare import LOGS
 from benchmarks.interleave import Session, play_interleaved
@@ -20,6 +21,7 @@ from caravan.cli.bench.summary import Summary, summarize
 from caravan.cli.bench.workloads import Objective, RunSettings, build_workload
 from caravan.errors import UserError
 from caravan.store.resolve import resolve_model
+from tests.support.server import wait_until
 
 _AIM = 0.5  # of the mixed replicas' p99 inter-token time
 # Each has two replicas. The later flag overrides the budget's number.
@@ -33,15 +35,21 @@ _FIGURES = {
 }
 
 
+def _replicas(url: str) -> list[dict[str, Any]]:
+    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    with direct.open(f"{url}/cluster", timeout=10) as reply:
+        return list(json.load(reply)["replicas"])
+
+
 @contextmanager
 def _serving(name: str, model: Path, speculation: str) -> Iterator[list[str]]:
     budget = Budget(model, model, replicas=2, threads=1, kv_cells=8192)
     server = Caravan(f"{_FLAGS[name]} --gpus 0 --speculation {speculation}", drafts=False)
     with serving(server, budget, LOGS / f"prefill.{name}.log") as urls:
         yield urls
-        direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-        with direct.open(f"{urls[0]}/cluster", timeout=10) as reply:
-            replicas = json.load(reply)["replicas"]
+        # The router lists no replica until it has heard from it since the server was suspended.
+        wait_until(lambda: len(_replicas(urls[0])) == budget.replicas)
+        replicas = _replicas(urls[0])
         done, failed = (sum(r[f"handovers_{n}"] for r in replicas) for n in ("received", "failed"))
         if name == "apart":
             print(f"{done} prompts were handed over, and {failed} hand-overs failed")

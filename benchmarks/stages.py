@@ -135,7 +135,8 @@ class Bench:
         # The output matrix counts as a layer. Both caches are as Caravan's is.
         remote_layers = len(layer_table(self._model).weight_bytes) // 2
         flags = f"--offline -fa on -t 1 -c {_CELLS} -np {_STREAMS} -kvu -cram 0 --port {_PORT}"
-        flags += f" --rpc {address}:{_RPC_PORT} -ngl {remote_layers}"
+        # `-ot` matches no tensor. It has the server load its backends, which `--rpc` needs first.
+        flags += f" -ot ^$=CPU --rpc {address}:{_RPC_PORT} -ngl {remote_layers}"
         with self._serving(llama_server(), "-m", self._model, *flags.split(), env=env) as server:
             wait_until(server.healthy, 600)
             yield server

@@ -18,6 +18,8 @@ _SMALL_BATCH_TOKENS = np.array([16, 32, 64])
 _SMALL_BATCH_PREMIUM = 1.5
 # With no stream to stall, chunks only have to let newcomers and cancellations in.
 _IDLE_CHUNK_TOKENS = 256
+# A prefill replica sends each chunk's cells on, and a large transfer stalls a decoder on a CPU.
+_HANDED_OVER_CHUNK_TOKENS = 64
 _CHUNK_TOKENS = np.unique(np.geomspace(4, 2048, 28).round().astype(np.int64))
 _PIPELINED_CHUNK_TOKENS = 2 ** np.arange(4, 12)
 _MAX_DECODE_STEP_TOKENS = 64  # more pending tokens than this are prefilled in chunks
@@ -123,7 +125,7 @@ class BatchBuilder:
         budget = self._fitting_tokens(first, 0.0)
         if line.has_streams:
             return budget if self._inter_token_ms else max(budget, self._efficient_tokens(first))
-        budget = max(budget, _IDLE_CHUNK_TOKENS)
+        budget = max(budget, _HANDED_OVER_CHUNK_TOKENS if first.reads_up_to else _IDLE_CHUNK_TOKENS)
         if line.stages == 1:
             return budget
         # Large chunks are efficient, but stages idle while the first fills the line.

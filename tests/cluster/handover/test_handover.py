@@ -202,3 +202,16 @@ def test_a_whole_state_that_cannot_be_saved_is_read_in_place():
     request = Sequence("r", prompt(0, 300), 5)
     assert pair.run(request) == [Script().continuation(request)]
     assert pair.decoder.engine.totals.handovers_failed == 1
+
+
+def test_a_slow_prefill_replica_sends_a_prompt_in_small_steps():
+    """One large transfer would take the cores from a decoder on a CPU."""
+    sides = (plain(bytes_per_cell=1, cost=lambda shape: 10.0 * shape.tokens) for _ in range(2))
+    pair = Pair(*sides)
+    pair.add(Sequence("long", prompt(0, 600), 1))
+    pair.step_decoder()
+    queue, sizes = pair.sources["long"].queue, []
+    while not queue.ended:
+        pair.step_prefiller()
+        sizes.append(sum(piece.end - piece.start for piece in queue.take(1 << 30)))
+    assert (sum(sizes), max(sizes)) == (599, 64)

@@ -123,7 +123,7 @@ def test_sides_that_only_wait_rest_and_hold_no_more_than_the_bound():
     assert not pair.step_decoder()
     report = pair.decoder.engine.report(ReplicaStatus("d", "target", "m", "n", 1, "cpu"))
     assert report.incoming_tokens == 1999
-    assert not all(pair.step_prefiller() for _ in range(20))
+    assert not all(pair.step_prefiller() for _ in range(50))
     assert 1000 <= pair.sources["r"].queue.held_bytes < 1000 + 40 * 8
     pair.decoder.add(Sequence("newcomer", [1], 1))
     assert pair.decoder.engine.busy

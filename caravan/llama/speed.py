@@ -1,6 +1,7 @@
 """How much a device can hold of a model, and how fast it is, before any of the model is there."""
 
 import math
+import socket
 import time
 from collections.abc import Callable
 from contextlib import nullcontext
@@ -11,7 +12,7 @@ from caravan.cluster.specs import EngineSpec
 from caravan.cluster.stages.division import LayerTable, StageDevice
 from caravan.kernels.ggml import Ggml, Graph
 from caravan.llama.backend import find_room
-from caravan.llama.devices import Device
+from caravan.llama.devices import Device, list_devices
 from caravan.llama.fitting import usable_bytes
 from caravan.llama.kernels import choose_kernels
 from caravan.llama.library import initialise, lib
@@ -28,11 +29,18 @@ def measure_device(spec: EngineSpec, table: LayerTable) -> StageDevice:
     initialise()
     room = find_room(spec)
     if not room.cards:
-        return StageDevice(room.host_bytes, _ms_per_gb(spec, table.width, None))
+        return StageDevice(room.host_bytes, _ms_per_gb(spec, table.width, None), _cores(spec))
     sizes = [usable_bytes(spec, card) for card in room.cards]
     timings = [_ms_per_gb(spec, table.width, card.device) for card in room.cards]
     # Several GPUs divide the layers by their memory, and work one after another.
-    return StageDevice(sum(sizes), float(np.average(timings, weights=np.maximum(sizes, 1))))
+    ms_per_gb = float(np.average(timings, weights=np.maximum(sizes, 1)))
+    return StageDevice(sum(sizes), ms_per_gb, ", ".join(c.device.description for c in room.cards))
+
+
+def _cores(spec: EngineSpec) -> str:
+    """A CPU whose model ggml cannot name, as on ARM Linux, is like no other machine's."""
+    model = next(device.description for device in list_devices() if device.name == "CPU")
+    return f"{spec.threads} threads of {socket.gethostname() if model == 'CPU' else model}"
 
 
 def _ms_per_gb(spec: EngineSpec, width: int, gpu: Device | None) -> float:
@@ -57,13 +65,16 @@ def _ms_per_gb(spec: EngineSpec, width: int, gpu: Device | None) -> float:
             graph.read(product, n_values=1)  # a remote device may only have queued the work
 
         multiply()
-        return 1000 * _least_s(multiply) / (copies * rows.nbytes / 1e9)
+        # This thread shares a CPU's work, so its own time leaves out other programs' turns.
+        clock = time.perf_counter if gpu else time.thread_time
+        return 1000 * _least_s(multiply, clock) / (copies * rows.nbytes / 1e9)
 
 
-def _least_s(run: Callable[[], None]) -> float:
+def _least_s(run: Callable[[], None], clock: Callable[[], float]) -> float:
     """The fastest run is the one that other programs disturbed least."""
     least, deadline = math.inf, time.perf_counter() + _TIMING_S
-    while (started := time.perf_counter()) < deadline or least == math.inf:
+    while time.perf_counter() < deadline or least == math.inf:
+        started = clock()
         run()
-        least = min(least, time.perf_counter() - started)
+        least = min(least, clock() - started)
     return least

@@ -56,6 +56,7 @@ class LayerTable(Struct, frozen=True):
 class StageDevice(NamedTuple):
     memory_bytes: int
     ms_per_gb: float  # a batch's time, for each GB of `work_bytes`
+    hardware: str = ""  # the same for devices that are built alike; empty if that cannot be told
 
 
 def divide(
@@ -80,7 +81,7 @@ def divide(
     held[-1] += table.vocabulary_bytes
     work[-1] += table.output_work_bytes
     buffer_bytes = table.buffer_bytes(cells)
-    speeds = _without_noise([device.ms_per_gb for device in devices])
+    speeds = _without_noise([_timing(device, devices) for device in devices])
 
     def excess_bytes(stage: int, start: int, stop: int) -> float:
         return held[stop] - held[start] + buffer_bytes - devices[stage].memory_bytes
@@ -129,6 +130,12 @@ def _cheapest(
             )
             best[stop] = least, [*before[start][1], range(start, stop)]
     return best[bounds[-1]]
+
+
+def _timing(own: StageDevice, devices: Sequence[StageDevice]) -> float:
+    """Like devices are equally fast, so the least disturbed of their timings stands for all."""
+    alike = [device for device in devices if own.hardware and device.hardware == own.hardware]
+    return min(device.ms_per_gb for device in alike or [own])
 
 
 def _without_noise(timings: list[float]) -> list[float]:

@@ -39,7 +39,7 @@ class _Stage(NamedTuple):
 
 class LineActors:
     def __init__(self, spec: TargetSpec, devices: LineDevices) -> None:
-        self.name, self._devices = spec.id, devices.chosen
+        self.name = spec.id
         self._stages: list[_Stage] = []
         for number, device in enumerate(devices.chosen, 1):
             is_last, node = number == len(devices.chosen), devices.nodes[device.node]
@@ -61,8 +61,7 @@ class LineActors:
         await self._each(lambda stage, _: stage.actor.call(SliceActor.check_gpus, check))
 
     async def measure(self, table: LayerTable, fit_threads: bool) -> list[StageDevice]:
-        found = await self._each(lambda s, _: s.actor.call(SliceActor.measure, table, fit_threads))
-        return with_shared_timings(self._devices, found)
+        return await self._each(lambda s, _: s.actor.call(SliceActor.measure, table, fit_threads))
 
     async def start(
         self, table: LayerTable, division: list[range], fetch: Callable[[range], Path]
@@ -130,16 +129,6 @@ async def first_of(*waits: Awaitable[T]) -> T:
     finally:
         for task in tasks:
             task.cancel()
-
-
-def with_shared_timings(places: list[LineDevice], found: list[StageDevice]) -> list[StageDevice]:
-    """Equal parts of one machine's cores are equally fast, so the least disturbed timing stands."""
-    kinds = [place if place.gpus else (place.node, place.threads) for place in places]
-    timings = list(zip(kinds, found, strict=True))
-    return [
-        own._replace(ms_per_gb=min(d.ms_per_gb for other, d in timings if other == kind))
-        for kind, own in timings
-    ]
 
 
 async def _inquire(stage: _Stage, check: Method[[], object]) -> str | None:

@@ -112,3 +112,4 @@ def test_a_device_is_measured_without_the_model(tiny_path, kernels):
     device = measure_device(spec, layer_table(tiny_path()))
     assert 0 < device.memory_bytes < 100 * GIB
     assert 0 < device.ms_per_gb < np.inf
+    assert device.hardware.startswith(f"{spec.threads} threads of ")

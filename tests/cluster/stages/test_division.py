@@ -32,6 +32,15 @@ def test_noise_in_the_timings_moves_no_cut(timings):
     assert lengths(*((99, timing) for timing in timings)) == lengths(*[(99, 1)] * 4)
 
 
+def test_only_like_devices_share_their_least_disturbed_timing():
+    def cut(*hardware):
+        devices = map(StageDevice, [99 * GIB] * 2, [6.0, 1.0], hardware)
+        return divide(EVEN, list(devices), 0)[0].stop
+
+    assert cut("a", "a") == 7
+    assert cut("a", "b") == cut("", "") == 2
+
+
 def test_the_previous_cuts_stand_while_they_fit():
     previous = [range(3), range(3, 12)]
     assert lengths((99, 1), (99, 1), previous=previous) == [3, 9]

@@ -1,6 +1,7 @@
 """Two lanes of tests, and real models, fetched and converted into the user's cache on first use."""
 
 import logging
+import os
 from functools import cache, partial
 
 import pytest
@@ -27,6 +28,11 @@ _WAITING = (
     "tests/deploy/launch/test_joining.py",
     "tests/deploy/launch/test_public_api.py",
 )
+
+
+def pytest_configure():
+    """The lanes share cores, so a thread that spins at a barrier holds up the one it waits for."""
+    os.environ.setdefault("GOMP_SPINCOUNT", "1000")
 
 
 @pytest.hookimpl(tryfirst=True)

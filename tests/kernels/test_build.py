@@ -33,7 +33,8 @@ def test_the_kernel_tests_pass_under_address_sanitizer(tmp_path):
     environment = os.environ | {
         "PYTHONPATH": str(tmp_path),
         "LD_PRELOAD": f"{runtime} libstdc++.so.6",
-        "ASAN_OPTIONS": "detect_leaks=0",
+        # Python allocates often, and a stack trace for each allocation is slow.
+        "ASAN_OPTIONS": "detect_leaks=0:malloc_context_size=0",
     }
     tests = [HERE / "test_products.py", HERE / "test_attention.py"]
     code = f"""

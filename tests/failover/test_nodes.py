@@ -127,7 +127,7 @@ def deploy(config):
 
     def placed(replica, name, **options):
         if name == "ingress":  # a dead one drops its own connections
-            options["ray_actor_options"] = application._ON_HEAD
+            options["ray_actor_options"] = application.ON_HEAD
         return deployment(replica, name, **options)
 
     application.deployment = placed

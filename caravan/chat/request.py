@@ -67,3 +67,7 @@ class PreparedChat:
     new_parser: Callable[[], ReplyParser]
     text: str = ""  # the prompt, as the template wrote it
     attachments: Sequence[Attachment] = ()  # the files that the prompt holds
+
+
+def is_system(message: Message) -> bool:
+    return bool(message["role"] == "system")

@@ -24,13 +24,13 @@ class Reload:
 Change = LoadModel | UnloadModel | Reload
 
 
-class Word(NamedTuple):
-    """Of a change under way. Any but `progress` is the last."""
+class ChangeStatus(NamedTuple):
+    """How far a change has come. Every kind but `progress` ends it."""
 
     kind: Literal["progress", "done", "refused", "unknown"]
     text: str
 
 
 class Registrar(Protocol):
-    def apply(self, change: Change) -> AsyncIterator[Word]:
+    def apply(self, change: Change) -> AsyncIterator[ChangeStatus]:
         """The change goes on even if nobody listens."""

@@ -5,28 +5,17 @@
 import os
 import re
 from collections import Counter
-from collections.abc import Iterator, Mapping
-from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import (
-    BeforeValidator,
-    Field,
-    PrivateAttr,
-    create_model,
-    field_validator,
-    model_validator,
-)
+from pydantic import BeforeValidator, Field, PrivateAttr, field_validator, model_validator
 
 from caravan.cluster.routing.messages import Policy
-from caravan.cluster.sampling.order import completed, read_order
-from caravan.cluster.sampling.settings import MAX_BREAKERS, TUNABLES
 from caravan.cluster.specs import RouterSpec, Task
+from caravan.config.access import AccessConfig
 from caravan.config.fields import AnyCase, Count, Integer, Number, Section, SettingError, Text
 from caravan.config.hosts import read_host
-from caravan.config.keys import ADMIN_KEYS_VARIABLE, keys_in_environment, keys_in_file
 from caravan.config.pools import (
     MAX_REPLICAS,
     DraftConfig,
@@ -35,6 +24,7 @@ from caravan.config.pools import (
     PoolConfig,
     Stages,
 )
+from caravan.config.sampling import SamplingDefaults
 from caravan.llama.options import MAX_TOKENS
 
 MAX_GAMMA = 64
@@ -46,52 +36,6 @@ StopStrings = Annotated[
     BeforeValidator(lambda stop: [stop] if isinstance(stop, str) else stop),
     Field(max_length=64),
 ]
-
-
-def _tunable_fields() -> Iterator[tuple[str, Any]]:
-    for name, (kind, tunable) in TUNABLES.items():
-        number = Integer if kind is int else Number
-        yield name, (number | None, Field(None, ge=tunable.low, le=tunable.high))
-
-
-_Tunables: Any = create_model("_Tunables", __base__=Section, **dict(_tunable_fields()))
-
-
-class SamplingDefaults(_Tunables):  # type: ignore[misc]
-    """What a request gets for the sampling fields that it leaves out."""
-
-    # These have other limits here than in a request.
-    temperature: Annotated[Number, Field(ge=0)] | None = None
-    top_p: Annotated[Number, Field(gt=0, le=1)] | None = None
-    repeat_penalty: Annotated[Number, Field(gt=0)] | None = None
-
-    dry_sequence_breakers: Annotated[list[Text], Field(max_length=MAX_BREAKERS)] | None = None
-    samplers: list[str] | None = None
-
-    @field_validator("samplers", mode="before")
-    @classmethod
-    def _read_order(cls, value: object) -> object:
-        if not isinstance(value, str | list | tuple):
-            return value
-        try:
-            return list(read_order(value if isinstance(value, str) else map(str, value)))
-        except ValueError as error:
-            raise SettingError(str(error)) from None
-
-    @classmethod
-    def recommended(cls, metadata: Mapping[str, str]) -> dict[str, Any]:
-        """What a GGUF's `general.sampling` keys set."""
-        found: dict[str, Any] = {}
-        for name, (_, tunable) in TUNABLES.items():
-            # A value out of range is llama.cpp's way to say "off", such as a top_k of -1.
-            with suppress(KeyError, ValueError):
-                value = float(metadata[f"general.sampling.{tunable.gguf_key}"])
-                found |= cls.model_validate({name: value}).model_dump(exclude_none=True)
-        with suppress(KeyError, ValueError):
-            # Only the order is taken, so that a file cannot turn off what a request asks for.
-            order = read_order(metadata["general.sampling.sequence"].split(";"))
-            found["samplers"] = list(completed(order))
-        return found
 
 
 class AliasConfig(Section):
@@ -320,63 +264,6 @@ class RouterConfig(Section):
     max_queued: Annotated[Integer, Field(ge=0)] = RouterSpec.max_queued
     queue_timeout_s: Annotated[Number, Field(gt=0)] = RouterSpec.queue_timeout_s
     stored_responses_mb: Annotated[Integer, Field(ge=0)] = RouterSpec.stored_responses_mb
-
-
-class AccessConfig(Section):
-    """Keys are not settings: a config is shown, logged and committed in too many places."""
-
-    api_key_file: Text | None = None
-    requests_per_minute: Count | None = None
-    concurrent_requests: Count | None = None
-    share_cache: bool = False
-    cors_origins: list[str] = []
-    admin_key_file: Text | None = None
-    _given: frozenset[bytes] = PrivateAttr(frozenset())  # by flags and variables
-    _given_admin: frozenset[bytes] = PrivateAttr(frozenset())
-    _in_files: tuple[frozenset[bytes], ...] = PrivateAttr((frozenset(), frozenset()))
-
-    @property
-    def key_digests(self) -> frozenset[bytes]:
-        return self._given | self._in_files[0]
-
-    @property
-    def admin_digests(self) -> frozenset[bytes]:
-        return self._given_admin | self._in_files[1]
-
-    def add_keys(self, digests: frozenset[bytes], *, admin: bool = False) -> None:
-        if admin:
-            self._given_admin |= digests
-        else:
-            self._given |= digests
-
-    def add_keys_in_environment(self) -> None:
-        self.add_keys(keys_in_environment())
-        self.add_keys(keys_in_environment(ADMIN_KEYS_VARIABLE), admin=True)
-
-    def read_key_files(self) -> None:
-        files = self.api_key_file, self.admin_key_file
-        self._in_files = tuple(keys_in_file(file) if file else frozenset() for file in files)
-
-    @field_validator("cors_origins", mode="before")
-    @classmethod
-    def _split_origins(cls, origins: object) -> object:
-        return origins.split(",") if isinstance(origins, str) else origins
-
-    @field_validator("cors_origins")
-    @classmethod
-    def _as_browsers_send_them(cls, given: list[str]) -> list[str]:
-        origins = [origin.strip().lower().removesuffix("/") for origin in given]
-        for origin in origins:
-            if not re.fullmatch(r"\*|[a-z][a-z0-9+.-]*://[a-z0-9_.:\[\]-]+", origin):
-                raise SettingError(f"{origin!r} should be * or like https://example.com:8443")
-        return [re.sub(r"^(http://.*):80$|^(https://.*):443$", r"\1\2", o) for o in origins]
-
-    @model_validator(mode="after")
-    def _read_keys(self) -> Self:
-        """Here and not in the ingress, whose node may have neither the file nor the variable."""
-        self.add_keys_in_environment()
-        self.read_key_files()
-        return self
 
 
 class LogsConfig(Section):

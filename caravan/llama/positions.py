@@ -14,7 +14,7 @@ from caravan.cluster.state_parts import join_states, split_states
 
 # Begins a saved state that has such pictures. The number is the format's version.
 _MARK = np.frombuffer(b"mrope\x00\x00\x01", np.uint8)
-_SECTIONS = 4
+POSITION_SECTIONS = 4  # positions for each row, of which only M-RoPE reads more than the first
 
 
 class _Picture(NamedTuple):
@@ -75,6 +75,6 @@ def positions_of(piece: MediaPiece, n_cells: int, start: int) -> NDArray[np.int3
     """Four for each cell, in a chunk that begins at `start`. Only M-RoPE reads all four."""
     cells, (_, _, grid, moves) = slice(piece.offset, piece.offset + n_cells), piece.embedding
     if grid is None or moves is None:
-        grid = np.tile(np.arange(piece.chunk.cells, dtype=np.int32), (_SECTIONS, 1))
+        grid = np.tile(np.arange(piece.chunk.cells, dtype=np.int32), (POSITION_SECTIONS, 1))
         moves = np.ones_like(grid)
     return np.ascontiguousarray((grid[:, cells] + start * moves[:, cells]).T, np.int32)

@@ -10,8 +10,7 @@ from caravan.cluster.backend import BatchEntry, Hidden
 from caravan.cluster.media import MediaPiece
 from caravan.llama.errors import DecodeError
 from caravan.llama.library import lib
-
-_SECTIONS = 4  # positions for each row, of which only M-RoPE reads more than the first
+from caravan.llama.positions import POSITION_SECTIONS
 
 
 class RowBatch:
@@ -20,7 +19,7 @@ class RowBatch:
     def __init__(self, capacity: int, width: int, *, outputs: bool | None = None) -> None:
         """`outputs` says for every row whether it is one, whatever the entries ask for."""
         self._capacity, self._width, self._fixed_outputs = capacity, width, outputs
-        self._positions = np.zeros(_SECTIONS * capacity, np.int32)
+        self._positions = np.zeros(POSITION_SECTIONS * capacity, np.int32)
         self._seq_ids = np.zeros(capacity, np.int32)
         self._outputs = np.full(capacity, bool(outputs), np.int8)
         self._arrays: dict[str, NDArray[Any]] = {
@@ -70,7 +69,7 @@ class RowBatch:
             self.n_outputs = size * self._fixed_outputs
         self.struct.n_tokens = self.n_tokens = size
         self.causal = causal
-        return self._positions[: _SECTIONS * size].reshape(_SECTIONS, size)
+        return self._positions[: POSITION_SECTIONS * size].reshape(POSITION_SECTIONS, size)
 
 
 def rows_of(piece: MediaPiece, n_cells: int) -> Hidden:

@@ -85,11 +85,6 @@ class _Source:
             raise LoadError(f"{path.name} lacks some of its layers, so it cannot be cut")
 
 
-def check_sliceable(path: Path) -> None:
-    """Raises a LoadError that names what stands in the way."""
-    _architecture_of(path, read_gguf(path))
-
-
 def layer_table(path: Path) -> LayerTable:
     source = _Source(path)
     architecture, others = source.architecture, source.others

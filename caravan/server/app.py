@@ -13,8 +13,9 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from caravan.cluster.gateway import Gateway, RefusedError
+from caravan.config.access import AccessConfig
 from caravan.config.changes import Registrar
-from caravan.config.schema import AccessConfig, Config, LogsConfig
+from caravan.config.schema import Config, LogsConfig
 from caravan.server.catalog import Catalog
 from caravan.server.dashboard.shell import shell_routes
 from caravan.server.dialects.endpoints import ENDPOINTS

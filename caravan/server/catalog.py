@@ -10,8 +10,9 @@ from typing import NamedTuple
 
 from caravan.cluster.media import Modality
 from caravan.cluster.specs import Task
-from caravan.config.changes import Change, LoadModel, Registrar, Word
-from caravan.config.schema import AccessConfig, Config, name_of
+from caravan.config.access import AccessConfig
+from caravan.config.changes import Change, ChangeStatus, LoadModel, Registrar
+from caravan.config.schema import Config, name_of
 from caravan.errors import UserError
 from caravan.llama.errors import LoadError
 from caravan.llama.gguf_file import shard_names
@@ -83,7 +84,7 @@ class Catalog:
         """The name that it is served under, if it is."""
         return _match(name, self.by_name)
 
-    def apply(self, change: Change) -> AsyncIterator[Word]:
+    def apply(self, change: Change) -> AsyncIterator[ChangeStatus]:
         if self.registrar is None:
             raise ApiError("This server's models cannot be changed", status=501)
         return self.registrar.apply(change)
@@ -130,7 +131,7 @@ class Catalog:
 
     async def _load(self, offer: Offer) -> str:
         change = LoadModel({"model": offer.source, "name": offer.name}, for_request=True)
-        last = await last_word(self.apply(change))
+        last = await final_status(self.apply(change))
         return "" if last.kind == "done" else last.text
 
     def _implied(self, name: str, task: Task | None) -> ServedModel:
@@ -149,9 +150,9 @@ class Catalog:
         )
 
 
-async def last_word(words: AsyncIterator[Word]) -> Word:
+async def final_status(updates: AsyncIterator[ChangeStatus]) -> ChangeStatus:
     """How a change has ended."""
-    return [word async for word in words][-1]
+    return [update async for update in updates][-1]
 
 
 def check_task(model: ServedModel, task: Task) -> None:

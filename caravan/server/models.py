@@ -10,7 +10,8 @@ from caravan.chat.model import ChatModel
 from caravan.cluster.media import Modality, text_tokens
 from caravan.cluster.messages import AdapterSet, adapter_set
 from caravan.cluster.specs import Task
-from caravan.config.schema import AliasConfig, ModelConfig, SamplingDefaults
+from caravan.config.sampling import SamplingDefaults
+from caravan.config.schema import AliasConfig, ModelConfig
 from caravan.errors import UserError
 from caravan.llama.adapter_file import adapter_fingerprint
 from caravan.llama.model import Model

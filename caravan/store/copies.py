@@ -19,6 +19,8 @@ from caravan.store.gguf_names import canonical_quant
 from caravan.store.hub_names import read_hub_name
 from caravan.store.projector_names import PROJECTOR_LABEL
 
+CHUNK_BYTES = 16 << 20  # a file is sent in pieces of this size
+
 Digest = Callable[[Path], str]
 
 logger = logging.getLogger(__name__)

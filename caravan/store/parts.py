@@ -15,9 +15,7 @@ from typing import Protocol
 
 from caravan.llama.gguf_file import read_gguf, shard_paths
 from caravan.store.cache import COPY_LABEL, HEADER_LABEL, SLICE_LABEL, Shelf, list_cached
-from caravan.store.copies import File, ReadFile, receive
-
-_CHUNK_BYTES = 16 << 20
+from caravan.store.copies import CHUNK_BYTES, File, ReadFile, receive
 
 
 class FileToSend(Protocol):
@@ -129,8 +127,8 @@ def header_of(shard: Path) -> FileStart:
 
 
 def chunks_of(outgoing: FileToSend, start: int = 0) -> Iterator[bytes]:
-    for offset in range(start, outgoing.size_bytes, _CHUNK_BYTES):
-        yield outgoing.read(offset, _CHUNK_BYTES)
+    for offset in range(start, outgoing.size_bytes, CHUNK_BYTES):
+        yield outgoing.read(offset, CHUNK_BYTES)
 
 
 def sha256_of_file(outgoing: FileToSend) -> str:

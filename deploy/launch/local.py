@@ -15,7 +15,8 @@ from caravan.deploy.launch.serving import Serving, log_loading
 from caravan.deploy.launch.versions import find_versions
 from caravan.deploy.placement.machine import find_machine, node_labels
 from caravan.deploy.placement.needs import Premises, place_in_turns
-from caravan.deploy.placement.placement import check_fit, place, pools
+from caravan.deploy.placement.one_machine import check_fit, place
+from caravan.deploy.placement.placement import pools
 from caravan.deploy.ports import NodeAddress
 from caravan.deploy.ray_private.nursery import importing
 from caravan.deploy.serve.preflight import with_local_files

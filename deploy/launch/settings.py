@@ -7,7 +7,7 @@ Each timer here is either off or as slow as its purpose allows.
 import os
 import secrets
 
-from caravan.deploy.placement.placement import ENGINE_ENVIRONMENT
+from caravan.deploy.engine_environment import ENGINE_ENVIRONMENT
 from caravan.llama.host import FREE_AT_START_VARIABLE, available_memory_bytes
 
 # For the command's own process, whoever started Ray.

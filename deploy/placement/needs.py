@@ -15,8 +15,10 @@ from caravan.cluster.specs import EngineSpec
 from caravan.cluster.stages.division import LayerTable
 from caravan.config.pools import ReplicaSettings
 from caravan.config.schema import Config, ModelConfig
+from caravan.deploy.placement.across_nodes import place_on_cluster
 from caravan.deploy.placement.gpu_shares import rounded_down
 from caravan.deploy.placement.machine import Machine
+from caravan.deploy.placement.one_machine import place, spread
 from caravan.deploy.placement.oversized import (
     LineShape,
     as_asked,
@@ -26,16 +28,7 @@ from caravan.deploy.placement.oversized import (
     with_stages,
 )
 from caravan.deploy.placement.per_node import Node
-from caravan.deploy.placement.placement import (
-    AnyPool,
-    C,
-    ModelPlacement,
-    PoolPlacement,
-    place,
-    place_on_cluster,
-    pools,
-    spread,
-)
+from caravan.deploy.placement.placement import AnyPool, C, ModelPlacement, PoolPlacement, pools
 from caravan.errors import UserError
 
 if TYPE_CHECKING:

@@ -9,14 +9,10 @@ from caravan.config.schema import Config, ModelConfig
 from caravan.deploy.placement.encoders import check_image_tokens
 from caravan.deploy.placement.machine import Machine, node_labels
 from caravan.deploy.placement.needs import Premises, place_in_turns, running_together
+from caravan.deploy.placement.one_machine import check_fit, place, replicas_while
 from caravan.deploy.placement.oversized import divisible_table, fewest_stages
 from caravan.deploy.placement.per_node import Node
-from caravan.deploy.placement.placement import (
-    ModelPlacement,
-    check_fit,
-    place,
-    replicas_while,
-)
+from caravan.deploy.placement.placement import ModelPlacement
 from caravan.deploy.placement.pool_plans import PoolPlan as PoolPlan
 from caravan.deploy.placement.pool_plans import encoder_plan, fit_pools, pool_plan
 from caravan.errors import UserError

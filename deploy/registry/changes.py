@@ -12,8 +12,9 @@ from caravan.config.file import load_config
 from caravan.config.pools import ScalingConfig
 from caravan.config.schema import MMPROJ_WORDS, Config, ModelConfig
 from caravan.deploy.placement.needs import Premises, by_need, measured, need_of, with_models
+from caravan.deploy.placement.one_machine import check_fit
 from caravan.deploy.placement.oversized import LineShape, as_asked, with_stages
-from caravan.deploy.placement.placement import ModelPlacement, check_fit
+from caravan.deploy.placement.placement import ModelPlacement
 from caravan.deploy.registry.entries import Entry, Registry, stamp_of
 from caravan.errors import UserError
 from caravan.terminal import size

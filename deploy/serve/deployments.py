@@ -7,7 +7,7 @@ from ray import serve
 from caravan.cluster.specs import Runtime
 from caravan.config.schema import Config
 from caravan.deploy.autoscaling import autoscaling_config
-from caravan.deploy.placement.placement import AnyPool
+from caravan.deploy.placement.placement import LEAST_BUNDLE_BYTES, AnyPool
 from caravan.deploy.ray_private.driver import HEAD_RESOURCE
 from caravan.deploy.registry.entries import Entry
 from caravan.deploy.serve.engine_replicas import DraftReplica, EncoderReplica, TargetReplica
@@ -22,7 +22,6 @@ _EVERY_DEPLOYMENT: dict[str, Any] = {
     "graceful_shutdown_timeout_s": DRAIN_TIMEOUT_S + 10,
     "logging_config": {"enable_access_log": False},
 }
-_TOKEN_BYTES = 1 << 20
 TOKEN_AMOUNT = 0.001
 ON_HEAD = {"num_cpus": 0, "resources": {HEAD_RESOURCE: TOKEN_AMOUNT}}
 
@@ -67,9 +66,8 @@ def _pool_options(pool: AnyPool) -> dict[str, Any]:
         return count | {"max_replicas_per_node": 1, "ray_actor_options": actor}
     if pool.needs_spreading:  # placement groups would all go to the node with the most memory
         return count | {"ray_actor_options": actor | {"memory": pool.reserved_bytes}}
-    # The bundle keeps a replica's actor on the node that has its file. It may not be empty, so it
-    # holds a token amount of memory even for a draft that reserves nothing.
-    memory_bytes = max(_TOKEN_BYTES, pool.reserved_bytes)
+    # The bundle keeps a replica's actor on the node that has its file.
+    memory_bytes = max(LEAST_BUNDLE_BYTES, pool.reserved_bytes)
     bundle = {"CPU": pool.cpus, "GPU": pool.reserved_gpus, "memory": memory_bytes}
     return {
         **count,

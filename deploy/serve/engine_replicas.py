@@ -18,14 +18,10 @@ from caravan.cluster.specs import AdapterSpec, EncoderSpec, EngineSpec, Runtime,
 from caravan.cluster.status import ClusterStatus, ReplicaStatus, Role
 from caravan.config.pools import PoolConfig
 from caravan.config.schema import ModelConfig
+from caravan.deploy.engine_environment import ENGINE_ENVIRONMENT
 from caravan.deploy.placement.encoders import encoder_room, noncausal_tokens
 from caravan.deploy.placement.machine import Machine, find_machine
-from caravan.deploy.placement.placement import (
-    ENGINE_ENVIRONMENT,
-    AnyPool,
-    EncoderPool,
-    PoolPlacement,
-)
+from caravan.deploy.placement.placement import AnyPool, EncoderPool, PoolPlacement
 from caravan.deploy.serve.preflight import fetch, on_this_node
 from caravan.deploy.serve.replicas import (
     ActorOwner,

@@ -14,10 +14,9 @@ from caravan.cluster.stages.division import LayerTable
 from caravan.deploy.autoscaling import nodes_by_id
 from caravan.deploy.placement.lines import LineDevice, choose_devices
 from caravan.deploy.placement.per_node import Node
-from caravan.deploy.placement.placement import TargetPool
+from caravan.deploy.placement.placement import LEAST_BUNDLE_BYTES, TargetPool
 
 _NODE_ID_LABEL = "ray.io/node-id"
-_TOKEN_BYTES = 1 << 20  # a bundle may not be empty
 _ROOM_TIMEOUT_S = 5  # for what another pool is just giving up
 _AVOID_FULL_S = 30
 
@@ -78,7 +77,7 @@ class LineDevices:
         raise NoDevicesError(shortfall)
 
     def _claim(self, device: LineDevice) -> PlacementGroup:
-        bundle = {"CPU": device.cpus, "GPU": device.reserved_gpus, "memory": _TOKEN_BYTES}
+        bundle = {"CPU": device.cpus, "GPU": device.reserved_gpus, "memory": LEAST_BUNDLE_BYTES}
         try:
             group: PlacementGroup = ray.util.placement_group(
                 [{name: amount for name, amount in bundle.items() if amount}],

@@ -9,7 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from caravan.cluster.sampling.settings import LLAMA_ORDER
-from caravan.config.schema import ModelConfig, SamplingDefaults
+from caravan.config.sampling import SamplingDefaults
+from caravan.config.schema import ModelConfig
 from caravan.errors import UserError
 from caravan.llama.gguf_file import read_gguf
 from caravan.store.ollama.manifests import Layer, damaged, find_manifest, read_layers, read_text

@@ -23,9 +23,8 @@ from caravan.deploy.ray_private.driver import HEAD_RESOURCE, kv_get, kv_put
 from caravan.errors import UserError
 from caravan.llama.gguf_file import shard_paths
 from caravan.llama.sidecars import find_head
-from caravan.store.copies import Contents, Copy, File, sha256_of
+from caravan.store.copies import CHUNK_BYTES, Contents, Copy, File, sha256_of
 
-CHUNK_BYTES = 16 << 20
 _CHUNKS_IN_FLIGHT = 3
 _START_TIMEOUT_S = 60
 _CHUNK_TIMEOUT_S = 120

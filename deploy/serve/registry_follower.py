@@ -19,7 +19,7 @@ from caravan.actors.router.actor import RouterActor
 from caravan.actors.router.client import RouterClient
 from caravan.actors.router.followers import Following
 from caravan.cluster.gateway import UnavailableError
-from caravan.config.changes import Change, Word
+from caravan.config.changes import Change, ChangeStatus
 from caravan.config.schema import Config
 from caravan.deploy.in_use import mark_in_use
 from caravan.deploy.registry.entries import Entry, Registry
@@ -95,13 +95,13 @@ class RegistryFollower:
         self._show(app, app.state.catalog.models)
         self._following = asyncio.create_task(self._follow(app, gateway))
 
-    async def apply(self, change: Change) -> AsyncIterator[Word]:
+    async def apply(self, change: Change) -> AsyncIterator[ChangeStatus]:
         try:
-            words: Any = self._keeper.options(stream=True).apply.remote(change)
-            async for word in words:
-                yield word
+            updates: Any = self._keeper.options(stream=True).apply.remote(change)
+            async for update in updates:
+                yield update
         except RayError as error:
-            yield Word("refused", f"the change was interrupted: {cause_of(error)}")
+            yield ChangeStatus("refused", f"the change was interrupted: {cause_of(error)}")
 
     async def _follow(self, app: "FastAPI", gateway: "RayGateway") -> None:
         while True:

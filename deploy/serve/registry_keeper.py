@@ -19,7 +19,7 @@ from caravan.actors.router.followers import Following
 from caravan.cluster.routing.residency import Resources, total
 from caravan.cluster.specs import RouterSpec, Runtime
 from caravan.cluster.status import ClusterStatus
-from caravan.config.changes import Change, Word
+from caravan.config.changes import Change, ChangeStatus
 from caravan.config.schema import Config, ModelConfig
 from caravan.deploy.autoscaling import live_nodes
 from caravan.deploy.placement.needs import Premises, need_of
@@ -64,36 +64,37 @@ class RegistryKeeper:
             self._run(self._follow_nodes())
             self._run(self._follow_stages())
 
-    async def apply(self, change: Change) -> AsyncIterator[Word]:
-        said: asyncio.Queue[Word] = asyncio.Queue()
+    async def apply(self, change: Change) -> AsyncIterator[ChangeStatus]:
+        said: asyncio.Queue[ChangeStatus] = asyncio.Queue()
         self._run(self._answer(change, said))
-        word = Word("progress", "Waiting for another change")
-        while word.kind == "progress":
+        update = ChangeStatus("progress", "Waiting for another change")
+        while update.kind == "progress":
             try:
-                word = await asyncio.wait_for(said.get(), _PROGRESS_S)
+                update = await asyncio.wait_for(said.get(), _PROGRESS_S)
             except TimeoutError:  # the same again, as a heartbeat
                 fetched = sum(
                     model.size_bytes for model in await asyncio.to_thread(list_unfinished)
                 )
-                if fetched and word.text.startswith("Fetching"):
-                    word = word._replace(text=f"Fetching: {size(fetched)} so far")
-            yield word
+                if fetched and update.text.startswith("Fetching"):
+                    update = update._replace(text=f"Fetching: {size(fetched)} so far")
+            yield update
 
     def _run(self, work: Any) -> asyncio.Task[Any]:
         self._tasks.add(task := asyncio.create_task(work))
         task.add_done_callback(self._tasks.discard)
         return task
 
-    async def _answer(self, change: Change, said: asyncio.Queue[Word]) -> None:
+    async def _answer(self, change: Change, said: asyncio.Queue[ChangeStatus]) -> None:
+        def say(text: str) -> None:
+            said.put_nowait(ChangeStatus("progress", text))
+
         try:
-            word = Word(
-                "done", await self._apply(change, lambda t: said.put_nowait(Word("progress", t)))
-            )
-            logger.info("%s", word.text)
+            update = ChangeStatus("done", await self._apply(change, say))
+            logger.info("%s", update.text)
         except Exception as error:
             is_unknown = isinstance(error, changes.UnknownModelError)
-            word = Word("unknown" if is_unknown else "refused", cause_of(error))
-        said.put_nowait(word)
+            update = ChangeStatus("unknown" if is_unknown else "refused", cause_of(error))
+        said.put_nowait(update)
 
     async def _apply(self, change: Change, say: Say) -> str:
         """The files come first, outside the lock, so that a download holds up no other change."""

@@ -5,7 +5,7 @@ from collections.abc import AsyncIterator
 
 from caravan.actors.router.actor import RouterActor
 from caravan.cluster.specs import Runtime
-from caravan.config.changes import Change, Word
+from caravan.config.changes import Change, ChangeStatus
 from caravan.deploy.placement.needs import Premises
 from caravan.deploy.registry.entries import Registry
 from caravan.deploy.serve.controller_watch import watch_controller
@@ -36,9 +36,9 @@ class RouterReplica(ActorOwner):
         )
         self._controller_watch = asyncio.create_task(watch)
 
-    async def apply(self, change: Change) -> AsyncIterator[Word]:
-        async for word in self._keeper.apply(change):
-            yield word
+    async def apply(self, change: Change) -> AsyncIterator[ChangeStatus]:
+        async for update in self._keeper.apply(change):
+            yield update
 
     def _current(self, spec: object) -> object:
         return self._keeper.spec

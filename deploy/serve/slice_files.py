@@ -5,7 +5,6 @@ All calls block, and raise UserError.
 """
 
 import contextlib
-import logging
 import random
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -27,7 +26,7 @@ from caravan.llama.errors import LoadError
 from caravan.llama.gguf_file import shard_paths
 from caravan.llama.slicing import ModelSlice, layer_table
 from caravan.store.cache import list_cached
-from caravan.store.copies import File, ReadFile
+from caravan.store.copies import CHUNK_BYTES, File, ReadFile
 from caravan.store.parts import (
     FileStart,
     FileToSend,
@@ -41,8 +40,6 @@ T = TypeVar("T")
 
 # The slices that this process has fetched, by model and layers. No other process removes them.
 _held: dict[tuple[str, range], BinaryIO] = {}
-
-logger = logging.getLogger(__name__)
 
 
 def remote_layer_table(pool: PoolConfig, offline: bool) -> LayerTable:
@@ -153,7 +150,7 @@ class _Cutter:
         return ModelPart.of(source, self._model, layers, files)
 
     def read(self, file: File, offset: int) -> bytes:
-        return self._to_send[file.name].read(offset, peers.CHUNK_BYTES)
+        return self._to_send[file.name].read(offset, CHUNK_BYTES)
 
     def chunks(self, file: File, start: int) -> Iterator[bytes]:
         return chunks_of(self._to_send[file.name], start)

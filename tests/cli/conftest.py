@@ -6,8 +6,8 @@ from collections import namedtuple
 import pytest
 
 from caravan.cli import main
+from caravan.config.access import AccessConfig
 from caravan.config.keys import KEYS_VARIABLE, digest
-from caravan.config.schema import AccessConfig
 from caravan.server.app import create_app
 from tests.server.conftest import (  # noqa: F401
     gateway,

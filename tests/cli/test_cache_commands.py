@@ -2,7 +2,8 @@ import asyncio
 import json
 from pathlib import Path
 
-from caravan.config.schema import AccessConfig, Config
+from caravan.config.access import AccessConfig
+from caravan.config.schema import Config
 from caravan.deploy.in_use import mark_in_use
 from caravan.server.catalog import Catalog
 from caravan.store.cache import Shelf

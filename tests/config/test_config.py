@@ -5,11 +5,12 @@ from pathlib import Path
 import pytest
 
 from caravan.cli import flags
+from caravan.config.access import AccessConfig
 from caravan.config.errors import setting_paths, validate
 from caravan.config.file import load_config
 from caravan.config.pools import DraftConfig, EncoderConfig, ExtraPoolConfig, ScalingConfig
+from caravan.config.sampling import SamplingDefaults
 from caravan.config.schema import (
-    AccessConfig,
     AdapterConfig,
     AliasConfig,
     Config,
@@ -17,7 +18,6 @@ from caravan.config.schema import (
     LogsConfig,
     ModelConfig,
     RouterConfig,
-    SamplingDefaults,
 )
 from caravan.errors import UserError
 from caravan.llama.options import ContextOptions

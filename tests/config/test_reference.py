@@ -6,10 +6,11 @@ from pathlib import Path
 import pytest
 import yaml
 
+from caravan.config.access import AccessConfig
 from caravan.config.errors import setting_paths
 from caravan.config.file import load_config
 from caravan.config.pools import ScalingConfig
-from caravan.config.schema import AccessConfig, Config, LogsConfig, ModelConfig, RouterConfig
+from caravan.config.schema import Config, LogsConfig, ModelConfig, RouterConfig
 from caravan.errors import UserError
 
 MANUAL = (Path(__file__).parents[2] / "docs/config.md").read_text()

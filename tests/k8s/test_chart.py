@@ -14,7 +14,7 @@ from ray.autoscaler._private.kuberay.autoscaling_config import (
 from ray.serve.schema import ServeDeploySchema
 
 from caravan.config.schema import Config
-from caravan.deploy.placement.placement import ENGINE_ENVIRONMENT
+from caravan.deploy.engine_environment import ENGINE_ENVIRONMENT
 from caravan.deploy.serve.application import read_arguments
 from caravan.deploy.serve.replicas import DRAIN_TIMEOUT_S
 from tests.k8s.chart import CHART, EXAMPLES, K8S, HelmError, files_of, helm, render

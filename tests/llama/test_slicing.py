@@ -13,7 +13,7 @@ from caravan.llama.errors import LoadError, OptionError
 from caravan.llama.gguf_file import read_gguf
 from caravan.llama.slice_backend import SliceBackend
 from caravan.llama.slice_info import slice_info
-from caravan.llama.slicing import ModelSlice, check_sliceable, layer_table
+from caravan.llama.slicing import ModelSlice, layer_table
 from caravan.llama.speed import measure_device
 from tests.support.simulated_gpu import GIB
 from tests.support.sliced_models import spec_of, write_slice, write_slices
@@ -71,7 +71,7 @@ def test_the_output_matrix_counts_by_its_weights_and_for_replies_alone(small_mod
 @pytest.mark.parametrize("kind", ["gemma4", "qwen3vl", "hybrid", "recurrent", "encoder"])
 def test_other_architectures_are_refused_by_name(tiny_path, kind):
     name = read_gguf(path := tiny_path(kind)).metadata["general.architecture"]
-    for call in (check_sliceable, layer_table, lambda path: ModelSlice(path, range(1))):
+    for call in (layer_table, lambda path: ModelSlice(path, range(1))):
         with pytest.raises(LoadError, match=f"architecture {name} cannot be cut"):
             call(path)
 

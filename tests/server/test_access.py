@@ -11,9 +11,10 @@ import pytest
 import schemathesis
 
 from caravan.cluster.routing.allowance import Allowance, AllowanceCall
-from caravan.config.changes import Word
+from caravan.config.access import AccessConfig
+from caravan.config.changes import ChangeStatus
 from caravan.config.keys import keys_in_list
-from caravan.config.schema import AccessConfig, Config
+from caravan.config.schema import Config
 from caravan.server.app import create_app
 from caravan.server.dialects.endpoints import ENDPOINTS
 from tests.support.api import GENERATING, HI, listening
@@ -281,7 +282,7 @@ def test_cors_lets_in_only_the_listed_pages_and_they_still_need_a_key(models, ga
 
 class Registrar:
     async def apply(self, change):
-        yield Word("done", "")
+        yield ChangeStatus("done", "")
 
 
 @pytest.mark.parametrize(

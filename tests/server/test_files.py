@@ -13,8 +13,9 @@ from starlette.testclient import TestClient
 
 from caravan.cluster.gateway import UnavailableError
 from caravan.cluster.messages import ONE_OFF
+from caravan.config.access import AccessConfig
 from caravan.config.keys import keys_in_list
-from caravan.config.schema import AccessConfig, Config, ModelConfig
+from caravan.config.schema import Config, ModelConfig
 from caravan.server import limits, service
 from caravan.server.app import create_app
 from caravan.server.dialects import parts

@@ -14,8 +14,9 @@ from starlette.routing import Route
 
 from caravan.cluster.gateway import Placement
 from caravan.cluster.messages import Progress
+from caravan.config.access import AccessConfig
 from caravan.config.keys import keys_in_list
-from caravan.config.schema import AccessConfig, Config
+from caravan.config.schema import Config
 from caravan.errors import UserError
 from caravan.server.app import create_app
 from caravan.server.monitoring import record as record_module

@@ -9,7 +9,8 @@ import pytest
 from anthropic.types import ModelInfo
 from openai.types import CreateEmbeddingResponse, Model
 
-from caravan.config.schema import ModelConfig, SamplingDefaults
+from caravan.config.sampling import SamplingDefaults
+from caravan.config.schema import ModelConfig
 from caravan.errors import UserError
 from caravan.server.models import ServedModel, sampling_defaults
 from caravan.server.pairs import PairEncoder

@@ -10,9 +10,10 @@ import pytest
 from starlette.testclient import TestClient
 
 from caravan.cluster.sampling.settings import LLAMA_ORDER
-from caravan.config.changes import LoadModel, UnloadModel, Word
+from caravan.config.access import AccessConfig
+from caravan.config.changes import ChangeStatus, LoadModel, UnloadModel
 from caravan.config.keys import keys_in_list
-from caravan.config.schema import AccessConfig, Config
+from caravan.config.schema import Config
 from caravan.server.app import create_app
 from tests.support.api import HI, WEATHER, call_text
 from tests.support.server import wait_until
@@ -165,8 +166,12 @@ class Registrar:
 
     async def apply(self, change):
         self.changes.append(change)
-        yield Word("progress", "Downloading")
-        yield Word("unknown", "absent") if "absent" in repr(change) else Word("done", "Done")
+        yield ChangeStatus("progress", "Downloading")
+        yield (
+            ChangeStatus("unknown", "absent")
+            if "absent" in repr(change)
+            else ChangeStatus("done", "Done")
+        )
 
 
 def test_only_an_admin_changes_models_but_anyone_may_pull_one_that_is_served(models, gateway):

@@ -8,7 +8,7 @@ import pytest
 
 from caravan.cluster.sampling.sampler import is_plain
 from caravan.cluster.sampling.settings import LLAMA_ORDER
-from caravan.config.schema import SamplingDefaults
+from caravan.config.sampling import SamplingDefaults
 from caravan.server import limits
 from caravan.server.dialects.body import parse
 from caravan.server.dialects.fields import GenerationBody

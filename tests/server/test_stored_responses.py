@@ -4,8 +4,9 @@ import openai
 import pytest
 from starlette.testclient import TestClient
 
+from caravan.config.access import AccessConfig
 from caravan.config.keys import keys_in_list
-from caravan.config.schema import AccessConfig, Config
+from caravan.config.schema import Config
 from caravan.server.app import create_app
 from tests.support.api import WEATHER, call_text
 

@@ -20,7 +20,7 @@ from caravan.chat.prompt.tools import (
     with_results_as_text,
     with_tools_as_text,
 )
-from caravan.chat.request import ChatError, Message, Tool
+from caravan.chat.request import ChatError, Message, Tool, is_system
 from caravan.chat.tokenizer import CURSOR
 
 
@@ -142,15 +142,15 @@ def _fold_system(messages: list[Message], keep_first: bool) -> list[Message]:
 
     A user turn of their own would make thinking models drop the reasoning before it.
     """
-    leading = list(takewhile(_is_system, messages)) if keep_first else []
+    leading = list(takewhile(is_system, messages)) if keep_first else []
     groups = [leading] if leading else []
     for message in messages[len(leading) :]:
         last = groups[-1][-1] if groups and groups[-1] is not leading else {"role": "assistant"}
-        if _is_system(message):
+        if is_system(message):
             joins = last["role"] != "assistant"
         else:
-            joins = _is_system(last) and message["role"] != "assistant"
-            joins = joins and all(map(_is_system, groups[-1]))
+            joins = is_system(last) and message["role"] != "assistant"
+            joins = joins and all(map(is_system, groups[-1]))
         if joins:
             groups[-1].append(message)
         else:
@@ -158,7 +158,7 @@ def _fold_system(messages: list[Message], keep_first: bool) -> list[Message]:
     folded = []
     for group in groups:
         alone = {"role": "system" if group is leading else "user"}
-        folded.append(_joined(next((m for m in group if not _is_system(m)), alone), group))
+        folded.append(_joined(next((m for m in group if not is_system(m)), alone), group))
     return folded
 
 
@@ -192,7 +192,7 @@ def _empty_result(call: dict[str, Any]) -> Message:
 
 def _with_question(messages: list[Message]) -> list[Message]:
     """Adds an empty user message where none comes before a first call, or none comes at all."""
-    leading = list(takewhile(_is_system, messages))
+    leading = list(takewhile(is_system, messages))
     rest = messages[len(leading) :]
     if any(message["role"] == "user" for message in rest) and "tool_calls" not in rest[0]:
         return messages
@@ -201,10 +201,6 @@ def _with_question(messages: list[Message]) -> list[Message]:
 
 def _is_empty_answer(message: Message) -> bool:
     return message["role"] == "assistant" and not (message["content"] or "tool_calls" in message)
-
-
-def _is_system(message: Message) -> bool:
-    return bool(message["role"] == "system")
 
 
 def _joined(base: Message, group: list[Message]) -> Message:

@@ -15,7 +15,7 @@ from itertools import accumulate, pairwise, takewhile
 import msgspec
 
 from caravan.chat.files import files_in, without_files
-from caravan.chat.request import ChatRequest, Message, PreparedChat
+from caravan.chat.request import ChatRequest, Message, PreparedChat, is_system
 from caravan.llama.vocabulary import Vocabulary
 from caravan.server.dialects.conversation import prepare, shown_text
 from caravan.server.errors import TooLongError
@@ -67,7 +67,7 @@ def _cuts(model: ServedModel, request: ChatRequest, budget: int) -> list[int]:
     """The messages that it may begin with, in order. The last begins its last turn."""
     messages, vocabulary = request.messages, model.vocabulary
     starts = [0, *(i for i in range(1, len(messages)) if _may_begin(messages[i - 1], messages[i]))]
-    fixed = [m["content"] for m in takewhile(_is_system, messages)] or [model.system_prompt or ""]
+    fixed = [m["content"] for m in takewhile(is_system, messages)] or [model.system_prompt or ""]
     fixed += [msgspec.json.encode(tool).decode() for tool in request.tools or ()]
 
     def file_tokens(text: str) -> int:
@@ -77,7 +77,7 @@ def _cuts(model: ServedModel, request: ChatRequest, budget: int) -> list[int]:
     step = max(1, (budget - fixed_tokens) // 2)
     sizes = (
         0
-        if _is_system(m)
+        if is_system(m)
         else _estimate(vocabulary, shown_text(m)) + file_tokens(m["content"] or "")
         for m in messages
     )
@@ -101,11 +101,7 @@ def _from(messages: Sequence[Message], start: int) -> list[Message]:
     """System messages stay, and so does the user's message that an agent is still working on."""
     users = (i for i in range(start, -1, -1) if messages[i]["role"] == "user")
     task = next(users, None)
-    return [m for i, m in enumerate(messages) if i >= start or i == task or _is_system(m)]
-
-
-def _is_system(message: Message) -> bool:
-    return bool(message["role"] == "system")
+    return [m for i, m in enumerate(messages) if i >= start or i == task or is_system(m)]
 
 
 def _estimate(vocabulary: Vocabulary, text: str) -> int:

@@ -5,8 +5,8 @@ from hmac import compare_digest
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from caravan.cluster.gateway import Gateway
+from caravan.config.access import AccessConfig
 from caravan.config.keys import digest
-from caravan.config.schema import AccessConfig
 from caravan.server.catalog import Catalog
 from caravan.server.errors import ApiError
 from caravan.server.generation.job import Tenant

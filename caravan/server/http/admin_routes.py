@@ -7,8 +7,8 @@ from fastapi import APIRouter
 from starlette.requests import Request
 from starlette.responses import Response, StreamingResponse
 
-from caravan.config.changes import Change, LoadModel, Reload, UnloadModel, Word
-from caravan.server.catalog import Catalog, last_word
+from caravan.config.changes import Change, ChangeStatus, LoadModel, Reload, UnloadModel
+from caravan.server.catalog import Catalog, final_status
 from caravan.server.errors import ApiError, Json
 from caravan.server.generation.writers import encode
 from caravan.server.http.bodies import BodyReader
@@ -38,10 +38,10 @@ def admin_routes(catalog: Catalog, bodies: BodyReader) -> APIRouter:
         return body, streams
 
     async def answer(change: Change, streams: bool) -> Response:
-        words = catalog.apply(change)
+        updates = catalog.apply(change)
         if streams:
-            return StreamingResponse(_events(words), media_type="text/event-stream")
-        return json_response(outcome(await last_word(words)))
+            return StreamingResponse(_events(updates), media_type="text/event-stream")
+        return json_response(outcome(await final_status(updates)))
 
     @router.post(LOAD_PATH, summary="Load a model, or swap the one of that name")
     async def load(request: Request) -> Response:
@@ -68,7 +68,7 @@ def _model_in(body: Json) -> str:
     return name
 
 
-def outcome(last: Word) -> Json:
+def outcome(last: ChangeStatus) -> Json:
     if last.kind == "unknown":
         raise ApiError(last.text, status=404, code="model_not_found")
     if last.kind != "done":
@@ -76,10 +76,10 @@ def outcome(last: Word) -> Json:
     return {"success": True, "message": last.text}
 
 
-async def _events(words: AsyncIterator[Word]) -> AsyncIterator[bytes]:
-    async for word in words:
+async def _events(updates: AsyncIterator[ChangeStatus]) -> AsyncIterator[bytes]:
+    async for update in updates:
         try:
-            event = {"progress": word.text} if word.kind == "progress" else outcome(word)
+            event = {"progress": update.text} if update.kind == "progress" else outcome(update)
         except ApiError as error:
             event = error.for_openai()
         yield b"data: %s\n\n" % encode(event)

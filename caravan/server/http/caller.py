@@ -8,7 +8,7 @@ from time import monotonic
 from caravan.cluster.gateway import Gateway, UnavailableError
 from caravan.cluster.routing.allowance import FORGET_OPEN_S, Allowance, AllowanceCall
 from caravan.cluster.routing.messages import Refusal
-from caravan.config.schema import AccessConfig
+from caravan.config.access import AccessConfig
 from caravan.server.errors import ApiError
 from caravan.server.generation.job import Tenant
 

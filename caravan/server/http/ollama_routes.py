@@ -11,8 +11,8 @@ from starlette.requests import Request
 from starlette.responses import Response, StreamingResponse
 
 from caravan.cluster.gateway import Gateway, UnavailableError
-from caravan.config.changes import LoadModel, UnloadModel, Word
-from caravan.server.catalog import Catalog, last_word
+from caravan.config.changes import ChangeStatus, LoadModel, UnloadModel
+from caravan.server.catalog import Catalog, final_status
 from caravan.server.dialects.body import Body, parse
 from caravan.server.dialects.ollama.common import NDJSON, json_line, timestamp
 from caravan.server.dialects.ollama.models import listed, shown
@@ -101,17 +101,17 @@ def ollama_routes(catalog: Catalog, gateway: Gateway, bodies: BodyReader) -> API
         if refusal := request.scope.get(NOT_ADMIN):
             raise refusal
         settings = {"model": body.model, "name": body.model.removesuffix(":latest")}
-        words = catalog.apply(LoadModel(settings, for_request=True))
+        updates = catalog.apply(LoadModel(settings, for_request=True))
         if body.stream:
-            return StreamingResponse(_pull_lines(words), media_type=NDJSON)
-        return json_response(_pull_status(await last_word(words)))
+            return StreamingResponse(_pull_lines(updates), media_type=NDJSON)
+        return json_response(_pull_status(await final_status(updates)))
 
     @router.delete(DELETE_PATH, summary="Stop serving a model. No file is deleted")
     async def delete(request: Request) -> Response:
         name = (await read(request)).model
         if not await catalog.offered_as(name):
             change = UnloadModel(catalog.served(name) or name)
-            outcome(await last_word(catalog.apply(change)))
+            outcome(await final_status(catalog.apply(change)))
         if offer := await catalog.offered_as(name):
             raise ApiError(
                 f"{offer.name} is not loaded now, but stays on offer while its file is there. "
@@ -123,16 +123,16 @@ def ollama_routes(catalog: Catalog, gateway: Gateway, bodies: BodyReader) -> API
     return router
 
 
-def _pull_status(word: Word) -> Json:
-    if word.kind == "progress":
-        return {"status": word.text}
-    outcome(word)
+def _pull_status(update: ChangeStatus) -> Json:
+    if update.kind == "progress":
+        return {"status": update.text}
+    outcome(update)
     return {"status": "success"}
 
 
-async def _pull_lines(words: AsyncIterator[Word]) -> AsyncIterator[bytes]:
-    async for word in words:
+async def _pull_lines(updates: AsyncIterator[ChangeStatus]) -> AsyncIterator[bytes]:
+    async for update in updates:
         try:
-            yield json_line(_pull_status(word))
+            yield json_line(_pull_status(update))
         except ApiError as error:
             yield json_line(error.for_ollama())

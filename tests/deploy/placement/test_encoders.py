@@ -10,10 +10,11 @@ from caravan.cli import main
 from caravan.cluster.status import ClusterStatus, PoolStatus, ReplicaStatus, StartFailure
 from caravan.config.changes import LoadModel
 from caravan.config.entry import read_settings
+from caravan.deploy.placement.across_nodes import place_on_cluster
 from caravan.deploy.placement.encoders import encoder_room, noncausal_tokens
 from caravan.deploy.placement.machine import Machine
 from caravan.deploy.placement.needs import Premises, need_of, place_in_turns
-from caravan.deploy.placement.placement import place, place_on_cluster
+from caravan.deploy.placement.one_machine import place
 from caravan.deploy.registry.changes import read_change
 from caravan.deploy.registry.entries import Registry, stamp_of
 from caravan.deploy.serve import preflight

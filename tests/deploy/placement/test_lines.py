@@ -4,12 +4,13 @@ import pytest
 
 from caravan.cluster.stages.division import LayerTable
 from caravan.config.schema import Config
+from caravan.deploy.placement.across_nodes import place_on_cluster
 from caravan.deploy.placement.lines import choose_devices
 from caravan.deploy.placement.machine import Machine, node_labels
 from caravan.deploy.placement.needs import need_of
+from caravan.deploy.placement.one_machine import check_fit, place
 from caravan.deploy.placement.oversized import as_asked, better_shape, fewest_stages, with_stages
 from caravan.deploy.placement.per_node import Node
-from caravan.deploy.placement.placement import check_fit, place, place_on_cluster
 from caravan.errors import UserError
 
 GIB = 1 << 30

@@ -3,9 +3,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from caravan.config.schema import Config
+from caravan.deploy.placement.across_nodes import place_on_cluster
 from caravan.deploy.placement.machine import Machine
+from caravan.deploy.placement.one_machine import check_fit, place
 from caravan.deploy.placement.per_node import DEVICE_LABEL, Node
-from caravan.deploy.placement.placement import check_fit, place, place_on_cluster, pools
+from caravan.deploy.placement.placement import pools
 from caravan.errors import UserError
 
 DRAFT = {"model": "d.gguf"}

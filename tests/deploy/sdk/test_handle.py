@@ -6,8 +6,8 @@ import pickle
 import pytest
 
 from caravan import ClusterError
+from caravan.config.access import AccessConfig
 from caravan.config.keys import digest
-from caravan.config.schema import AccessConfig
 from caravan.deploy.sdk.handle import HandleMethods
 from caravan.server.app import create_app
 from tests.support.api import HI

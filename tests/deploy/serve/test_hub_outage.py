@@ -7,7 +7,7 @@ import pytest
 
 from caravan.config.schema import Config
 from caravan.deploy.placement.machine import Machine
-from caravan.deploy.placement.placement import place
+from caravan.deploy.placement.one_machine import place
 from caravan.deploy.registry.entries import Registry
 from caravan.deploy.serve import engine_replicas, registry_follower, replicas
 from caravan.deploy.serve.preflight import fetch

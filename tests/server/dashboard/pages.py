@@ -5,8 +5,8 @@ from contextlib import contextmanager
 from starlette.applications import Starlette
 from starlette.routing import Mount
 
+from caravan.config.access import AccessConfig
 from caravan.config.keys import keys_in_list
-from caravan.config.schema import AccessConfig
 from caravan.server.app import create_app
 from tests.support.api import listening
 

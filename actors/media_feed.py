@@ -40,7 +40,7 @@ class MediaFeed:
         self._tasks: set[asyncio.Task[None]] = set()
 
     def update(self) -> None:
-        """For whenever the tracker has changed."""
+        """Starts the deliveries that targets have asked for. Call it when the tracker changes."""
         for key, target, chunks in self._tracker.take_media_requests():
             for attachment in map(self._by_chunk.__getitem__, chunks):
                 if (delivery := (attachment.file.digest, target)) not in self._waiting:

@@ -114,7 +114,7 @@ class CostCurve:
         return expected
 
     def step_ms(self, cached: int = 0) -> float:
-        """For one token of a sequence that has `cached` before it."""
+        """The time to decode one token of a sequence that has `cached` before it."""
         return float(self.predict_ms(BatchShape(1, 1, cached, cached))[0])
 
     def prefill_token_ms(self, cached: int = 0) -> float:

@@ -135,7 +135,7 @@ class MediaSpans:
         return bool(self.spans)
 
     def after(self, n_tokens: int) -> list[MediaSpan]:
-        """Those that the first tokens do not wholly hold."""
+        """The spans that do not end within the first `n_tokens`."""
         return self.spans[bisect_right(self._ends, n_tokens) :]
 
     def whole(self, n_tokens: int) -> int:

@@ -18,7 +18,7 @@ class MemoryPolicy(Struct, frozen=True, kw_only=True):
 
     window_tokens: int = 0  # zero too if every cell of the window is kept
     has_state: bool = False
-    # A state can take back this many tokens of the last decode, if its run was no longer.
+    # A state can take back this many tokens of the last decode, if it had at most so many.
     snapshots: int = 0
     # For a longer run, the state before it is kept, for this many sequences at once. A miss
     # returns there, and the tokens that were right are decoded again.

@@ -103,7 +103,7 @@ class SequenceState(Prefix):
         return len(self.prompt_logprobs) if self.scoring_prompt else len(self.tokens) - 1
 
     def missing_chunks(self, n_cached: int) -> set[str]:
-        """Those whose embeddings it lacks, to go on from so many cached tokens."""
+        """The media chunks after `n_cached` tokens whose embeddings it lacks."""
         return {span.chunk.id for span in self.spans.after(n_cached)} - self.embeddings.keys()
 
     def fail(self, cause: str) -> None:

@@ -63,7 +63,7 @@ def live_nodes() -> list[Node]:
 
 
 def nodes_by_id() -> dict[str, Node]:
-    """Those that are alive, and not leaving."""
+    """The nodes that are alive and not draining."""
     draining = draining_nodes()
     return {
         node["NodeID"]: Node(

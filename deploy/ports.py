@@ -26,7 +26,7 @@ class NodeAddress(NamedTuple):
 
     @classmethod
     def parse(cls, text: str, what: str) -> Self:
-        """From HOST, HOST:PORT or :PORT. The host becomes an IPv4 address, or stays empty."""
+        """Reads HOST, HOST:PORT or :PORT. The host becomes an IPv4 address, or stays empty."""
         match = re.fullmatch(r"([\w.-]*)(?::([0-9]{1,5}))?", text.strip(), re.ASCII)
         if not match:
             raise UserError(f"{what} should be HOST or HOST:PORT, over IPv4, not {text!r}")
@@ -58,7 +58,7 @@ class NodeAddress(NamedTuple):
 
     @property
     def link_ports(self) -> range:
-        """For the links between a model's stages. Ray gets none of them."""
+        """The ports for the links between a model's stages. Ray gets none of them."""
         return self.block[-_LINK_PORTS:]
 
     @property
@@ -91,7 +91,7 @@ class NodeAddress(NamedTuple):
 
 
 def link_ports_of(labels: dict[str, str]) -> range:
-    """From a node's labels. Port 0 stands for any that is free."""
+    """The ports that a node's labels allow for links between stages. 0 is any that is free."""
     text = labels.get(LINK_PORTS_LABEL, "0-0")
     match = re.fullmatch(r"([0-9]{1,5})-([0-9]{1,5})", text)
     if not (match and int(match[1]) <= int(match[2]) < 65536):

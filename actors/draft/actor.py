@@ -35,7 +35,7 @@ class DraftActor(EngineActor[EngineSpec]):
         return await reply
 
     async def drain(self, timeout_s: float) -> None:
-        """Nothing is lost with a drafter."""
+        """There is nothing to finish: targets go on without a drafter."""
         self._announce_drain()
 
     async def _answer_locally(self, request: bytes) -> AsyncIterator[bytes]:

@@ -86,7 +86,7 @@ class RouterActor(OwnedActor):
             self._housekeeping.result()
 
     async def drain(self, timeout_s: float) -> None:
-        """Whoever waits here asks the next router."""
+        """There is nothing to finish: a call that waits here is repeated to the next router."""
 
     async def reconfigure(self, spec: RouterSpec) -> None:
         """Follows a change to the set of models."""
@@ -111,7 +111,7 @@ class RouterActor(OwnedActor):
         return self._followers.at(version)
 
     async def has_room(self) -> bool:
-        """For the pinned models that have yet to start."""
+        """Whether there is room for the pinned models that have yet to start."""
         self._take_turns()
         return not self._roster.residency.crowded
 
@@ -141,7 +141,7 @@ class RouterActor(OwnedActor):
             self._scale(model)
 
     async def loading(self, model: str) -> None:
-        """A target has its device."""
+        """Notes that a target of the model has its device, and is loading the weights."""
         self._roster.loading.add(model)
 
     async def assign(self, payload: bytes, ingress: str) -> bytes:
@@ -211,7 +211,7 @@ class RouterActor(OwnedActor):
         return self._responses.answer(key, call)
 
     async def warn(self, message: str) -> None:
-        """For the dashboard."""
+        """Adds a warning to the dashboard's events."""
         self._note("warning", "", message)
 
     async def heartbeat(self, ingress: str) -> None:

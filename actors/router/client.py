@@ -91,7 +91,7 @@ class RouterClient:
             raise UnavailableError(_ABSENT) from error
 
     def tell(self, method: Method[P, R], *args: P.args, **kwargs: P.kwargs) -> None:
-        """For what only the present router needs to know."""
+        """Calls the present router, if there is one, without waiting or trying again."""
         if self._router is not None:
             self._router.call(method, *args, **kwargs)
 

@@ -38,7 +38,7 @@ class Demand:
         return self._scalers
 
     def __getitem__(self, model: str) -> Scaler:
-        """For a model of fixed size, one with no pool."""
+        """The model's scaler. A model of fixed size gets an empty one."""
         return self._scalers.get(model) or Scaler([])
 
     def status(self) -> list[PoolStatus]:
@@ -68,7 +68,10 @@ class Demand:
                 self._on_change(model, f"{kind}s {old.wanted} to {new.wanted}")
 
     async def wanted(self, pool: str, current: int) -> int | None:
-        """Waits until that differs from `current`. None is for a pool of some other config."""
+        """The replicas that a pool wants, once that differs from `current` or a minute has passed.
+
+        None means that the pool is not in this config.
+        """
         if pool not in self._pools:
             await asyncio.sleep(_UNKNOWN_POOL_S)
             return None

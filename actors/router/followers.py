@@ -51,7 +51,7 @@ class Followers:
         return name == self._registry[0] and version < self._registry[1]
 
     def at(self, version: int) -> list[Following] | None:
-        """What each of them says, once all have that version."""
+        """Each ingress's last report, or None until all of them have that version."""
         now_s = time.monotonic()
         self._heard = {i: h for i, h in self._heard.items() if now_s - h.at_s < _SILENCE_S}
         said = [heard.following for heard in self._heard.values()]

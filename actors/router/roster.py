@@ -47,7 +47,7 @@ class Roster:
         return list(gone)
 
     def decide(self, status: ClusterStatus, wanted: Collection[str]) -> tuple[list[str], list[str]]:
-        """The models to wake, and those to evict. `status` has keys, as for all of these."""
+        """The models to wake, and those to evict. Models go by key here, in `status` too."""
         claims = self._claims(status, wanted)
         return self.residency.decide(claims, self._spec.capacity, self._spec.can_grow, clock_ms())
 
@@ -89,7 +89,7 @@ class Roster:
         return {key: claim(model) for key, model in self._models.items()}
 
     def named(self, status: ClusterStatus) -> ClusterStatus:
-        """For the world, which knows models by their names."""
+        """The status as clients see it, with each model's name in place of its key."""
         name, ready = self.name_of, {r.model for r in status.replicas if r.takes_requests}
         queued: defaultdict[str, int] = defaultdict(int)
         for key, count in status.queued.items():

@@ -95,7 +95,7 @@ class StageActor(SliceActor[EngineSpec]):
         self._worker.check(MAX_CHUNK_TOKENS * self._quickest_decode_ms / 1000)
 
     async def drain(self, timeout_s: float) -> None:
-        """The target has the sequences."""
+        """There is nothing to finish: the line's target holds the sequences."""
 
     def _on_message(self, message: StageMessage, arrived_ms: float) -> None:
         self._worker.post(partial(self._pass_on, message, arrived_ms))

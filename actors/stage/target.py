@@ -33,7 +33,7 @@ class LineTargetActor(TargetActor, SliceActor[TargetSpec]):
         self._arrivals: queue.SimpleQueue[tuple[StageMessage, float]] = queue.SimpleQueue()
 
     async def lead(self, stages: list[StageStatus]) -> None:
-        """In place of `ready`, once the other stages are."""
+        """A line's owner calls this in place of `ready`, once the other stages are ready."""
         self._stages = stages
         await self.ready()
 

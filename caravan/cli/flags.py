@@ -115,7 +115,7 @@ def _add_group(
 
 
 def read_model(arguments: argparse.Namespace) -> "ModelConfig":
-    """For a parser that has only `add_model_arguments`."""
+    """One model's settings, from a parser that has only `add_model_arguments`."""
     nothing = dict.fromkeys([*CLUSTER_FLAGS, "config", "offline", "cached_models"])
     keys: dict[str, list[str]] = {"api_key": [], "admin_key": []}
     return read_config(argparse.Namespace(**vars(arguments) | nothing | keys)).models[0]

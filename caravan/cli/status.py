@@ -90,7 +90,7 @@ def _watch(server: Connection, period_s: float, *, as_json: bool) -> None:
 
 
 def _read(server: Connection) -> tuple[Json, "ClusterStatus", str]:
-    """The last is why some model cannot serve, or empty."""
+    """The body of /cluster, its decoded form, and why some model cannot serve, if one cannot."""
     import msgspec
 
     from caravan.cluster.status import ClusterStatus

@@ -62,7 +62,7 @@ class AccessConfig(Section):
 
     @model_validator(mode="after")
     def _read_keys(self) -> Self:
-        """Here and not in the ingress, whose node may have neither the file nor the variable."""
+        """Keys are read now, since an ingress's node may have neither the file nor the variable."""
         self.add_keys_in_environment()
         self.read_key_files()
         return self

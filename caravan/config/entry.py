@@ -12,7 +12,7 @@ from caravan.errors import UserError
 
 
 def read_settings(settings: dict[str, Any], locate: Callable[[KeyPath], str] = dotted) -> Config:
-    """From a whole config, or `config` as a file or a mapping, or one model's settings."""
+    """`settings` is a whole config, or `config` as a file or a mapping, or one model's settings."""
     settings = _with_text_paths(settings)
     if "config" in settings:
         whole = settings.pop("config")

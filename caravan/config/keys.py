@@ -71,7 +71,7 @@ def _text_of(file: str) -> str:
 
 
 def given_token(flag: str | None = None) -> str | None:
-    """From the flag or else the environment, which then no longer has it."""
+    """The cluster's token, from the flag or else the environment. It removes the variable."""
     variable = os.environ.pop(TOKEN_VARIABLE, None)
     source, token = (TOKEN_VARIABLE, variable) if flag is None else ("--token", flag)
     if token is None:

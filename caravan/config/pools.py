@@ -120,7 +120,7 @@ class PoolSettings(Section):
 
 
 class ReplicaSettings(PoolSettings):
-    """For replicas that run a language model."""
+    """The settings of replicas that run a language model."""
 
     n_gpu_layers: Annotated[Integer, Field(ge=-1)] | None = None
     split_mode: Annotated[SplitMode, AnyCase] | None = None

@@ -91,7 +91,7 @@ class ModelConfig(PoolConfig):
 
     @property
     def prefills_only(self) -> bool:
-        """Of one of `target_pools`: whether it only reads prompts for the others."""
+        """Whether this member of `target_pools` only reads prompts for the others."""
         return self._prefills_only
 
     @property
@@ -100,7 +100,7 @@ class ModelConfig(PoolConfig):
 
     @property
     def projector(self) -> str | None:
-        """Its source, if `mmproj` names one."""
+        """The projector's source, if `mmproj` names one."""
         return None if self.mmproj in MMPROJ_WORDS else self.mmproj
 
     @property
@@ -111,7 +111,7 @@ class ModelConfig(PoolConfig):
         return self.encoder or self._expected_pool or (EncoderConfig() if self.projector else None)
 
     def expecting_projector(self, pool: EncoderConfig) -> Self:
-        """With an encoder pool for the projector that `auto` has yet to fetch."""
+        """A copy with an encoder pool for the projector that `mmproj: auto` has yet to fetch."""
         model = self.model_copy()
         model._expected_pool = pool
         return model
@@ -255,7 +255,7 @@ class ModelConfig(PoolConfig):
 
 
 def _pool_path(index: int, setting: str) -> tuple[str | int, ...]:
-    """For one of `target_pools`."""
+    """The path in the config to a setting of `target_pools()[index]`."""
     return ("extra_pools", index - 1, setting) if index else (setting,)
 
 

@@ -27,7 +27,7 @@ class AdapterNeeds(NamedTuple):
 
 
 def adapter_fingerprint(path: Path) -> str:
-    """Of all of the file's bytes, whatever its name or machine."""
+    """A hash of all of the file's bytes, the same whatever its name or machine."""
     status = path.stat()
     return _hash_once(path, status.st_ino, status.st_size, status.st_ctime_ns)
 

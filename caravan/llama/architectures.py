@@ -38,7 +38,7 @@ def check_architecture(name: str) -> None:
 
 
 class Architecture:
-    """Of a whole model, from the header of its first file."""
+    """A whole model's layers and attention settings, from the header of its first file."""
 
     def __init__(self, header: GgufFile) -> None:
         self._metadata: Mapping[str, Any] = header.metadata
@@ -90,7 +90,7 @@ class Architecture:
         return found[1:]
 
     def cell_bytes(self) -> list[int]:
-        """Of an f16 cache, for each layer."""
+        """The size of one cell of an f16 cache, for each layer."""
         heads = self.of_layer("attention.head_count", 0)
         usual = self.setting("embedding_length") // max(1, heads)
         pair = sum(self.setting(f"attention.{part}_length", usual) for part in ("key", "value"))

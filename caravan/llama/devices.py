@@ -66,7 +66,7 @@ def list_devices() -> list[Device]:
 
 
 def list_gpus() -> list[Device]:
-    """Those worth using: no integrated one beside a discrete one, and none through two backends."""
+    """The GPUs to use: no integrated one beside a discrete one, and none through two backends."""
     gpus = [device for device in list_devices() if device.is_gpu]
     gpus = [gpu for gpu in gpus if gpu.kind == DISCRETE] or gpus
     first_backend = {gpu.description: gpu.backend for gpu in reversed(gpus)}

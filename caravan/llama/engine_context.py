@@ -52,7 +52,7 @@ class EngineContext(Context):
         self._restore(seq_id, data, lib.LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY)
 
     def save_range(self, seq_id: int, start: int, end: int) -> Bytes:
-        """Those positions' cells, as a sequence of their own."""
+        """Saves the cells from `start` to `end` as a sequence of their own."""
         with self._borrowed_id(seq_id) as spare:
             self.tag(seq_id, spare, start, end)
             return self.save(spare)

@@ -111,7 +111,7 @@ def usable_bytes(spec: EngineSpec, card: Card) -> int:
 
 
 def _available_bytes(spec: EngineSpec, card: Card, left: _Left) -> int:
-    """A fraction of a card is a promise that only we keep."""
+    """Neither Ray nor the driver enforces a fraction of a card, so each replica limits itself."""
     _, free, total = card
     free, own = free - left.of_free_bytes, min(1.0, spec.gpus) * total - left.of_share_bytes
     if encoders := spec.encoders:
@@ -337,7 +337,7 @@ class _Fitter:
         return min(self._spare_bytes(cells, parallel)) >= 0
 
     def _spare_bytes(self, cells: int, parallel: int) -> list[float]:
-        """On the host, and then on each GPU."""
+        """What these sizes leave on the host, and then on each GPU. Negative if short."""
         host, gpus = self.measure(self._sizes(cells, parallel))
         uses = list(zip(self._cards, gpus, strict=True))
         on_host = [host, *(use for card, use in uses if card.device.is_unified)]

@@ -52,7 +52,7 @@ def read_gguf(path: Path) -> GgufFile:
 
 
 def architecture_in(head: bytes) -> str:
-    """From a file's first bytes, where writers put it. Empty if it is not there."""
+    """The architecture's name in a file's first bytes, where writers put it. Empty if absent."""
     _, key, rest = head.partition(b"general.architecture" + struct.pack("<I", _STRING))
     length = int.from_bytes(rest[:8], "little")
     return rest[8 : 8 + length].decode(errors="replace") if key else ""
@@ -76,7 +76,7 @@ def encode_text(text: str) -> bytes:
 
 
 def encode_value(value: int | str | list[bool] | list[str]) -> bytes:
-    """With its type before it."""
+    """A metadata value as GGUF stores it, with its type before it."""
     if isinstance(value, int):
         return struct.pack("<II", _UINT32, value)
     if isinstance(value, str):

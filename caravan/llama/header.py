@@ -19,7 +19,7 @@ class Header:
 
 
 def read_header(path: Path) -> Header:
-    """Of a model that llama.cpp has loaded, and whose tensor types it therefore knows."""
+    """Call it only for a model that llama.cpp has loaded, and so knows the tensor types of."""
     header, digest = Header(), hashlib.sha256()
     bytes_of = ggml("ggml_row_size", c_size_t, c_int, c_int64)
     for shard in shard_paths(path):

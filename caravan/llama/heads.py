@@ -41,7 +41,7 @@ def _can_be_built(path: Path) -> bool:
 
 
 def head_options(options: dict[str, Any], head: Weights, model_context: int) -> dict[str, Any]:
-    """From those of the model's context."""
+    """The options of an MTP head's context, from those of the model's."""
     own = {"ctx_type": lib.LLAMA_CONTEXT_TYPE_MTP, "ctx_other": model_context, "n_rs_seq": 0}
     if head.architecture != ASSISTANT_ARCHITECTURE:
         own["n_ctx"] = options["n_ctx"] + options["n_seq_max"] * MOST_HEAD_GUESSES

@@ -23,7 +23,7 @@ CELL_PADDING = 256  # llama.cpp rounds a cache up to this
 
 
 class Use(NamedTuple):
-    """Of one device."""
+    """The memory that a model takes on one device."""
 
     weight_bytes: int = 0
     cache_bytes: int = 0
@@ -84,7 +84,7 @@ class Outline(Weights):
         return two - one
 
     def checkpoint_bytes(self, type_k: CacheType, type_v: CacheType) -> int:
-        """Of one sequence's window and recurrent state."""
+        """The size of one sequence's window and recurrent state."""
         size = self.state_bytes() if self.memory_kind == "recurrent" else 0
         if self.window_tokens:
             whole, outside = (self.cell_bytes(type_k, type_v, full) for full in (True, False))

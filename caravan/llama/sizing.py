@@ -48,7 +48,7 @@ class Sizes(NamedTuple):
 
 
 class SizeRules:
-    """For one replica's settings and model. It knows nothing of bytes."""
+    """The context sizes that one replica's settings and model allow, memory aside."""
 
     def __init__(
         self, spec: EngineSpec, model: Weights, task: Task, role: Role, has_head: bool = False

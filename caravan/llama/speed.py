@@ -44,7 +44,7 @@ def _cores(spec: EngineSpec) -> str:
 
 
 def _ms_per_gb(spec: EngineSpec, width: int, gpu: Device | None) -> float:
-    """Of a product with one large matrix, on the kernels that the model would use."""
+    """Times a product with one large matrix, on the kernels that the model would use."""
     ggml, random = Ggml(lib._lib), np.random.default_rng(0)
     columns = math.ceil(width / _BLOCK_VALUES) * _BLOCK_VALUES
     rows = ggml.encode(random.normal(size=(_ROWS_ENCODED, columns)), _TYPE)

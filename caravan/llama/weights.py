@@ -59,7 +59,7 @@ class Weights(Owner):
 
     @cached_property
     def fingerprint(self) -> str:
-        """Of the architecture's settings and a sample of every tensor, whatever the file's name."""
+        """A hash of the architecture's settings and a sample of every tensor."""
         settings = sorted(x for x in self.metadata.items() if x[0].startswith(self.architecture))
         return hashlib.sha256(f"{settings}{self._header.digest}".encode()).hexdigest()[:32]
 

@@ -56,7 +56,10 @@ class Catalog:
         *,
         takes_any_name: bool,
     ) -> None:
-        """Once there have been two models, a name that is unknown may be the other's."""
+        """Replaces the served models.
+
+        Only a lone model answers to any name: once there have been two, it may be the other's.
+        """
         self.models, self.access, self.config = models, access, config
         self._takes_any_name = takes_any_name and len(models) == 1
         self.by_name: dict[str, ServedModel] = {}
@@ -90,7 +93,7 @@ class Catalog:
         return self.registrar.apply(change)
 
     async def offered_as(self, name: str) -> Offer | None:
-        """Unless it is served already."""
+        """The model that could be loaded under this name, unless it is served already."""
         if (served := self.served(name)) and served in name:
             return None  # only a name in another case could be some file's
         offered = await self.offered()
@@ -98,7 +101,7 @@ class Catalog:
         return None if found is None or found in self.by_name else offered[found]
 
     async def offered(self) -> dict[str, Offer]:
-        """By name. No other name in a request reaches the disk."""
+        """The models that a request may load, by name. No other name reaches the disk."""
         if not (self.config and self._has_offers):
             return {}
         return await asyncio.to_thread(_offered_by, self.config)

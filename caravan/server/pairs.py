@@ -26,7 +26,7 @@ class PairEncoder:
         self._between = self._after + separator
 
     def encoder(self, query: str) -> Callable[[str], list[int]]:
-        """From a document to its prompt."""
+        """A function from a document to the prompt that pairs it with `query`."""
         if self._tokenizer:
             return partial(self._filled, self._tokenizer, query)
         tokenize = self._vocabulary.tokenize

@@ -98,7 +98,7 @@ class Shelf:
                 entry = self._folder / alias.read_text()
             record = json.loads((entry / _RECORD).read_bytes())
             sizes: dict[str, int] = record["files"]
-            # Early releases could download a sidecar in a model's place.
+            # A cache from an older Caravan may hold a sidecar in a model's place.
             is_mistaken = is_sidecar(min(sizes)) and not record["label"].startswith(
                 (PROJECTOR_LABEL, COPY_LABEL, SLICE_LABEL, HEADER_LABEL)
             )
@@ -117,7 +117,7 @@ class Shelf:
         return [model for _, model in _entries(self._key)]
 
     def projectors(self) -> dict[str, Path]:
-        """The intact ones, by the name of their file."""
+        """The intact projectors, by the name of their file."""
         entries = (model for model in self.entries() if model.is_projector)
         paths = (self.find(model.name.rpartition(":")[2]) for model in entries)
         return {path.name: path for path in paths if path}
@@ -351,7 +351,7 @@ def _entries(shelf_key: str = "*") -> Iterator[tuple[str, CachedModel]]:
 
 
 def _sizes_in(folder: Path, names: Iterable[str]) -> dict[str, int]:
-    """Of those files that are there."""
+    """The size of each of these files that exists."""
     return {name: (folder / name).stat().st_size for name in names if (folder / name).exists()}
 
 

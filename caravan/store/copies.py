@@ -181,7 +181,7 @@ def _hub_entry(path: Path) -> HubEntry | None:
 
 
 def receive(file: File, folder: Path, read: ReadFile) -> Path:
-    """Into `folder`, going on from what is there."""
+    """Copies a file into `folder`, resuming an earlier attempt."""
     path = folder / file.name
     if path.exists():
         return path

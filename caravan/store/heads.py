@@ -36,7 +36,7 @@ def download_head(shelf: Shelf, repository: Repository, model: Path) -> Path | N
 
 
 def resume_head(shelf: Shelf, name: str, revision: str | None, model: Path) -> None:
-    """For a cached model. It asks the hub nothing unless the head's download broke off."""
+    """Finishes an interrupted download of a cached model's head, or else asks the hub nothing."""
     label = head_beside(model).name
     if not shelf.has_downloads(label):
         return
@@ -57,7 +57,7 @@ def _candidates(files: list[str], model_name: str) -> list[str]:
 
 
 def _choose(repository: Repository, names: list[str], model: Path) -> str | None:
-    """By their first bytes, which hold the settings."""
+    """The file that is a head for this model, judged by the settings in its first bytes."""
     if (architecture := head_architecture(model)) is None:
         return None
     for name in names:

@@ -89,7 +89,7 @@ class HubProjectors:
         return path
 
     def expects(self, model: Path | None, quant: str | None) -> bool | None:
-        """For a cached `model`, or else the one of that `quant`. None if that cannot be told."""
+        """Whether a cached `model`, or else that `quant`, has a projector. None if unknown."""
         label = noted_projector(model) if model else None
         if label is not None:
             return bool(label)
@@ -116,7 +116,7 @@ class HubProjectors:
         return None
 
     def _held_for(self, model: Path) -> Path | None:
-        """One that came with another quantisation, or from another machine."""
+        """A cached projector that came with another quantisation, or from another machine."""
         held = self._shelf.projectors()
         return next((held[name] for name in projectors_for(model.name, held)), None)
 

@@ -41,7 +41,7 @@ def begins(stem: str, start: str) -> bool:
 
 
 def projectors_for(model: str, names: Iterable[str]) -> list[str]:
-    """Those of `names` that are not named for another of its models, best first."""
+    """The projectors among `names` that are not named for another model there, best first."""
     names = list(names)
     stem, folder = stem_of(model), PurePosixPath(model).parent
     stems = map(stem_of, models_by_label(names).values())

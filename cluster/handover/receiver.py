@@ -24,7 +24,7 @@ class Source(Protocol):
     """The prefill replica that the router has named for one request. No call may block."""
 
     def pull(self, order: PrefillOrder) -> PieceQueue:
-        """In place of any earlier order. The queue also ends if the replica is lost."""
+        """This order replaces any earlier one. The queue also ends if the replica is lost."""
 
     def close(self) -> None:
         """Gives up the order, if there is one. Another may follow."""
@@ -45,7 +45,10 @@ class Receiver:
         self._incoming: dict[SequenceState, _Incoming] = {}
 
     def expect(self, sequence_id: str, source: Source) -> None:
-        """For a sequence that has been added since the last step. Its group will follow it."""
+        """Has a sequence wait for its KV state from `source`. Its group will follow it.
+
+        The sequence must have been added since the engine's last step.
+        """
         if sequence := self._engine.sequences.get(sequence_id):
             self._engine.read_up_to(sequence, 0)
             self._incoming[sequence] = _Incoming(source)
@@ -53,7 +56,7 @@ class Receiver:
             source.close()
 
     def step(self) -> bool:
-        """After the engine's. Restores one piece at most, and returns whether anything changed."""
+        """Runs after the engine's step. Restores one piece at most; True if anything changed."""
         if not self._incoming:
             return False
         before = len(self._incoming)

@@ -48,7 +48,7 @@ class Sender:
         self._engine.cancel(order_id)
 
     def step(self) -> bool:
-        """After the engine's. Returns whether anything has changed."""
+        """Runs after the engine's step. Returns whether anything has changed."""
         changed = False
         room_bytes = self._most_bytes - sum(o.queue.held_bytes for o in self._outgoing.values())
         for order_id, outgoing in list(self._outgoing.items()):

@@ -65,7 +65,7 @@ class KvCache:
         return self.ledger.total_cells - self.ledger.pinned_cells
 
     def usage(self) -> dict[str, int]:
-        """Under the names of `ReplicaStatus`."""
+        """The cache's figures, under the names of `ReplicaStatus`'s fields."""
         return {
             "kv_total_cells": self.ledger.total_cells,
             "kv_used_cells": self.ledger.pinned_cells,
@@ -130,7 +130,7 @@ class KvCache:
     def plan_checkpoints(
         self, slot: Slot, prompt: list[int], match: Match, spans: MediaSpans = NO_SPANS
     ) -> None:
-        """For a slot that is about to read the rest of this prompt."""
+        """Chooses where a slot takes checkpoints while it reads the rest of this prompt."""
         memory, slot.prompt_tokens = self._memory, len(prompt)
         if not memory.keeps_history and memory.checkpoint_bytes < self.ram.capacity_bytes:
             gain = self._checkpoint_gain_tokens()
@@ -219,9 +219,10 @@ class KvCache:
         return SavedState(slot, state, self._limits.fingerprint)
 
     def save_cells(self, slot: Slot, start: int, end: int) -> tuple[int, Bytes]:
-        """Those from `start` to about `end`, of memory with history. Returns their true end too.
+        """Saves the cells from `start` to about `end`, and returns their true end too.
 
-        A backend saves up to a sequence's end, so an earlier end takes a fork, if an id is free.
+        The memory must keep its history. A backend saves up to a sequence's end, so an earlier
+        end takes a fork, if an id is free.
         """
         can_fork = self._memory.shares and (self.ledger.free_ids or self._idle)
         if end >= len(slot.tokens) or not can_fork:
@@ -268,7 +269,7 @@ class KvCache:
         return self.state_bytes(source) / self.copy_bytes_per_ms if isinstance(source, Slot) else 0
 
     def checkpoints_along(self, prefix: Prefix) -> list[SavedState]:
-        """Those before its end, the last one first."""
+        """The checkpoints before the prefix's end, the last one first."""
         found: list[SavedState] = []
         n_tokens = len(prefix.tokens)
         while n_tokens:
@@ -324,7 +325,7 @@ class KvCache:
         self.block_index.remove(self._idle.pop(slot))
 
     def _checkpoint_gain_tokens(self) -> int:
-        """The fewest that a checkpoint must spare."""
+        """The fewest tokens of prefill that a checkpoint must spare to be worth its copy."""
         copy_ms = self._memory.checkpoint_bytes / self.copy_bytes_per_ms
         tokens = math.ceil(copy_ms / (_CHECKPOINT_ODDS * self._costs.prefill_token_ms()))
         return max(tokens, _LEAST_CHECKPOINT_GAIN_TOKENS)

@@ -33,7 +33,7 @@ class RamTier:
         self._by_age: dict[SavedState, None] = {}
 
     def put(self, saved: SavedState) -> None:
-        """One that is here already becomes the most recently used."""
+        """Adds a state, evicting the oldest. One that is here already becomes the newest."""
         if saved in self._by_age or saved.size_bytes > self.capacity_bytes:
             self.touch(saved)
             return

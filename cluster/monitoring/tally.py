@@ -39,7 +39,7 @@ class Histogram(Struct, array_like=True):
 
 
 class Tally(Struct, omit_defaults=True):
-    """Of one model."""
+    """One model's counters and histograms."""
 
     counts: dict[str, float] = field(default_factory=dict)
     histograms: dict[str, Histogram] = field(default_factory=dict)

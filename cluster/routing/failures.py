@@ -31,7 +31,7 @@ class StartFailures:
         return failure.backoff_s
 
     def lasting_cause(self, pools: list[str]) -> str | None:
-        """Once each of these has failed so often that its next attempt is not worth waiting for."""
+        """Why these pools fail, once each has failed so often that it is not worth waiting for."""
         known = [self._last[pool][1] for pool in pools if pool in self._last]
         lasting = [failure for failure in known if failure.attempts >= _LASTING_ATTEMPTS]
         return lasting[0].cause if lasting and len(lasting) == len(pools) else None

@@ -17,7 +17,7 @@ HEARTBEAT_MS = 1000.0  # an actor reports at least this often
 
 
 class AdapterReport(Struct):
-    """Of a target that has LoRA adapters. A set of them is named by its `adapter_key`."""
+    """What a target reports of its LoRA adapters. A set of them is named by its `adapter_key`."""
 
     loaded: frozenset[str]  # fingerprints
     active: str

@@ -79,7 +79,7 @@ class Pool:
         return len(self._holders)
 
     def fingerprints(self) -> set[str]:
-        """Of the ready targets. The report that announces a drain has none."""
+        """The KV fingerprints of the ready targets. The report that announces a drain has none."""
         reports = (target.report for target in self._targets.values())
         return {report.fingerprint for report in reports if report.status.state == "ready"}
 
@@ -351,7 +351,7 @@ class Pool:
                 holders[block] = others | bit
 
     def _withdraw(self, target: _Target, hashes: Iterable[int]) -> None:
-        """Of these, take back the ones that the target has not confirmed."""
+        """Stops counting the target as a holder of these blocks, except those it has reported."""
         holders, bit = self._holders, target.bit
         for block in filterfalse(target.blocks.__contains__, hashes):
             if (held := holders.pop(block, bit)) != bit:

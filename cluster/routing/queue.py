@@ -41,7 +41,7 @@ class FairQueue:
         )
 
     def tokens(self) -> tuple[int, int]:
-        """Of prompts, and of the expected replies."""
+        """The tokens of the queued prompts, and of their expected replies."""
         requests = [queued.request for line in self._by_tenant.values() for queued in line]
         output_tokens = sum(request.sequences * request.output_tokens for request in requests)
         return sum(request.prompt_tokens for request in requests), output_tokens

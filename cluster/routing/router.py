@@ -60,7 +60,7 @@ class Router:
                 pool.remove(actor_id)
 
     def drop(self, model: str) -> None:
-        """For one that has neither replicas nor requests any more."""
+        """Forgets a model that has neither replicas nor requests any more."""
         self.pools.pop(model, None)
         self._prefill_pools.pop(model, None)
         self._queues.pop(model, None)
@@ -113,7 +113,7 @@ class Router:
         return assigned
 
     def encoder_for(self, model: str, file: str | None) -> str | None:
-        """One that is ready, to encode the file with this key, or only to lay a new file out."""
+        """A ready encoder for the file with this key. Without a key, one to lay out a file."""
         if not (ready := self._ready.get((model, "encoder"))):
             return None
         queued = sum(encoder.waiting for encoder in ready.values())

@@ -74,7 +74,7 @@ class _Pool:
         self._needed_ms[self.wanted] = now_ms
 
     def follow(self, need: int, now_ms: float) -> None:
-        """Rises to the least need of the last `up_delay_s`, and falls to the most of the other."""
+        """Rises to the least need within `up_delay_s`; falls to the most within `down_delay_s`."""
 
         def within(delay_s: float) -> list[int]:
             return [n for n, ms in self._needed_ms.items() if now_ms - ms <= 1000 * delay_s]
@@ -93,7 +93,7 @@ class _Meter(NamedTuple):
 
 
 class Scaler:
-    """For one model. Earlier pools of targets grow first, and fixed ones count as room."""
+    """Sizes one model's pools. Earlier pools of targets grow first; fixed ones count as room."""
 
     def __init__(self, pools: list[ScaledPool]) -> None:
         self._pools = {spec.name: _Pool(spec) for spec in pools}
@@ -147,7 +147,7 @@ class Scaler:
         return left_s if left_s < _NEVER_S else None
 
     def sleep(self) -> None:
-        """At once, whatever the delays."""
+        """Takes every pool to its minimum at once, whatever the delays."""
         self._keep_alive_s = None
         for pool in self._pools.values():
             pool.reset()

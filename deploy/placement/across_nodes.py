@@ -12,7 +12,7 @@ from caravan.deploy.placement.placement import C, ModelPlacement, PoolPlacement,
 
 
 def place_on_cluster(config: Config, machine: Machine) -> list[ModelPlacement]:
-    """For nodes that differ, and come and go. `machine` has the GPUs that are there so far."""
+    """Nodes may differ, and come and go. `machine` has the GPUs that are there so far."""
     here = divide_machine(config, machine)
     cluster = _ClusterShares(config, machine, here)
     placements = []
@@ -96,7 +96,7 @@ class _ClusterShares:
         return replace(pool, node_share=min(1.0, targets_share)) if targets_share else pool
 
     def _may_use_gpu(self, pool: TargetPool) -> bool:
-        """Not if other pools take all that there are: it would wait, though it asked for none."""
+        """False if other pools take every GPU: it would wait for one, though it asked for none."""
         undecided = pool.config.gpus is None and not self._machine.gpus
         return bool(pool.gpus or pool.config.needs_gpu or undecided)
 

@@ -9,7 +9,7 @@ from caravan.llama.options import ContextOptions
 
 
 def encoder_bytes(projector: str, pool: EncoderPool) -> int:
-    """Of its device, for each replica. The cache of results is on the host, and not counted."""
+    """What each encoder takes of its device. Its cache of results, on the host, is not counted."""
     from caravan.llama.fitting import DRIVER_BYTES
     from caravan.llama.projector_file import read_projector
 
@@ -37,7 +37,7 @@ def check_image_tokens(projector: str, pool: EncoderPool, model: ModelConfig) ->
 def encoder_room(
     projector: str, pool: EncoderPool, targets: TargetPool, loaded: int = 0
 ) -> EncoderRoom:
-    """For a target on their card, which finds `loaded` of them there."""
+    """What a target must leave for the encoders on its card, of which `loaded` are there."""
     each = encoder_bytes(projector, pool)
     on_card = int(1 / targets.gpus)
     borrowers = on_card if targets.per_node else max(1, min(on_card, targets.replicas))

@@ -90,7 +90,7 @@ def cache_scale(config: ModelConfig) -> float:
 
 
 def could_hold(sizes_bytes: Sequence[int], table: LayerTable, cells: int) -> bool:
-    """By what the nodes say of their devices. Only a line's start measures them."""
+    """Whether the model fits, by the sizes that nodes report. Only a line's start measures them."""
     usable = (max(0, int(_SHARE_TO_FILL * size) - _OVERHEAD_BYTES) for size in sizes_bytes)
     try:
         divide(table, [StageDevice(size, 1.0) for size in usable], cells)

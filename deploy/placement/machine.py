@@ -45,7 +45,7 @@ class Machine:
 
 
 def pinned_version() -> str:
-    """Of llama-cpp-python."""
+    """The version of llama-cpp-python that Caravan requires."""
     [pinned] = [r for r in metadata.requires("llama-caravan") or () if r.startswith(LLAMA_PACKAGE)]
     return pinned.partition("==")[2]
 
@@ -87,7 +87,7 @@ def find_machine(gpus: int | None = None, *, with_sizes: bool = False) -> Machin
 
 
 def node_labels(machine: Machine, free_bytes: int | None = None) -> dict[str, str]:
-    """For the Ray node that is started on it."""
+    """The labels of the Ray node that is started on this machine."""
     sizes = {MEMORY_LABEL: free_bytes or available_memory_bytes(), CARD_LABEL: machine.card_bytes}
     in_mib = {label: str(size >> 20) for label, size in sizes.items() if size}
     return {DEVICE_LABEL: "gpu" if machine.gpus else "cpu"} | in_mib

@@ -54,18 +54,18 @@ class Premises:
     nodes: Sequence[Node] = ()  # the cluster's, if it runs already
 
     def capacity(self, config: Config) -> Resources:
-        """Of this machine."""
+        """What this machine has for all of its models together."""
         return Resources(self.machine.gpus, self.host_bytes, config.max_loaded_models or math.inf)
 
     def shares(self, config: Config) -> list[ModelPlacement]:
-        """With all of the machine divided among these models."""
+        """The placements with all of the machine divided among these models."""
         if self.alone:
             return place(config, self.machine)
         placements = place_on_cluster(config, self.machine)
         return placements if self.can_grow else spread(placements, self.machine.gpus)
 
     def division(self, model: ModelConfig) -> tuple[LayerTable | None, LineShape | None]:
-        """Its table, if it may need stages unasked, and the line that it needs on `nodes`."""
+        """The model's layer table, if it may need stages unasked, and its line on `nodes`."""
         if self.alone or (table := divisible_table(model)) is None:
             return None, None
         gpu_build = self.machine.gpu_build
@@ -93,7 +93,10 @@ def need_of(model: ModelPlacement) -> Resources:
 
 
 def with_models(config: Config, models: Iterable[ModelConfig]) -> Config:
-    """Those that sleep count as one, since they take turns in what the pinned ones leave."""
+    """The config with the pinned ones of these models, and the first that may sleep.
+
+    Models that sleep count as one, since they take turns in what the pinned ones leave.
+    """
     models = list(models)
     first = next((model for model in models if model.sleeps), None)
     return config.model_copy(update={"models": [m for m in models if m is first or not m.sleeps]})
@@ -102,7 +105,7 @@ def with_models(config: Config, models: Iterable[ModelConfig]) -> Config:
 def place_in_turns(
     config: Config, premises: Premises, cards: "Sequence[Card] | None" = None
 ) -> list[ModelPlacement]:
-    """For a config `with_local_files`."""
+    """Places a config that has been through `with_local_files`."""
     divisions = [(model, *premises.division(model)) for model in config.models]
     models = [with_stages(model, shape) for model, _, shape in divisions]
     placements = _in_turns(config.model_copy(update={"models": models}), premises, cards)
@@ -125,7 +128,7 @@ def _in_turns(
 
 
 def measured(model: ModelPlacement, premises: Premises, cards: "Sequence[Card]") -> ModelPlacement:
-    """A model with a share, and what it makes of that on the host."""
+    """Adds `host_bytes` to a placement: the host memory that it takes, given its share."""
     from caravan.llama.sizing import ram_tier_bytes
 
     host_bytes = 0
@@ -236,7 +239,7 @@ def _lent_by_draft(model: ModelPlacement, pool: AnyPool) -> float:
 def _plans(
     model: ModelPlacement, premises: Premises, cards: "Sequence[Card]", most_cells: int | None
 ) -> "list[tuple[AnyPool, PoolPlan]]":
-    """None, if its files or the size of its GPUs are not known on this machine."""
+    """Each pool's plan. Empty if its files or its GPUs' sizes are not known on this machine."""
     from caravan.deploy.placement.pool_plans import encoder_plan, fit_pools, pool_plan
     from caravan.llama.errors import LoadError, OptionError
     from caravan.llama.fitting import Room

@@ -106,7 +106,7 @@ def divide_machine(config: Config, machine: Machine) -> list[ModelPlacement]:
 
 
 def check_fit(placements: list[ModelPlacement], machine: Machine) -> None:
-    """For a cluster of this machine alone, where a replica with no room would wait for ever."""
+    """Refuses what does not fit on a lone machine, where a replica would wait for ever."""
     for model in placements:
         for pool in pools([model]):
             if pool.gpus or pool.config.needs_gpu:

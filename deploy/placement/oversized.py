@@ -23,7 +23,7 @@ class LineShape(NamedTuple):
 
 
 def divisible_table(model: ModelConfig) -> LayerTable | None:
-    """For a model with local files. None unless its settings and its kind leave stages open."""
+    """The layers of a model with local files, if its settings and its kind leave stages open."""
     from caravan.llama.errors import LoadError
     from caravan.llama.slicing import layer_table
 
@@ -90,7 +90,7 @@ def with_stages(model: ModelConfig, shape: LineShape | None) -> ModelConfig:
 def as_asked(
     placed: ModelPlacement, model: ModelConfig, table: LayerTable | None, shape: LineShape | None
 ) -> ModelPlacement:
-    """For the placement of `with_stages(model, shape)`. Its own config leaves stages open again."""
+    """Gives the placement of `with_stages(model, shape)` its own config back, with stages open."""
 
     def shaped(pool: TargetPool) -> TargetPool:
         if not (shape and pool.per_node):

@@ -61,7 +61,7 @@ def serve_is_running() -> bool:
 
 
 def remove(application: str, *, stop_serve: bool, wait: bool) -> None:
-    """Unless it is waited for, the controller goes on with it after this process has ended."""
+    """Deletes an application. Without `wait`, Serve finishes that after this process has ended."""
     with contextlib.suppress(RayError, RayServeException, TimeoutError):
         if not (stop_serve and serve.status().applications.keys() <= {application}):
             serve.delete(application, _blocking=wait)
@@ -155,7 +155,7 @@ def kv_put(key: list[Any], value: object) -> None:
 
 
 def kv_setdefault(key: list[Any], value: object) -> Any:
-    """Of callers that race, all get the first one's value."""
+    """Stores a value unless the key has one. Callers that race all get the first one's."""
     arguments = json.dumps(key), json.dumps(value)
     internal_kv._internal_kv_put(*arguments, overwrite=False, namespace="caravan")
     return kv_get(key)

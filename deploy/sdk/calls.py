@@ -59,7 +59,7 @@ def _no_text(cause: str) -> ClusterError:
 
 
 def text_of(reply: Json) -> str:
-    """Of a completion or a chat, whole or one chunk."""
+    """The text of a completion or a chat, whole or one chunk."""
     for choice in reply.get("choices") or ():
         message = choice.get("message") or choice.get("delta") or {}
         if message.get("tool_calls"):

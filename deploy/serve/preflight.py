@@ -158,7 +158,7 @@ def _from_anywhere(
 
 
 def _from_any_node(source: str, locate: Callable[[], Path]) -> Path:
-    """For a file that cannot be downloaded."""
+    """Finds a file that cannot be downloaded, on this node or another."""
     return _from_anywhere(source, None, locate, locate)
 
 
@@ -208,7 +208,7 @@ def with_other_files(model: ModelConfig, found: ModelConfig, offline: bool) -> M
 
 
 def _most_stages(model: ModelConfig) -> int:
-    """Of those that the user has asked for."""
+    """The most stages that the user has asked for in any of the model's pools."""
     return max(pool.stages or 1 for pool in model.target_pools())
 
 

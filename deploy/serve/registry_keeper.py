@@ -58,7 +58,7 @@ class RegistryKeeper:
         self.spec = self._spec_of(self._registry)
 
     def start(self) -> None:
-        """Once the router runs. It ends what an earlier keeper had begun."""
+        """Call it once the router runs. It finishes what an earlier keeper had begun."""
         self._run(self._recover())
         if not self._premises.alone:
             self._run(self._follow_nodes())
@@ -169,7 +169,7 @@ class RegistryKeeper:
         return total(need_of(e.placement) for e in entries).fits_in(self._capacity(config))
 
     async def _start(self, entries: list[Entry], woken: list[str], say: Say) -> None:
-        """The pinned ones, and those that are to be woken."""
+        """Starts the pinned entries and those that are to be woken, and waits for each."""
         for entry in entries:
             if entry.config.sleeps and entry.config.name not in woken:
                 continue
@@ -312,7 +312,7 @@ def _workers() -> list[dict[str, float]]:
 
 
 async def _in_process(function: Callable[..., T], *arguments: Any) -> T:
-    """One that ends with the call, and so gives back all that it took."""
+    """Calls a function in a process that ends with the call, and so frees all of its memory."""
     task = _TASK.options(scheduling_strategy=this_node())
     result: T = await task.remote(function, *arguments)
     return result
@@ -340,7 +340,7 @@ def _remeasured(registry: Registry, known: list[Entry]) -> list[Entry]:
 
 
 def _edited(registry: Registry, entries: list[Entry], **fields: Any) -> list[Entry]:
-    """From the registry's own versions of them, which an earlier write may have changed."""
+    """Sets fields on the registry's own versions of these entries, which may be newer."""
     keys = {entry.key for entry in entries}
     return [replace(entry, **fields) for entry in registry.entries if entry.key in keys]
 

@@ -69,7 +69,7 @@ def fetch_slice(pool: PoolConfig, offline: bool, layers: range) -> Path:
         return obtain(part, own.chunks if own else source.chunks)
 
     def copy() -> Path | None:
-        """From a node that has had this slice, now that none has the model."""
+        """Copies the slice from a node that has had it, now that none has the model."""
         nodes = peers.living_nodes()
         for node in dict.fromkeys([peers.this_node_id(), *random.sample([*nodes], len(nodes))]):
             if note := kv_get([*key, node]):

@@ -38,7 +38,10 @@ _GBNF = re.compile(r"^[ \t]*root[ \t]*::=", re.MULTILINE)
 
 
 class GrammarBuilder:
-    """For one request, whose parts share a budget. Its methods raise ValueError with a cause."""
+    """Builds one request's grammar, whose parts share a budget.
+
+    Its methods raise ValueError with a cause.
+    """
 
     def __init__(
         self, vocabulary: "Vocabulary", tokenizer: PromptTokenizer, trials: GrammarTrials
@@ -62,7 +65,10 @@ class GrammarBuilder:
         return self.checked(self._untried(constraint))
 
     def arguments(self, schema: Schema, is_strict: bool) -> list[Record]:
-        """Unless `is_strict`, a keyword that cannot be enforced is ignored, and no error."""
+        """The objects that a tool's schema allows as its arguments.
+
+        Unless `is_strict`, a keyword that cannot be enforced is ignored.
+        """
         keywords = schema.keys() & {*PLAIN_KEYWORDS, *COMBINERS}
         if keywords == {"type", "properties"} and schema["properties"] == {}:
             return [Record({})]  # how a function without parameters is written

@@ -61,7 +61,7 @@ def _magnitudes(least: int, most: int | None, places: int) -> str:
 
 
 def _at_least(bound: int, places: int) -> str:
-    """Of the numbers without a sign or an exponent, those that reach a bound above 0."""
+    """A pattern for the numbers, without sign or exponent, that reach a bound above 0."""
     digits = str(bound).zfill(places + 1)
     whole = len(digits) - places
 

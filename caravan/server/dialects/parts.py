@@ -158,7 +158,7 @@ def joined(texts: Iterable[str]) -> str:
 def thought_and_text(
     content: str | list[Part] | None, field: str, files: FileFinder
 ) -> tuple[str, str]:
-    """Of an assistant's message."""
+    """Splits an assistant's message into its thinking and its text."""
     if not isinstance(content, list):
         return "", content or ""
     parts = [(part, f"{field}[{i}]") for i, part in enumerate(content)]

@@ -86,7 +86,7 @@ class ConstrainedBody(GenerationBody, kw_only=True):
         return given[0] if given else None
 
     def raw_grammar(self, model: ServedModel) -> str | None:
-        """For a prompt that no template has made."""
+        """The grammar for the reply to a raw prompt, which no chat template has made."""
         assert model.chat is not None
         return model.chat.compile(constraint) if (constraint := self.constraint()) else None
 

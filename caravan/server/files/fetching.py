@@ -51,7 +51,7 @@ def _exact(text: str) -> URL:
 
 
 class Fetcher:
-    """For one request, whose files share a deadline and a limit on their bytes. Close it."""
+    """Downloads one request's files, under one deadline and one limit on bytes. Close it."""
 
     def __init__(self, hosts: Sequence[str]) -> None:
         self._hosts = hosts

@@ -33,7 +33,7 @@ class FileSource(NamedTuple):
 
     @classmethod
     def read(cls, kind: Modality, field: str, text: object) -> Self:
-        """From a data URL, bare base64 or an HTTP URL. It looks only at the beginning."""
+        """Takes a data URL, bare base64 or an HTTP URL. It looks only at the beginning."""
         if not (text and isinstance(text, str)):
             raise file_error(kind, field, "it needs base64 data or a URL, as a string")
         start: int | None = 0
@@ -50,7 +50,7 @@ class FileSource(NamedTuple):
         return cls(kind, field, text, start)
 
     def sniffed(self) -> Self:
-        """For the fields that take either kind: as the kind that its first bytes show."""
+        """A copy of the kind that its first bytes show, for fields that take image or sound."""
         if self.base64_start is not None:
             with suppress(ApiError):
                 head = self._replace(text=self.text[: self.base64_start + _HEAD_CHARS])

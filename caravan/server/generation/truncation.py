@@ -20,7 +20,7 @@ class Truncation(Struct, omit_defaults=True):
     inputs: list[int] = []  # the indices of those that were cut, to embed or to rank
 
     def report(self) -> Json:
-        """For a reply's body."""
+        """The field that tells the client what was cut, for a reply's body."""
         fields = to_builtins(self)
         return {"truncation_report": fields} if fields else {}
 

@@ -44,7 +44,7 @@ def check_origin(scope: Scope, listed: list[str]) -> None:
 
 
 def is_local_program(scope: Scope) -> bool:
-    """Not a browser, and not someone whom a proxy on this machine has let in."""
+    """Whether the caller is on this machine, and is neither a browser nor behind a proxy."""
     headers = dict(scope["headers"])
     host = headers.get(b"host", b"localhost").decode("latin-1").lower()
     client = (scope.get("client") or ("",))[0]

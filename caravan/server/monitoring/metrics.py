@@ -182,7 +182,7 @@ def _cells(target: ReplicaStatus) -> dict[str, int]:
 
 
 def _encoders(tallies: dict[str, Tally], status: ClusterStatus) -> Iterator[Metric]:
-    """Of the models that have an encoder pool."""
+    """The metrics of the models that have an encoder pool."""
     yield from _sums(_ENCODER_COUNTERS, tallies)
     for name, meaning, role, field in (
         ("encoder_files_running", "Files being encoded.", "encoder", "running"),
@@ -214,7 +214,7 @@ def _lines(lines: list[ReplicaStatus]) -> Iterator[Metric]:
 
 
 def _prefill(tallies: dict[str, Tally], status: ClusterStatus) -> Iterator[Metric]:
-    """Of the models that have a prefill pool."""
+    """The metrics of the models that have a prefill pool."""
     yield from _sums(_HANDOVER_COUNTERS, tallies)
     for field, meaning in (
         ("running", "Prompts that prefill replicas are reading."),

@@ -25,7 +25,7 @@ _ATTRIBUTES = {
 
 
 def wanted_exporters() -> list[str]:
-    """By the standard variables, except that with none of them set nothing is sent."""
+    """The exporters that OpenTelemetry's variables name. With none of them set, there is none."""
     if _setting("SDK_DISABLED") == "true":
         return []
     has_endpoint = _setting("EXPORTER_OTLP_TRACES_ENDPOINT") or _setting("EXPORTER_OTLP_ENDPOINT")

@@ -87,7 +87,7 @@ class Converter:
         return result
 
     def write_projector(self, scratch: Path) -> Path:
-        """For a checkpoint that has one. Every quantisation of the model shares it."""
+        """The checkpoint must have a projector. Every quantisation of the model shares it."""
         assert self._projector
         quant = self._projector.default_quant
         result = scratch / f"mmproj-{self._name}-{quant}.gguf"

@@ -41,7 +41,7 @@ class CheckpointTensors:
         return name in self._left
 
     def part(self, belongs: Callable[[str], bool], prefix: str) -> "CheckpointTensors":
-        """Those of one file, where a checkpoint makes two. Their names lose `prefix`."""
+        """The tensors of one GGUF, where a checkpoint makes two. Their names lose `prefix`."""
         names = filter(belongs, self._left)
         return CheckpointTensors({name.removeprefix(prefix): self._left[name] for name in names})
 

@@ -8,7 +8,7 @@ from caravan.store.ollama.manifests import Manifest, list_manifests, read_layers
 
 
 def list_ollama_models() -> list[CachedModel]:
-    """Those with a GGUF file. Whether it is a stock one is not looked at, for that is slow."""
+    """Ollama's models that have a GGUF file. Checking that it is a stock one would be slow."""
     return list(filter(None, map(_describe, list_manifests())))
 
 

@@ -55,7 +55,7 @@ PLAIN_KEYWORDS = frozenset(_FORM_OF) - {*COMBINERS, "not"}
 
 
 class SchemaDocument:
-    """Unless it is strict, a keyword that cannot be enforced is passed over."""
+    """A whole JSON schema. Unless it is strict, a keyword that cannot be enforced is ignored."""
 
     def __init__(self, schema: Schema | bool, is_strict: bool) -> None:
         self.is_strict = is_strict

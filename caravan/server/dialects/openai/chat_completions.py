@@ -39,7 +39,7 @@ class _Explainer:
         ]
 
     def new_placements(self) -> list[Json]:
-        """Those since the last call, so that a stream tells of a failover when it happens."""
+        """The placements since the last call, so that a stream tells of a failover at once."""
         placements = self._placements(self._told_placements)
         self._told_placements += len(placements)
         return placements

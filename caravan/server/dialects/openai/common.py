@@ -98,7 +98,7 @@ class OpenAIFormatter(Formatter):
         return self.chunk(choice, {"prompt_progress": fields})
 
     def extras(self) -> Json:
-        """For the last chunk, or the whole body."""
+        """Further fields for a stream's last chunk, or for the whole body."""
         return {}
 
     def closing(self) -> bytes:

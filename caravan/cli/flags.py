@@ -25,7 +25,7 @@ MODEL_FLAGS = {
     "prefill_replicas": ("--prefill-replicas", "N", "more targets, which only read long prompts"),
     "threads": ("--threads -t", "N", "for each target (default: its share of the cores)"),
     "gpus": ("--gpus", "N", "for each target: a fraction, several, or 0 for the CPU"),
-    "n_gpu_layers": ("--n-gpu-layers -ngl", "N", "layers on the GPU (default: all)"),
+    "n_gpu_layers": ("--n-gpu-layers -ngl", "N", "layers on the GPU (default: as many as fit)"),
     "kernels": ("--kernels", "auto|caravan|stock", "whose CPU kernels run (default: auto)"),
     "ctx_size": (
         "--ctx-size -c",

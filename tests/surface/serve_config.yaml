@@ -13,7 +13,15 @@ deployments:
         policy_function: caravan.deploy.autoscaling.FollowNodes
         policy_kwargs: {labels: {}, gpus: 1, either: true, any_gpu: false, spared: 2, per_gpu: 1.0}
   - name: draft-a
+  - name: encoder-a
+    autoscaling_config:
+      policy:
+        policy_function: caravan.deploy.autoscaling.AskRouter
   - name: target-c-1cpu
+    autoscaling_config:
+      policy:
+        policy_function: caravan.deploy.autoscaling.AskRouter
+  - name: encoder-c
     autoscaling_config:
       policy:
         policy_function: caravan.deploy.autoscaling.AskRouter

@@ -255,11 +255,11 @@ def test_an_outage_is_waited_out_but_not_for_ever(batch, output, gateway, monkey
 
     tries, start = Counter(), gateway.start
 
-    def refuse_thrice(model, sequences):
+    def refuse_thrice(model, sequences, files):
         tries[key := tuple(sequences[0].prompt)] += 1
         if tries[key] <= 3:
             raise UnavailableError("no replica", retry_after_s=0)
-        return start(model, sequences)
+        return start(model, sequences, files)
 
     gateway.refusal = None
     monkeypatch.setattr(gateway, "start", refuse_thrice)
@@ -325,7 +325,7 @@ def test_patience_starts_again_when_another_request_is_served(batch, output, gat
     """One request is refused before the other is served, and again long after."""
     start, tries = gateway.start, Counter()
 
-    def refuse(model, sequences):
+    def refuse(model, sequences, files):
         tries[key := tuple(sequences[0].prompt)] += 1
         is_first = key == next(iter(tries))
         if tries[key] == 1 or (is_first and not output.read_bytes()):
@@ -333,7 +333,7 @@ def test_patience_starts_again_when_another_request_is_served(batch, output, gat
         if is_first and not clock.skipped_s:
             clock.skipped_s = 2 * runner.PATIENCE_S
             raise UnavailableError("waited too long", retry_after_s=0)
-        return start(model, sequences)
+        return start(model, sequences, files)
 
     clock = SimpleNamespace(skipped_s=0, monotonic=lambda: time.monotonic() + clock.skipped_s)
     monkeypatch.setattr(runner, "time", clock)

@@ -10,8 +10,9 @@ from typing import NamedTuple
 
 from caravan.cluster.media import Modality
 from caravan.cluster.specs import Task
-from caravan.config.changes import Change, LoadModel, Registrar, Word
-from caravan.config.schema import AccessConfig, Config, name_of
+from caravan.config.access import AccessConfig
+from caravan.config.changes import Change, ChangeStatus, LoadModel, Registrar
+from caravan.config.schema import Config, name_of
 from caravan.errors import UserError
 from caravan.llama.errors import LoadError
 from caravan.llama.gguf_file import shard_names
@@ -55,7 +56,10 @@ class Catalog:
         *,
         takes_any_name: bool,
     ) -> None:
-        """Once there have been two models, a name that is unknown may be the other's."""
+        """Replaces the served models.
+
+        Only a lone model answers to any name: once there have been two, it may be the other's.
+        """
         self.models, self.access, self.config = models, access, config
         self._takes_any_name = takes_any_name and len(models) == 1
         self.by_name: dict[str, ServedModel] = {}
@@ -83,13 +87,13 @@ class Catalog:
         """The name that it is served under, if it is."""
         return _match(name, self.by_name)
 
-    def apply(self, change: Change) -> AsyncIterator[Word]:
+    def apply(self, change: Change) -> AsyncIterator[ChangeStatus]:
         if self.registrar is None:
             raise ApiError("This server's models cannot be changed", status=501)
         return self.registrar.apply(change)
 
     async def offered_as(self, name: str) -> Offer | None:
-        """Unless it is served already."""
+        """The model that could be loaded under this name, unless it is served already."""
         if (served := self.served(name)) and served in name:
             return None  # only a name in another case could be some file's
         offered = await self.offered()
@@ -97,7 +101,7 @@ class Catalog:
         return None if found is None or found in self.by_name else offered[found]
 
     async def offered(self) -> dict[str, Offer]:
-        """By name. No other name in a request reaches the disk."""
+        """The models that a request may load, by name. No other name reaches the disk."""
         if not (self.config and self._has_offers):
             return {}
         return await asyncio.to_thread(_offered_by, self.config)
@@ -130,7 +134,7 @@ class Catalog:
 
     async def _load(self, offer: Offer) -> str:
         change = LoadModel({"model": offer.source, "name": offer.name}, for_request=True)
-        last = await last_word(self.apply(change))
+        last = await final_status(self.apply(change))
         return "" if last.kind == "done" else last.text
 
     def _implied(self, name: str, task: Task | None) -> ServedModel:
@@ -149,9 +153,9 @@ class Catalog:
         )
 
 
-async def last_word(words: AsyncIterator[Word]) -> Word:
+async def final_status(updates: AsyncIterator[ChangeStatus]) -> ChangeStatus:
     """How a change has ended."""
-    return [word async for word in words][-1]
+    return [update async for update in updates][-1]
 
 
 def check_task(model: ServedModel, task: Task) -> None:

@@ -1,0 +1,57 @@
+"""The manual's command for installing outside a checkout."""
+
+import os
+import re
+import shlex
+import subprocess
+import tomllib
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parent.parent
+[COMMAND] = re.findall(r"```sh\n(.*?)```", (ROOT / "docs/install.md").read_text(), re.DOTALL)
+
+
+def test_it_builds_llama_cpp_as_a_checkout_does():
+    settings = dict(word.split("=", 1) for word in shlex.split(COMMAND) if "=" in word)
+    for define in settings.pop("cmake.args").split(";"):
+        name, value = define.removeprefix("-D").split("=")
+        settings[f"cmake.define.{name}"] = value
+    uv = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["uv"]
+    assert settings == uv["config-settings-package"]["llama-cpp-python"]
+
+
+@pytest.mark.timeout(3600)
+@pytest.mark.skipif(
+    not os.environ.get("CARAVAN_TEST_INSTALL"),
+    reason="compiles llama.cpp: set CARAVAN_TEST_INSTALL=1",
+)
+@pytest.mark.parametrize("kind", ["wheel", "git"])
+def test_it_gives_the_command_with_kernels_and_libmtmd(kind, kernels, small_model, tmp_path):
+    source = f"git+{ROOT.as_uri()}"
+    if kind == "wheel":
+        subprocess.check_call(["uv", "build", "--out-dir", tmp_path, ROOT])
+        [source] = tmp_path.glob("*.whl")
+    environment = os.environ | {"UV_TOOL_DIR": str(tmp_path), "UV_TOOL_BIN_DIR": str(tmp_path)}
+    environment.pop("PYTHONPATH", None)
+
+    def run(command):
+        return subprocess.check_output(
+            command, shell=True, cwd=tmp_path, env=environment, text=True
+        )
+
+    run(COMMAND.replace("SOURCE", shlex.quote(str(source))))
+    [libraries] = tmp_path.glob("llama-caravan/lib/*/site-packages/llama_cpp/lib")
+    assert not list(libraries.glob("*common*"))
+    check = f"""
+import caravan
+from caravan.llama.library import installed_kernels, mtmd_library
+assert caravan.__file__.startswith({str(tmp_path)!r})
+assert mtmd_library()
+caravan.Context(caravan.Model({str(small_model)!r}), n_ctx=256).decode([1, 2, 3])
+print(*installed_kernels().instruction_sets)
+"""
+    found = run(f"llama-caravan/bin/python -c {shlex.quote(check)}")
+    assert found.strip() == " ".join(kernels.instruction_sets)
+    assert "serve" in run("./caravan --help")

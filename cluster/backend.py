@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from caravan.cluster.media import ChunkEmbedding, MediaFile, MediaLayout, MediaPiece
 from caravan.cluster.memory_policy import MemoryPolicy
 from caravan.cluster.messages import AdapterSet
+from caravan.cluster.sampling.settings import Sampling
 
 Logits = NDArray[np.float32]
 Hidden = NDArray[np.float32]  # what one layer gives the next: a row for each token
@@ -50,6 +51,14 @@ class BatchEntry(Struct):
     @property
     def n_outputs(self) -> int:
         return self.output_rows + len(self.branches)
+
+
+class Draw(NamedTuple):
+    """A row that is ready to sample: bias, penalties and masks are in it already."""
+
+    logits: Logits
+    settings: Sampling
+    position: int  # how many tokens come before the one to choose
 
 
 class Limits(Struct, frozen=True, kw_only=True):
@@ -116,6 +125,9 @@ class Backend(SequenceMemory, Protocol):
     @property
     def head(self) -> "Head | None": ...
 
+    @property
+    def sampler(self) -> "BatchSampler | None": ...
+
     def decode(self, entries: list[BatchEntry]) -> Logits:
         """The entries' output rows in order, ours to change until the next decode.
 
@@ -132,6 +144,13 @@ class Backend(SequenceMemory, Protocol):
 
     def graft(self, seq_id: int, branch: int | None) -> None:
         """Drop the last decode's branches, but for one that becomes the sequence's next token."""
+
+
+class BatchSampler(Protocol):
+    """A quicker way to the tokens of `sampling.sampler.sample`, for settings that are plain."""
+
+    def sample(self, draws: list[Draw]) -> list[int | None]:
+        """None leaves a row to the caller, as when rounding could change its token."""
 
 
 class Head(Protocol):

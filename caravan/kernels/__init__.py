@@ -1,1 +1,1 @@
-"""Caravan's own CPU kernels for matrix products and attention, and what plugs them into ggml."""
+"""Caravan's own CPU kernels for matrix products, attention and sampling, and what loads them."""

@@ -2,7 +2,7 @@
 
 import ctypes
 import weakref
-from ctypes import c_bool, c_char_p, c_double, c_int64, c_size_t, c_void_p
+from ctypes import c_bool, c_char_p, c_double, c_int, c_int64, c_size_t, c_void_p
 from importlib.util import find_spec
 from typing import Any, Self
 
@@ -28,6 +28,7 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "caravan_close": (None, c_void_p),
     "caravan_enter": (None, c_void_p),
     "caravan_add_memory": (None, c_void_p, c_void_p),
+    "caravan_sample": (None, c_void_p, c_char_p, c_int, c_void_p, c_void_p, c_int),
     "caravan_read_memory": (c_double, c_void_p, c_void_p, c_size_t),
     "caravan_multiply_int8": (c_double, c_void_p, c_int64),
     "caravan_multiply_floats": (c_double, c_void_p, c_int64),
@@ -43,12 +44,8 @@ class Kernels:
 
     def __init__(self, libllama: ctypes.CDLL) -> None:
         self.ggml = ggml = Ggml(libllama)
-        self.library = library = _open_library()
-        found = {name: library.caravan_kernel_set(name.encode()) for name in INSTRUCTION_SETS}
-        # Those that this CPU can run, the best first.
-        self.instruction_sets: dict[str, int] = {name: at for name, at in found.items() if at}
-        if not self.instruction_sets:
-            raise NoKernelsError(UNSUPPORTED_CPU)
+        self.library = library = open_library()
+        self.instruction_sets = instruction_sets(library)
         _check_build(ggml)
         in_backend = ggml.cpu_function("ggml_backend_set_n_threads")
         if not library.caravan_install(libllama._handle, in_backend, ggml.cpu_device):
@@ -93,7 +90,7 @@ class Dispatcher:
         self._library.caravan_enter(None)
 
 
-def _open_library() -> ctypes.CDLL:
+def open_library() -> ctypes.CDLL:
     if not build.is_supported_platform():
         raise NoKernelsError(UNSUPPORTED_PLATFORM)
     spec = find_spec(build.LIBRARY)
@@ -110,6 +107,14 @@ def _open_library() -> ctypes.CDLL:
         function = getattr(library, name)
         function.restype, function.argtypes = result, arguments
     return library
+
+
+def instruction_sets(library: ctypes.CDLL) -> dict[str, int]:
+    """The table of kernels for each that this CPU can run, the best first."""
+    found = {name: library.caravan_kernel_set(name.encode()) for name in INSTRUCTION_SETS}
+    if not any(found.values()):
+        raise NoKernelsError(UNSUPPORTED_CPU)
+    return {name: table for name, table in found.items() if table}
 
 
 def _check_build(ggml: Ggml) -> None:

@@ -19,6 +19,7 @@ from caravan.cluster.state_parts import join_states, split_states
 from caravan.cluster.status import Role
 from caravan.llama.adapters import LoadedAdapters
 from caravan.llama.batch import LlamaBatch
+from caravan.llama.batch_sampler import choose_sampler
 from caravan.llama.devices import gpus_given
 from caravan.llama.engine_context import EngineContext, EngineModel
 from caravan.llama.errors import LoadError, SequenceError
@@ -88,6 +89,7 @@ class LlamaBackend:
         self._branch_ids: list[int] = []
         self._bookmarks: dict[int, int] = {}
         self.embed = context.embed
+        self.sampler = choose_sampler(self.model.options.kernels, context.options.n_threads_batch)
 
     def _load(self, spec: EngineSpec, found: Fit, room: Room, who: str) -> Sizes:
         on_warning(partial(_pass_on_warning, who, found))

@@ -12,7 +12,7 @@ from caravan.cluster.engine.next_token import take_forced
 from caravan.cluster.engine.protocol import Emit, TargetEngine, failure, refusal, settings_refusal
 from caravan.cluster.engine.scheduler import Scheduler
 from caravan.cluster.engine.slices import AdapterSlices
-from caravan.cluster.engine.verifier import NOTHING_KEPT, Verdict, verify
+from caravan.cluster.engine.verifier import NOTHING_KEPT, verify
 from caravan.cluster.kv.cache import KvCache
 from caravan.cluster.kv.prefixes import BLOCK_TOKENS, Prefix, resume_mark
 from caravan.cluster.kv.ram_tier import SavedState
@@ -52,6 +52,7 @@ class Engine(TargetEngine):
         copy_clock_ms: Clock | None = None,
     ) -> None:
         self.limits = limits = backend.limits
+        self._sampler = backend.sampler
         self._emit = emit
         self._clock_ms = clock_ms
         self.costs = CostCurve()
@@ -277,18 +278,24 @@ class Engine(TargetEngine):
         return drafts
 
     def _commit(self, decoded: Iterable[tuple[BatchItem, Logits]]) -> None:
-        advanced = []
+        items, answered = [], []
         for (sequence, entry, draft), rows in decoded:
             known = len(entry.input_tokens) - len(draft.tokens)
-            verdict = NOTHING_KEPT
+            items.append((sequence, entry, known))
             if entry.kind is BatchKind.PREFILL_CHUNK and sequence.scoring_prompt:
                 rows = _score_prompt(sequence, entry.cached_len, rows)
             if entry.cached_len + known == len(sequence.tokens):
-                verdict = self._extend(sequence, rows, draft)
-                advanced.append(sequence)
-            self._keep(sequence, entry, known + verdict.accepted, verdict.branch)
-        if advanced:
-            self._publish(advanced)
+                sequence.generating = True
+                sequence.embeddings.clear()
+                if sequence.room <= 0:
+                    sequence.finish = "length"
+                answered.append((sequence, rows, draft))
+        verdicts = verify(answered, self.limits.end_tokens, self._sampler)
+        for sequence, entry, known in items:
+            accepted, branch = verdicts.get(sequence, NOTHING_KEPT)
+            self._keep(sequence, entry, known + accepted, branch)
+        if answered:
+            self._publish([sequence for sequence, _, _ in answered])
 
     def _keep(
         self, sequence: SequenceState, entry: BatchEntry, n_kept: int, branch: int | None
@@ -301,17 +308,6 @@ class Engine(TargetEngine):
     def _announce_progress(self, sequence: SequenceState, entry: BatchEntry) -> None:
         if entry.kind is BatchKind.PREFILL_CHUNK and not self.limits.memory.keeps_history:
             self._announce(sequence)
-
-    def _extend(self, sequence: SequenceState, rows: Logits, draft: Draft) -> Verdict:
-        sequence.generating = True
-        sequence.embeddings.clear()
-        if sequence.room <= 0:
-            sequence.finish = "length"
-        try:
-            return verify(sequence, rows, draft, self.limits.end_tokens)
-        except ValueError as error:
-            sequence.fail(str(error))
-            return NOTHING_KEPT
 
     def _publish(self, sequences: list[SequenceState]) -> None:
         events = [sequence.take_progress() for sequence in sequences]

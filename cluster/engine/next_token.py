@@ -1,6 +1,8 @@
 """A sequence's next token: sampled from a row of logits, or forced by its grammar."""
 
-from caravan.cluster.backend import Logits
+from collections.abc import Generator
+
+from caravan.cluster.backend import Draw, Logits
 from caravan.cluster.messages import Origin
 from caravan.cluster.sampling.row import logprob
 from caravan.cluster.sampling.sampler import (
@@ -8,6 +10,7 @@ from caravan.cluster.sampling.sampler import (
     NoTokenError,
     adjust,
     hold_back_end,
+    is_plain,
     sample,
     sampled_logprob,
 )
@@ -22,8 +25,11 @@ def take_forced(sequence: SequenceState, end_tokens: frozenset[int]) -> None:
         append_forced(sequence, forced_tokens(sequence), end_tokens)
 
 
-def choose_token(sequence: SequenceState, logits: Logits) -> int:
-    """Bias and penalties, then the grammar's mask, then the sample. It changes `logits`."""
+def choose_token(sequence: SequenceState, logits: Logits) -> Generator[Draw, int | None, int]:
+    """Bias and penalties, then the grammar's mask, then the sample. It changes `logits`.
+
+    It yields a row that a `BatchSampler` can take, and samples it itself if no token comes back.
+    """
     alternatives = sequence.request.logprobs
     shaped = logits if alternatives is None else logits.copy()
     settings, tokens = sequence.sampling, sequence.tokens
@@ -32,10 +38,12 @@ def choose_token(sequence: SequenceState, logits: Logits) -> int:
     if sequence.grammar is not None:
         sequence.grammar.mask(shaped)
     hold_back_end(shaped, settings, len(tokens) - sequence.prompt_tokens)
-    try:
-        token = sample(shaped, settings, len(tokens), late)
-    except NoTokenError:
-        raise ValueError(_why_no_token(sequence)) from None
+    token = (yield Draw(shaped, settings, len(tokens))) if is_plain(settings) else None
+    if token is None:
+        try:
+            token = sample(shaped, settings, len(tokens), late)
+        except NoTokenError:
+            raise ValueError(_why_no_token(sequence)) from None
     if alternatives is not None and settings.post_sampling_probs:
         scored = sampled_logprob(shaped, settings, len(tokens), late, token, alternatives)
         sequence.logprobs.append(scored)

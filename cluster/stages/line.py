@@ -62,6 +62,7 @@ class Line:
 
     def __init__(self, last: LastSlice, ring: Ring, clock_ms: Clock) -> None:
         self._last, self._ring, self._clock_ms = last, ring, clock_ms
+        self.sampler = last.sampler
         self._edits: list[Edit] = []
         self._sent_ms: deque[float] = deque()
         self._landed: deque[Trip] = deque()  # those that a save or a restore had to wait for

@@ -4,6 +4,7 @@ from typing import Protocol
 
 from caravan.cluster.backend import (
     BatchEntry,
+    BatchSampler,
     Bytes,
     Clock,
     Grammar,
@@ -41,6 +42,9 @@ class Slice(SequenceMemory, Protocol):
 
 class LastSlice(Slice, Protocol):
     """It lies beside the engine, and alone has the vocabulary and its matrices."""
+
+    @property
+    def sampler(self) -> BatchSampler | None: ...
 
     def look_up(self, entries: list[BatchEntry]) -> Hidden:
         """What the model's first layer reads for these tokens, or for a media piece."""

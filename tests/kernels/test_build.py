@@ -36,7 +36,7 @@ def test_the_kernel_tests_pass_under_address_sanitizer(tmp_path):
         # Python allocates often, and a stack trace for each allocation is slow.
         "ASAN_OPTIONS": "detect_leaks=0:malloc_context_size=0",
     }
-    tests = [HERE / "test_products.py", HERE / "test_attention.py"]
+    tests = [HERE / f"test_{name}.py" for name in ("products", "attention", "sampling")]
     code = f"""
 import sys, pytest
 status = pytest.main(["-q", "-n0", "--capture=sys", "-p", "no:cacheprovider", *sys.argv[1:]])

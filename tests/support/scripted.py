@@ -94,7 +94,7 @@ class _Cell:
 
 
 class ScriptedBackend:
-    head = None
+    head = sampler = None
 
     def __init__(self, script=None, clock=None, cost=linear_cost, **limits):
         self.script = script or Script()

@@ -1,6 +1,7 @@
 // Compiled once for each instruction set, with KERNEL_SET as the name of its table.
 
 #include "float_product.h"
+#include "logit_blocks.h"
 #include "machine_limits.h"
 #include "page_attention.h"
 #include "quantised_product.h"
@@ -29,7 +30,8 @@ const ProductKernels* product(ggml::Type type) {
 
 }  // namespace
 
-const KernelSet KERNEL_SET = {product,     attend,        merge,          finish,
-                              read_memory, multiply_int8, multiply_floats};
+const KernelSet KERNEL_SET = {product,       attend,         merge,      finish,
+                              block_maxima,  block_at_least, block_mass, read_memory,
+                              multiply_int8, multiply_floats};
 
 }  // namespace caravan

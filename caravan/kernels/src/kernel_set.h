@@ -94,6 +94,14 @@ struct PageTask {
     float* scratch;
 };
 
+// Sampling reads logits in blocks of this many tokens, which are also the blocks of its noise.
+constexpr int BLOCK_TOKENS = 256;
+
+// Sums of exp((logit - top) / temperature), over the logits above some value and over the rest.
+struct Mass {
+    float above, rest;
+};
+
 struct KernelSet {
     // Null for a type that is left to ggml.
     const ProductKernels* (*product)(ggml::Type);
@@ -102,6 +110,11 @@ struct KernelSet {
     void (*merge)(SoftmaxState* into, const SoftmaxState* later, int value_size);
     // `sink` is a score with no value, or minus infinity.
     void (*finish)(const SoftmaxState*, float sink, int value_size, float* out);
+    // Returns false if a logit is NaN, and may if one is huge.
+    bool (*block_maxima)(const float* logits, int blocks, float* maxima);
+    // Lists the places in a block that reach the floor, in order, and returns how many there are.
+    int (*block_at_least)(const float* block, float floor, uint8_t* places);
+    Mass (*block_mass)(const float* block, float top, float temperature, float divide);
     // For benchmarks. Each returns how many bytes it read, or multiplications it did.
     double (*read_memory)(const uint8_t* data, size_t bytes);
     double (*multiply_int8)(int64_t turns);

@@ -12,23 +12,9 @@
 namespace caravan {
 namespace {
 
-constexpr float LOG2_E = 1.44269504f, MINUS_INFINITY = -__builtin_inff();
 constexpr int TILE_QUERIES = 6;
 // Slots are decoded and scored in runs of this many.
 constexpr int SLOT_RUN = 16;
-
-// 2^x, to within 2e-7, for x below 127. Below 2^-64 it is zero, which keeps denormals out.
-INLINE Floats power_of_two(Floats x) {
-    constexpr float ROUNDER = 0x1.8p23f;  // adding it leaves the nearest integer in the low bits
-    const Floats rounded = x + ROUNDER, fraction = x - (rounded - ROUNDER);
-    Floats power = splat(1.3400432e-3f);
-    for (float term : {9.6760365e-3f, 5.5503272e-2f, 2.4022107e-1f, 6.9314719e-1f, 1.0f}) {
-        power = fma(power, fraction, splat(term));
-    }
-    power *= Floats((Words(rounded) + 127) << 23);
-    return Floats(Ints(power) & ~(x < -64.0f));
-}
-INLINE float power_of_two(float x) { return power_of_two(splat(x))[0]; }
 
 INLINE Floats tanh(Floats x) {
     const Floats exponent = -max(splat(-60.0f), x * (-2 * LOG2_E));

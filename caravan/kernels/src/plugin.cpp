@@ -13,6 +13,7 @@
 
 #include "llama_caches.h"
 #include "product.h"
+#include "sampling.h"
 #include "weights.h"
 
 namespace caravan {
@@ -189,6 +190,11 @@ void caravan_close(Dispatcher* dispatcher) { delete dispatcher; }
 void caravan_enter(Dispatcher* dispatcher) { entered = dispatcher; }
 void caravan_add_memory(Dispatcher* dispatcher, const void* memory) {
     add_caches(llama, memory, dispatcher->attention);
+}
+
+void caravan_sample(const KernelSet* kernels, const Draw* draws, int count, int32_t* tokens,
+                    RunOnTeam* run_on_team, int threads) {
+    sample(*kernels, draws, count, tokens, run_on_team, threads);
 }
 
 double caravan_read_memory(const KernelSet* kernels, const uint8_t* data, size_t bytes) {

@@ -15,6 +15,7 @@
 
 #include <cstdint>
 #include <cstring>
+#include <initializer_list>
 
 #define INLINE inline __attribute__((always_inline))
 #define UNROLLED_FOR _Pragma("GCC unroll 16") for
@@ -57,6 +58,10 @@ INLINE __m256 fold_max(Floats x) {
 INLINE Floats select(uint64_t bits, Floats x, Floats other) {
     return _mm512_mask_blend_ps(static_cast<__mmask16>(bits), other, x);
 }
+// A bit for each lane.
+INLINE uint64_t at_least(Floats x, Floats floor) {
+    return _mm512_cmp_ps_mask(x, floor, _CMP_GE_OQ);
+}
 
 #else
 
@@ -83,6 +88,9 @@ INLINE Floats select(uint64_t bits, Floats x, Floats other) {
     const Raw to_sign = _mm256_setr_epi32(31, 30, 29, 28, 27, 26, 25, 24);
     const Raw signs = _mm256_sllv_epi32(_mm256_set1_epi32(static_cast<int>(bits)), to_sign);
     return _mm256_blendv_ps(other, x, _mm256_castsi256_ps(signs));
+}
+INLINE uint64_t at_least(Floats x, Floats floor) {
+    return _mm256_movemask_ps(_mm256_cmp_ps(x, floor, _CMP_GE_OQ));
 }
 #if defined(__AVXVNNI__)
 constexpr bool HAS_VNNI = true;
@@ -138,6 +146,21 @@ INLINE float max_lanes(Floats x) {
     four = _mm_max_ps(four, _mm_movehl_ps(four, four));
     return _mm_cvtss_f32(_mm_max_ps(four, _mm_movehdup_ps(four)));
 }
+
+constexpr float LOG2_E = 1.44269504f, MINUS_INFINITY = -__builtin_inff();
+
+// 2^x, to within 2e-7, for x below 127. Below 2^-64 it is zero, which keeps denormals out.
+INLINE Floats power_of_two(Floats x) {
+    constexpr float ROUNDER = 0x1.8p23f;  // adding it leaves the nearest integer in the low bits
+    const Floats rounded = x + ROUNDER, fraction = x - (rounded - ROUNDER);
+    Floats power = splat(1.3400432e-3f);
+    for (float term : {9.6760365e-3f, 5.5503272e-2f, 2.4022107e-1f, 6.9314719e-1f, 1.0f}) {
+        power = fma(power, fraction, splat(term));
+    }
+    power *= Floats((Words(rounded) + 127) << 23);
+    return Floats(Ints(power) & ~(x < -64.0f));
+}
+INLINE float power_of_two(float x) { return power_of_two(splat(x))[0]; }
 
 // In each lane, adds the dot product of four unsigned bytes with the four signed bytes at `inputs`.
 //

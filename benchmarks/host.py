@@ -16,7 +16,7 @@ from msgspec import msgpack
 
 from benchmarks import curves
 from caravan import BatchEntry, LlamaBatch
-from caravan.cluster.backend import BatchSampler, Draw, Limits, Logits
+from caravan.cluster.backend import BatchSampler, Draw, Limits, Logits, Meanwhile
 from caravan.cluster.costs import BatchShape, shape_of, warm_up
 from caravan.cluster.engine.engine import Engine
 from caravan.cluster.engine.protocol import Emit
@@ -113,20 +113,23 @@ class _Device:
     def clock_ms(self) -> float:
         return self.busy_ms + 1000 * time.perf_counter()
 
-    def decode(self, entries: list[BatchEntry]) -> Logits:
+    def decode(self, entries: list[BatchEntry], meanwhile: Meanwhile = None) -> Logits:
         self._batch.clear()
         for entry in entries:
             tokens, rows = entry.input_tokens, entry.output_rows
             self._batch.extend(tokens, entry.cached_len, entry.seq_id, rows)
-        return self._compute(entries)
-
-    def _compute(self, entries: list[BatchEntry]) -> Logits:
-        started_ms = cpu_ms()
-        self.busy_ms += self._cost(shape_of(entries))
+        launched_s, started_ms = time.perf_counter(), cpu_ms()
+        cost_ms = self._cost(shape_of(entries))
         # Other rows each time, or every sequence would repeat one token.
         first = self._rng.integers(len(self._logits) - self._batch.n_outputs + 1)
         self.own_ms += cpu_ms() - started_ms
+        if meanwhile:
+            meanwhile()
+        self._wait(launched_s, cost_ms)
         return self._logits[first : first + self._batch.n_outputs]
+
+    def _wait(self, launched_s: float, cost_ms: float) -> None:
+        self.busy_ms += cost_ms
 
     def truncate(self, seq_id: int, n_tokens: int) -> None:
         pass
@@ -136,19 +139,19 @@ class _AsynchronousDevice(_Device):
     """Its time really passes, while the engine's thread sleeps and other threads may run."""
 
     is_real_time = False
-    _slept_ms = 0.0
+    _covered_ms = 0.0  # the real time that `busy_ms` stands for
 
     def clock_ms(self) -> float:
-        """A sleep's overshoot is the simulation's fault, so only what was asked for counts."""
-        return super().clock_ms() - self._slept_ms
+        return super().clock_ms() - self._covered_ms
 
-    def _compute(self, entries: list[BatchEntry]) -> Logits:
-        started_s, before_ms = time.perf_counter(), self.busy_ms
-        logits = super()._compute(entries)
+    def _wait(self, launched_s: float, cost_ms: float) -> None:
+        """Host work that outlasts the decode counts as waiting. A sleep's overshoot does not."""
+        waiting_s = time.perf_counter()
+        hidden_ms = min(1000 * (waiting_s - launched_s), cost_ms)
         if self.is_real_time:
-            time.sleep((self.busy_ms - before_ms) / 1000)
-        self._slept_ms += 1000 * (time.perf_counter() - started_s)
-        return logits
+            time.sleep((cost_ms - hidden_ms) / 1000)
+        self.busy_ms += cost_ms
+        self._covered_ms += hidden_ms + 1000 * (time.perf_counter() - waiting_s)
 
 
 class _Ingresses:

@@ -19,6 +19,7 @@ Floats = NDArray[np.float64]
 Ints = NDArray[np.int64]
 Bytes = NDArray[np.uint8]
 Clock = Callable[[], float]  # milliseconds; real in service, and simulated in tests
+Meanwhile = Callable[[], None] | None  # work that needs neither the backend nor a decode's logits
 
 
 class BatchKind(Enum):
@@ -128,10 +129,11 @@ class Backend(SequenceMemory, Protocol):
     @property
     def sampler(self) -> "BatchSampler | None": ...
 
-    def decode(self, entries: list[BatchEntry]) -> Logits:
+    def decode(self, entries: list[BatchEntry], meanwhile: Meanwhile = None) -> Logits:
         """The entries' output rows in order, ours to change until the next decode.
 
         It returns when the device has finished, even with no rows, so that it can be timed.
+        Before that it calls `meanwhile` once, if it can while the device is still at work.
         """
 
     def embed(self, inputs: list[list[int]]) -> list[Logits]:

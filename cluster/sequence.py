@@ -16,7 +16,7 @@ from caravan.cluster.messages import (
     Sequence,
 )
 from caravan.cluster.sampling.history import TokenMirror
-from caravan.cluster.sampling.sampler import NOT_FINITE
+from caravan.cluster.sampling.sampler import NOT_FINITE, only_filters
 
 
 class SequenceState(Prefix):
@@ -41,6 +41,7 @@ class SequenceState(Prefix):
         if self.sampling.min_tokens:
             ends = (*self.sampling.end_tokens, *limits.end_tokens)
             self.sampling = replace(self.sampling, end_tokens=ends)
+        self.only_filters = only_filters(self.sampling)
         self.mirror = TokenMirror()
         self.prompt_tokens = len(request.prompt)
         self.max_length = min(self.prompt_tokens + request.max_tokens, limits.ctx_size)

@@ -36,7 +36,7 @@ class SamplingKernel:
         for row, *settings in draws:
             if row.dtype != _FLOAT or row.ndim != 1:
                 raise TypeError(f"a row of logits cannot be {row.dtype} in {row.ndim} dimensions")
-            rows.append(c_char.from_buffer(row))  # it refuses gaps, and keeps the row alive
+            rows.append(c_char.from_buffer(row.data))  # it refuses gaps, and keeps the row alive
             packed.append(_DRAW.pack(addressof(rows[-1]), *settings, len(row)))
         tokens = (c_int32 * len(rows))()
         self._sample(self._table, b"".join(packed), len(rows), tokens, self._run_on_team, threads)

@@ -11,7 +11,16 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from caravan.cluster.backend import BatchEntry, Branch, Bytes, Grammar, Hidden, Limits, Logits
+from caravan.cluster.backend import (
+    BatchEntry,
+    Branch,
+    Bytes,
+    Grammar,
+    Hidden,
+    Limits,
+    Logits,
+    Meanwhile,
+)
 from caravan.cluster.media import MediaPiece
 from caravan.cluster.messages import AdapterSet
 from caravan.cluster.specs import EngineSpec, Task
@@ -107,9 +116,12 @@ class LlamaBackend:
 
         return _shrinking(open_contexts, spec, found, who)
 
-    def decode(self, entries: list[BatchEntry]) -> Logits:
+    def decode(self, entries: list[BatchEntry], meanwhile: Meanwhile = None) -> Logits:
         if piece := entries[0].media:
-            return self._decode_media(entries[0], piece, rows_of(piece, entries[0].n_tokens))
+            logits = self._decode_media(entries[0], piece, rows_of(piece, entries[0].n_tokens))
+            if meanwhile:  # one entry's work is not worth hiding
+                meanwhile()
+            return logits
         if self._positions:
             entries = list(map(self._in_positions, entries))
         self._batch.clear()
@@ -119,7 +131,7 @@ class LlamaBackend:
             else:
                 tokens, rows = entry.input_tokens, entry.output_rows
                 self._batch.extend(tokens, entry.cached_len, entry.seq_id, rows)
-        logits = self.context.decode_batch(self._batch)
+        logits = self.context.decode_beside(self._batch, meanwhile)
         self._sequences.decoded(entries)
         if self.head:
             self.head.follow(entries)

@@ -45,23 +45,8 @@ class Context(Memory):
         decode. It has no rows in a context for embeddings.
         """
         with self._lock:
-            context, arrays = self._hold(), batch._hold()
-            self._check_batch(batch)
-            check_tokens(arrays.tokens[: batch.n_tokens], self._vocabulary_size)
-            forget_errors()
-            with self._kernels:
-                status = lib.llama_decode(context.pointer, arrays.struct)
-            if status == _NO_ROOM:
-                raise ContextFullError(f"the cache has no room for {batch.n_tokens} more tokens")
-            if status:
-                message = explain(f"llama.cpp could not decode the batch (status {status})")
-                raise DecodeError(message, partial=status != _BAD_BATCH)
-            if not (self._has_logits and batch.n_outputs):
-                # A GPU is still at work, and only a call for its outputs would wait for it.
-                lib.llama_synchronize(context.pointer)
-                return np.empty((0, self._vocabulary_size), np.float32)
-            logits = lib.llama_get_logits(context.pointer)
-            return np.asarray(_View(context, logits, batch.n_outputs, self._vocabulary_size))
+            self._launch(batch)
+            return self._wait_for_logits(batch)
 
     def decode(self, tokens: Tokens) -> NDArray[np.float32]:
         """Append to sequence 0, in as many batches as it takes, and return the next logits."""
@@ -146,6 +131,29 @@ class Context(Memory):
     def __repr__(self) -> str:
         state = "closed" if self.closed else f"n_ctx={self.n_ctx}, n_seq_max={self.n_seq_max}"
         return f"Context({self.model.path.name!r}, {state})"
+
+    def _launch(self, batch: LlamaBatch) -> None:
+        """On a GPU, this returns before the decode has finished."""
+        context, arrays = self._hold(), batch._hold()
+        self._check_batch(batch)
+        check_tokens(arrays.tokens[: batch.n_tokens], self._vocabulary_size)
+        forget_errors()
+        with self._kernels:
+            status = lib.llama_decode(context.pointer, arrays.struct)
+        if status == _NO_ROOM:
+            raise ContextFullError(f"the cache has no room for {batch.n_tokens} more tokens")
+        if status:
+            message = explain(f"llama.cpp could not decode the batch (status {status})")
+            raise DecodeError(message, partial=status != _BAD_BATCH)
+
+    def _wait_for_logits(self, batch: LlamaBatch) -> NDArray[np.float32]:
+        context = self._hold()
+        if not (self._has_logits and batch.n_outputs):
+            # A GPU is still at work, and only a call for its outputs would wait for it.
+            lib.llama_synchronize(context.pointer)
+            return np.empty((0, self._vocabulary_size), np.float32)
+        logits = lib.llama_get_logits(context.pointer)
+        return np.asarray(_View(context, logits, batch.n_outputs, self._vocabulary_size))
 
     def _check_batch(self, batch: LlamaBatch) -> None:
         n_tokens = batch.n_tokens

@@ -7,7 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from caravan.cluster.backend import Bytes, Logits
+from caravan.cluster.backend import Bytes, Logits, Meanwhile
+from caravan.llama.batch import LlamaBatch
 from caravan.llama.context import Context, _View
 from caravan.llama.errors import DecodeError, SequenceError
 from caravan.llama.library import explain, forget_errors, lib
@@ -89,6 +90,14 @@ class EngineContext(Context):
     @property
     def embedding_width(self) -> int:
         return int(lib.llama_model_n_embd_inp(lib.llama_get_model(self.pointer)))
+
+    def decode_beside(self, batch: LlamaBatch, meanwhile: Meanwhile) -> Logits:
+        """As `decode_batch`, with the host's own work done before it waits for the device."""
+        with self._lock:
+            self._launch(batch)
+            if meanwhile:
+                meanwhile()
+            return self._wait_for_logits(batch)
 
     def decode_rows(self, batch: RowBatch) -> Logits:
         """It returns when the device has finished. The logits are a view."""

@@ -1,6 +1,7 @@
 """A target's step: schedule, draft, plan, decode, verify, commit."""
 
 from collections.abc import Iterable, Iterator
+from functools import partial
 from typing import Literal, NamedTuple
 
 from msgspec.structs import asdict, replace
@@ -53,6 +54,8 @@ class Engine(TargetEngine):
     ) -> None:
         self.limits = limits = backend.limits
         self._sampler = backend.sampler
+        # Memory without history may take a checkpoint when tokens are kept, which needs the device.
+        self._keeps_early = limits.memory.keeps_history
         self._emit = emit
         self._clock_ms = clock_ms
         self.costs = CostCurve()
@@ -235,7 +238,9 @@ class Engine(TargetEngine):
         drafts = self._propose(stepping, prompts_wait=bool(prefilling))
         for batch in self._builder.plan(stepping, drafts, prefilling):
             self._prepare(batch)
-            self._commit(with_rows(batch, self.cache.decode([item.entry for item in batch])))
+            entries = [item.entry for item in batch]
+            logits = self.cache.decode(entries, partial(self._keep_unguessed, batch))
+            self._commit(with_rows(batch, logits))
             self.totals.steps += 1
         if self.speculator and stepping and not prefilling and switches == self.slices.switches:
             tokens, elapsed_ms = self.totals.generated_tokens - made, self._clock_ms() - started_ms
@@ -277,11 +282,19 @@ class Engine(TargetEngine):
         self.totals.gamma += 0.1 * (gamma - self.totals.gamma)
         return drafts
 
+    def _keep_unguessed(self, batch: list[BatchItem]) -> None:
+        """An entry with no guess is kept whatever its logits are, so this need not await them."""
+        if self._keeps_early:
+            for sequence, entry, draft in batch:
+                if not (draft.tokens or draft.branches):
+                    self._keep(sequence, entry, len(entry.input_tokens), None)
+
     def _commit(self, decoded: Iterable[tuple[BatchItem, Logits]]) -> None:
-        items, answered = [], []
+        unkept, answered = [], []
         for (sequence, entry, draft), rows in decoded:
             known = len(entry.input_tokens) - len(draft.tokens)
-            items.append((sequence, entry, known))
+            if draft.tokens or draft.branches or not self._keeps_early:
+                unkept.append((sequence, entry, known))
             if entry.kind is BatchKind.PREFILL_CHUNK and sequence.scoring_prompt:
                 rows = _score_prompt(sequence, entry.cached_len, rows)
             if entry.cached_len + known == len(sequence.tokens):
@@ -291,7 +304,7 @@ class Engine(TargetEngine):
                     sequence.finish = "length"
                 answered.append((sequence, rows, draft))
         verdicts = verify(answered, self.limits.end_tokens, self._sampler)
-        for sequence, entry, known in items:
+        for sequence, entry, known in unkept:
             accepted, branch = verdicts.get(sequence, NOTHING_KEPT)
             self._keep(sequence, entry, known + accepted, branch)
         if answered:

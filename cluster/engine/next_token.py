@@ -6,7 +6,9 @@ from caravan.cluster.backend import Draw, Logits
 from caravan.cluster.messages import Origin
 from caravan.cluster.sampling.row import logprob
 from caravan.cluster.sampling.sampler import (
+    NONE_LATE,
     NOT_FINITE,
+    LatePenalties,
     NoTokenError,
     adjust,
     hold_back_end,
@@ -33,12 +35,9 @@ def choose_token(sequence: SequenceState, logits: Logits) -> Generator[Draw, int
     alternatives = sequence.request.logprobs
     shaped = logits if alternatives is None else logits.copy()
     settings, tokens = sequence.sampling, sequence.tokens
-    history = sequence.mirror.history(tokens, settings)
-    late = adjust(shaped, settings, history, sequence.prompt_tokens)
-    if sequence.grammar is not None:
-        sequence.grammar.mask(shaped)
-    hold_back_end(shaped, settings, len(tokens) - sequence.prompt_tokens)
-    token = (yield Draw(shaped, settings, len(tokens))) if is_plain(settings) else None
+    is_raw = sequence.only_filters and sequence.grammar is None
+    late = NONE_LATE if is_raw else _shape(sequence, shaped)
+    token = (yield Draw(shaped, settings, len(tokens))) if is_raw or is_plain(settings) else None
     if token is None:
         try:
             token = sample(shaped, settings, len(tokens), late)
@@ -50,6 +49,16 @@ def choose_token(sequence: SequenceState, logits: Logits) -> Generator[Draw, int
     elif alternatives is not None:
         sequence.logprobs.append(logprob(logits, token, alternatives))
     return token
+
+
+def _shape(sequence: SequenceState, logits: Logits) -> LatePenalties:
+    settings, tokens = sequence.sampling, sequence.tokens
+    history = sequence.mirror.history(tokens, settings)
+    late = adjust(logits, settings, history, sequence.prompt_tokens)
+    if sequence.grammar is not None:
+        sequence.grammar.mask(logits)
+    hold_back_end(logits, settings, len(tokens) - sequence.prompt_tokens)
+    return late
 
 
 def _why_no_token(sequence: SequenceState) -> str:

@@ -41,6 +41,7 @@ class PipelinedEngine(Engine):
     def __init__(self, line: Line, emit: Emit, clock_ms: Clock, **settings: Any) -> None:
         super().__init__(line, emit, clock_ms, copy_clock_ms=line.copy_clock_ms, **settings)
         self._line = line
+        self._keeps_early = False  # `_submit` counts every token, and `_keep` takes back
         self._flights: deque[_Flight] = deque()
         self._awaiting: set[SequenceState] = set()  # their logits
         self._last_step: dict[str, int] = {}  # by sequence, so that those left out go first

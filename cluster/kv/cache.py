@@ -5,7 +5,7 @@ from copy import copy
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
-from caravan.cluster.backend import Backend, BatchEntry, Bytes, Clock, Logits
+from caravan.cluster.backend import Backend, BatchEntry, Bytes, Clock, Logits, Meanwhile
 from caravan.cluster.costs import CostCurve, shape_of
 from caravan.cluster.kv.checkpoints import choose_checkpoints
 from caravan.cluster.kv.ledger import Ledger
@@ -142,11 +142,11 @@ class KvCache:
         while self.ledger.free_cells < cells:
             self._evict(next(iter(self._idle)))
 
-    def decode(self, entries: list[BatchEntry]) -> Logits:
+    def decode(self, entries: list[BatchEntry], meanwhile: Meanwhile = None) -> Logits:
         """Make room for the batch, run it, and learn from its time."""
         self.make_room(sum(entry.n_tokens for entry in entries))
         started_ms = self._clock_ms()
-        logits = self._backend.decode(entries)
+        logits = self._backend.decode(entries, meanwhile)
         self._costs.observe(shape_of(entries), self._clock_ms() - started_ms)
         return logits
 

@@ -19,10 +19,14 @@ NOT_FINITE = "the logits are not finite"
 # The penalties that `samplers` puts after a filter or the temperature, by their stage.
 LatePenalties = Mapping[str, Callable[[Logits], None]]
 
-_NONE_LATE: LatePenalties = {}
+NONE_LATE: LatePenalties = {}
 _LOWEST = float(np.finfo(np.float32).min)
 _ROUNDING = 1e-6  # of a logit: float32's must never shut the winner out
 _FEW_CANDIDATES = 4096  # are quicker to give noise each than to search by blocks
+_CHANGING_NO_LOGIT = (
+    *("seed", "temperature", "top_k", "top_p", "min_p"),
+    *("repeat_last_n", "dry_sequence_breakers", "breakers", "end_tokens"),  # not by themselves
+)
 
 
 class NoTokenError(ValueError):
@@ -46,6 +50,11 @@ def is_plain(settings: Sampling) -> bool:
     )
 
 
+def only_filters(settings: Sampling) -> bool:
+    """Whether it is plain, and neither `adjust` nor `hold_back_end` has anything to do."""
+    return settings == Sampling(**{name: getattr(settings, name) for name in _CHANGING_NO_LOGIT})
+
+
 def adjust(
     logits: Logits, settings: Sampling, tokens: TokenHistory, prompt_tokens: int
 ) -> LatePenalties:
@@ -64,7 +73,7 @@ def adjust(
         else:
             late = PENALTIES.keys() & settings.samplers[place:]
             return {s: partial(PENALTIES[s], settings, tokens, prompt_tokens) for s in late}
-    return _NONE_LATE
+    return NONE_LATE
 
 
 def hold_back_end(logits: Logits, settings: Sampling, generated_tokens: int) -> None:
@@ -79,7 +88,7 @@ def hold_back_end(logits: Logits, settings: Sampling, generated_tokens: int) -> 
 
 
 def sample(
-    logits: Logits, settings: Sampling, position: int, late: LatePenalties = _NONE_LATE
+    logits: Logits, settings: Sampling, position: int, late: LatePenalties = NONE_LATE
 ) -> int:
     """Choose the token that follows `position` others. The logits are only read."""
     if not is_plain(settings):

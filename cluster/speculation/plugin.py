@@ -10,7 +10,7 @@ from caravan.cluster.speculation.messages import DraftReply, DraftRequest, Seque
 
 
 class DraftModel(ABC):
-    """Guesses how a sequence goes on. A wrong guess costs time and never changes the output."""
+    """Guesses how a sequence goes on. A wrong guess costs time, and has no say in the sample."""
 
     @abstractmethod
     def draft_tokens(self, prefix: Sequence[int], gamma: int) -> list[tuple[int, float]]:

@@ -9,7 +9,7 @@ from typing import NamedTuple, NoReturn, Protocol, TypeVar
 import numpy as np
 from msgspec.structs import replace
 
-from caravan.cluster.backend import BatchEntry, Bytes, Clock, Grammar, Limits, Logits
+from caravan.cluster.backend import BatchEntry, Bytes, Clock, Grammar, Limits, Logits, Meanwhile
 from caravan.cluster.messages import AdapterSet
 from caravan.cluster.stages.messages import (
     Bookmark,
@@ -91,8 +91,10 @@ class Line:
         """The oldest decode that was submitted. Its logits last until the next call of any kind."""
         return self._landed.popleft() if self._landed else self._trip(*self._receive())
 
-    def decode(self, entries: list[BatchEntry]) -> Logits:
+    def decode(self, entries: list[BatchEntry], meanwhile: Meanwhile = None) -> Logits:
         self.submit(entries)
+        if meanwhile:
+            meanwhile()
         return self.collect().logits
 
     def compile_grammar(self, source: str) -> Grammar:

@@ -20,10 +20,10 @@ class Backend(LlamaBackend):
         super().__init__(EngineSpec(**names, threads=1, gpus=1, kv_cells=16_384))
         self.gpu, self.clock, self.batches = gpu, gpu.clock, []
 
-    def decode(self, entries):
+    def decode(self, entries, meanwhile=None):
         self.batches.append(sum(entry.n_tokens for entry in entries))
         self.gpu.next_graph_ms = STEP_MS + TOKEN_MS * self.batches[-1]
-        return super().decode(entries)
+        return super().decode(entries, meanwhile)
 
 
 @pytest.fixture
@@ -37,6 +37,18 @@ def harness(tiny_path, monkeypatch):
 def test_the_warm_up_has_a_full_micro_batch_and_learns_from_it(harness):
     assert max(harness.backend.batches) == harness.backend.context.n_ubatch
     assert harness.engine.costs.prefill_token_ms() == pytest.approx(TOKEN_MS, rel=0.2)
+
+
+def test_the_cache_counts_a_steps_tokens_while_the_device_is_at_work(harness, monkeypatch):
+    harness.add(Sequence("stream", [5], 200, ignore_eos=True))
+    harness.engine.step()
+    cache, gpu, times_ms = harness.engine.cache, harness.backend.gpu, []
+    record = cache.record
+    monkeypatch.setattr(cache, "record", lambda *a: (times_ms.append(gpu.clock()), record(*a)))
+    started_ms = gpu.clock()
+    harness.engine.step()
+    assert times_ms == [started_ms]
+    assert gpu.clock() >= started_ms + STEP_MS
 
 
 def test_long_prompts_do_not_stall_a_stream(harness):

@@ -41,10 +41,10 @@ class Backend(LlamaBackend):
         self.clock, self._step_ms = Clock(), step_ms
         self.decoded_tokens = 0
 
-    def decode(self, entries):
+    def decode(self, entries, meanwhile=None):
         self.decoded_tokens += (n_tokens := sum(entry.n_tokens for entry in entries))
         self.clock.now_ms += self._step_ms * (1 + 0.02 * n_tokens)
-        return super().decode(entries)
+        return super().decode(entries, meanwhile)
 
 
 def request(name, prompt, max_tokens=12):

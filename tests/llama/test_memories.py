@@ -150,8 +150,8 @@ def test_any_kind_drafts_for_any_kind(tiny_path, case, shares_device):
     """The draft is the target's twin, so it is right but where it is made to err."""
 
     class Erring(Backend):
-        def decode(self, entries):
-            logits = super().decode(entries)
+        def decode(self, entries, meanwhile=None):
+            logits = super().decode(entries, meanwhile)
             for row, entry in zip(logits, entries, strict=False):
                 if (entry.cached_len + entry.n_tokens) % 7 == 0:
                     row[9] = 100

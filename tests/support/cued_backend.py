@@ -75,7 +75,7 @@ class CuedBackend(ScriptedBackend):
     def spend(self, elapsed_ms):
         time.sleep(elapsed_ms / 1000)
 
-    def decode(self, entries):
+    def decode(self, entries, meanwhile=None):
         self._loading = threading.current_thread().name != "engine"
         while (self._folder / f"hang-{os.getpid()}").exists():
             time.sleep(0.1)
@@ -83,7 +83,7 @@ class CuedBackend(ScriptedBackend):
             with open(self._folder / "crashes", "a") as crashes:
                 print(_running(), file=crashes)
             os.kill(os.getpid(), signal.SIGKILL)
-        return super().decode(entries)
+        return super().decode(entries, meanwhile)
 
     def _is_poison(self, entry):
         if entry.kind is BatchKind.DECODE_STEP:

@@ -128,7 +128,7 @@ class ScriptedBackend:
         # For memory without history: how far each sequence can go back, and which cannot go on.
         self._reach, self._unresumed, self.bookmarks = {}, set(), {}
 
-    def decode(self, entries):
+    def decode(self, entries, meanwhile=None):
         shape, limits = shape_of(entries), self.limits
         assert 0 < shape.tokens <= limits.batch_tokens
         assert shape.outputs <= limits.output_rows
@@ -164,6 +164,10 @@ class ScriptedBackend:
         self.last_batch = entries
         self.spend(self.cost(shape) + self._owed_ms)
         self._owed_ms = 0.0
+        if meanwhile:
+            sequences, self.sequences = self.sequences, None  # so that any use of the cells fails
+            meanwhile()
+            self.sequences = sequences
         return self.script.logits(rows)
 
     def _inputs(self, entry, n_entries):

@@ -28,16 +28,17 @@ class SimulatedGpu(StandIn):
         self.opened = False
         self.next_graph_ms = self._busy_until_ms = 0.0
         self._sizes = {}
-        nothing = self._constant(0)
+        nothing, read = self._constant(0), (c_void_p, c_void_p, c_size_t, c_size_t)
         self._buffer_calls = BufferTable(
             free_buffer=self.callback(self._free, None),
             get_base=self._constant(1 << 40),
-            get_tensor=self.callback(self._read, None, c_void_p, c_void_p, c_size_t, c_size_t),
+            get_tensor=self.callback(self._read, None, *read),
             **dict.fromkeys(("memset_tensor", "set_tensor", "clear"), nothing),
         )
         self.buffer_type.alloc_buffer = self.callback(self._allocate, c_void_p, c_size_t)
         self.backend.graph_compute = self.callback(self._compute, c_int)
         self.backend.synchronize = self.callback(self._wait, None)
+        self.backend.get_tensor_async = self.callback(self._zero, None, *read)
 
     @property
     def used_bytes(self):
@@ -63,8 +64,11 @@ class SimulatedGpu(StandIn):
     def _free(self, buffer):
         self.free_bytes += self._sizes.pop(buffer)
 
-    def _read(self, _buffer, _tensor, data, _offset, size):
+    def _read(self, *arguments):
         self._wait(None)
+        self._zero(*arguments)
+
+    def _zero(self, _owner, _tensor, data, _offset, size):
         ctypes.memset(data, 0, size)
 
     def _compute(self, _):

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from caravan.cluster.messages import Origin, Sequence
 from caravan.cluster.sampling.history import TokenMirror
-from caravan.cluster.sampling.sampler import adjust, sample
+from caravan.cluster.sampling.sampler import adjust, hold_back_end, is_plain, only_filters, sample
 from caravan.cluster.sampling.settings import LLAMA_ORDER, TUNABLES, LogitBias, Sampling
 from tests.cluster.speculation.test_exactness import Pattern, origins, speculating
 from tests.support.drafting import draft_engine, link_engine
@@ -134,3 +134,15 @@ def test_post_sampling_probs_are_those_of_the_draw():
     [found] = harness.events["r"][0].logprobs
     assert dict(found.top) == pytest.approx(expected, abs=1e-5)
     assert found.value == dict(found.top)[token]
+
+
+@pytest.mark.parametrize("name", TUNABLES)
+def test_settings_that_only_filter_change_no_logit(name):
+    low, high, *_ = TUNABLES[name][1]
+    kind, row = TUNABLES[name][0], np.arange(8, dtype=np.float32)
+    for value in low, (low + high) / 2, high:
+        settings, shaped = Sampling(end_tokens=(7,), **{name: kind(value)}), row.copy()
+        adjust(shaped, settings, [1, 2, 3] * 4, 3)
+        hold_back_end(shaped, settings, 9)
+        assert not only_filters(settings) or (is_plain(settings) and (shaped == row).all())
+    assert only_filters(Sampling(seed=1, temperature=0.5, top_p=0.9))

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from caravan.cluster.media import ChunkEmbedding, MediaFile, MediaLayout, MediaPiece
 from caravan.cluster.memory_policy import MemoryPolicy
 from caravan.cluster.messages import AdapterSet
+from caravan.cluster.sampling.settings import Sampling
 
 Logits = NDArray[np.float32]
 Hidden = NDArray[np.float32]  # what one layer gives the next: a row for each token
@@ -18,6 +19,7 @@ Floats = NDArray[np.float64]
 Ints = NDArray[np.int64]
 Bytes = NDArray[np.uint8]
 Clock = Callable[[], float]  # milliseconds; real in service, and simulated in tests
+Meanwhile = Callable[[], None] | None  # work that needs neither the backend nor a decode's logits
 
 
 class BatchKind(Enum):
@@ -50,6 +52,14 @@ class BatchEntry(Struct):
     @property
     def n_outputs(self) -> int:
         return self.output_rows + len(self.branches)
+
+
+class Draw(NamedTuple):
+    """A row that is ready to sample: bias, penalties and masks are in it already."""
+
+    logits: Logits
+    settings: Sampling
+    position: int  # how many tokens come before the one to choose
 
 
 class Limits(Struct, frozen=True, kw_only=True):
@@ -116,10 +126,14 @@ class Backend(SequenceMemory, Protocol):
     @property
     def head(self) -> "Head | None": ...
 
-    def decode(self, entries: list[BatchEntry]) -> Logits:
+    @property
+    def sampler(self) -> "BatchSampler | None": ...
+
+    def decode(self, entries: list[BatchEntry], meanwhile: Meanwhile = None) -> Logits:
         """The entries' output rows in order, ours to change until the next decode.
 
         It returns when the device has finished, even with no rows, so that it can be timed.
+        Before that it calls `meanwhile` once, if it can while the device is still at work.
         """
 
     def embed(self, inputs: list[list[int]]) -> list[Logits]:
@@ -132,6 +146,13 @@ class Backend(SequenceMemory, Protocol):
 
     def graft(self, seq_id: int, branch: int | None) -> None:
         """Drop the last decode's branches, but for one that becomes the sequence's next token."""
+
+
+class BatchSampler(Protocol):
+    """A quicker way to the tokens of `sampling.sampler.sample`, for settings that are plain."""
+
+    def sample(self, draws: list[Draw]) -> list[int | None]:
+        """None leaves a row to the caller, as when rounding could change its token."""
 
 
 class Head(Protocol):

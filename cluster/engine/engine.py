@@ -1,6 +1,7 @@
 """A target's step: schedule, draft, plan, decode, verify, commit."""
 
 from collections.abc import Iterable, Iterator
+from functools import partial
 from typing import Literal, NamedTuple
 
 from msgspec.structs import asdict, replace
@@ -12,7 +13,7 @@ from caravan.cluster.engine.next_token import take_forced
 from caravan.cluster.engine.protocol import Emit, TargetEngine, failure, refusal, settings_refusal
 from caravan.cluster.engine.scheduler import Scheduler
 from caravan.cluster.engine.slices import AdapterSlices
-from caravan.cluster.engine.verifier import NOTHING_KEPT, Verdict, verify
+from caravan.cluster.engine.verifier import NOTHING_KEPT, verify
 from caravan.cluster.kv.cache import KvCache
 from caravan.cluster.kv.prefixes import BLOCK_TOKENS, Prefix, resume_mark
 from caravan.cluster.kv.ram_tier import SavedState
@@ -52,6 +53,9 @@ class Engine(TargetEngine):
         copy_clock_ms: Clock | None = None,
     ) -> None:
         self.limits = limits = backend.limits
+        self._sampler = backend.sampler
+        # Memory without history may take a checkpoint when tokens are kept, which needs the device.
+        self._keeps_early = limits.memory.keeps_history
         self._emit = emit
         self._clock_ms = clock_ms
         self.costs = CostCurve()
@@ -234,7 +238,9 @@ class Engine(TargetEngine):
         drafts = self._propose(stepping, prompts_wait=bool(prefilling))
         for batch in self._builder.plan(stepping, drafts, prefilling):
             self._prepare(batch)
-            self._commit(with_rows(batch, self.cache.decode([item.entry for item in batch])))
+            entries = [item.entry for item in batch]
+            logits = self.cache.decode(entries, partial(self._keep_unguessed, batch))
+            self._commit(with_rows(batch, logits))
             self.totals.steps += 1
         if self.speculator and stepping and not prefilling and switches == self.slices.switches:
             tokens, elapsed_ms = self.totals.generated_tokens - made, self._clock_ms() - started_ms
@@ -276,19 +282,33 @@ class Engine(TargetEngine):
         self.totals.gamma += 0.1 * (gamma - self.totals.gamma)
         return drafts
 
+    def _keep_unguessed(self, batch: list[BatchItem]) -> None:
+        """An entry with no guess is kept whatever its logits are, so this need not await them."""
+        if self._keeps_early:
+            for sequence, entry, draft in batch:
+                if not (draft.tokens or draft.branches):
+                    self._keep(sequence, entry, len(entry.input_tokens), None)
+
     def _commit(self, decoded: Iterable[tuple[BatchItem, Logits]]) -> None:
-        advanced = []
+        unkept, answered = [], []
         for (sequence, entry, draft), rows in decoded:
             known = len(entry.input_tokens) - len(draft.tokens)
-            verdict = NOTHING_KEPT
+            if draft.tokens or draft.branches or not self._keeps_early:
+                unkept.append((sequence, entry, known))
             if entry.kind is BatchKind.PREFILL_CHUNK and sequence.scoring_prompt:
                 rows = _score_prompt(sequence, entry.cached_len, rows)
             if entry.cached_len + known == len(sequence.tokens):
-                verdict = self._extend(sequence, rows, draft)
-                advanced.append(sequence)
-            self._keep(sequence, entry, known + verdict.accepted, verdict.branch)
-        if advanced:
-            self._publish(advanced)
+                sequence.generating = True
+                sequence.embeddings.clear()
+                if sequence.room <= 0:
+                    sequence.finish = "length"
+                answered.append((sequence, rows, draft))
+        verdicts = verify(answered, self.limits.end_tokens, self._sampler)
+        for sequence, entry, known in unkept:
+            accepted, branch = verdicts.get(sequence, NOTHING_KEPT)
+            self._keep(sequence, entry, known + accepted, branch)
+        if answered:
+            self._publish([sequence for sequence, _, _ in answered])
 
     def _keep(
         self, sequence: SequenceState, entry: BatchEntry, n_kept: int, branch: int | None
@@ -301,17 +321,6 @@ class Engine(TargetEngine):
     def _announce_progress(self, sequence: SequenceState, entry: BatchEntry) -> None:
         if entry.kind is BatchKind.PREFILL_CHUNK and not self.limits.memory.keeps_history:
             self._announce(sequence)
-
-    def _extend(self, sequence: SequenceState, rows: Logits, draft: Draft) -> Verdict:
-        sequence.generating = True
-        sequence.embeddings.clear()
-        if sequence.room <= 0:
-            sequence.finish = "length"
-        try:
-            return verify(sequence, rows, draft, self.limits.end_tokens)
-        except ValueError as error:
-            sequence.fail(str(error))
-            return NOTHING_KEPT
 
     def _publish(self, sequences: list[SequenceState]) -> None:
         events = [sequence.take_progress() for sequence in sequences]

@@ -1,13 +1,18 @@
 """A sequence's next token: sampled from a row of logits, or forced by its grammar."""
 
-from caravan.cluster.backend import Logits
+from collections.abc import Generator
+
+from caravan.cluster.backend import Draw, Logits
 from caravan.cluster.messages import Origin
 from caravan.cluster.sampling.row import logprob
 from caravan.cluster.sampling.sampler import (
+    NONE_LATE,
     NOT_FINITE,
+    LatePenalties,
     NoTokenError,
     adjust,
     hold_back_end,
+    is_plain,
     sample,
     sampled_logprob,
 )
@@ -22,26 +27,38 @@ def take_forced(sequence: SequenceState, end_tokens: frozenset[int]) -> None:
         append_forced(sequence, forced_tokens(sequence), end_tokens)
 
 
-def choose_token(sequence: SequenceState, logits: Logits) -> int:
-    """Bias and penalties, then the grammar's mask, then the sample. It changes `logits`."""
+def choose_token(sequence: SequenceState, logits: Logits) -> Generator[Draw, int | None, int]:
+    """Bias and penalties, then the grammar's mask, then the sample. It changes `logits`.
+
+    It yields a row that a `BatchSampler` can take, and samples it itself if no token comes back.
+    """
     alternatives = sequence.request.logprobs
     shaped = logits if alternatives is None else logits.copy()
     settings, tokens = sequence.sampling, sequence.tokens
-    history = sequence.mirror.history(tokens, settings)
-    late = adjust(shaped, settings, history, sequence.prompt_tokens)
-    if sequence.grammar is not None:
-        sequence.grammar.mask(shaped)
-    hold_back_end(shaped, settings, len(tokens) - sequence.prompt_tokens)
-    try:
-        token = sample(shaped, settings, len(tokens), late)
-    except NoTokenError:
-        raise ValueError(_why_no_token(sequence)) from None
+    is_raw = sequence.only_filters and sequence.grammar is None
+    late = NONE_LATE if is_raw else _shape(sequence, shaped)
+    token = (yield Draw(shaped, settings, len(tokens))) if is_raw or is_plain(settings) else None
+    if token is None:
+        try:
+            token = sample(shaped, settings, len(tokens), late)
+        except NoTokenError:
+            raise ValueError(_why_no_token(sequence)) from None
     if alternatives is not None and settings.post_sampling_probs:
         scored = sampled_logprob(shaped, settings, len(tokens), late, token, alternatives)
         sequence.logprobs.append(scored)
     elif alternatives is not None:
         sequence.logprobs.append(logprob(logits, token, alternatives))
     return token
+
+
+def _shape(sequence: SequenceState, logits: Logits) -> LatePenalties:
+    settings, tokens = sequence.sampling, sequence.tokens
+    history = sequence.mirror.history(tokens, settings)
+    late = adjust(logits, settings, history, sequence.prompt_tokens)
+    if sequence.grammar is not None:
+        sequence.grammar.mask(logits)
+    hold_back_end(logits, settings, len(tokens) - sequence.prompt_tokens)
+    return late
 
 
 def _why_no_token(sequence: SequenceState) -> str:

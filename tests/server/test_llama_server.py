@@ -91,7 +91,7 @@ def test_a_completion_says_how_it_was_made(http, gateway):
     body = {"prompt": "Hi", "n_probs": 1, "post_sampling_probs": True}
     entry = http.post("/completion", json=body).json()["completion_probabilities"][0]
     assert gateway.sequence.sampling.post_sampling_probs
-    assert entry["prob"] == entry["top_probs"][0]["prob"] == np.exp(-1 / (1 + entry["id"]))
+    assert entry["prob"] == entry["top_probs"][0]["prob"] == math.exp(-1 / (1 + entry["id"]))
 
 
 @pytest.mark.parametrize(
@@ -179,7 +179,7 @@ def test_every_rerank_route_and_format_ranks_alike(http):
 def test_props_and_slots_add_up_a_models_replicas(http, gateway, served):
     def target(name, running):
         return ReplicaStatus(
-            name, "target", "small", "n", 1, "cpu", "ready", 1, 512, 2, running=running
+            name, "target", "small", "n", 1, "cpu", ctx_size=512, parallel=2, running=running
         )
 
     gateway.cluster = ClusterStatus([target("a", 2), target("b", 1)], {})

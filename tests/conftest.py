@@ -26,7 +26,10 @@ _WAITING = (
     "tests/kernels/test_build.py",
     "tests/deploy/launch/test_handshake.py",
     "tests/deploy/launch/test_joining.py",
+    "tests/deploy/launch/test_oversized.py",
     "tests/deploy/launch/test_public_api.py",
+    "tests/deploy/serve/test_peers.py",
+    "tests/system/test_stages.py",
 )
 
 

@@ -1,5 +1,6 @@
 """llama-server's own routes, and its fields on OpenAI's."""
 
+import math
 from dataclasses import replace
 from datetime import date
 

@@ -17,8 +17,6 @@ from tests.support.ollama_store import add_to_store
 from tests.support.tiny_models import LAYERS, write_tiny_model
 from tests.support.tiny_projectors import write_tiny_projector
 
-pytestmark = pytest.mark.xdist_group("waiting")
-
 
 @pytest.fixture(scope="module")
 def two_nodes():

@@ -15,8 +15,8 @@ from tests.support.ollama_store import altered
 
 _VISION_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct:Q8_0"
 # These mostly wait, so they run beside the others. They include every test that makes network
-# namespaces or takes a block of ports, which must not run at once. The sanitiser's test
-# is here to make the two lanes equally long.
+# namespaces or takes a block of ports, which must not run at once. The sanitiser's and the
+# installs' tests are here to make the two lanes equally long.
 _WAITING = (
     "tests/failover/",
     "tests/scaling/",
@@ -29,6 +29,7 @@ _WAITING = (
     "tests/deploy/launch/test_oversized.py",
     "tests/deploy/launch/test_public_api.py",
     "tests/deploy/serve/test_peers.py",
+    "tests/system/test_install.py",
     "tests/system/test_stages.py",
 )
 

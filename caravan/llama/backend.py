@@ -13,6 +13,7 @@ from msgspec.structs import replace
 
 from caravan.cluster.backend import (
     BatchEntry,
+    BatchSampler,
     Branch,
     Bytes,
     Grammar,
@@ -98,7 +99,11 @@ class LlamaBackend:
         self._branch_ids: list[int] = []
         self._bookmarks: dict[int, int] = {}
         self.embed = context.embed
-        self.sampler = choose_sampler(self.model.options.kernels, context.options.n_threads_batch)
+
+    @cached_property
+    def sampler(self) -> BatchSampler | None:
+        """Loaded and checked on first use, since drafts and a line's earlier stages need none."""
+        return choose_sampler(self.model.options.kernels, self.context.options.n_threads_batch)
 
     def _load(self, spec: EngineSpec, found: Fit, room: Room, who: str) -> Sizes:
         on_warning(partial(_pass_on_warning, who, found))

@@ -147,13 +147,18 @@ class Context(Memory):
             raise DecodeError(message, partial=status != _BAD_BATCH)
 
     def _wait_for_logits(self, batch: LlamaBatch) -> NDArray[np.float32]:
-        context = self._hold()
-        if not (self._has_logits and batch.n_outputs):
+        n_outputs = batch.n_outputs if self._has_logits else 0
+        if not n_outputs:
             # A GPU is still at work, and only a call for its outputs would wait for it.
-            lib.llama_synchronize(context.pointer)
+            lib.llama_synchronize(self._hold().pointer)
+        return self._logits(n_outputs)
+
+    def _logits(self, n_outputs: int) -> NDArray[np.float32]:
+        if not n_outputs:
             return np.empty((0, self._vocabulary_size), np.float32)
+        context = self._hold()
         logits = lib.llama_get_logits(context.pointer)
-        return np.asarray(_View(context, logits, batch.n_outputs, self._vocabulary_size))
+        return np.asarray(_View(context, logits, n_outputs, self._vocabulary_size))
 
     def _check_batch(self, batch: LlamaBatch) -> None:
         n_tokens = batch.n_tokens

@@ -9,7 +9,7 @@ import numpy as np
 
 from caravan.cluster.backend import Bytes, Logits, Meanwhile
 from caravan.llama.batch import LlamaBatch
-from caravan.llama.context import Context, _View
+from caravan.llama.context import Context
 from caravan.llama.errors import DecodeError, SequenceError
 from caravan.llama.library import explain, forget_errors, lib
 from caravan.llama.model import Model
@@ -124,12 +124,6 @@ class EngineContext(Context):
         with self._kernels:
             if status := decode(self.pointer, *arguments):
                 raise DecodeError(explain(f"llama.cpp could not decode (status {status})"))
-
-    def _logits(self, n_outputs: int) -> Logits:
-        if not n_outputs:
-            return np.empty((0, self._vocabulary_size), np.float32)
-        logits = lib.llama_get_logits(self.pointer)
-        return np.asarray(_View(self._hold(), logits, n_outputs, self._vocabulary_size))
 
 
 def _copy_of(floats: Any, n_rows: int, width: int) -> Logits:

@@ -5,17 +5,15 @@ By default it needs no network once llama.cpp's source is here: it writes a mode
 
 import argparse
 import asyncio
-import json
 import signal
 import subprocess
 import sys
-import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
 from benchmarks.llama_source import ROOT, TOOLS, llama_server
-from benchmarks.peers import Budget, Caravan, LlamaServer, serving
+from benchmarks.peers import Budget, Caravan, LlamaServer, replicas_of, serving
 from benchmarks.random_model import SHAPES, write_random_model
 from caravan.cli.bench.load import run_workload, warm_up
 from caravan.cli.bench.report import align
@@ -28,7 +26,6 @@ from caravan.store.resolve import resolve_model
 
 _LOG = TOOLS / "logs" / "gpus.log"
 _RANDOM = "random:"
-_direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
 @dataclass(frozen=True)
@@ -76,8 +73,7 @@ async def _measure(url: str, replicas: int, scale: float) -> tuple[float, float]
 
 
 def _devices(url: str) -> str:
-    with _direct.open(f"{url}/cluster") as reply:
-        return " ".join(replica["device"] for replica in json.load(reply)["replicas"])
+    return " ".join(replica["device"] for replica in replicas_of(url))
 
 
 def _find_model(source: str) -> Path:

@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import psutil
 
@@ -51,7 +52,7 @@ class Caravan:
     def is_ready(self, url: str, budget: Budget) -> bool:
         # /health turns 200 with the first target, while the others may still be loading.
         _get(f"{url}/health")
-        roles = [replica["role"] for replica in json.loads(_get(f"{url}/cluster"))["replicas"]]
+        roles = [replica["role"] for replica in replicas_of(url)]
         return roles.count("target") >= budget.replicas and ("draft" in roles or not self.drafts)
 
 
@@ -136,6 +137,10 @@ def _is_ready(server: Server, url: str, budget: Budget) -> bool:
         return server.is_ready(url, budget)
     except OSError:
         return False
+
+
+def replicas_of(url: str) -> list[dict[str, Any]]:
+    return list(json.loads(_get(f"{url}/cluster"))["replicas"])
 
 
 def _get(url: str) -> bytes:

@@ -4,19 +4,18 @@ Both servers get `caravan bench`'s `stall` workload with the same seeds, and tak
 """
 
 import argparse
-import json
 import signal
 import statistics
 import sys
-import urllib.request
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
 from benchmarks.compare import LOGS
 from benchmarks.interleave import Session, play_interleaved
-from benchmarks.peers import Budget, Caravan, serving
+from benchmarks.peers import Budget, Caravan, replicas_of, serving
+from benchmarks.ratios import Runs, paired_ratios, spread, values_of
+from caravan.cli.bench.report import FIGURES, align
 from caravan.cli.bench.summary import Summary, summarize
 from caravan.cli.bench.workloads import Objective, RunSettings, build_workload
 from caravan.errors import UserError
@@ -26,19 +25,10 @@ from tests.support.server import wait_until
 _AIM = 0.5  # of the mixed replicas' p99 inter-token time
 # Each has two replicas. The later flag overrides the budget's number.
 _FLAGS = {"mixed": "", "apart": "--replicas 1 --prefill-replicas 1"}
-_FIGURES = {
-    "inter_token_p99_ms": "p99 inter-token time, ms",
-    "inter_token_median_ms": "median inter-token time, ms",
-    "first_token_median_ms": "median first-token time, ms",
-    "first_token_p99_ms": "p99 first-token time, ms",
-    "tokens_per_s": "tokens/s",
-}
-
-
-def _replicas(url: str) -> list[dict[str, Any]]:
-    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-    with direct.open(f"{url}/cluster", timeout=10) as reply:
-        return list(json.load(reply)["replicas"])
+_FIGURES = (
+    *("inter_token_p99_ms", "inter_token_median_ms"),
+    *("first_token_median_ms", "first_token_p99_ms", "tokens_per_s"),
+)
 
 
 @contextmanager
@@ -48,8 +38,8 @@ def _serving(name: str, model: Path, speculation: str) -> Iterator[list[str]]:
     with serving(server, budget, LOGS / f"prefill.{name}.log") as urls:
         yield urls
         # The router lists no replica until it has heard from it since the server was suspended.
-        wait_until(lambda: len(_replicas(urls[0])) == budget.replicas)
-        replicas = _replicas(urls[0])
+        wait_until(lambda: len(replicas_of(urls[0])) == budget.replicas)
+        replicas = replicas_of(urls[0])
         done, failed = (sum(r[f"handovers_{n}"] for r in replicas) for n in ("received", "failed"))
         if name == "apart":
             print(f"{done} prompts were handed over, and {failed} hand-overs failed")
@@ -61,9 +51,9 @@ def _fail(name: str, error: UserError) -> None:
     raise UserError(f"{name}: {error}")
 
 
-def _measure(options: argparse.Namespace) -> dict[str, list[Summary]]:
+def _measure(options: argparse.Namespace) -> Runs:
     model = resolve_model(options.model)
-    summaries: dict[str, list[Summary]] = {name: [] for name in _FLAGS}
+    summaries: dict[str, dict[int, Summary]] = {name: {} for name in _FLAGS}
     for seed in range(options.repeats):
         sessions = {
             name: Session(_serving(name, model, options.speculation), RunSettings(seed=seed))
@@ -74,7 +64,7 @@ def _measure(options: argparse.Namespace) -> dict[str, list[Summary]]:
             summary = summarize(replies, Objective())
             if summary.failures:
                 raise UserError(f"{name}: requests failed: {summary.errors}")
-            summaries[name].append(summary)
+            summaries[name][seed] = summary
             print(f"{name}: p99 inter-token time {summary.inter_token_p99_ms:.0f} ms", flush=True)
     return summaries
 
@@ -98,16 +88,14 @@ def main() -> int:
         return 1
     except KeyboardInterrupt:
         return 130
-    print(f"\n{'Median of the runs':30}{'mixed':>9}{'apart':>9}{'ratio':>7}")
-    ratios = {}
-    for field, words in _FIGURES.items():
-        mixed, apart = ([getattr(run, field) for run in summaries[name]] for name in _FLAGS)
-        each = [a / m for a, m in zip(apart, mixed, strict=True)]
-        ratios[field] = statistics.median(each)
-        medians = f"{statistics.median(mixed):9.1f}{statistics.median(apart):9.1f}"
-        print(f"{words:30}{medians}{ratios[field]:7.2f} ({min(each):.2f} to {max(each):.2f})")
+    ratios = {f: paired_ratios(summaries["apart"], summaries["mixed"], f) for f in _FIGURES}
+    rows = [["", *_FLAGS, "ratio"]]
+    for figure, each in ratios.items():
+        sides = (spread(values_of(summaries[name], figure), figure) for name in _FLAGS)
+        rows.append([FIGURES[figure][0], *sides, spread(each)])
+    print(f"\n{align(rows)}")
     print(f"The goal for the first ratio is at most {_AIM}.")
-    return int(ratios["inter_token_p99_ms"] > _AIM)
+    return int(statistics.median(ratios["inter_token_p99_ms"]) > _AIM)
 
 
 if __name__ == "__main__":

@@ -3,14 +3,13 @@
 import os
 import re
 import shlex
-import subprocess
 import tomllib
-from pathlib import Path
 
 import pytest
 
-ROOT = Path(__file__).parents[2]
-[COMMAND] = re.findall(r"```sh\n(.*?)```", (ROOT / "docs/install.md").read_text(), re.DOTALL)
+from tests.support.packages import CHECKOUT, from_git, from_wheel, run
+
+[COMMAND] = re.findall(r"```sh\n(.*?)```", (CHECKOUT / "docs/install.md").read_text(), re.DOTALL)
 
 
 def test_it_builds_llama_cpp_as_a_checkout_does():
@@ -18,7 +17,7 @@ def test_it_builds_llama_cpp_as_a_checkout_does():
     for define in settings.pop("cmake.args").split(";"):
         name, value = define.removeprefix("-D").split("=")
         settings[f"cmake.define.{name}"] = value
-    uv = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["uv"]
+    uv = tomllib.loads((CHECKOUT / "pyproject.toml").read_text())["tool"]["uv"]
     assert settings == uv["config-settings-package"]["llama-cpp-python"]
 
 
@@ -27,21 +26,13 @@ def test_it_builds_llama_cpp_as_a_checkout_does():
     not os.environ.get("CARAVAN_TEST_INSTALL"),
     reason="compiles llama.cpp: set CARAVAN_TEST_INSTALL=1",
 )
-@pytest.mark.parametrize("kind", ["wheel", "git"])
-def test_it_gives_the_command_with_kernels_and_libmtmd(kind, kernels, small_model, tmp_path):
-    source = f"git+{ROOT.as_uri()}"
-    if kind == "wheel":
-        subprocess.check_call(["uv", "build", "--out-dir", tmp_path, ROOT])
-        [source] = tmp_path.glob("*.whl")
+@pytest.mark.parametrize("make_source", [from_wheel, from_git])
+def test_it_gives_the_command_with_kernels_and_libmtmd(make_source, kernels, small_model, tmp_path):
+    source = make_source(tmp_path / "source")
     environment = os.environ | {"UV_TOOL_DIR": str(tmp_path), "UV_TOOL_BIN_DIR": str(tmp_path)}
     environment.pop("PYTHONPATH", None)
-
-    def run(command):
-        return subprocess.check_output(
-            command, shell=True, cwd=tmp_path, env=environment, text=True
-        )
-
-    run(COMMAND.replace("SOURCE", shlex.quote(str(source))))
+    options = {"cwd": tmp_path, "env": environment}
+    run("sh", "-c", COMMAND.replace("SOURCE", shlex.quote(str(source))), **options)
     [libraries] = tmp_path.glob("llama-caravan/lib/*/site-packages/llama_cpp/lib")
     assert not list(libraries.glob("*common*"))
     check = f"""
@@ -52,6 +43,6 @@ assert mtmd_library()
 caravan.Context(caravan.Model({str(small_model)!r}), n_ctx=256).decode([1, 2, 3])
 print(*installed_kernels().instruction_sets)
 """
-    found = run(f"llama-caravan/bin/python -c {shlex.quote(check)}")
-    assert found.strip() == " ".join(kernels.instruction_sets)
-    assert "serve" in run("./caravan --help")
+    found = run("llama-caravan/bin/python", "-c", check, **options)
+    assert found == " ".join(kernels.instruction_sets)
+    assert "serve" in run("./caravan", "--help", **options)

@@ -14,7 +14,7 @@ _FILES_PER_ENCODER = 2  # one that it encodes, and one that waits
 _PROMPTS_PER_PREFILLER = 2  # likewise
 _LONG_WAIT_MS = 1000.0
 _BUSY_WINDOW_MS = 3000.0  # several reports long, since they come unevenly
-_NEVER_S = 1e8  # three years: a delay that is longer means that none was wanted
+_NEVER_S = 1e8  # three years: a longer delay stands for "never"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -50,7 +50,7 @@ class _Pool:
     def __init__(self, spec: ScaledPool) -> None:
         self.spec = spec
         self.wanted = spec.min
-        self.example: ReplicaStatus | None = None  # kept while the pool is empty
+        self.example: ReplicaStatus | None = None  # the last to report, kept while it is empty
         self._needed_ms: dict[int, float] = {}  # when each number was last the need
 
     @property
@@ -73,6 +73,11 @@ class _Pool:
         self.wanted = max(self.wanted, min(replicas, self.spec.max))
         self._needed_ms[self.wanted] = now_ms
 
+    def wake(self, now_ms: float) -> None:
+        """An empty pool gets its first replica without waiting for `up_delay_s`."""
+        if not self.wanted:
+            self.hold(1, now_ms)
+
     def follow(self, need: int, now_ms: float) -> None:
         """Rises to the least need within `up_delay_s`; falls to the most within `down_delay_s`."""
 
@@ -85,8 +90,16 @@ class _Pool:
         risen = max(self.wanted, min(within(self.spec.up_delay_s)))
         self.wanted = min(risen, max(within(self.spec.down_delay_s)))
 
+    def follow_within(self, need: int, spare: float, now_ms: float) -> float:
+        """Adds at most `spare` replicas besides its first, and returns how many are left."""
+        held = max(1, self.wanted)
+        self.follow(int(min(need, held + spare)), now_ms)
+        return spare - max(0, self.wanted - held)
+
 
 class _Meter(NamedTuple):
+    """`busy` is the share of its time that a draft actor spent in steps, up to `since_ms`."""
+
     since_ms: float
     steps: int
     busy: float
@@ -101,7 +114,7 @@ class Scaler:
         self._prefillers = [pool for pool in self._pools.values() if pool.spec.prefills_only]
         self._drafts = [pool for pool in self._pools.values() if pool.spec.role == "draft"]
         self._encoders = [pool for pool in self._pools.values() if pool.spec.role == "encoder"]
-        self._work: dict[str, int] = {}  # a count that any request moves, by replica
+        self._work: dict[str, int] = {}  # requests served plus steps taken, by replica
         self._meters: dict[str, _Meter] = {}  # by draft
         self._keep_alive_s: float | None = None  # a client's, in place of `down_delay_s`
         self._active_ms = 0.0
@@ -173,28 +186,33 @@ class Scaler:
         spare: float = math.inf,
     ) -> None:
         """There is room for `spare` more targets, besides the first of each pool."""
-        targets = [
-            replica
-            for replica in replicas
-            if replica.role == "target" and not replica.prefills_only
-        ]
-        ready = [target for target in targets if target.state == "ready"]
-        drafts = [replica for replica in replicas if replica.role == "draft"]
+        targets = [r for r in replicas if r.role == "target" and not r.prefills_only]
         encoders = [replica for replica in replicas if replica.role == "encoder"]
-        work, self._work = self._work, {r.id: r.served + r.steps for r in (*targets, *encoders)}
+        drafts = [replica for replica in replicas if replica.role == "draft"]
         self._meters = {d.id: self._meters[d.id] for d in drafts if d.id in self._meters}
-        # By the count too: a short request comes and goes between two decisions.
-        at_work = {
-            r.pool for r in (*targets, *encoders) if r.busy or self._work[r.id] > work.get(r.id, 0)
-        }
-
-        active = bool(at_work or backlog.loads)
-        if active:
+        at_work = self._pools_at_work([*targets, *encoders])
+        if active := bool(at_work or backlog.loads):
             self._active_ms = now_ms
         elif self._keep_alive_s is not None and self.sleeps_in_s(now_ms) == 0:
             self.sleep()
             return
 
+        for pool, need in self._targets_needed(targets, backlog, now_ms).items():
+            spare = pool.follow_within(max(need, pool.spec.name in at_work), spare, now_ms)
+        self._size_prefillers([r for r in replicas if r.prefills_only], active, spare, now_ms)
+        self._size_drafts(drafts, sum(t.state == "ready" for t in targets), active, now_ms)
+        self._size_encoders(encoders, backlog.files, at_work, now_ms)
+
+    def _pools_at_work(self, replicas: list[ReplicaStatus]) -> set[str]:
+        """A short request comes and goes between two decisions, so the counters are read too."""
+        before, self._work = self._work, {r.id: r.served + r.steps for r in replicas}
+        return {r.pool for r in replicas if r.busy or self._work[r.id] > before.get(r.id, 0)}
+
+    def _targets_needed(
+        self, targets: list[ReplicaStatus], backlog: Backlog, now_ms: float
+    ) -> dict[_Pool, int]:
+        """If no ready target could take the longest waiting prompt, it also wakes a pool."""
+        ready = [target for target in targets if target.state == "ready"]
         needs = self._room_needed([*backlog.loads, *map(_load_of, targets)], ready)
         awake = [pool for pool in self._targets if pool.wanted]
         if self._keep_alive_s is not None and awake and not any(needs.values()):
@@ -210,36 +228,39 @@ class Scaler:
         if backlog.loads and eligible and not servable:
             woken = max(eligible, key=lambda pool: pool.wanted > 0)
             needs[woken] = max(needs[woken], 1)
-            if not woken.wanted:
-                woken.hold(1, now_ms)
-        for pool, need in needs.items():
-            held = max(1, pool.wanted)
-            pool.follow(int(min(max(need, pool.spec.name in at_work), held + spare)), now_ms)
-            spare -= max(0, pool.wanted - held)
+            woken.wake(now_ms)
+        return needs
 
-        prefillers = [replica for replica in replicas if replica.prefills_only]
+    def _size_prefillers(
+        self, prefillers: list[ReplicaStatus], active: bool, spare: float, now_ms: float
+    ) -> None:
         prompts = sum(r.running + r.waiting for r in prefillers)
         prompts -= _PROMPTS_PER_PREFILLER * sum(r.pool not in self._pools for r in prefillers)
         for pool in self._prefillers:
-            if active and not pool.wanted:  # with no replica there is no queue to measure
-                pool.hold(1, now_ms)
-            held, need = max(1, pool.wanted), math.ceil(prompts / _PROMPTS_PER_PREFILLER)
-            pool.follow(int(min(max(need, active), held + spare)), now_ms)
-            spare -= max(0, pool.wanted - held)
+            if active:  # with no replica there is no queue to measure
+                pool.wake(now_ms)
+            need = math.ceil(prompts / _PROMPTS_PER_PREFILLER)
+            spare = pool.follow_within(max(need, active), spare, now_ms)
             prompts -= pool.wanted * _PROMPTS_PER_PREFILLER
 
+    def _size_drafts(
+        self, drafts: list[ReplicaStatus], ready_targets: int, active: bool, now_ms: float
+    ) -> None:
         for pool in self._drafts:
-            if active and not pool.wanted:  # with no draft there is no load to measure
-                pool.hold(1, now_ms)
+            if active:  # with no draft there is no load to measure
+                pool.wake(now_ms)
             # A target drafts with one actor, so more drafts than targets would stand idle.
-            need = min(self._drafts_needed(drafts), len(ready))
+            need = min(self._drafts_needed(drafts), ready_targets)
             pool.follow(max(1, need) if active else 0, now_ms)
 
-        # Text needs no encoder, so a pool that may be empty waits for a file.
-        files = backlog.files + sum(encoder.running + encoder.waiting for encoder in encoders)
+    def _size_encoders(
+        self, encoders: list[ReplicaStatus], waiting_files: int, at_work: set[str], now_ms: float
+    ) -> None:
+        """Text needs no encoder, so a pool that may be empty waits for a file."""
+        files = waiting_files + sum(encoder.running + encoder.waiting for encoder in encoders)
         for pool in self._encoders:
-            if files and not pool.wanted:
-                pool.hold(1, now_ms)
+            if files:
+                pool.wake(now_ms)
             need = math.ceil(files / _FILES_PER_ENCODER)
             pool.follow(max(need, int(pool.spec.name in at_work)), now_ms)
 

@@ -11,7 +11,7 @@ from urllib.parse import urlsplit
 import pytest
 from starlette.testclient import TestClient
 
-from caravan.cluster.gateway import UnavailableError
+from caravan.cluster.gateway import OverloadedError, UnavailableError
 from caravan.cluster.messages import ONE_OFF
 from caravan.config.access import AccessConfig
 from caravan.config.keys import keys_in_list
@@ -398,9 +398,24 @@ def test_a_few_files_wait_at_once_and_only_while_the_client_does(url, gateway, e
     assert not gateway.runs
 
 
-def test_an_encoder_that_does_not_come_is_a_503(http, encoder):
-    encoder.is_awake, encoder.error = True, UnavailableError("no encoder is ready")
-    assert refusal(http.post(CHAT, json=asking(CAT)[CHAT][0]), 503) == "no encoder is ready"
+@pytest.mark.parametrize(("error", "status"), [(OverloadedError, 429), (UnavailableError, 503)])
+def test_a_full_or_absent_encoder_is_a_status(http, gateway, encoder, error, status):
+    encoder.is_awake, encoder.error = True, error("no room", retry_after_s=7)
+    response = http.post(CHAT, json=asking(CAT)[CHAT][0])
+    assert (refusal(response, status), response.headers["retry-after"]) == ("no room", "7")
+    assert not gateway.runs
+
+
+def test_a_computer_tools_screenshot_is_refused_and_not_dropped(http, gateway):
+    screenshot = input_image(CAT) | {"type": "computer_screenshot"}
+    items = [
+        user(text("Open it.")),
+        {"type": "computer_call", "call_id": "c", "action": {"type": "screenshot"}},
+        {"type": "computer_call_output", "call_id": "c", "output": screenshot},
+    ]
+    message = refusal(http.post(RESPONSES, json={"input": items}))
+    assert message == "input[2].type: an item of type 'computer_call_output' is not supported"
+    assert not gateway.runs
 
 
 def test_a_call_from_inside_the_cluster_takes_images(models, gateway, shown):

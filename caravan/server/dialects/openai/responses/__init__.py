@@ -1,1 +1,1 @@
-"""OpenAI's /v1/responses, without stored state."""
+"""OpenAI's /v1/responses."""

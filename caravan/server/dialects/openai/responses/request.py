@@ -24,7 +24,7 @@ from caravan.server.generation.job import Job
 from caravan.server.models import ServedModel
 
 _PACKED = "caravan:"
-# Items that tools of OpenAI's own left in a history, and those that only bring tools.
+# The items of OpenAI's built-in tools, and those that only list tools. Neither makes a message.
 _SKIPPED_ENDINGS = ("_call", "_output", "_tools", "_approval_request", "_approval_response")
 
 
@@ -212,7 +212,8 @@ def _add_item(messages: list[Json], item: Item, field: str, files: FileFinder) -
         case "function_call_output" | "custom_tool_call_output":
             place = f"{field}.output"
             messages.append(conversation.tool_result(item.call_id, item.output, place, files))
-        case other if not other.endswith(_SKIPPED_ENDINGS):
+        # A `computer_call_output` holds a screenshot, which the client expects the model to see.
+        case other if other == "computer_call_output" or not other.endswith(_SKIPPED_ENDINGS):
             raise unsupported(f"{field}.type", f"an item of type {other!r}")
 
 

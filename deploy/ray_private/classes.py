@@ -13,7 +13,8 @@ from ray.serve._private.deployment_info import DeploymentInfo
 
 from caravan.deploy.ray_private.driver import changed, require
 
-POOL_PREFIXES = "target-", "draft-", "encoder-"
+# They tell our pools from an application's other deployments, which may be a user's own.
+POOL_PREFIXES = "target-", "prefill-", "draft-", "encoder-"
 
 
 @cache

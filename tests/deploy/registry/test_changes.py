@@ -12,6 +12,7 @@ from caravan.config.entry import read_settings
 from caravan.config.file import load_config
 from caravan.deploy.placement.machine import Machine
 from caravan.deploy.placement.needs import Premises
+from caravan.deploy.ray_private.classes import POOL_PREFIXES
 from caravan.deploy.registry.changes import place_added, read_change
 from caravan.deploy.registry.entries import Entry, Registry
 from caravan.errors import UserError
@@ -35,6 +36,12 @@ def test_a_name_that_has_gone_is_answered_by_no_other_model():
     assert first.with_entries([retired, entry_of("a#1", **model)]).takes_any_name
     assert not first.with_entries([retired]).takes_any_name
     assert not first.with_entries([retired, entry_of("a#1", model="a.gguf")]).takes_any_name
+
+
+def test_every_kind_of_pool_has_a_name_by_which_an_unload_removes_it():
+    helpers = {"draft": {"model": "small.gguf"}, "mmproj": "mmproj.gguf"}
+    entry = entry_of("a", model="a.gguf", extra_pools=[{"role": "prefill"}], **helpers)
+    assert {pool.name.partition("-")[0] + "-" for pool in entry.pools} == set(POOL_PREFIXES)
 
 
 def test_a_reload_keeps_live_changes_to_models_that_the_edit_left_alone(tmp_path):

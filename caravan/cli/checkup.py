@@ -15,16 +15,13 @@ from pathlib import Path
 from typing import Any, Literal
 
 from caravan.config.keys import KEYS_VARIABLE, keys_in_environment
-from caravan.deploy.placement.machine import (
-    LLAMA_PACKAGE,
-    ask_llama,
-    pinned_version,
-    rebuild_command,
-)
+from caravan.deploy.llama_build import LLAMA_PACKAGE, pinned_version, rebuild_command
+from caravan.deploy.placement.machine import ask_llama
 from caravan.errors import UserError
 from caravan.kernels.loader import UNSUPPORTED_CPU, UNSUPPORTED_PLATFORM
 from caravan.llama import host
-from caravan.store.cache import cache_dir, list_cached
+from caravan.store.cache import cache_dir
+from caravan.store.inventory import list_cached
 from caravan.terminal import count, size
 
 _PROBE = """

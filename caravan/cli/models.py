@@ -6,7 +6,8 @@ from dataclasses import asdict
 
 from caravan.deploy.in_use import is_in_use
 from caravan.errors import UnknownSourceError, UserError
-from caravan.store.cache import CachedModel, cache_dir, list_cached, list_unfinished, remove_cached
+from caravan.store.cache import CachedModel, cache_dir
+from caravan.store.inventory import list_cached, list_unfinished, remove_cached
 from caravan.store.ollama.listing import list_ollama_models
 from caravan.store.ollama.manifests import find_manifest
 from caravan.terminal import count, one_line, print_json, size, table

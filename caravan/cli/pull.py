@@ -57,7 +57,7 @@ def _pull_projector(source: str, model: Path, mmproj: str, revision: str | None)
     """Unlike `serve`, it fails if the model's own does not arrive: a start may be offline."""
     from caravan.store.cache import noted_projector
     from caravan.store.projectors import UnfitProjectorError, find_projector, warn_of_text_only
-    from caravan.store.resolve import hub_is_off
+    from caravan.store.sources import hub_is_off
 
     required = bool(noted_projector(model)) and not hub_is_off()
     try:

@@ -19,8 +19,9 @@ from caravan.llama.gguf_file import shard_names
 from caravan.llama.projector_file import read_projector
 from caravan.server.errors import ApiError
 from caravan.server.models import ServedModel
-from caravan.store.cache import ADAPTER_LABEL, COPY_LABEL, list_cached
+from caravan.store.cache import ADAPTER_LABEL, COPY_LABEL
 from caravan.store.gguf_names import is_sidecar
+from caravan.store.inventory import list_cached
 from caravan.store.ollama.listing import list_ollama_models
 from caravan.store.projectors import find_projector
 

@@ -17,8 +17,8 @@ from caravan.errors import UserError
 from caravan.llama.adapter_file import check_adapter
 from caravan.llama.errors import LoadError
 from caravan.llama.gguf_file import GgufFile, read_gguf
-from caravan.store.cache import ADAPTER_LABEL, Shelf
-from caravan.store.convert.checkpoint import ConversionError
+from caravan.store.cache import ADAPTER_LABEL, SourceCache
+from caravan.store.convert.checkpoint import ConversionError, malformed_input_errors
 from caravan.store.convert.peft import (
     BASE_NAME_KEY,
     PEFT_CONFIG,
@@ -29,7 +29,14 @@ from caravan.store.convert.peft import (
 from caravan.store.gguf_names import choose_model, models_by_label
 from caravan.store.hub_names import HubName, read_hub_name
 from caravan.store.inspect import read_whole
-from caravan.store.resolve import hub_is_off, names_in, shelf_of_folder
+from caravan.store.sources import (
+    cache_of_folder,
+    check_name,
+    hub_is_off,
+    names_in,
+    refuse_revision,
+    without_download,
+)
 
 if TYPE_CHECKING:
     from caravan.store.hub import Repository
@@ -58,12 +65,10 @@ def resolve_adapter(
     `offline` and `download` are as in `resolve_model`.
     """
     source = source.strip()
-    if not source or re.search(r"[\0\r\n]", source):
-        raise UserError(f"{source!r} does not name an adapter")
+    check_name(source, "an adapter")
     path = Path(os.path.abspath(os.path.expanduser(source)))
     if os.path.exists(path):
-        if revision:
-            raise UserError(f"a revision applies to a Hugging Face repository, not to {path}")
+        refuse_revision(revision, path)
         if path.is_dir():
             return _from_peft_folder(path, base)
         if path.suffix in (".safetensors", ".json"):
@@ -121,11 +126,11 @@ def _converted_label(base: BaseLayout) -> str:
 def _from_peft_folder(folder: Path, base: BaseLayout) -> Path:
     names = [file.name for file in folder.glob("*") if file.is_file()]
     _require_peft(str(folder), names)
-    shelf, label = shelf_of_folder(folder, names), _converted_label(base)
-    if cached := shelf.find(label):
+    cache, label = cache_of_folder(folder, names), _converted_label(base)
+    if cached := cache.find(label):
         return cached
-    with shelf.locked(), _explained_conversion():
-        return shelf.find(label) or _convert_peft(shelf, PeftConverter(folder, base), label)
+    with cache.locked(), _explained_conversion():
+        return cache.find(label) or _convert_peft(cache, PeftConverter(folder, base), label)
 
 
 def _from_snapshot(wanted: str, base: BaseLayout, folder: Path) -> Path:
@@ -139,50 +144,48 @@ def _from_snapshot(wanted: str, base: BaseLayout, folder: Path) -> Path:
 
 def _from_repository(source: HubName, base: BaseLayout, offline: bool, download: bool) -> Path:
     name, wanted, revision = source.repository, source.quant or "", source.revision
-    shelf, converted = Shelf(name, revision), _converted_label(base)
+    cache, converted = SourceCache(name, revision), _converted_label(base)
     downloaded = f"{ADAPTER_LABEL}-{wanted.upper() or 'GGUF'}"
 
     def find() -> Path | None:
-        return (None if wanted else shelf.find(converted)) or shelf.find(downloaded)
+        return (None if wanted else cache.find(converted)) or cache.find(downloaded)
 
     if cached := find():
         return cached
-    if offline:
-        from caravan.store.hub_cache import from_hub_cache
-
-        return from_hub_cache(source, partial(_from_snapshot, wanted, base))
-    if not download:
-        raise UserError(f"{name} is not in the model cache")
+    if offline or not download:
+        return without_download(source, offline, partial(_from_snapshot, wanted, base))
 
     from caravan.store.hub import Repository
 
     repository = Repository(name, revision)
     files = repository.files
-    with shelf.locked():
+    with cache.locked():
         if cached := find():  # another process was first
             return cached
         if wanted or (PEFT_WEIGHTS not in files and models_by_label(files)):
-            return _download_gguf_adapter(shelf, repository, wanted, downloaded)
+            return _download_gguf_adapter(cache, repository, wanted, downloaded)
         _require_peft(name, files)
-        folder = shelf.downloads(converted, repository.commit)
+        folder = cache.downloads(converted, repository.commit)
         repository.download(PEFT_CONFIG, folder)
         with _explained_conversion():
             converter = PeftConverter(folder, base)  # it refuses before the weights are fetched
             repository.download(PEFT_WEIGHTS, folder)
-            path = _convert_peft(shelf, converter, converted)
-        shelf.discard_downloads(converted)
+            path = _convert_peft(cache, converter, converted)
+        cache.discard_downloads(converted)
         return path
 
 
-def _download_gguf_adapter(shelf: Shelf, repository: "Repository", wanted: str, label: str) -> Path:
+def _download_gguf_adapter(
+    cache: SourceCache, repository: "Repository", wanted: str, label: str
+) -> Path:
     if not (files := models_by_label(repository.files)):
         raise UserError(f"{repository.name} has no GGUF file, so `:{wanted}` does not apply")
     name = files[choose_model(files, wanted or None, repository.name)]
-    if b"adapter.type" not in repository.head_of(name):
+    if b"adapter.type" not in repository.first_bytes(name):
         raise UserError(f"{repository.name}/{name} is not an adapter")
-    file = repository.download(name, shelf.downloads(label, repository.commit))
-    path = shelf.publish(label, [file], converted=False)
-    shelf.discard_downloads(label)
+    file = repository.download(name, cache.downloads(label, repository.commit))
+    path = cache.publish(label, [file], converted=False)
+    cache.discard_downloads(label)
     return path
 
 
@@ -193,18 +196,15 @@ def _require_peft(source: str, names: list[str]) -> None:
         raise UserError(f"{source} has no {PEFT_WEIGHTS}; save it with safe_serialization=True")
 
 
-def _convert_peft(shelf: Shelf, converter: PeftConverter, label: str) -> Path:
-    with shelf.scratch() as scratch:
-        return shelf.publish(label, [converter.write(scratch / "adapter.gguf")], converted=True)
+def _convert_peft(cache: SourceCache, converter: PeftConverter, label: str) -> Path:
+    with cache.scratch() as scratch:
+        return cache.publish(label, [converter.write(scratch / "adapter.gguf")], converted=True)
 
 
 @contextmanager
 def _explained_conversion() -> Iterator[None]:
     try:
-        yield
+        with malformed_input_errors():
+            yield
     except ConversionError as error:
-        raise UserError(str(error)) from None
-    except KeyError as error:
-        raise UserError(f"its settings lack {error}") from error
-    except (TypeError, ValueError, AttributeError, ArithmeticError, re.error) as error:
-        raise UserError(f"its files are malformed ({error})") from error
+        raise UserError(str(error)) from error.__cause__

@@ -20,10 +20,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
-from caravan.errors import UnknownSourceError, UserError, did_you_mean
+from caravan.errors import UserError
 from caravan.llama.sidecars import head_beside
 from caravan.store.gguf_names import is_sidecar
-from caravan.store.hub_names import read_hub_name
 from caravan.store.projector_names import PROJECTOR_LABEL
 
 # Raise this when a fix changes what the converter writes: older conversions are then redone.
@@ -34,10 +33,10 @@ ADAPTER_LABEL = "LORA"  # begins that of an adapter
 COPY_LABEL = "COPY"  # another machine's file, which the hub has no name for
 SLICE_LABEL = "SLICE"  # begins that of a stage's layers
 HEADER_LABEL = "HEADER"  # begins that of a model without its weights
-_PART = re.compile(rf"(?:{SLICE_LABEL}-\d+-\d+|{HEADER_LABEL})(?:-(?P<quant>.+))?")
+PART_LABEL = re.compile(rf"(?:{SLICE_LABEL}-\d+-\d+|{HEADER_LABEL})(?:-(?P<quant>.+))?")
 
 _RECORD = "entry.json"
-_ORIGIN = "origin.json"  # beside an unfinished download
+DOWNLOAD_ORIGIN = "origin.json"  # beside an unfinished download
 _PROJECTOR_NOTE = "projector.json"
 _NOTE_VERSION = 1
 _BLOCK_BYTES = 512
@@ -52,13 +51,18 @@ class CachedModel:
     damaged: bool = False  # a file of it is missing, or has not the size that it should
 
     @property
+    def label(self) -> str:
+        """A finished entry's quantisation, or what stands in its place."""
+        return self.name.rpartition(":")[2]
+
+    @property
     def is_projector(self) -> bool:
-        return self.name.rpartition(":")[2].startswith(PROJECTOR_LABEL)
+        return self.label.startswith(PROJECTOR_LABEL)
 
     @property
     def is_part(self) -> bool:
         """A slice or a header, which cannot be served by itself."""
-        return bool(_PART.fullmatch(self.name.rpartition(":")[2]))
+        return bool(PART_LABEL.fullmatch(self.label))
 
 
 class EntryOrigin(NamedTuple):
@@ -75,7 +79,7 @@ def cache_dir() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache").absolute() / "caravan"
 
 
-class Shelf:
+class SourceCache:
     """The cached quantisations of one repository revision or one folder.
 
     `stamp` identifies a folder's contents: entries made under another stamp are out of date.
@@ -114,17 +118,17 @@ class Shelf:
         return None
 
     def entries(self) -> list[CachedModel]:
-        return [model for _, model in _entries(self._key)]
+        return [model for _, model in read_entries(self._key)]
 
     def projectors(self) -> dict[str, Path]:
         """The intact projectors, by the name of their file."""
         entries = (model for model in self.entries() if model.is_projector)
-        paths = (self.find(model.name.rpartition(":")[2]) for model in entries)
+        paths = (self.find(model.label) for model in entries)
         return {path.name: path for path in paths if path}
 
     @contextmanager
     def locked(self) -> Iterator[None]:
-        """Hold the right to change this shelf, and explain any failure of the disk meanwhile."""
+        """Hold the right to change these entries, and explain any failure of the disk meanwhile."""
         from filelock import FileLock, Timeout
 
         with _explained_disk_errors():
@@ -148,7 +152,7 @@ class Shelf:
         for other in parent.iterdir():
             if other != folder and other.is_dir():
                 shutil.rmtree(other)
-        (parent / _ORIGIN).write_text(json.dumps([self._source, self._revision]))
+        (parent / DOWNLOAD_ORIGIN).write_text(json.dumps([self._source, self._revision]))
         return folder
 
     def has_downloads(self, label: str) -> bool:
@@ -229,7 +233,8 @@ def origin_of(model: Path) -> EntryOrigin | None:
     with suppress(OSError, ValueError, KeyError, TypeError):
         record = json.loads(model.with_name(_RECORD).read_bytes())
         label = record["label"]
-        if model.name in record["files"] and label != COPY_LABEL and not _PART.fullmatch(label):
+        is_copy_or_part = label == COPY_LABEL or PART_LABEL.fullmatch(label)
+        if model.name in record["files"] and not is_copy_or_part:
             return EntryOrigin(record["source"], record["revision"], record["stamp"])
     return None
 
@@ -237,7 +242,7 @@ def origin_of(model: Path) -> EntryOrigin | None:
 def is_cached_part(file: Path) -> bool:
     with suppress(OSError, ValueError, KeyError, TypeError):
         record = json.loads(file.resolve().with_name(_RECORD).read_bytes())
-        return bool(_PART.fullmatch(record["label"]))
+        return bool(PART_LABEL.fullmatch(record["label"]))
     return False
 
 
@@ -258,83 +263,15 @@ def note_projector(model: Path, label: str) -> None:
         draft.replace(model.with_name(_PROJECTOR_NOTE))
 
 
-def list_cached() -> list[CachedModel]:
-    return sorted((model for _, model in _entries()), key=lambda m: (m.name, m.revision or ""))
-
-
-def list_unfinished() -> list[CachedModel]:
-    """Downloads that were interrupted, or are under way."""
-    found = []
-    for path in sorted(cache_dir().glob(f"partial/*/downloads/*/{_ORIGIN}")):
-        with suppress(OSError, ValueError):
-            source, revision = json.loads(path.read_bytes())
-            sizes = (file.stat().st_size for file in path.parent.glob("*/**/*") if file.is_file())
-            found.append(CachedModel(source, revision, path.parent, sum(sizes)))
-    return found
-
-
-def remove_cached(name: str) -> list[CachedModel]:
-    """Delete `SOURCE:QUANT`, or every quantisation of `SOURCE`, with its unfinished downloads.
-
-    A model's slices and header go with it, and a projector with the last model that may use it.
-    """
-    name = _as_cached(name)
-    removed = []
-    for source, model in list(_entries()):
-        fold = str if os.path.isabs(source) else str.lower
-        label = model.name.removeprefix(source)
-        part = _PART.fullmatch(label[1:])
-        labels = ("", label, f":{part['quant']}" if part and part["quant"] else label)
-        if fold(name[: len(source)]) == fold(source) and name[len(source) :].upper() in labels:
-            for entry in [model, *_projectors_only_of(model)]:
-                if entry not in removed:
-                    Shelf(source, model.revision).remove(entry.path.parent)
-                    removed.append(entry)
-    shelves = [
-        Shelf(name, revision) for revision in {None, *(m.revision for m in list_unfinished())}
-    ]
-    unfinished = [shelf for shelf in shelves if shelf.has_unfinished_work()]
-    for shelf in unfinished:
-        shelf.remove(None)
-    if not (removed or unfinished):
-        hint = did_you_mean(name, [model.name for model in list_cached()])
-        raise UnknownSourceError(f"{name} is not in the model cache at {cache_dir()}{hint}")
-    return removed
-
-
-def _projectors_only_of(model: CachedModel) -> list[CachedModel]:
-    entries = [entry for _, entry in _entries(model.path.parent.parent.name) if entry != model]
-    wanted = {noted_projector(entry.path) for entry in entries if not entry.is_projector}
-    if model.is_projector or None in wanted:
-        return []
-    projectors = {entry.name.rpartition(":")[2]: entry for entry in entries if entry.is_projector}
-    unused = {noted_projector(model.path)} - wanted if wanted else set(projectors)
-    return [entry for label, entry in projectors.items() if label in unused]
-
-
-def _as_cached(name: str) -> str:
-    """A folder is cached under its real path and a repository under its id, however named.
-
-    A file's slices are under its absolute path.
-    """
-    for source in filter(None, (name, name.rpartition(":")[0])):
-        if os.path.isdir(path := os.path.expanduser(source)):
-            return os.path.realpath(path) + name[len(source) :]
-        if os.path.isfile(path):
-            return os.path.abspath(path) + name[len(source) :]
-    if hub := read_hub_name(name):
-        return f"{hub.repository}:{hub.quant}" if hub.quant else hub.repository
-    return name
-
-
 def require_space(folder: Path, needed_bytes: int) -> None:
     free_bytes = shutil.disk_usage(folder).free
     if free_bytes < needed_bytes:
         raise _disk_full(f": {needed_bytes / 1e6:,.0f} MB needed, {free_bytes / 1e6:,.0f} MB free")
 
 
-def _entries(shelf_key: str = "*") -> Iterator[tuple[str, CachedModel]]:
-    for path in cache_dir().glob(f"models/{shelf_key}/*/{_RECORD}"):
+def read_entries(source_key: str = "*") -> Iterator[tuple[str, CachedModel]]:
+    """Each entry whose record can be read, with its source."""
+    for path in cache_dir().glob(f"models/{source_key}/*/{_RECORD}"):
         try:
             record = json.loads(path.read_bytes())
             source, sizes = record["source"], record["files"]

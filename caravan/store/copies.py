@@ -14,9 +14,10 @@ from typing import NamedTuple, Self
 from caravan.errors import UserError
 from caravan.llama.gguf_file import shard_paths
 from caravan.llama.sidecars import find_head, head_beside
-from caravan.store.cache import ADAPTER_LABEL, COPY_LABEL, Shelf, list_cached, require_space
+from caravan.store.cache import ADAPTER_LABEL, COPY_LABEL, SourceCache, require_space
 from caravan.store.gguf_names import canonical_quant
 from caravan.store.hub_names import read_hub_name
+from caravan.store.inventory import list_cached
 from caravan.store.projector_names import PROJECTOR_LABEL
 
 CHUNK_BYTES = 16 << 20  # a file is sent in pieces of this size
@@ -75,12 +76,12 @@ class Copy:
         self._stamp = hashlib.sha256(repr(contents.files).encode()).hexdigest()
         entry = contents.entry
         revision = f"{entry.revision}-copy" if entry and entry.revision else "copy"
-        self._own_shelf = Shelf(source, revision, self._stamp)  # never the hub's own
-        self._hub_shelf = entry and Shelf(entry.repository, entry.revision)
+        self._own_cache = SourceCache(source, revision, self._stamp)  # never the hub's own
+        self._repository_cache = entry and SourceCache(entry.repository, entry.revision)
 
     def find(self) -> Path | None:
         """Writes nothing. A file of the same name counts only if it has the same bytes."""
-        if copied := self._own_shelf.find(COPY_LABEL):
+        if copied := self._own_cache.find(COPY_LABEL):
             return copied
         for path in (Path(os.path.expanduser(self._source)).absolute(), self._from_hub()):
             if path and self._contents.are_at(path, self._digest):
@@ -99,32 +100,32 @@ class Copy:
 
     def make(self, read: ReadFile) -> Path:
         """`read` gives a file's bytes from an offset on. What it gave before it raised is kept."""
-        with self._own_shelf.locked():
+        with self._own_cache.locked():
             if found := self.find():  # another replica was first
                 return found
-            folder = self._own_shelf.downloads(COPY_LABEL, self._stamp)
+            folder = self._own_cache.downloads(COPY_LABEL, self._stamp)
             files = [receive(file, folder, read) for file in self._contents.files]
             path = self._publish(files, self._receive_head(folder, read))
-            self._own_shelf.discard_downloads(COPY_LABEL)
+            self._own_cache.discard_downloads(COPY_LABEL)
             return path
 
     def _match_head(self, path: Path, read: ReadFile) -> None:
         """Our own copy follows its original. The hub's entry only gains a head that it lacks."""
         if self._has_right_head(path):
             return
-        if path not in (self._own_shelf.find(COPY_LABEL), self._from_hub()):
+        if path not in (self._own_cache.find(COPY_LABEL), self._from_hub()):
             raise UserError(f"there is none beside {path}, which is not in the cache")
-        with self._own_shelf.locked():
+        with self._own_cache.locked():
             if self._has_right_head(path):  # another replica was first
                 return
             head_beside(path).unlink(missing_ok=True)
-            if head := self._receive_head(self._own_shelf.downloads(COPY_LABEL, self._stamp), read):
-                self._own_shelf.add_head(path, head)
-            self._own_shelf.discard_downloads(COPY_LABEL)
+            if head := self._receive_head(self._own_cache.downloads(COPY_LABEL, self._stamp), read):
+                self._own_cache.add_head(path, head)
+            self._own_cache.discard_downloads(COPY_LABEL)
 
     def _has_right_head(self, path: Path) -> bool:
         ours, theirs = find_head(path), self._contents.head
-        if path != self._own_shelf.find(COPY_LABEL):
+        if path != self._own_cache.find(COPY_LABEL):
             return bool(ours or not theirs)
         return (ours and self._digest(ours)) == (theirs and theirs.sha256)
 
@@ -132,11 +133,10 @@ class Copy:
         if self._contents.head is None:
             return None
         try:
-            apart = (
-                folder / self._contents.head.sha256
-            )  # a file in `MTP/` may have the model's name
-            apart.mkdir(exist_ok=True)
-            return receive(self._contents.head, apart, read)
+            # A head that was published in `MTP/` may have the same name as its model.
+            subfolder = folder / self._contents.head.sha256
+            subfolder.mkdir(exist_ok=True)
+            return receive(self._contents.head, subfolder, read)
         except Exception as error:  # `read` fails in the caller's own ways
             self._do_without_head(error)
             return None
@@ -146,20 +146,20 @@ class Copy:
         logger.warning("%s runs without its MTP head on this machine: %s", self._source, reason)
 
     def _from_hub(self) -> Path | None:
-        entry = self._contents.entry
-        return self._hub_shelf.find(entry.label) if self._hub_shelf and entry else None
+        entry, cache = self._contents.entry, self._repository_cache
+        return cache.find(entry.label) if cache and entry else None
 
     def _publish(self, files: list[Path], head: Path | None) -> Path:
         """Under the hub's name, so that it is never downloaded too, unless that name is taken."""
-        entry, shelf = self._contents.entry, self._hub_shelf
-        if entry is None or shelf is None or self._from_hub():
-            return self._own_shelf.publish(COPY_LABEL, files, converted=False, head=head)
-        with shelf.locked():
-            path = shelf.publish(entry.label, files, converted=True, head=head)
+        entry, cache = self._contents.entry, self._repository_cache
+        if entry is None or cache is None or self._from_hub():
+            return self._own_cache.publish(COPY_LABEL, files, converted=False, head=head)
+        with cache.locked():
+            path = cache.publish(entry.label, files, converted=True, head=head)
             name = read_hub_name(self._source)
             is_model = not entry.label.startswith((ADAPTER_LABEL, PROJECTOR_LABEL))
             if is_model and name and name.repository.lower() == entry.repository.lower():
-                shelf.remember(name.quant and canonical_quant(name.quant), entry.label)
+                cache.remember(name.quant and canonical_quant(name.quant), entry.label)
             return path
 
 

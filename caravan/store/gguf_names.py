@@ -37,13 +37,13 @@ def joined(name: str) -> tuple[str, list[str]]:
 
 
 def find_model(
-    names: Iterable[str], wanted: str | None, source: str, head_of: Callable[[str], bytes]
+    names: Iterable[str], wanted: str | None, source: str, first_bytes: Callable[[str], bytes]
 ) -> tuple[str, str]:
-    """The label and first file of a model. `head_of` shows the sidecars that names do not."""
+    """The label and first file of a model. Headers show the sidecars that names do not."""
     left = set(names)
     while models := models_by_label(left):
         label = choose_model(models, wanted, source)
-        if architecture_in(head_of(models[label])) not in SIDECAR_ARCHITECTURES:
+        if architecture_in(first_bytes(models[label])) not in SIDECAR_ARCHITECTURES:
             return label, models[label]
         left -= set(shard_names(models[label]))
     raise only_sidecars(source)

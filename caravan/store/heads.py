@@ -7,7 +7,7 @@ from caravan.errors import UserError
 from caravan.llama.errors import LoadError
 from caravan.llama.gguf_file import architecture_in
 from caravan.llama.sidecars import head_architecture, head_beside, heads_among, is_named_for, misfit
-from caravan.store.cache import Shelf
+from caravan.store.cache import SourceCache
 from caravan.store.gguf_names import models_by_label
 from caravan.store.hub import Repository
 
@@ -16,35 +16,35 @@ _MTP_SETTING = b".nextn_predict_layers"
 logger = logging.getLogger(__name__)
 
 
-def download_head(shelf: Shelf, repository: Repository, model: Path) -> Path | None:
-    """A head that fits `model`, among the shelf's downloads. One that broke off stays there."""
+def download_head(cache: SourceCache, repository: Repository, model: Path) -> Path | None:
+    """A head that fits `model`, among the cache's downloads. One that broke off stays there."""
     label = head_beside(model).name
     if not (names := _candidates(repository.files, model.name)):
-        shelf.discard_downloads(label)
+        cache.discard_downloads(label)
         return None
     try:
-        folder = shelf.downloads(label, repository.commit)
+        folder = cache.downloads(label, repository.commit)
         if name := _choose(repository, names, model):
             head = repository.download(name, folder)
             if not (reason := misfit(model, head)):
                 return head
             logger.warning("%s is left out: %s", name, reason.replace(str(folder), repository.name))
-        shelf.discard_downloads(label)
+        cache.discard_downloads(label)
     except (UserError, LoadError, OSError) as error:
         logger.warning("%s has no MTP head until `caravan pull` gets it: %s", model.name, error)
     return None
 
 
-def resume_head(shelf: Shelf, name: str, revision: str | None, model: Path) -> None:
+def resume_head(cache: SourceCache, name: str, revision: str | None, model: Path) -> None:
     """Finishes an interrupted download of a cached model's head, or else asks the hub nothing."""
     label = head_beside(model).name
-    if not shelf.has_downloads(label):
+    if not cache.has_downloads(label):
         return
     try:
-        with shelf.locked():
-            if head := download_head(shelf, Repository(name, revision), model):
-                shelf.add_head(model, head)
-                shelf.discard_downloads(label)
+        with cache.locked():
+            if head := download_head(cache, Repository(name, revision), model):
+                cache.add_head(model, head)
+                cache.discard_downloads(label)
     except UserError as error:
         logger.warning("%s still has no MTP head: %s", model.name, error)
 
@@ -61,7 +61,7 @@ def _choose(repository: Repository, names: list[str], model: Path) -> str | None
     if (architecture := head_architecture(model)) is None:
         return None
     for name in names:
-        start = repository.head_of(name)
+        start = repository.first_bytes(name)
         if architecture_in(start) == architecture and _MTP_SETTING in start:
             return name
     logger.warning("%s is left out: it is not an MTP head for %s", names[0], model.name)

@@ -34,8 +34,8 @@ from tqdm import tqdm
 from caravan.errors import HubOutageError, UnknownSourceError, UserError
 from caravan.store.cache import require_space
 from caravan.store.gguf_names import joined
-from caravan.store.patience import describe, may_pass, patiently
 from caravan.store.progress import byte_bar
+from caravan.store.retries import describe, is_transient, with_retries
 
 _LISTING_TIMEOUT_S = 15
 _QUICK_TIMEOUT_S = 5
@@ -63,7 +63,7 @@ class Repository:
         timeout_s = _QUICK_TIMEOUT_S if quick else _LISTING_TIMEOUT_S
         ask = partial(self._api.model_info, name, revision=revision, timeout=timeout_s)
         with self._explained_errors():
-            info = ask() if quick else patiently(ask)
+            info = ask() if quick else with_retries(ask)
         self.commit = info.sha or revision or "main"
         listed = (file.rfilename for file in info.siblings or [])
         self.files = [file for file in listed if not {"", ".."} & set(file.split("/"))]
@@ -96,7 +96,7 @@ class Repository:
         ):
             for remote, start in zip(remotes, starts, strict=True):
                 while part.stat().st_size < start + remote.size_bytes:
-                    patiently(
+                    with_retries(
                         partial(_append, remote, part, start, bar), lambda: part.stat().st_size
                     )
         if part.stat().st_size != size_bytes or not all(
@@ -106,7 +106,7 @@ class Repository:
             raise UserError(f"{self.name}/{file} arrived damaged; run the command again")
         return part.rename(path)
 
-    def head_of(self, file: str) -> bytes:
+    def first_bytes(self, file: str) -> bytes:
         """Its first bytes, which say what it is."""
 
         def read() -> bytes:
@@ -114,7 +114,7 @@ class Repository:
                 return bytes(next(response.iter_bytes(_HEAD_BYTES), b""))
 
         with self._explained_errors():
-            return patiently(read)
+            return with_retries(read)
 
     def _url(self, file: str) -> str:
         return hf_hub_url(self.name, file, revision=self.commit, endpoint=self._api.endpoint)
@@ -122,7 +122,7 @@ class Repository:
     def _find(self, file: str) -> _Remote:
         url, endpoint = self._url(file), self._api.endpoint
         with self._explained_errors():
-            found = patiently(
+            found = with_retries(
                 partial(get_hf_file_metadata, url, timeout=_timeout_s(), endpoint=endpoint)
             )
         if found.size is None:
@@ -146,9 +146,9 @@ class Repository:
                 "(a private one needs HF_TOKEN)"
             ) from None
         except Exception as error:
-            if isinstance(error, OSError) and error.errno is not None and not may_pass(error):
+            if isinstance(error, OSError) and error.errno is not None and not is_transient(error):
                 raise  # of the disk, which the cache explains
-            kind = HubOutageError if may_pass(error) else UserError
+            kind = HubOutageError if is_transient(error) else UserError
             raise kind(f"cannot get {name} from {endpoint}: {describe(error)}") from None
 
 

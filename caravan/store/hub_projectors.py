@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from caravan.errors import UserError
-from caravan.store.cache import Shelf, note_projector, noted_projector
+from caravan.store.cache import SourceCache, note_projector, noted_projector
 from caravan.store.gguf_names import canonical_quant, choose_model, joined, models_by_label
 from caravan.store.hub_names import HubName
 from caravan.store.projector_names import (
@@ -17,7 +17,7 @@ from caravan.store.projector_names import (
     label_of,
     projectors_for,
 )
-from caravan.store.resolve import has_safetensors, names_in
+from caravan.store.sources import has_safetensors, names_in
 
 if TYPE_CHECKING:
     from caravan.store.hub import Repository
@@ -33,14 +33,14 @@ class HubProjectors:
     ) -> None:
         self._name, self._revision = repository, revision
         self._offline, self._may_ask = offline, download and not offline
-        self._shelf = Shelf(repository, revision)
+        self._cache = SourceCache(repository, revision)
 
     def of_cached(self, model: Path, required: bool) -> Path | None:
         """Raises UserError if the model is known to have one, which cannot be had."""
         label = noted_projector(model)
         if label == "":
             return None
-        if label and (cached := self._shelf.find(label)):
+        if label and (cached := self._cache.find(label)):
             return cached
         if self._offline and (held := self._held_for(model) or self.in_hub_cache(model)):
             return held
@@ -63,11 +63,11 @@ class HubProjectors:
     def named(self, wanted: str | None) -> Path:
         """`wanted` is a precision or a file's name."""
         asked = f"{PROJECTOR_LABEL}:{canonical_quant(wanted or '')}"
-        if cached := self._shelf.find(asked):
+        if cached := self._cache.find(asked):
             return cached
         if not self._may_ask:
             with suppress(UserError):
-                held = self._shelf.projectors()
+                held = self._cache.projectors()
                 return held[choose_projector(held, wanted, self._name)]
             if not self._offline:
                 raise self._not_cached()
@@ -84,8 +84,8 @@ class HubProjectors:
         else:
             name = choose_projector(files, wanted, self._name)
         path = self._obtain(repository, name)
-        with suppress(UserError), self._shelf.locked():  # the cache may be read-only
-            self._shelf.remember(asked, label_of(name))
+        with suppress(UserError), self._cache.locked():  # the cache may be read-only
+            self._cache.remember(asked, label_of(name))
         return path
 
     def expects(self, model: Path | None, quant: str | None) -> bool | None:
@@ -94,7 +94,7 @@ class HubProjectors:
         if label is not None:
             return bool(label)
         if not self._may_ask:
-            return True if self._shelf.projectors() or self.in_hub_cache(model) else None
+            return True if self._cache.projectors() or self.in_hub_cache(model) else None
         repository = self._list(quick=True)
         models = models_by_label(repository.files)
         if model:
@@ -117,7 +117,7 @@ class HubProjectors:
 
     def _held_for(self, model: Path) -> Path | None:
         """A cached projector that came with another quantisation, or from another machine."""
-        held = self._shelf.projectors()
+        held = self._cache.projectors()
         return next((held[name] for name in projectors_for(model.name, held)), None)
 
     def _list(self, *, quick: bool) -> "Repository":
@@ -127,15 +127,15 @@ class HubProjectors:
 
     def _obtain(self, repository: "Repository", name: str) -> Path:
         """`name` is a file's, or CONVERTED_LABEL."""
-        if cached := self._shelf.find(label_of(name)):
+        if cached := self._cache.find(label_of(name)):
             return cached
 
         from caravan.store.prepare import convert_projector, download_projector
 
-        with self._shelf.locked():
+        with self._cache.locked():
             if name == CONVERTED_LABEL:
-                return convert_projector(self._shelf, repository)
-            return download_projector(self._shelf, repository, name)
+                return convert_projector(self._cache, repository)
+            return download_projector(self._cache, repository, name)
 
     def _not_cached(self) -> UserError:
         detail = ", and downloads are off (offline)" if self._offline else ""
@@ -150,7 +150,7 @@ def _listed_for(repository: "Repository", model_name: str) -> str | None:
 
     from caravan.store.convert.converter import converts_a_projector
 
-    has_one = "config.json" in files and converts_a_projector(repository.head_of("config.json"))
+    has_one = "config.json" in files and converts_a_projector(repository.first_bytes("config.json"))
     return CONVERTED_LABEL if has_one else None
 
 

@@ -14,8 +14,9 @@ from pathlib import Path
 from typing import Protocol
 
 from caravan.llama.gguf_file import read_gguf, shard_paths
-from caravan.store.cache import COPY_LABEL, HEADER_LABEL, SLICE_LABEL, Shelf, list_cached
+from caravan.store.cache import COPY_LABEL, HEADER_LABEL, SLICE_LABEL, SourceCache
 from caravan.store.copies import CHUNK_BYTES, File, ReadFile, receive
+from caravan.store.inventory import list_cached
 
 
 class FileToSend(Protocol):
@@ -72,7 +73,7 @@ class ModelPart:
         return kind + self._suffix
 
     def find(self) -> Path | None:
-        return self._shelf.find(self.label)
+        return self._cache.find(self.label)
 
     def obtain(
         self, read: ReadFile, hold: Callable[[Path], None], is_held: Callable[[Path], bool]
@@ -82,27 +83,26 @@ class ModelPart:
         The model's other slices go, unless they are held. `hold` is called before another process
         can look.
         """
-        shelf = self._shelf
-        with shelf.locked():
+        cache = self._cache
+        with cache.locked():
             if (path := self.find()) is None:
                 if self.layers is not None:
                     self._remove_other_slices(is_held)
                 # One folder for all of a model's slices, so that unfinished ones do not pile up.
                 unfinished = self.label if self.layers is None else SLICE_LABEL + self._suffix
-                folder = shelf.downloads(unfinished, self._stamp)
+                folder = cache.downloads(unfinished, self._stamp)
                 paths = [receive(file, folder, read) for file in self.files]
                 for received, length in zip(paths, self.lengths, strict=True):
                     os.truncate(received, length)
-                path = shelf.publish(self.label, paths, converted=False)
-                shelf.discard_downloads(unfinished)
+                path = cache.publish(self.label, paths, converted=False)
+                cache.discard_downloads(unfinished)
             hold(path)
             return path
 
     def _remove_other_slices(self, is_held: Callable[[Path], bool]) -> None:
-        for cached in self._shelf.entries():
-            label = cached.name.rpartition(":")[2]
-            is_slice = re.fullmatch(rf"{SLICE_LABEL}-\d+-\d+{re.escape(self._suffix)}", label)
-            if is_slice and not is_held(cached.path):
+        slice_label = re.compile(rf"{SLICE_LABEL}-\d+-\d+{re.escape(self._suffix)}")
+        for cached in self._cache.entries():
+            if slice_label.fullmatch(cached.label) and not is_held(cached.path):
                 shutil.rmtree(cached.path.parent)
 
     @property
@@ -115,9 +115,9 @@ class ModelPart:
         return hashlib.sha256(repr(contents).encode()).hexdigest()
 
     @property
-    def _shelf(self) -> Shelf:
+    def _cache(self) -> SourceCache:
         revision = f"{self.revision}-part" if self.revision else "part"  # never the hub's own
-        return Shelf(self.source, revision, self._stamp)
+        return SourceCache(self.source, revision, self._stamp)
 
 
 def header_of(shard: Path) -> FileStart:

@@ -2,14 +2,13 @@
 
 import logging
 import os
-import re
 from contextlib import suppress
 from pathlib import Path
 
 from caravan.errors import UnknownSourceError, UserError
 from caravan.llama.errors import LoadError
 from caravan.llama.projector_file import check_pair
-from caravan.store.cache import Shelf, noted_projector, origin_of
+from caravan.store.cache import SourceCache, noted_projector, origin_of
 from caravan.store.gguf_names import canonical_quant, models_by_label, quant_in
 from caravan.store.hub_names import read_hub_name
 from caravan.store.hub_projectors import HubProjectors
@@ -23,13 +22,14 @@ from caravan.store.projector_names import (
     projectors_for,
     stem_of,
 )
-from caravan.store.resolve import (
+from caravan.store.resolve import resolve_model
+from caravan.store.sources import (
     as_local_path,
+    cache_of_folder,
+    check_name,
     has_safetensors,
     hub_is_off,
     names_in,
-    resolve_model,
-    shelf_of_folder,
 )
 
 logger = logging.getLogger(__name__)
@@ -91,8 +91,8 @@ def has_projector(
         if not (name and revision) and (manifest := find_manifest(source)):
             return _expected_for(source, manifest.weights(), offline)
         if name:
-            shelf = Shelf(name.repository, name.revision)
-            if model := shelf.find(name.quant and canonical_quant(name.quant)):
+            cache = SourceCache(name.repository, name.revision)
+            if model := cache.find(name.quant and canonical_quant(name.quant)):
                 return _expected_for(source, model, offline)
             return HubProjectors(name.repository, name.revision, offline).expects(None, name.quant)
     return None
@@ -131,7 +131,7 @@ def _own(
     if origin := origin_of(model):
         if os.path.isabs(origin.source):
             is_noted = noted_projector(model)
-            return _converted(Shelf(*origin), Path(origin.source)) if is_noted else None
+            return _converted(SourceCache(*origin), Path(origin.source)) if is_noted else None
         hub = HubProjectors(origin.source, origin.revision, offline, download)
         return hub.of_cached(model, required)
     if local := as_local_path(source):
@@ -182,8 +182,7 @@ def _fits(path: Path, model: Path) -> bool:
 def resolve_projector(source: str, *, offline: bool = False, download: bool = True) -> Path:
     """The file for a path, a `folder[:QUANT]`, a name of Ollama's or an `org/repo[:FILE]`."""
     offline = offline or hub_is_off()
-    if not source or re.search(r"[\0\r\n]", source):
-        raise UserError(f"{source!r} does not name a projector")
+    check_name(source, "a projector")
     if local := as_local_path(source):
         path, wanted = local
         if not path.is_dir():
@@ -196,7 +195,7 @@ def resolve_projector(source: str, *, offline: bool = False, download: bool = Tr
             return path
         names = names_in(path)
         if has_safetensors(names) and not wanted and not any(map(is_projector_name, names)):
-            return _converted(shelf_of_folder(path, names), path)
+            return _converted(cache_of_folder(path, names), path)
         return path / choose_projector(names, wanted, str(path))
     if manifest := find_manifest(source):
         if blob := manifest.projector():
@@ -210,11 +209,11 @@ def resolve_projector(source: str, *, offline: bool = False, download: bool = Tr
     )
 
 
-def _converted(shelf: Shelf, folder: Path) -> Path:
-    if cached := shelf.find(CONVERTED_LABEL):
+def _converted(cache: SourceCache, folder: Path) -> Path:
+    if cached := cache.find(CONVERTED_LABEL):
         return cached
 
     from caravan.store.prepare import convert_projector
 
-    with shelf.locked():
-        return convert_projector(shelf, folder)
+    with cache.locked():
+        return convert_projector(cache, folder)

@@ -25,8 +25,8 @@ from caravan.errors import UserError
 from caravan.llama.errors import LoadError
 from caravan.llama.gguf_file import shard_paths
 from caravan.llama.slicing import ModelSlice, layer_table
-from caravan.store.cache import list_cached
 from caravan.store.copies import CHUNK_BYTES, File, ReadFile
+from caravan.store.inventory import list_cached
 from caravan.store.parts import (
     FileStart,
     FileToSend,

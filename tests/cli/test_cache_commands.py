@@ -6,7 +6,7 @@ from caravan.config.access import AccessConfig
 from caravan.config.schema import Config
 from caravan.deploy.in_use import mark_in_use
 from caravan.server.catalog import Catalog
-from caravan.store.cache import Shelf
+from caravan.store.cache import SourceCache
 from tests.store.checkpoints import gguf_files, projector_files, seeing_files
 from tests.store.conftest import cache, checkpoint, hub, ollama  # noqa: F401
 from tests.support.ollama_store import add_to_store
@@ -41,8 +41,8 @@ def test_cached_models_are_offered_but_not_adapters_or_copies(caravan, hub, tmp_
     model = Path(caravan("pull", "org/m:Q8_0").out.strip())
     for label in "LORA-GGUF", "COPY":
         (file := tmp_path / "other.gguf").write_bytes(model.read_bytes())
-        with (shelf := Shelf(f"org/{label.lower()}")).locked():
-            shelf.publish(label, [file], converted=False)
+        with (entries := SourceCache(f"org/{label.lower()}")).locked():
+            entries.publish(label, [file], converted=False)
     assert len(names(caravan)) == 3
     catalog = Catalog([], AccessConfig(), Config(cached_models=True))
     assert [offer.path for offer in asyncio.run(catalog.offered()).values()] == [model]

@@ -11,7 +11,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from caravan.store.cache import Shelf
+from caravan.store.cache import SourceCache
 from tests.support.nodes import Network
 from tests.support.scripted_cluster import SPREAD, Cues, ScriptedCluster, scripted_runtime
 from tests.support.server import CARAVAN, say_hello, title, wait_until
@@ -56,7 +56,7 @@ def test_a_node_gets_what_only_another_has(nodes, monkeypatch):
     write_tiny_model(head.disk / "uncopied.gguf", "attention")
     monkeypatch.setenv("CARAVAN_CACHE", str(head.disk / "cache"))
     model = write_tiny_model(head.disk / "hub.gguf", "attention", seed=1)
-    weights = Shelf("org/repo").publish("Q8_0", [model], converted=False).read_bytes()
+    weights = SourceCache("org/repo").publish("Q8_0", [model], converted=False).read_bytes()
     node.mount(node.disk / "cache", disk / "read-only", "ro")
 
     script = sys.executable, __file__, "fetch", head.ray_address, node.address, disk

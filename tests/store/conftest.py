@@ -3,7 +3,7 @@ from types import SimpleNamespace
 import pytest
 from huggingface_hub import constants, get_session
 
-from caravan.store import patience
+from caravan.store import retries
 from tests.store.checkpoints import write_decoder
 from tests.support.hub import Hub
 
@@ -26,7 +26,7 @@ def hub(cache, tmp_path, monkeypatch):
     with Hub() as hub:
         monkeypatch.setenv("HF_ENDPOINT", hub.url)
         hub.waits_s = []
-        monkeypatch.setattr(patience, "time", SimpleNamespace(sleep=hub.waits_s.append))
+        monkeypatch.setattr(retries, "time", SimpleNamespace(sleep=hub.waits_s.append))
         monkeypatch.setenv("HF_TOKEN", "test-token")
         monkeypatch.setenv("HF_HOME", str(tmp_path / "hf"))
         monkeypatch.setenv("HF_HUB_DISABLE_TELEMETRY", "1")

@@ -9,7 +9,8 @@ import pytest
 
 from caravan.errors import UserError
 from caravan.llama.gguf_file import read_gguf, shard_paths
-from caravan.store.cache import Shelf, cache_dir, list_cached, remove_cached
+from caravan.store.cache import SourceCache, cache_dir
+from caravan.store.inventory import list_cached, remove_cached
 from caravan.store.resolve import resolve_model
 from tests.store.checkpoints import edit_json, gguf_files
 
@@ -82,7 +83,7 @@ def test_interrupted_conversion(checkpoint, cache, monkeypatch, function, number
 
 def test_concurrent_runs_download_and_convert_once(hub, checkpoint):
     hub.publish("org/m", checkpoint)
-    with Shelf("org/m").locked():
+    with SourceCache("org/m").locked():
         children = [start(source) for source in ("org/m", "org/m", "org/m:q8_0")]
         first_lines = [child.stderr.readline() for child in children]
     outs, errs = zip(*(child.communicate() for child in children), strict=True)

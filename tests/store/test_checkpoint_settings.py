@@ -5,7 +5,7 @@ import pytest
 
 from caravan.errors import UserError
 from caravan.llama.model import Model
-from caravan.store.cache import list_cached
+from caravan.store.inventory import list_cached
 from caravan.store.resolve import resolve_model
 from tests.store.checkpoints import edit_json, write_decoder, write_json, write_safetensors
 

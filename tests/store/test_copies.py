@@ -3,8 +3,9 @@
 import pytest
 
 from caravan.errors import UserError
-from caravan.store.cache import Shelf, list_cached
+from caravan.store.cache import SourceCache
 from caravan.store.copies import Contents, Copy, sha256_of
+from caravan.store.inventory import list_cached
 from caravan.store.resolve import resolve_model
 
 SOURCE = "/elsewhere/m-00001-of-00002.gguf"
@@ -83,7 +84,9 @@ def test_a_changed_original_replaces_its_copy(contents, tmp_path):
 def from_hub(tmp_path, monkeypatch):
     with monkeypatch.context() as other_machine:
         other_machine.setenv("CARAVAN_CACHE", str(tmp_path / "their cache"))
-        path = Shelf("org/repo").publish("Q8_0", write(tmp_path / "download"), converted=False)
+        path = SourceCache("org/repo").publish(
+            "Q8_0", write(tmp_path / "download"), converted=False
+        )
         return Contents.of(path, sha256_of)
 
 
@@ -95,6 +98,6 @@ def test_a_copy_of_a_hub_model_is_that_model(from_hub, source, name):
 
 def test_another_version_of_a_hub_model_is_neither_used_nor_replaced(from_hub, tmp_path):
     older = {name: data[::-1] for name, data in SHARDS.items()}
-    Shelf("org/repo").publish("Q8_0", write(tmp_path / "older", older), converted=False)
+    SourceCache("org/repo").publish("Q8_0", write(tmp_path / "older", older), converted=False)
     assert held(Copy(SOURCE, from_hub, sha256_of).make(read)) == SHARDS
     assert held(resolve_model("org/repo:Q8_0", offline=True)) == older

@@ -10,8 +10,9 @@ from caravan.cli import main
 from caravan.config.schema import ModelConfig
 from caravan.deploy.serve.preflight import on_this_node
 from caravan.llama.sidecars import find_head
-from caravan.store.cache import Shelf, list_cached, list_unfinished, remove_cached
+from caravan.store.cache import SourceCache
 from caravan.store.copies import Contents, Copy, sha256_of
+from caravan.store.inventory import list_cached, list_unfinished, remove_cached
 from caravan.store.resolve import resolve_model
 from tests.support.hub import Transfer
 from tests.support.tiny_models import write_tiny_model
@@ -191,7 +192,7 @@ def test_a_hub_entry_gains_the_head_alone(hub, pair, tmp_path, monkeypatch):
     theirs = resolve_model("org/m")
     contents = Contents.of(theirs, sha256_of)
     monkeypatch.setenv("CARAVAN_CACHE", str(tmp_path / "ours"))
-    ours = Shelf("org/m").publish("Q4_0", [write(tmp_path / "old", pair)], converted=False)
+    ours = SourceCache("org/m").publish("Q4_0", [write(tmp_path / "old", pair)], converted=False)
     head = find_head(theirs).read_bytes()
     assert Copy("org/m", contents, sha256_of).obtain(lambda *_: [head]) == ours
     assert find_head(ours).read_bytes() == head

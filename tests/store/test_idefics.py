@@ -7,7 +7,7 @@ from PIL import Image
 from caravan.errors import UserError
 from caravan.llama.library import mtmd_library
 from caravan.llama.model import Model
-from caravan.store.cache import list_cached, remove_cached
+from caravan.store.inventory import list_cached, remove_cached
 from caravan.store.projectors import find_projector, has_projector
 from caravan.store.resolve import resolve_model
 from tests.store.checkpoints import edit_json, write_decoder, write_json, write_safetensors

@@ -7,8 +7,9 @@ import pytest
 from caravan.config.schema import Config
 from caravan.errors import UserError
 from caravan.server.catalog import _offered_by
-from caravan.store.cache import Shelf, list_cached, list_unfinished, remove_cached
+from caravan.store.cache import SourceCache
 from caravan.store.copies import File
+from caravan.store.inventory import list_cached, list_unfinished, remove_cached
 from caravan.store.parts import ModelPart
 from caravan.store.resolve import resolve_model
 
@@ -67,7 +68,7 @@ def test_a_new_slice_replaces_those_of_its_model_that_are_not_held():
 
 def test_a_part_is_no_model_and_goes_with_its_model(tmp_path):
     (whole := tmp_path / "m.gguf").write_bytes(DATA)
-    whole = Shelf("org/repo").publish("Q8_0", [whole], converted=False)
+    whole = SourceCache("org/repo").publish("Q8_0", [whole], converted=False)
     [file] = part(None).files
     assert ModelPart.of(str(whole), whole, range(4), [file]) == part(range(4))
 

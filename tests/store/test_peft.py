@@ -11,7 +11,7 @@ from caravan.errors import UserError
 from caravan.llama.adapter_file import adapter_fingerprint
 from caravan.llama.backend import LlamaBackend
 from caravan.store.adapters import layout_of, resolve_adapter
-from caravan.store.cache import list_cached
+from caravan.store.inventory import list_cached
 from caravan.store.resolve import resolve_model
 from tests.llama.test_adapters import TOKENS, logits_of, scaled, spec_of
 from tests.store import forward

@@ -3,8 +3,8 @@ import json
 import pytest
 
 from caravan.errors import HubOutageError, UserError
-from caravan.store.cache import list_cached, remove_cached
 from caravan.store.copies import Contents, Copy, sha256_of
+from caravan.store.inventory import list_cached, remove_cached
 from caravan.store.projectors import find_projector, has_projector
 from caravan.store.resolve import resolve_model
 from tests.store.checkpoints import projector_files, seeing_files

@@ -2,7 +2,10 @@
 
 import json
 import math
+import re
+import struct
 from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -37,6 +40,7 @@ DTYPES: dict[str, np.dtype[Any]] = {
 }
 _BLOCK_ITEMS = 1 << 22
 _MAX_HEADER_BYTES = 100_000_000
+_MALFORMED = (TypeError, ValueError, AttributeError, ArithmeticError, struct.error, re.error)
 
 
 class ConversionError(Exception):
@@ -45,6 +49,17 @@ class ConversionError(Exception):
 
 class UnsupportedError(ConversionError):
     """The checkpoint is sound, but of a kind that the converter does not know."""
+
+
+@contextmanager
+def malformed_input_errors() -> Iterator[None]:
+    """Settings are used without a schema, so a wrong one surfaces as one of Python's own errors."""
+    try:
+        yield
+    except KeyError as error:
+        raise ConversionError(f"its settings lack {error}") from error
+    except _MALFORMED as error:
+        raise ConversionError(f"its files are malformed ({error})") from error
 
 
 @dataclass(frozen=True)

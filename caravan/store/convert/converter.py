@@ -1,7 +1,6 @@
 """Writes a checkpoint as a GGUF file, a block at a time, and has llama.cpp quantise it."""
 
 import math
-import struct
 import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, wait
@@ -22,6 +21,7 @@ from caravan.store.convert.checkpoint import (
     DTYPES,
     ConversionError,
     UnsupportedError,
+    malformed_input_errors,
     read_json,
     read_tensors,
     to_float32,
@@ -166,18 +166,15 @@ class Converter:
 @contextmanager
 def _explained_errors(source: str) -> Iterator[None]:
     try:
-        yield
+        with malformed_input_errors():
+            yield
     except UnsupportedError as error:
         raise UserError(
             f"cannot convert {source}: {error}; use a GGUF repository of this model, or make a "
             "GGUF file with llama.cpp's convert_hf_to_gguf.py"
         ) from None
     except ConversionError as error:
-        raise UserError(f"cannot convert {source}: {error}") from None
-    except KeyError as error:
-        raise UserError(f"cannot convert {source}: its settings lack {error}") from error
-    except (TypeError, ValueError, AttributeError, ArithmeticError, struct.error) as error:
-        raise UserError(f"cannot convert {source}: its files are malformed ({error})") from error
+        raise UserError(f"cannot convert {source}: {error}") from error.__cause__
 
 
 def converts_a_projector(config_text: bytes) -> bool:

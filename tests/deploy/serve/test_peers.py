@@ -128,7 +128,7 @@ def _fetch_parts(model):
     from caravan.deploy.serve import peers, slice_files
     from caravan.llama.projector import _without_weights
     from caravan.server.models import ServedModel
-    from caravan.store.cache import list_cached
+    from caravan.store.inventory import list_cached
 
     copied, read_from = [], peers.read_from
     peers.read_from = lambda *asked: copied.append(asked[2].name) or read_from(*asked)

@@ -11,12 +11,12 @@ T = TypeVar("T")
 
 WAITS_S = (1.0, 2.0, 4.0, 8.0)
 LONGEST_RETRY_AFTER_S = 300.0  # the hub counts requests over five minutes
-_PASSING_STATUSES = (408, 425, 429, 500, 502, 503, 504, *range(520, 530))
+_TRANSIENT_STATUSES = (408, 425, 429, 500, 502, 503, 504, *range(520, 530))
 
 logger = logging.getLogger(__name__)
 
 
-def patiently(attempt: Callable[[], T], progress: Callable[[], int] = lambda: 0) -> T:
+def with_retries(attempt: Callable[[], T], progress: Callable[[], int] = lambda: 0) -> T:
     """An attempt that fails after it has moved `progress` on is followed by another at once."""
     waits_s = iter(WAITS_S)
     while True:
@@ -24,7 +24,7 @@ def patiently(attempt: Callable[[], T], progress: Callable[[], int] = lambda: 0)
         try:
             return attempt()
         except Exception as error:
-            if not may_pass(error):
+            if not is_transient(error):
                 raise
             if progress() > before:
                 waits_s = iter((0.0, *WAITS_S))
@@ -38,9 +38,9 @@ def patiently(attempt: Callable[[], T], progress: Callable[[], int] = lambda: 0)
                 time.sleep(wait_s)
 
 
-def may_pass(error: BaseException) -> bool:
+def is_transient(error: BaseException) -> bool:
     if (status := _status(error)) is not None:
-        return status in _PASSING_STATUSES
+        return status in _TRANSIENT_STATUSES
     if "CERTIFICATE_VERIFY_FAILED" in str(error):
         return False
     # Which HTTP library raises these depends on the version of huggingface_hub.

@@ -9,7 +9,8 @@ from msgspec import msgpack
 from ray.exceptions import RayTaskError
 
 from caravan.actors.handle import UNREACHABLE, Handle, Method, P, R
-from caravan.actors.router.actor import ASK_AGAIN, INGRESS_HEARTBEAT_S, RouterActor
+from caravan.actors.router.actor import RouterActor
+from caravan.actors.router.pending import ASK_AGAIN
 from caravan.cluster.gateway import UnavailableError
 from caravan.cluster.routing.messages import (
     HEARTBEAT_MS,
@@ -23,6 +24,7 @@ from caravan.cluster.routing.messages import (
 
 ROUTER_NAME = "router-{}"  # one for each Serve application
 RESTART_S = 120.0
+INGRESS_HEARTBEAT_S = 2.0  # an ingress with requests in the queue says this often that it is alive
 _RETRY_S = 0.1
 _REPORT_TIMEOUT_S = 5.0
 _ABSENT = "the router is not running"

@@ -134,7 +134,7 @@ class Router:
         replicas.sort(key=lambda status: (status.model, status.role != "target", status.id))
         return ClusterStatus(replicas, {model: len(queue) for model, queue in self._queues.items()})
 
-    def is_of_no_use(self, prefiller: Report) -> bool:
+    def matches_no_target(self, prefiller: Report) -> bool:
         """Whether its model has targets, and none of them could restore its states."""
         fingerprints = self.pools[prefiller.status.model].fingerprints()
         is_ready = prefiller.status.state == "ready"

@@ -17,7 +17,7 @@ from ray.serve.handle import DeploymentHandle
 from caravan.actors.handle import find
 from caravan.actors.router.actor import RouterActor
 from caravan.actors.router.client import RouterClient
-from caravan.actors.router.followers import Following
+from caravan.actors.router.followers import FollowerStatus
 from caravan.cluster.gateway import UnavailableError
 from caravan.config.changes import Change, ChangeStatus
 from caravan.config.schema import Config
@@ -130,10 +130,10 @@ class RegistryFollower:
         config, takes_any_name = self.config, self._registry.takes_any_name
         app.state.catalog.update(models, config.access, config, takes_any_name=takes_any_name)
 
-    def _position(self, app: "FastAPI", updating: bool = False) -> Following:
+    def _position(self, app: "FastAPI", updating: bool = False) -> FollowerStatus:
         registry = self._registry
         finishing = app.state.recorder.models_in_use - {e.key for e in registry.listed.values()}
-        return Following(
+        return FollowerStatus(
             self._id, (registry.id, registry.version), [*finishing], self._fault, updating
         )
 

@@ -15,7 +15,7 @@ from ray import serve
 from caravan.actors.handle import find
 from caravan.actors.router.actor import RouterActor
 from caravan.actors.router.client import RouterClient
-from caravan.actors.router.followers import Following
+from caravan.actors.router.followers import FollowerStatus
 from caravan.cluster.routing.residency import Resources, total
 from caravan.cluster.specs import RouterSpec, Runtime
 from caravan.cluster.status import ClusterStatus
@@ -33,7 +33,7 @@ from caravan.deploy.serve.preflight import claim_files, with_local_files
 from caravan.deploy.serve.readiness import has_its_encoders
 from caravan.deploy.serve.replicas import cause_of, router_name, this_node
 from caravan.errors import UserError
-from caravan.store.cache import list_unfinished
+from caravan.store.inventory import list_unfinished
 from caravan.terminal import size
 
 T = TypeVar("T")
@@ -210,7 +210,7 @@ class RegistryKeeper:
 
         await asyncio.gather(*(remove(entry.key) for entry in entries))
 
-    async def _followers(self) -> list[Following]:
+    async def _followers(self) -> list[FollowerStatus]:
         version = self._registry.version
         while (said := await self._router.call(RouterActor.followers, version)) is None:
             await asyncio.sleep(_POLL_S)

@@ -9,8 +9,8 @@ from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, 
 from msgspec import msgpack
 
 from caravan.actors.handle import MissingActorError
-from caravan.actors.router.actor import ASK_AGAIN, INGRESS_HEARTBEAT_S
-from caravan.actors.router.client import RESTART_S, Reporter, RouterClient
+from caravan.actors.router.client import INGRESS_HEARTBEAT_S, RESTART_S, Reporter, RouterClient
+from caravan.actors.router.pending import ASK_AGAIN
 from caravan.cluster.gateway import UnavailableError
 from caravan.cluster.routing.messages import HEARTBEAT_MS, Assignment, Report, RouteRequest
 from caravan.cluster.routing.router import Router

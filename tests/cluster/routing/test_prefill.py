@@ -88,10 +88,10 @@ def test_its_pool_wakes_with_the_model_and_grows_on_its_own_queue():
 
 
 def test_other_states_are_a_mismatch_and_a_drain_is_not():
-    assert not router_of(streaming()).is_of_no_use(prefiller())
-    assert router_of(streaming()).is_of_no_use(prefiller(fingerprint="other"))
+    assert not router_of(streaming()).matches_no_target(prefiller())
+    assert router_of(streaming()).matches_no_target(prefiller(fingerprint="other"))
     # The report that announces a drain has only a status.
     decoder = Report(report("d", state="draining").status)
     reader = Report(prefiller(state="draining").status)
-    assert not router_of(streaming()).is_of_no_use(reader)
-    assert not router_of(decoder).is_of_no_use(prefiller())
+    assert not router_of(streaming()).matches_no_target(reader)
+    assert not router_of(decoder).matches_no_target(prefiller())

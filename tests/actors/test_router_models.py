@@ -1,7 +1,7 @@
 """Models that take turns and scale, in one host's memory."""
 
-from caravan.actors.router.demand import Demand
-from caravan.actors.router.roster import Roster
+from caravan.actors.router.models import ModelTable
+from caravan.actors.router.scalers import ModelScalers
 from caravan.cluster.routing.messages import Report
 from caravan.cluster.routing.residency import UNLIMITED, Resources
 from caravan.cluster.routing.scaling import Backlog, Load, ScaledPool
@@ -20,16 +20,16 @@ def targets_under_load(host_bytes, can_grow=False):
     capacity = UNLIMITED._replace(host_bytes=host_bytes)
     spec = RouterSpec(name="router", models=models, capacity=capacity, can_grow=can_grow)
     pools = [ScaledPool(name=k, role="target", model=k, **LIMITS) for k in "ab"]
-    demand = Demand(pools, lambda *_: None)
-    roster = Roster(spec, demand)
+    scalers = ModelScalers(pools, lambda *_: None)
+    table = ModelTable(spec, scalers)
     replicas = [ReplicaStatus(k, "target", k, "node", 1, "cpu", pool=k, **SIZES) for k in "ab"]
     status = ClusterStatus(replicas, {})
     for replica in replicas:
-        demand.observe(Report(replica))
+        scalers.observe(Report(replica))
     for key in "ab" * 5:
         backlog = Backlog([Load(20, 100, 5)], 2000)
-        demand.decide(key, replicas, backlog, roster.spare_targets(key, status))
-    return sum(pool.wanted for pool in demand.status())
+        scalers.decide(key, replicas, backlog, table.spare_targets(key, status))
+    return sum(pool.wanted for pool in scalers.status())
 
 
 def test_awake_models_add_only_the_targets_that_the_host_has_memory_for():

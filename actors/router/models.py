@@ -7,7 +7,7 @@ from typing import TypeVar
 
 from msgspec.structs import replace
 
-from caravan.actors.router.demand import Demand
+from caravan.actors.router.scalers import ModelScalers
 from caravan.actors.worker import clock_ms
 from caravan.cluster.routing.residency import Claim, Residency, Resources, total
 from caravan.cluster.specs import RoutedModel, RouterSpec
@@ -16,11 +16,13 @@ from caravan.cluster.status import ClusterStatus, ModelStatus, ReplicaStatus
 Size = TypeVar("Size", int, float)
 
 
-class Roster:
-    def __init__(self, spec: RouterSpec, demand: Demand) -> None:
+class ModelTable:
+    """Replicas and requests go by a model's key, which is one version of it. Clients see names."""
+
+    def __init__(self, spec: RouterSpec, scalers: ModelScalers) -> None:
         self.residency = Residency()
         self.loading: set[str] = set()  # a target has its device, and has yet to report
-        self._demand = demand
+        self._scalers = scalers
         self._models: dict[str, RoutedModel] = {}
         self.follow(spec)
 
@@ -31,15 +33,17 @@ class Roster:
         self._models |= {model.key: model for model in spec.models}
 
     def __contains__(self, key: str) -> bool:
+        """A router that follows no registry takes any model."""
         return key in self._listed or not self._spec.registry[1]
 
     def name_of(self, key: str) -> str:
         return self._models[key].name if key in self._models else key
 
-    def takes_turns(self, key: str) -> bool:
+    def is_evictable(self, key: str) -> bool:
         return key in self._models and not self._models[key].pinned
 
     def forget_departed(self, replicas: list[ReplicaStatus]) -> list[str]:
+        """Returns the models that have left the spec and have no replica any more."""
         gone = self._models.keys() - self._listed - {replica.model for replica in replicas}
         for key in gone:
             del self._models[key]
@@ -47,13 +51,13 @@ class Roster:
         return list(gone)
 
     def decide(self, status: ClusterStatus, wanted: Collection[str]) -> tuple[list[str], list[str]]:
-        """The models to wake, and those to evict. Models go by key here, in `status` too."""
+        """The models to wake, and those to evict."""
         claims = self._claims(status, wanted)
         return self.residency.decide(claims, self._spec.capacity, self._spec.can_grow, clock_ms())
 
     def spare_targets(self, key: str, status: ClusterStatus) -> float:
         """How many more fit in the host's free memory. Ray itself hands out no GPU twice."""
-        each = self._models[key].need.host_bytes if self.takes_turns(key) else 0
+        each = self._models[key].need.host_bytes if self.is_evictable(key) else 0
         if self._spec.can_grow or not each:
             return math.inf
         claims = self._claims(status, ()).items()
@@ -69,8 +73,8 @@ class Roster:
         def claim(model: RoutedModel) -> Claim:
             key, own = model.key, replicas[model.key]
             loaded = key in failing or any(replica.takes_requests for replica in own)
-            awake = not (model.retired if model.pinned else self._demand[key].asleep)
-            planned = sum(p.wanted for p in self._demand[key].status() if p.role == "target")
+            awake = not (model.retired if model.pinned else self._scalers[key].asleep)
+            planned = sum(p.wanted for p in self._scalers[key].status() if p.role == "target")
             copies = max(1, sum(replica.role == "target" for replica in own))
             gpus, host_bytes, models = model.need
             return Claim(
@@ -114,9 +118,9 @@ class Roster:
             status.state = "unloading"
         elif key in self.residency.waiting:
             status.state = "waiting"
-        elif not model.pinned and self._demand[key].asleep:
+        elif not model.pinned and self._scalers[key].asleep:
             status.state = "evicted" if key in self.residency.evicted else "asleep"
         elif is_ready:
             status.state = "ready"
-            status.sleeps_in_s = self._demand[key].sleeps_in_s(clock_ms())
+            status.sleeps_in_s = self._scalers[key].sleeps_in_s(clock_ms())
         return status

@@ -1,4 +1,4 @@
-"""The router actor's part in scaling: it decides, and Serve's controller asks what it wants."""
+"""A scaler for each autoscaled model. Serve's controller long-polls them for its pools' sizes."""
 
 import asyncio
 import contextlib
@@ -9,11 +9,11 @@ from caravan.cluster.routing.messages import Report
 from caravan.cluster.routing.scaling import Backlog, ScaledPool, Scaler
 from caravan.cluster.status import PoolStatus, ReplicaStatus
 
-_POLL_S = 60.0  # a call that nobody waits for any more ends by then
+_POLL_S = 60.0  # bounds a long poll whose caller has gone
 _UNKNOWN_POOL_S = 1.0
 
 
-class Demand:
+class ModelScalers:
     def __init__(self, pools: Iterable[ScaledPool], on_change: Callable[[str, str], None]) -> None:
         """`on_change` takes a model, and what has changed in words."""
         self._scalers: dict[str, Scaler] = {}

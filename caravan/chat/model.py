@@ -16,7 +16,8 @@ from caravan.chat.grammar.trial import GrammarTrials
 from caravan.chat.output.layout import Start
 from caravan.chat.output.parser import ReplyParser
 from caravan.chat.prompt.capabilities import Capabilities, probe
-from caravan.chat.prompt.conversation import RESERVED_VARIABLES, fitted, normalised, render_prompt
+from caravan.chat.prompt.conversation import fitted, normalised
+from caravan.chat.prompt.rendering import RESERVED_VARIABLES, render_prompt
 from caravan.chat.prompt.template import CHATML, SlowTemplateError, Template
 from caravan.chat.prompt.tools import offered_tools, simplified
 from caravan.chat.reply_grammar import ReplyShape, can_think, reply_grammar

@@ -24,15 +24,16 @@ from caravan.server.http.access import AccessMiddleware
 from caravan.server.http.admin_routes import admin_routes
 from caravan.server.http.bodies import BodyReader
 from caravan.server.http.llama_server_routes import llama_server_routes
+from caravan.server.http.monitoring_routes import monitoring_routes
 from caravan.server.http.ollama_routes import ollama_routes
 from caravan.server.http.openapi import with_endpoints, with_keys
 from caravan.server.http.recording import RecordingMiddleware
 from caravan.server.http.response_routes import response_routes
-from caravan.server.http.status_routes import monitoring_routes, status_routes
+from caravan.server.http.status_routes import status_routes
 from caravan.server.http.transport import answer_post, error_response
 from caravan.server.models import ServedModel
-from caravan.server.monitoring.record import log_json, log_text
 from caravan.server.monitoring.recorder import Observer, Recorder
+from caravan.server.monitoring.request_log import log_json, log_text
 from caravan.server.monitoring.spans import Spans, wanted_exporters
 from caravan.server.service import Service
 

@@ -13,7 +13,7 @@ from caravan.cluster.specs import Task
 from caravan.config.sampling import SamplingDefaults
 from caravan.config.schema import AliasConfig, ModelConfig
 from caravan.errors import UserError
-from caravan.llama.adapter_file import adapter_fingerprint
+from caravan.llama.gguf_file import file_fingerprint
 from caravan.llama.model import Model
 from caravan.llama.projector_file import read_projector
 from caravan.llama.vocabulary import Vocabulary
@@ -85,7 +85,7 @@ class ServedModel:
             modalities=read_projector(Path(projector)).modalities if projector else frozenset(),
             image_note=config.image_note,
             pairs=PairEncoder(model.vocabulary, model.metadata) if task == "rerank" else None,
-            adapter_fingerprints=tuple(adapter_fingerprint(Path(a.model)) for a in config.adapters),
+            adapter_fingerprints=tuple(file_fingerprint(Path(a.model)) for a in config.adapters),
         )
         _ = model.vocabulary.fingerprint  # now, and not on the first request
         aliases = {alias.name: _as_alias(served, alias, config, model) for alias in config.aliases}

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from caravan.cluster.gateway import Gateway
 from caravan.cluster.messages import Prefilled, Progress
-from caravan.server.errors import ApiError, Json
+from caravan.server.errors import ApiError
 from caravan.server.generation.choice import Choice, Update
 from caravan.server.generation.job import Job, Tenant
 from caravan.server.models import ServedModel
@@ -147,19 +147,6 @@ class Generation:
         record.finish = (
             "abort" if None in finishes else "length" if "length" in finishes else "stop"
         )
-
-    def usage(self) -> Json:
-        return {
-            "prompt_tokens": self.prompt_tokens,
-            "completion_tokens": self.completion_tokens,
-            "total_tokens": self.prompt_tokens + self.completion_tokens,
-            "prompt_tokens_details": {"cached_tokens": self.cached_tokens},
-            "completion_tokens_details": {
-                "reasoning_tokens": sum(c.reasoning_tokens for c in self.choices),
-                "accepted_prediction_tokens": sum(c.accepted_tokens for c in self.choices),
-                "rejected_prediction_tokens": sum(c.rejected_tokens for c in self.choices),
-            },
-        }
 
 
 def _prompt_progress(

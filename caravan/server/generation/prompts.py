@@ -1,9 +1,7 @@
-"""Raw prompts: text or token ids, one or many, or around a gap to fill in."""
+"""Tokenises raw prompts, which are text or token ids, and checks that they fit."""
 
 from collections.abc import Sequence
 from functools import partial
-
-from msgspec import Struct
 
 from caravan.chat.files import FILE_EDGE, spliced, split_at_files
 from caravan.cluster.media import Attachment
@@ -112,65 +110,3 @@ def check_tokens(vocabulary: Vocabulary, tokens: list[int], field: str) -> None:
 def check_countable(chars: int, field: str) -> None:
     if chars > limits.TOKENIZED_CHARS:
         raise ApiError(f"is over the limit of {limits.TOKENIZED_CHARS} characters", field)
-
-
-class ExtraFile(Struct):
-    text: str
-    filename: str | None = None
-
-
-def can_fill_in(vocabulary: Vocabulary) -> bool:
-    return {"prefix", "suffix", "middle"} <= vocabulary.fim_tokens.keys()
-
-
-def around_suffix(
-    vocabulary: Vocabulary, prefixes: Sequence[RawPrompt], suffix: str, context_tokens: int
-) -> list[list[int]]:
-    refuse_huge(vocabulary, suffix, context_tokens, "suffix")
-    after = vocabulary.tokenize(suffix)
-
-    def encode(_: int, prefix: RawPrompt) -> list[int]:
-        if isinstance(prefix, str):
-            refuse_huge(vocabulary, prefix, context_tokens, "prompt")
-            before = vocabulary.tokenize(prefix)
-        else:
-            before = encode_prompt(vocabulary, prefix, context_tokens, "prompt", False)
-        if len(prompt := fill_in_prompt(vocabulary, before, after, "suffix")) > context_tokens:
-            raise TooLongError(len(prompt), context_tokens, "prompt")
-        return prompt
-
-    return longest_first(prefixes, encode)
-
-
-def fill_in_prompt(
-    vocabulary: Vocabulary,
-    prefix: list[int],
-    suffix: list[int],
-    field: str,
-    extra: Sequence[ExtraFile] = (),
-) -> list[int]:
-    """The layout is llama-server's. Source files are text, whatever tokens they spell."""
-    fim = vocabulary.fim_tokens
-    if not can_fill_in(vocabulary):
-        raise ApiError("this model has no fill-in-the-middle tokens", field)
-    return [
-        *([vocabulary.bos] if vocabulary.adds_bos and vocabulary.bos is not None else []),
-        *(_other_files(vocabulary, extra) if extra else []),
-        fim["prefix"],
-        *prefix,
-        fim["suffix"],
-        *suffix,
-        fim["middle"],
-    ]
-
-
-def _other_files(vocabulary: Vocabulary, files: Sequence[ExtraFile]) -> list[int]:
-    fim, tokenize = vocabulary.fim_tokens, vocabulary.tokenize
-    tokens = [fim["repo"], *tokenize("myproject\n")] if "repo" in fim else []
-    for file in files:
-        if "separator" in fim:
-            tokens += [fim["separator"], *tokenize(f"{file.filename or 'tmp'}\n")]
-        else:
-            tokens += tokenize("\n\n--- snippet ---\n\n")
-        tokens += tokenize(file.text)
-    return [*tokens, fim["separator"], *tokenize("filename\n")] if "separator" in fim else tokens

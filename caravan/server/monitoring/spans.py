@@ -9,7 +9,8 @@ from opentelemetry.trace import SpanKind, StatusCode, set_span_in_context
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
 from caravan.errors import UserError
-from caravan.server.monitoring.record import RequestRecord, fields_of
+from caravan.server.monitoring.record import RequestRecord
+from caravan.server.monitoring.request_log import fields_of
 
 _OTLP_EXPORTERS = {"http/protobuf": "otlp_proto_http", "grpc": "otlp_proto_grpc"}
 # The log's fields that OpenTelemetry has names for. The others get the prefix "caravan.".

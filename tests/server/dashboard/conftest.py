@@ -7,7 +7,7 @@ from msgspec import structs
 from playwright.sync_api import expect
 
 from caravan.cluster.status import ClusterStatus, ModelStatus, ReplicaStatus
-from caravan.server.http import status_routes as routes
+from caravan.server.http import monitoring_routes as routes
 from tests.server.dashboard.pages import HOSTILE
 from tests.support.browser import chromium
 from tests.support.programs import find_program
@@ -29,7 +29,7 @@ def browser():
 @pytest.fixture(autouse=True)
 def busy_cluster(gateway, monkeypatch):
     """Half a minute of two targets and a draft at work."""
-    monkeypatch.setattr(routes, "_FRESH_S", -1)
+    monkeypatch.setattr(routes, "_DASHBOARD_TTL_S", -1)
     target = ReplicaStatus("small-0", "target", "small", "node-a", 1, "gpu:0", parallel=8)
     others = [
         ReplicaStatus("draft-0", "draft", "small", "node-a", 2, "cpu", threads=2),

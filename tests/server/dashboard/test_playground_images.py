@@ -7,7 +7,7 @@ import pytest
 from playwright.sync_api import expect
 
 from caravan.cluster.media import BadMediaError
-from caravan.server.http import status_routes as routes
+from caravan.server.http import monitoring_routes as routes
 from tests.server.dashboard.pages import HOSTILE, LAPTOP, say
 from tests.support.pictures import colour_picture
 

@@ -17,9 +17,10 @@ from caravan.server.dialects.structured_output import ConstrainedBody
 from caravan.server.errors import Json
 from caravan.server.generation.choice import Update
 from caravan.server.generation.generation import Generation, PromptProgress
+from caravan.server.generation.infill import ExtraFile, fill_in_prompt
 from caravan.server.generation.job import Job
 from caravan.server.generation.lengths import refuse_huge
-from caravan.server.generation.prompts import ExtraFile, RawPrompt, encode_prompts, fill_in_prompt
+from caravan.server.generation.prompts import RawPrompt, encode_prompts
 from caravan.server.generation.writers import Formatter, event
 from caravan.server.models import ServedModel
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from caravan.cluster.media import Modality
 from caravan.server.dialects.ollama.common import timestamp
 from caravan.server.errors import Json
-from caravan.server.generation.prompts import can_fill_in
+from caravan.server.generation.infill import can_fill_in
 from caravan.server.model_file import ModelFile, read_model_file
 from caravan.server.models import ServedModel
 

@@ -18,13 +18,9 @@ from caravan.server.dialects.openai.chat_request import ChatTool, ToolCall
 from caravan.server.dialects.parts import FileFinder
 from caravan.server.errors import ApiError, Json, TooLongError
 from caravan.server.generation.generation import RequestContext
+from caravan.server.generation.infill import around_suffix
 from caravan.server.generation.job import Job
-from caravan.server.generation.prompts import (
-    around_suffix,
-    check_tokens,
-    encode_prompts,
-    last_tokens,
-)
+from caravan.server.generation.prompts import check_tokens, encode_prompts, last_tokens
 from caravan.server.generation.truncation import Truncation, prompt_budget
 from caravan.server.models import ServedModel
 

@@ -111,7 +111,7 @@ class OpenAIFormatter(Formatter):
         return self._head | whole | self._with_usage() | self.extras()
 
     def _with_usage(self) -> Json:
-        return {"usage": self.generation.usage()} | self._summary(self.generation.choices[0])
+        return {"usage": _usage(self.generation)} | self._summary(self.generation.choices[0])
 
     def _summary(self, choice: Choice) -> Json:
         generation = self.generation
@@ -119,3 +119,18 @@ class OpenAIFormatter(Formatter):
         if self._verbose:
             summary["__verbose"] = llama_fields.ending(generation, choice)
         return summary | generation.job.truncation.report()
+
+
+def _usage(generation: Generation) -> Json:
+    choices = generation.choices
+    return {
+        "prompt_tokens": generation.prompt_tokens,
+        "completion_tokens": generation.completion_tokens,
+        "total_tokens": generation.prompt_tokens + generation.completion_tokens,
+        "prompt_tokens_details": {"cached_tokens": generation.cached_tokens},
+        "completion_tokens_details": {
+            "reasoning_tokens": sum(c.reasoning_tokens for c in choices),
+            "accepted_prediction_tokens": sum(c.accepted_tokens for c in choices),
+            "rejected_prediction_tokens": sum(c.rejected_tokens for c in choices),
+        },
+    }

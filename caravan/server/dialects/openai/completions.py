@@ -10,8 +10,9 @@ from caravan.server.dialects.raw_prompts import Prompts, split_prompts
 from caravan.server.errors import ApiError, Json
 from caravan.server.generation.choice import Choice, Update
 from caravan.server.generation.generation import Generation
+from caravan.server.generation.infill import around_suffix
 from caravan.server.generation.job import Job
-from caravan.server.generation.prompts import RawPrompt, around_suffix, encode_prompts
+from caravan.server.generation.prompts import RawPrompt, encode_prompts
 from caravan.server.generation.truncation import Truncation, prompt_budget
 from caravan.server.models import ServedModel
 

@@ -5,15 +5,13 @@ import json
 import subprocess
 import sys
 from dataclasses import dataclass
-from importlib import metadata
 from pathlib import Path
 
+from caravan.deploy.llama_build import pinned_version, rebuild_command
 from caravan.deploy.placement.per_node import CARD_LABEL, DEVICE_LABEL, MEMORY_LABEL
 from caravan.errors import UserError
 from caravan.llama.host import available_memory_bytes, physical_cpus
 from caravan.llama.options import NO_ROW_SPLIT
-
-LLAMA_PACKAGE = "llama-cpp-python"
 
 _LIST_GPUS = """
 import json
@@ -42,20 +40,6 @@ class Machine:
                 "a GPU was asked for, but llama.cpp is built for the CPU only or finds none; "
                 f"rebuild it: {rebuild_command(pinned_version(), backend)}"
             )
-
-
-def pinned_version() -> str:
-    """The version of llama-cpp-python that Caravan requires."""
-    [pinned] = [r for r in metadata.requires("llama-caravan") or () if r.startswith(LLAMA_PACKAGE)]
-    return pinned.partition("==")[2]
-
-
-def rebuild_command(version: str, gpu_backend: str | None) -> str:
-    flags = "-DMTMD_VIDEO=OFF" + (f" -DGGML_{gpu_backend}=on" if gpu_backend else "")
-    return (
-        f'CMAKE_ARGS="{flags}" uv pip install --no-cache'
-        f" --reinstall-package {LLAMA_PACKAGE} {LLAMA_PACKAGE}=={version}"
-    )
 
 
 def ask_llama(code: str, timeout_s: float | None = None) -> str:

@@ -4,16 +4,22 @@ import os
 import re
 import shlex
 import tomllib
+from itertools import pairwise
 
 import pytest
 
+from caravan.deploy.llama_build import rebuild_command
 from tests.support.packages import CHECKOUT, from_git, from_wheel, run
 
 [COMMAND] = re.findall(r"```sh\n(.*?)```", (CHECKOUT / "docs/install.md").read_text(), re.DOTALL)
 
 
-def test_it_builds_llama_cpp_as_a_checkout_does():
-    settings = dict(word.split("=", 1) for word in shlex.split(COMMAND) if "=" in word)
+@pytest.mark.parametrize(
+    "command", [COMMAND, rebuild_command("1.2", "CUDA")], ids=["the manual's", "doctor's"]
+)
+def test_it_builds_llama_cpp_as_a_checkout_does(command):
+    pairs = pairwise(shlex.split(command))
+    settings = dict(setting.split("=", 1) for flag, setting in pairs if flag == "-C")
     for define in settings.pop("cmake.args").split(";"):
         name, value = define.removeprefix("-D").split("=")
         settings[f"cmake.define.{name}"] = value

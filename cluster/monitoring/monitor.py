@@ -8,67 +8,15 @@ from collections import defaultdict, deque
 from typing import TypeVar
 
 from caravan.cluster.monitoring.depletion import Depletion
-from caravan.cluster.monitoring.messages import Event, EventKind, MonitorCall, Point, Snapshot
+from caravan.cluster.monitoring.history import History
+from caravan.cluster.monitoring.messages import Event, EventKind, MonitorCall, Snapshot
 from caravan.cluster.monitoring.roles import shown_role
 from caravan.cluster.monitoring.tally import Tally, add_counts
 from caravan.cluster.status import ClusterStatus, ReplicaStatus, Role
 
-PERIOD_S = 2.0
-_POINTS = 150
-# Replicas and ingresses send at their own pace, so a single period would show that beat.
-_WINDOW_PERIODS = 3
-
-
-class History:
-    """A model's last minutes, so that a dashboard opens with its charts drawn."""
-
-    def __init__(self, model: str) -> None:
-        self._model = model
-        self._periods: deque[tuple[float, Tally]] = deque(maxlen=_WINDOW_PERIODS)
-        self.points: deque[Point] = deque(maxlen=_POINTS)
-
-    def add(self, period: Tally, from_s: float, now_s: float, status: ClusterStatus) -> None:
-        self._periods.append((from_s, period))
-        window = Tally()
-        for _, tally in self._periods:
-            window.add(tally)
-
-        def total(name: str) -> float:
-            return window.counts.get(name, 0)
-
-        def ms(name: str, share: float) -> float | None:
-            seconds = window.quantile(name, share)
-            return None if seconds is None else round(1000 * seconds, 1)
-
-        targets = [
-            r for r in status.replicas if (r.model, shown_role(r)) == (self._model, "target")
-        ]
-        accepted = total("accepted_prediction_tokens")
-        drafted = accepted + total("rejected_prediction_tokens")
-        point = Point(
-            time_s=round(now_s, 1),
-            tokens_per_s=round(total("generated_tokens") / (now_s - self._periods[0][0]), 1),
-            first_token_ms=ms("time_to_first_token_seconds", 0.5),
-            inter_token_ms=ms("inter_token_latency_seconds", 0.5),
-            first_token_p95_ms=ms("time_to_first_token_seconds", 0.95),
-            inter_token_p95_ms=ms("inter_token_latency_seconds", 0.95),
-            cache_hit_rate=_ratio(total("cached_tokens"), total("prompt_tokens")),
-            acceptance=_ratio(accepted, drafted),
-            gamma=_ratio(
-                sum(t.gamma * t.running for t in targets), sum(t.running for t in targets)
-            ),
-            # With nothing drafted, the ratio is only the error of the estimate.
-            speedup=_ratio(total("plain_decode_ms"), total("decode_ms")) if drafted else None,
-            waiting=status.queued.get(self._model, 0) + sum(t.waiting for t in targets),
-        )
-        self.points.append(point)
-
-
-def _ratio(part: float, whole: float) -> float | None:
-    return round(part / whole, 3) if whole else None
-
-
 V = TypeVar("V")
+
+PERIOD_S = 2.0  # between two points of a model's history
 
 _TARGET_TOTALS = (
     "prompt_tokens",
@@ -99,7 +47,7 @@ _REMEMBERED = 1024  # ingresses, and replicas that have gone
 class _Replica:
     def __init__(self, status: ReplicaStatus) -> None:
         self.status = status
-        # A new replica has done nothing yet, and what an old one has done, an old router counted.
+        # Its totals count from its first report here. Any before were an earlier router's.
         self.counted = {name: getattr(status, name) for name in _TOTALS[status.role]}
         self.state = "new"
         self.stopping = False
@@ -140,6 +88,7 @@ class Monitor:
         self._events.append(event)
 
     def take(self, call: MonitorCall, now_s: float) -> None:
+        """Counts an ingress's activity once, however often it is sent."""
         last = self._numbers.pop(call.ingress, 0)
         _remember(self._numbers, call.ingress, max(last, call.number))
         if call.number <= last:
@@ -180,6 +129,7 @@ class Monitor:
         self._period[model].add(tally)
 
     def _settle(self, status: ClusterStatus, now_s: float) -> None:
+        """Adds what the replicas have done since the last call, and notes changes of state."""
         self._depletion.follow(status)
         alive = {replica.id for replica in status.replicas}
         for replica in list(self._replicas.values()):

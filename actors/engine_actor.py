@@ -25,7 +25,7 @@ from caravan.cluster.status import ReplicaStatus, Role
 S = TypeVar("S", bound=EngineSpec)
 T = TypeVar("T")
 
-# A chunk of this many tokens never takes longer than as many steps of one.
+# A turn counts as stalled only after as long as this many one-token steps, which no chunk exceeds.
 MAX_CHUNK_TOKENS = 512
 # Ray shows every GPU to an actor that has none, and llama.cpp would take memory on them.
 _NO_GPUS = {"CUDA_VISIBLE_DEVICES": "", "HIP_VISIBLE_DEVICES": "-1"}
@@ -126,10 +126,10 @@ def device_of(spec: EngineSpec) -> str:
 
 
 async def on_own_thread(load: Callable[[], T]) -> T:
-    """Not on the worker's thread, whose watchdog knows nothing of slow disks.
+    """Runs `load` on a thread that then ends. The worker's watchdog would take it for a stall.
 
-    And on one that then ends: OpenMP keeps a team for each thread that has decoded, and with more
-    threads than cores they sleep at every barrier, and decoding slows.
+    It must end because OpenMP keeps a team for each thread that has decoded. With more threads than
+    cores they sleep at every barrier, and decoding slows.
     """
     with ThreadPoolExecutor(1) as loader:
         return await asyncio.get_running_loop().run_in_executor(loader, load)

@@ -34,7 +34,7 @@ class MediaFeed:
         self._encode = encode
         self._channel_to = channel_to
         self._fail_run = fail_run
-        self._places = asyncio.Semaphore(_FILES_AT_ONCE)
+        self._encode_slots = asyncio.Semaphore(_FILES_AT_ONCE)
         # By file and target, so that a target that hangs does not hold up its successor.
         self._waiting: dict[tuple[str, str], set[Key]] = {}
         self._tasks: set[asyncio.Task[None]] = set()
@@ -58,7 +58,7 @@ class MediaFeed:
         waiting = self._waiting[file.digest, target]
         try:
             for _ in range(_SUPPLY_ATTEMPTS):
-                async with self._places:
+                async with self._encode_slots:
                     if not self._placed(waiting):
                         return
                     encoded = await self._encode(file, layout)

@@ -44,6 +44,7 @@ class Worker:
         threading.Thread(target=self._run, name="engine", daemon=True).start()
 
     def expect_turns_of(self, longest_s: float) -> None:
+        """Raises the time after which `check` takes a turn for a stall."""
         self._stall_s = max(self._stall_s, longest_s)
 
     def post(self, task: Callable[[], object]) -> None:

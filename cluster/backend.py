@@ -103,7 +103,8 @@ class SequenceMemory(Protocol):
     def resume(self, seq_id: int, n_tokens: int, checkpoint: Bytes) -> None:
         """Go back to where a checkpoint was taken. It fails as `restore` does."""
 
-    def bookmark(self, seq_id: int) -> None: ...
+    def bookmark(self, seq_id: int) -> None:
+        """Keep the recurrent state as it is now, so that `end_bookmark` can go back to it."""
 
     def end_bookmark(self, seq_id: int, *, go_back: bool) -> None: ...
 
@@ -145,7 +146,7 @@ class Backend(SequenceMemory, Protocol):
     def compile_grammar(self, source: str) -> "Grammar": ...
 
     def graft(self, seq_id: int, branch: int | None) -> None:
-        """Drop the last decode's branches, but for one that becomes the sequence's next token."""
+        """Drop the last decode's branches, except one that becomes the sequence's next token."""
 
 
 class BatchSampler(Protocol):

@@ -67,7 +67,9 @@ class Sequence(Struct, omit_defaults=True):
     def cache_key(self) -> str:
         """Sequences share KV only under one key, which is the same in every run of the server.
 
-        A client chooses the salt, so one that begins as the keys with adapters do is wrapped too.
+        No two pairs of adapters and salt have one key: a client chooses the salt, so one that
+        begins with "|" is wrapped too. The ingress has put the API key's mark in the salt. Weights
+        are not in the key, because every saved state carries its backend's fingerprint.
         """
         if self.adapters or self.cache_salt.startswith("|"):
             return f"|{adapter_key(self.adapters)}|{self.cache_salt}"
@@ -75,7 +77,7 @@ class Sequence(Struct, omit_defaults=True):
 
     @property
     def shared_priority(self) -> int:
-        """Among all that a target has. A tenant may give way to others, but not pass them."""
+        """Its priority on a target, where a tenant may go after others but not ahead of them."""
         return max(self.priority, 0) if self.tenant else self.priority
 
 

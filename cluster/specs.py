@@ -40,7 +40,7 @@ class Runtime:
     measure_device: str = "caravan.llama.speed:measure_device"  # with that and a `LayerTable`
     gpus: int | None = None  # each machine's, for a backend that llama.cpp cannot count them for
     stall_s: float = 20.0  # a step may always take this long, and longer where steps are slow
-    restarts_controller: bool = False  # a Serve that hangs is ours alone, so it may be ended
+    restarts_controller: bool = False  # Serve is ours alone, so a hung controller may be killed
     disk_cache: DiskCacheSpec | None = None
     keep_alive_s: float | None = None  # in place of the HTTP server's, for silent streams
 
@@ -51,7 +51,7 @@ class EngineSpec:
 
     id: str  # unique to this start; also the actor's name in Ray
     router: str  # the router actor's name in Ray
-    model: str  # the served model's name, for its drafts too
+    model: str  # the served model's `RoutedModel.key`, for its drafts too
     path: str  # a GGUF file on this node
     threads: int
     runtime: Runtime = Runtime()
@@ -119,4 +119,4 @@ class RouterSpec:
     models: tuple[RoutedModel, ...] = ()
     capacity: Resources = UNLIMITED
     can_grow: bool = False  # an autoscaler may add nodes
-    registry: tuple[str, int] = ("", 0)  # the id and version of the one that this follows
+    registry: tuple[str, int] = ("", 0)  # the id and version of the registry of models

@@ -62,7 +62,7 @@ class ReplicaStatus(Totals):
     kv_cached_cells: int = 0  # kept for reuse, and given up on demand
     ram_cache_bytes: int = 0
     disk_cache_bytes: int = 0  # of the store that it shares with the others on its machine
-    adapter: str = ""  # the active one, in words
+    adapter: str = ""  # the active LoRA adapters, in words
     adapter_switches: int = 0
     running: int = 0
     waiting: int = 0

@@ -26,19 +26,19 @@ _DRAIN_POLL_S = 0.05
 class EncoderActor(EngineActor[EncoderSpec]):
     """Its queue belongs to the event loop, so a cached result never waits for a chunk.
 
-    A file's fault is returned and not raised, which tells it from the failure of the call.
+    An error in a file is returned and not raised, so that a caller can tell it from a failed call.
     """
 
     role = "encoder"
 
     def __init__(self, spec: EncoderSpec) -> None:
         super().__init__(spec)
-        self._decoders = ThreadPoolExecutor(_DECODERS, "decoder", _give_way)
+        self._decoders = ThreadPoolExecutor(_DECODERS, "decoder", _lower_priority)
         self._encoding: asyncio.Task[None] | None = None
         self._open_layouts = self._served = self._chunks = 0
         self._encode_ms = 0.0
         self._worker.expect_turns_of(_LONGEST_CHUNK_S)
-        self._worker.post(_give_way)
+        self._worker.post(_lower_priority)
 
     async def lay_out(self, file: MediaFile) -> MediaLayout | BadMediaError:
         self._open_layouts += 1
@@ -117,6 +117,6 @@ class EncoderActor(EngineActor[EncoderSpec]):
         return Report(status)
 
 
-def _give_way() -> None:
+def _lower_priority() -> None:
     """On Linux this holds for the calling thread, and for those that it starts."""
     os.setpriority(os.PRIO_PROCESS, 0, max(_NICENESS, os.getpriority(os.PRIO_PROCESS, 0)))

@@ -22,7 +22,7 @@ from caravan.cluster.routing.messages import Refusal
 T = TypeVar("T")
 
 _REMEMBERED_LAYOUTS = 4096
-_REMEMBERED_ENCODERS = 256  # nobody tells of those that a pool gives up
+_REMEMBERED_ENCODERS = 256  # a bound, since nothing says when one is scaled away
 _CRASHES_ALONE = 2
 _RETRY_S = 0.1
 
@@ -67,7 +67,7 @@ class EncoderClient:
     async def _call(
         self, model: str, file: str | None, call: Callable[[Handle], Awaitable[T | Exception]]
     ) -> tuple[T, Any]:
-        """An encoder's death makes suspects of all its files, which then go one at a time."""
+        """Any of a dead encoder's files may have crashed it, so they are retried one at a time."""
         with contextlib.suppress(*UNREACHABLE):
             return await self._call_once(model, file, call)
         async with self._suspects[model]:

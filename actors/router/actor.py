@@ -202,7 +202,7 @@ class RouterActor(OwnedActor):
 
         if model not in self._models:
             return UNLOADED
-        # A version that a swap brought has a key of its own, and may wait for the old one's room.
+        # A key other than the name came with a live change, and may be waiting for room.
         may_wait = self._scalers[model].on_demand or self._models.name_of(model) != model
         if known() or not may_wait:
             return known()

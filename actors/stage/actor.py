@@ -91,7 +91,7 @@ class StageActor(SliceActor[EngineSpec]):
         self._worker.start()
 
     async def check(self) -> None:
-        """Its patience shrinks with a quicker decode, so a slow start hides no later hang."""
+        """The stall limit follows the quickest decode, so a slow start hides no later hang."""
         self._worker.check(MAX_CHUNK_TOKENS * self._quickest_decode_ms / 1000)
 
     async def drain(self, timeout_s: float) -> None:

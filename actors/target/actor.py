@@ -42,7 +42,7 @@ _LONGEST_INPUT_S = 600.0
 _FINISH_BEFORE_MOVING_S = 1.0
 _LEND_KV_S = 1.0  # after a move, so that the next target may fetch the KV and not compute it
 _DRAIN_POLL_S = 0.05
-_FLUSH_S = 0.5  # A model that is waking may be waiting for this one's room.
+_FLUSH_S = 0.5  # short, since a model that is waking may be waiting for this one's room
 _FLUSH_POLL_S = 0.01
 
 
@@ -164,7 +164,7 @@ class TargetActor(EngineActor[TargetSpec]):
         return self.events(request.decode())
 
     def _lease_start_s(self) -> float:
-        """Returns the time, and arranges to look for dead channels when this lease would be one."""
+        """Returns the time, and schedules a check for abandoned channels `ABANDONED_S` later."""
         now_s = self._loop.time()
         self._loop.call_at(now_s + ABANDONED_S, self._expire, now_s + ABANDONED_S)
         return now_s

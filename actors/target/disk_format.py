@@ -1,4 +1,4 @@
-"""The bytes of one entry of the disk tier. `docs/disk-cache.md` describes them."""
+"""The bytes of one entry of the disk tier. `docs/caching.md` describes them."""
 
 import os
 import struct

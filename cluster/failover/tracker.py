@@ -60,11 +60,11 @@ class RunTracker:
         self._on_change = on_change
         self._unplaced = [_Track(sequence) for sequence in sequences]
         self._tracks = {track.sequence.id: track for track in self._unplaced}
-        self._asked: list[_Track] = []
-        self._parked: list[_Track] = []
+        self._asked: list[_Track] = []  # in the route request that is under way
+        self._parked: list[_Track] = []  # off their targets until the client reads again
         self._events: list[Progress] = []
         self._media_requests: list[MediaRequest] = []
-        self._weights = ""  # those that answered first
+        self._weights = ""  # the fingerprint of the first target to answer
 
     @property
     def finished(self) -> bool:
@@ -72,7 +72,7 @@ class RunTracker:
 
     @property
     def needs_target(self) -> bool:
-        """Suspects go one at a time, or one request could crash every target at once."""
+        """Sequences suspected of a crash go one at a time, or they could crash every target."""
         if self._unplaced and self._unplaced[0].sequence.alone:
             return not any(t.cancel and t.sequence.alone for t in self._tracks.values())
         return bool(self._unplaced)

@@ -14,8 +14,8 @@ from caravan.cluster.kv.ram_tier import Checkpoint, RamTier, SavedState
 from caravan.cluster.media import NO_SPANS, MediaSpans
 from caravan.cluster.messages import ONE_OFF
 
-# Saving is a bet that the prefix returns, so it may cost only this part of what it would spare.
-_SAVE_ODDS, _CHECKPOINT_ODDS = 0.2, 0.5
+# A prefix may never return, so its copy may cost only this share of the prefill that it spares.
+_SAVE_COST_SHARE, _CHECKPOINT_COST_SHARE = 0.2, 0.5
 _LEAST_CHECKPOINT_GAIN_TOKENS = 32  # a checkpoint also cuts a chunk of prefill in two
 
 
@@ -104,14 +104,14 @@ class KvCache:
         """A pinned slot that holds what a fresh `match` found. Needs an id that is not pinned."""
         source, n_tokens, checkpoint, _ = match
         if isinstance(source, Slot) and source in self._idle:
-            self._wake(source)
+            self._clear_idle(source)
             if self._goes_on_in_place(source, n_tokens):
                 self._offload(source, n_tokens)
                 self.unsaved.pop(source, None)
                 self.ledger.pin(source.seq_id)
                 return self._go_back(source, n_tokens, checkpoint)
             self._free_an_id()
-            self._rest(source)
+            self._set_idle(source)
         else:
             if isinstance(source, SavedState):
                 self.ram.touch(source)  # before evictions can push it out
@@ -198,7 +198,7 @@ class KvCache:
         self.end_bookmark(slot, go_back=True)
         slot.stops = []
         self.ledger.unpin(slot.seq_id)
-        self._rest(slot)
+        self._set_idle(slot)
         if not slot.salt.endswith(ONE_OFF):
             self.unsaved[slot] = min(slot.prompt_tokens, len(slot.tokens))
         if not slot.tokens:
@@ -317,17 +317,17 @@ class KvCache:
         self._tree.remove(slot, slot.cut(n_tokens))
         self.ledger.truncate(slot.seq_id, n_tokens)
 
-    def _rest(self, slot: Slot) -> None:
+    def _set_idle(self, slot: Slot) -> None:
         self._idle[slot] = [] if self._memory.keeps_history else [resume_mark(slot.hashes[-1])]
         self.block_index.add(self._idle[slot])
 
-    def _wake(self, slot: Slot) -> None:
+    def _clear_idle(self, slot: Slot) -> None:
         self.block_index.remove(self._idle.pop(slot))
 
     def _checkpoint_gain_tokens(self) -> int:
         """The fewest tokens of prefill that a checkpoint must spare to be worth its copy."""
         copy_ms = self._memory.checkpoint_bytes / self.copy_bytes_per_ms
-        tokens = math.ceil(copy_ms / (_CHECKPOINT_ODDS * self._costs.prefill_token_ms()))
+        tokens = math.ceil(copy_ms / (_CHECKPOINT_COST_SHARE * self._costs.prefill_token_ms()))
         return max(tokens, _LEAST_CHECKPOINT_GAIN_TOKENS)
 
     def _checkpoint(self, slot: Slot) -> None:
@@ -361,19 +361,21 @@ class KvCache:
     def _evict(self, slot: Slot) -> None:
         self._offload(slot, 0)
         self.unsaved.pop(slot, None)
-        self._wake(slot)
+        self._clear_idle(slot)
         self._tree.remove(slot, slot.hashes)
         self.ledger.close(slot.seq_id)
         self._backend.truncate(slot.seq_id, 0)
 
     def _offload(self, slot: Slot, n_staying: int) -> None:
-        """Save a slot that is about to lose all but its first tokens, if that is a good bet."""
+        """Save a slot that is about to lose all but its first tokens, if the copy is cheap."""
         size_bytes = self.state_bytes(slot)
         if n_staying == len(slot.tokens) or size_bytes >= self.ram.capacity_bytes:
             return
         older, n_older, _, _ = self._find(self.ram.tree, slot, len(slot.tokens))
         n_lost = len(slot.tokens) - max(n_staying, n_older, self._shared_tokens(slot))
-        if n_lost and self.copy_ms(slot) <= _SAVE_ODDS * n_lost * self._costs.prefill_token_ms():
+        if n_lost and (
+            self.copy_ms(slot) <= _SAVE_COST_SHARE * n_lost * self._costs.prefill_token_ms()
+        ):
             if isinstance(older, SavedState) and n_older == len(older.tokens):
                 self.ram.drop(older)
             self.ram.put(saved := self.save(slot))

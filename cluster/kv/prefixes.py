@@ -7,7 +7,7 @@ from itertools import islice
 from typing import Generic, TypeVar
 
 BLOCK_TOKENS = 32
-# Of the members that share a last block, the newest. It is every slot, but bounds a RAM tier.
+# A lookup compares the newest members that share its last block: every slot, but not a whole tier.
 _MOST_COMPARED = 256
 
 
@@ -64,7 +64,7 @@ class BlockIndex:
 
     def __init__(self) -> None:
         self._counts: dict[int, int] = {}
-        self._changed: set[int] = set()  # present where the last `changes` had them absent, or not
+        self._changed: set[int] = set()  # added or removed since the last `changes`
 
     def __contains__(self, block: int) -> bool:
         return block in self._counts

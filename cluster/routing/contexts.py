@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from caravan.cluster.status import ReplicaStatus
 
-_RESTART_MS = 600_000.0  # a replica that is away for longer went with its machine
+_RESTART_MS = 600_000.0  # a replica that is away for longer is no longer expected back
 
 
 @dataclass(frozen=True)
@@ -33,10 +33,10 @@ class ExpectedContexts:
         if pool is None or 0 < pool.ctx_size < status.ctx_size:  # it is of an earlier config
             return
         sizes = self._seen_ms[pool.name]
-        if is_new:  # it stands for the lost one, even if it has found less memory
+        if is_new:  # it replaces the lost one, even if its context is shorter
             sizes.clear()
         sizes[status.ctx_size] = now_ms
-        if status.state == "draining" and len(sizes) > 1:  # the others are the pool's future
+        if status.state == "draining" and len(sizes) > 1:  # only the other sizes will remain
             del sizes[status.ctx_size]
 
     def longest(self, model: str, now_ms: float) -> int:

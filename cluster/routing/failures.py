@@ -5,7 +5,7 @@ from caravan.cluster.status import Role, StartFailure
 _FIRST_BACKOFF_S = 1.0
 _LONGEST_BACKOFF_S = 60.0
 _LASTING_ATTEMPTS = 3
-_FORGET_AFTER_MS = 600_000.0  # nobody tries any more, or a long download is under way
+_FORGET_AFTER_MS = 600_000.0  # with no new failure, it has stopped trying or is downloading
 
 
 class StartFailures:

@@ -72,7 +72,7 @@ class Pool:
         self._reservations: dict[str, _Reservation] = {}  # oldest first
         self._turn = -1
         self._has_adapters = False
-        self._without_history = 0  # a bit for each target that goes on only from its resume marks
+        self._without_history = 0  # a bit for each target whose memory is a window or a state
 
     @property
     def known_blocks(self) -> int:
@@ -102,7 +102,7 @@ class Pool:
             status.kv_used_cells + report.queued_prefill_tokens,
             report.queued_prefill_tokens - report.incoming_tokens,
             0 if report.isolating else status.parallel,
-            status.kv_total_cells or np.inf,  # an encoder has no cache to fill
+            status.kv_total_cells or np.inf,  # an embedding model may have no KV cache
             status.kv_cached_cells,
             status.ctx_size,
             report.step_ms,
@@ -253,7 +253,7 @@ class Pool:
         return cost
 
     def _lent_tokens(self, donor: _Target, cached: Floats) -> float:
-        """A target announces a prompt before it has computed or received it."""
+        """What the donor could send now: it announces a prompt before it has its KV."""
         reserved = self._reserved[PREFILL, donor.column] + donor.reserved_incoming_tokens
         return max(0.0, float(cached[donor.column] - donor.report.queued_prefill_tokens - reserved))
 
@@ -307,6 +307,7 @@ class Pool:
         return self._cut_to_marks(cached, hashes) if self._without_history else cached
 
     def _cut_to_marks(self, cached: Floats, hashes: list[int]) -> Floats:
+        """A window or a state can go on only from a block that has a resume mark."""
         left, holders_of = self._without_history, self._holders.get
         deepest = int(cached.max()) // BLOCK_TOKENS
         cached[self._unpack(left)] = 0
@@ -344,6 +345,7 @@ class Pool:
         return target
 
     def _announce(self, target: _Target, hashes: list[int]) -> None:
+        """Counts the target as a holder of these blocks."""
         holders, bit = self._holders, target.bit
         for block in hashes:
             # Most blocks have one holder, and then share its bit instead of a copy of it.

@@ -48,7 +48,7 @@ class FairQueue:
 
     def in_turn(self) -> Iterator[RouteRequest]:
         """The caller may `take` each request as it is yielded."""
-        passed = dict.fromkeys(self._by_tenant, 0)
+        passed = dict.fromkeys(self._by_tenant, 0)  # requests that were yielded and not taken
 
         def turn(tenant: str) -> tuple[bool, int]:
             return not self._by_tenant[tenant][passed[tenant]].request.resumed, self._due[tenant]

@@ -9,7 +9,8 @@ from typing import NamedTuple
 _FIRST_REQUEST_MS = 500.0
 # A busy model keeps its room for the longer of these, so that most time goes to serving.
 _TURN_MS, _TURN_LOADS = 2000.0, 2.0
-_UNPLACED_MS = 10_000.0  # by then, room that the sums show must be spread over cards or machines
+# A model with no device after this long is stuck: the free room is split over cards or machines.
+_UNPLACED_MS = 10_000.0
 
 
 class Resources(NamedTuple):
@@ -66,7 +67,7 @@ class Residency:
         self._woken_ms: dict[str, float] = {}
         self._loaded_ms: dict[str, float] = {}
         self._unplaced_ms: dict[str, float] = {}  # since when, or since room was last made for it
-        self._gave_way: dict[str, set[str]] = {}  # to each unplaced model, in vain
+        self._gave_way: dict[str, set[str]] = {}  # those evicted in vain for each unplaced model
 
     def use(self, model: str, now_ms: float) -> None:
         self._used_ms[model] = now_ms
@@ -83,15 +84,15 @@ class Residency:
         present = {model for model, claim in claims.items() if claim.present}
         woken: list[str] = []
         evicted: list[str] = []
+        # Once every pinned model has its device, one other may run beside them whatever it needs,
+        # as it would if it were pinned.
+        always_allowed = int(all(c.placed for c in claims.values() if c.pinned and c.awake))
 
         def in_the_way(models: set[str]) -> set[str]:
-            """Those that could sleep, and hold some of what runs short.
-
-            One model may always run beside the pinned ones, as it would if it were pinned.
-            """
+            """Those that could sleep, and hold some of what runs short."""
             excess = total(claims[model].need for model in models).less(capacity)
             holders = {m for m in models if not claims[m].pinned and claims[m].need.meets(excess)}
-            return holders if len(holders) > most_unchecked else set()
+            return holders if len(holders) > always_allowed else set()
 
         def fit(models: set[str]) -> bool:
             return not in_the_way(models)
@@ -103,15 +104,13 @@ class Residency:
                 evicted.append(victim)
             return victim is not None
 
-        # Room for a pinned model that is yet to start.
-        most_unchecked = int(all(c.placed for c in claims.values() if c.pinned and c.awake))
-        while give_way(in_the_way(awake)):
+        while give_way(in_the_way(awake)):  # for a pinned model that is yet to start
             pass
         self.crowded = not fit(awake | present) or (
             not total(c.need for c in claims.values() if c.pinned).fits_in(capacity)
             and any(c.pinned and not c.awake for c in claims.values())
         )
-        is_first = True
+        is_first = True  # no model ahead of this one still waits for room
         for model in list(self.waiting):
             while is_first and give_way(in_the_way(awake | {model})):
                 pass

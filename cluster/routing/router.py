@@ -109,7 +109,7 @@ class Router:
                 open_ &= pool.open()
             elif eligible.any() and not (request.alone and suspect_waits):
                 open_[pool.emptiest(eligible)] = False
-                suspect_waits |= request.alone  # a crash leaves many, which take turns on that one
+                suspect_waits |= request.alone  # all that must run alone wait for that one target
         return assigned
 
     def encoder_for(self, model: str, file: str | None) -> str | None:

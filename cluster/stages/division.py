@@ -1,11 +1,12 @@
 """Divides a model's layers among the devices of a line.
 
-A line runs at the pace of its slowest stage, so that stage's time is what is made least.
+A line runs at the pace of its slowest stage, so the division minimises that stage's time.
 """
 
 import math
 from collections.abc import Callable, Sequence
 from itertools import accumulate
+from operator import add
 from typing import NamedTuple
 
 from msgspec import Struct
@@ -67,7 +68,7 @@ def divide(
 ) -> list[range]:
     """Each device's layers, with room for a cache of `cells`. The last device is the engine's.
 
-    `previous` stands for as long as it fits, so that a mended line copies only one slice.
+    `previous` is kept if it still fits, so that replacing one stage copies only one slice.
     Raises a ValueError that names the shortfall.
     """
     bounds, stages = table.bounds, len(devices)
@@ -96,7 +97,7 @@ def divide(
         return kept
     slowest, _ = _cheapest(bounds, stages, time, max)
     if slowest == math.inf:
-        short, _ = _cheapest(bounds, stages, lambda *at: max(0, excess_bytes(*at)), _add)
+        short, _ = _cheapest(bounds, stages, lambda *at: max(0, excess_bytes(*at)), add)
         has = " + ".join(_gib(device.memory_bytes) for device in devices)
         raise ValueError(
             f"{stages} stages with {has} GiB are {_gib(max(short, 0.01 * 2**30))} GiB short of "
@@ -109,7 +110,7 @@ def divide(
         own = time(stage, start, stop)
         return own * own / speeds[stage] if own <= slowest else math.inf
 
-    return _cheapest(bounds, stages, unevenness, _add)[1]
+    return _cheapest(bounds, stages, unevenness, add)[1]
 
 
 def _cheapest(
@@ -146,10 +147,6 @@ def _without_noise(timings: list[float]) -> list[float]:
         first = timing if timing > first * _SPEED_NOISE else first
         steady[timing] = _SPEED_NOISE ** round(math.log(first / fastest, _SPEED_NOISE))
     return [steady[timing] for timing in timings]
-
-
-def _add(a: float, b: float) -> float:
-    return a + b
 
 
 def _gib(size_bytes: float) -> str:

@@ -30,7 +30,7 @@ from caravan.cluster.state_parts import join_states, split_states
 
 W = TypeVar("W", Save, Restore, Survey)
 
-_LEAST_OF_STAGES = (
+_MINIMUM_OVER_STAGES = (
     *("cells", "sequence_ids", "ctx_size", "parallel"),
     *("batch_tokens", "output_rows", "noncausal_tokens"),
 )
@@ -65,7 +65,7 @@ class Line:
         self.sampler = last.sampler
         self._edits: list[Edit] = []
         self._sent_ms: deque[float] = deque()
-        self._landed: deque[Trip] = deque()  # those that a save or a restore had to wait for
+        self._landed: deque[Trip] = deque()  # decodes that came back ahead of a save or restore
         self._queued_ms = 0.0  # which saves and restores have spent in that wait
         each = self._round_trip(Survey()).limits
         self.limits = _common_limits(each)
@@ -165,7 +165,7 @@ class Line:
         links_ms = max(0.0, arrived_ms - self._sent_ms.popleft() - message.held_ms)
         try:
             serve(self._last, message, arrived_ms, self._clock_ms)
-        except ValueError as error:  # which whoever waits for a save or a restore would survive
+        except ValueError as error:  # callers would take that for a bad state, and go on
             raise RuntimeError(f"the last stage is out of step with the others: {error}") from error
         return message, links_ms
 
@@ -203,7 +203,7 @@ def _common_limits(each: list[Limits]) -> Limits:
     )
     return replace(
         last,
-        **{name: min(getattr(limits, name) for limits in each) for name in _LEAST_OF_STAGES},
+        **{name: min(getattr(limits, name) for limits in each) for name in _MINIMUM_OVER_STAGES},
         memory=memory,
         branches=0,
         bytes_per_cell=sum(limits.bytes_per_cell for limits in each),

@@ -91,7 +91,6 @@ def _choose_model(server: Connection, wanted: str | None) -> str:
 
 
 def _piped_input() -> str:
-
     if sys.stdin.isatty():
         return ""
     data = sys.stdin.buffer.read(_MAX_INPUT_BYTES + 1)

@@ -188,7 +188,7 @@ def read_config(arguments: argparse.Namespace, *, may_be_empty: bool = False) ->
     for keys in arguments.admin_key:
         config.access.add_keys(keys_in_list(keys, "--admin-key"), admin=True)
     if arguments.config:
-        config.origin.file, config.origin.said = in_file.origin.file, in_file.origin.said
+        config.origin.file, config.origin.as_read = in_file.origin.file, in_file.origin.as_read
     if config.models_dir and not Path(config.models_dir).expanduser().is_dir():
         raise UserError(f"models_dir {config.models_dir} is not a folder")
     return config

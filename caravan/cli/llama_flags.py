@@ -175,7 +175,7 @@ REFUSED = {
     "--reasoning-format": "leave it out: thoughts always go to reasoning_content",
     "--reasoning-budget": "send thinking.budget_tokens with each request, or give --reasoning off",
     "--reasoning-effort": "send reasoning_effort with each request",
-    "-s --seed --ignore-eos -l --logit-bias": ("send the field of that name with each request"),
+    "-s --seed --ignore-eos -l --logit-bias": "send the field of that name with each request",
     "--grammar --grammar-file -j --json-schema -jf --json-schema-file": (
         "send grammar or response_format with each request"
     ),

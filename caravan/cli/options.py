@@ -25,7 +25,6 @@ def add_server_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def connect(arguments: argparse.Namespace) -> Connection:
-
     if arguments.api_key is None:
         return Connection(arguments.url, _first_key(os.environ.get(KEYS_VARIABLE), KEYS_VARIABLE))
     hide_values("--api-key")

@@ -9,7 +9,8 @@ from caravan.errors import UserError
 from caravan.terminal import count, one_line, print_json, size, table
 
 if TYPE_CHECKING:
-    from caravan.deploy.placement.planning import PoolPlan
+    from caravan.deploy.placement.planning import Plan
+    from caravan.deploy.placement.pool_plans import PoolPlan
 
 SUMMARY = "show a config's placement and memory"
 DESCRIPTION = """Show what `caravan serve` would start on this machine, and say what does not fit.
@@ -53,10 +54,8 @@ def run(arguments: argparse.Namespace) -> None:
 
     config = with_local_files(config)
     devices = stand_ins(arguments.vram) if arguments.vram else list_gpus()
-    cpus, room = (
-        physical_cpus(),
-        Room(available_memory_bytes(), [Card(d, *d.memory()) for d in devices]),
-    )
+    cpus = physical_cpus()
+    room = Room(available_memory_bytes(), [Card(device, *device.memory()) for device in devices])
     plan = make_plan(config, cpus, room)
     if arguments.json:
         cards = [{"free_bytes": free, "total_bytes": total} for _, free, total in room.cards]
@@ -69,36 +68,33 @@ def run(arguments: argparse.Namespace) -> None:
             + (f"{count(len(room.cards), 'GPU')} with {gpus} free" if gpus else "no GPU"),
             end="\n\n",
         )
-        print(table(_COLUMNS, [_row(pool) for pool in plan.pools]))
-        print("\nSizes are for each replica.")
-        for pool in plan.pools:
-            if pool.stages:
-                replica = (
-                    f"A {'prefill replica' if pool.prefills_only else 'target'} of {pool.model}"
-                )
-                print(one_line(f"{replica} is a line, with GPUS and THREADS for each stage:"))
-                print(f"\n{table(_STAGE_COLUMNS, _stage_rows(pool))}\n")
-            if pool.memory != "attention":
-                print(one_line(f"A {pool.role} of {pool.model} {_CHECKPOINTS[pool.memory]}."))
-            if pool.mtp:
-                print(one_line(f"A target of {pool.model} drafts with the model's MTP head."))
-            if pool.modalities:
-                inputs = " and ".join({"image": "images"}.get(m, m) for m in pool.modalities)
-                print(one_line(f"An encoder of {pool.model} takes {inputs}."))
-        for names in plan.together:
-            print(
-                one_line(
-                    f"Can be awake together: {', '.join(names)}"
-                    if names[1:]
-                    else f"Can be awake only alone: {names[0]}"
-                )
-            )
-        for warning in plan.warnings:
-            print(one_line(f"Warning: {warning}"))
-        for problem in plan.problems:
-            print(one_line(f"Problem: {problem}"))
+        _print_plan(plan)
     if plan.problems:
         raise UserError("this config does not fit the machine")
+
+
+def _print_plan(plan: "Plan") -> None:
+    print(table(_COLUMNS, [_row(pool) for pool in plan.pools]))
+    print("\nSizes are for each replica.")
+    for pool in plan.pools:
+        if pool.stages:
+            replica = f"A {'prefill replica' if pool.prefills_only else 'target'} of {pool.model}"
+            print(one_line(f"{replica} is a line, with GPUS and THREADS for each stage:"))
+            print(f"\n{table(_STAGE_COLUMNS, _stage_rows(pool))}\n")
+        if pool.memory != "attention":
+            print(one_line(f"A {pool.role} of {pool.model} {_CHECKPOINTS[pool.memory]}."))
+        if pool.mtp:
+            print(one_line(f"A target of {pool.model} drafts with the model's MTP head."))
+        if pool.modalities:
+            inputs = " and ".join({"image": "images"}.get(m, m) for m in pool.modalities)
+            print(one_line(f"An encoder of {pool.model} takes {inputs}."))
+    for names in plan.together:
+        how = "together" if len(names) > 1 else "only alone"
+        print(one_line(f"Can be awake {how}: {', '.join(names)}"))
+    for warning in plan.warnings:
+        print(one_line(f"Warning: {warning}"))
+    for problem in plan.problems:
+        print(one_line(f"Problem: {problem}"))
 
 
 def _row(pool: "PoolPlan") -> list[str]:

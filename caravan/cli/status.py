@@ -66,7 +66,6 @@ def run(arguments: argparse.Namespace) -> None:
 
 
 def _watch(server: Connection, period_s: float, *, as_json: bool) -> None:
-
     totals: dict[str, int] = {}
     read_s = 0.0
     while True:

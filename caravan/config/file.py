@@ -26,7 +26,7 @@ _TEXT_KEYS = {*_PATH_KEYS, "name", "aliases", "revision", "host", "media_hosts",
 def load_config(file: Path) -> Config:
     reader = _Reader(file)
     config = validate(reader.read(), reader.locate)
-    config.origin.said, config.origin.file = config.model_copy(deep=True), file.absolute()
+    config.origin.as_read, config.origin.file = config.model_copy(deep=True), file.absolute()
     return config
 
 

@@ -283,7 +283,7 @@ class ConfigOrigin:
     """The file that a config was read from, and what that said then, for `caravan reload`."""
 
     file: Path | None = field(default=None, compare=False)
-    said: "Config | None" = field(default=None, compare=False)
+    as_read: "Config | None" = field(default=None, compare=False)
 
 
 class Config(Section):

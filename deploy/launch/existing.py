@@ -9,7 +9,8 @@ from caravan.cluster.specs import Runtime
 from caravan.config.schema import Config
 from caravan.deploy.launch.serving import Serving, log_loading
 from caravan.deploy.launch.settings import DRIVER
-from caravan.deploy.placement.needs import Premises, place_in_turns
+from caravan.deploy.placement.hardware import Hardware
+from caravan.deploy.placement.needs import place_in_turns
 from caravan.deploy.serve.preflight import with_local_files
 from caravan.errors import UserError
 from caravan.llama.host import available_memory_bytes
@@ -56,8 +57,8 @@ class ExistingCluster(Serving):
             raise UserError(f"cannot use Ray at {address}: {cause}") from None
 
         machine, free_bytes = cluster_machine(self._runtime), available_memory_bytes()
-        premises = Premises(machine, free_bytes, can_grow=True, nodes=live_nodes())
-        placements = place_in_turns(self.config, premises)
+        hardware = Hardware(machine, free_bytes, can_grow=True, nodes=live_nodes())
+        placements = place_in_turns(self.config, hardware)
         log_loading(placements)
         # Only one can listen there, so no two share a name.
         host = ray.util.get_node_ip_address()  # type: ignore[no-untyped-call]
@@ -67,7 +68,7 @@ class ExistingCluster(Serving):
             lambda: remove(self.application, stop_serve=ours, wait=self._drained)
         )
         serve.start(proxy_location="Disabled")  # of no effect on a Serve that runs
-        self._deploy(placements, premises)
+        self._deploy(placements, hardware)
         self._check_due_s = time.monotonic() + _CHECK_PERIOD_S
 
     def check(self) -> None:

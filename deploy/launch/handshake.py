@@ -34,8 +34,8 @@ class UnreachableError(UserError):
     """Unlike a refusal, this may pass."""
 
 
-class _Line:
-    """One JSON object to a line."""
+class _JsonLines:
+    """A connection that carries one JSON object on each line."""
 
     def __init__(self, connection: socket.socket) -> None:
         self.connection = connection
@@ -59,7 +59,7 @@ class _Line:
         self.connection.close()
 
 
-class Reception:
+class HandshakeServer:
     """The head's side. It answers from its own threads until it is closed."""
 
     def __init__(self, endpoint: NodeAddress, token: str, versions: Versions) -> None:
@@ -67,7 +67,7 @@ class Reception:
         self._listener = endpoint.listen(endpoint.port)
         self._connections: set[socket.socket] = set()
         self._open = True
-        threading.Thread(target=self._accept, name="reception", daemon=True).start()
+        threading.Thread(target=self._accept, name="handshake", daemon=True).start()
 
     def close(self) -> None:
         self._open = False
@@ -84,17 +84,17 @@ class Reception:
                 continue
             if len(self._connections) < _MAX_CONNECTIONS:
                 self._connections.add(connection)
-                threading.Thread(target=self._attend, args=(connection, host), daemon=True).start()
+                threading.Thread(target=self._handle, args=(connection, host), daemon=True).start()
             else:
                 connection.close()
 
-    def _attend(self, connection: socket.socket, host: str) -> None:
-        with contextlib.suppress(*_BROKEN), contextlib.closing(_Line(connection)) as line:
+    def _handle(self, connection: socket.socket, host: str) -> None:
+        with contextlib.suppress(*_BROKEN), contextlib.closing(_JsonLines(connection)) as line:
             if self._admit(line, host):
-                self._keep(line)
+                self._wait_for_departure(line)
         self._connections.discard(connection)
 
-    def _admit(self, line: _Line, host: str) -> bool:
+    def _admit(self, line: _JsonLines, host: str) -> bool:
         challenge = _challenge()
         line.send(caravan=challenge)
         hello = line.receive()
@@ -107,7 +107,7 @@ class Reception:
         line.send(reached=all(_answers(member["host"], port) for port in member["ports"]))
         return True
 
-    def _keep(self, line: _Line) -> None:
+    def _wait_for_departure(self, line: _JsonLines) -> None:
         line.connection.settimeout(None)
         member = line.receive()
         logger.info("%s joined with %s", member["host"], member["devices"])
@@ -117,13 +117,13 @@ class Reception:
             logger.info("%s has left", member["host"])
 
 
-class Visit:
+class HandshakeClient:
     """The side of a machine that joins. `own` has the address that the head sees, unless given."""
 
     def __init__(self, head: NodeAddress, own: NodeAddress, token: str, versions: Versions) -> None:
         self._head = head
         try:
-            self._line = _Line(socket.create_connection(head, _TIMEOUT_S))
+            self._line = _JsonLines(socket.create_connection(head, _TIMEOUT_S))
         except OSError as error:
             raise UnreachableError(
                 f"cannot reach {head} ({error.strerror or error}): check that `caravan serve "

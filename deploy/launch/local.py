@@ -9,16 +9,17 @@ from dataclasses import dataclass, replace
 
 from caravan.cluster.specs import Runtime
 from caravan.config.schema import Config
-from caravan.deploy.launch.handshake import Reception
+from caravan.deploy.launch.handshake import HandshakeServer
 from caravan.deploy.launch.ray_node import RayNode, uses_public_api
 from caravan.deploy.launch.serving import Serving, log_loading
 from caravan.deploy.launch.versions import find_versions
+from caravan.deploy.placement.hardware import Hardware
 from caravan.deploy.placement.machine import find_machine, node_labels
-from caravan.deploy.placement.needs import Premises, place_in_turns
+from caravan.deploy.placement.needs import place_in_turns
 from caravan.deploy.placement.one_machine import check_fit, place
 from caravan.deploy.placement.placement import pools
 from caravan.deploy.ports import NodeAddress
-from caravan.deploy.ray_private.nursery import importing
+from caravan.deploy.ray_private.fork_server import importing
 from caravan.deploy.serve.preflight import with_local_files
 from caravan.errors import UserError
 from caravan.llama.host import available_memory_bytes
@@ -64,8 +65,8 @@ class LocalCluster(Serving):
             except UserError as error:
                 logger.warning("Warning: waiting for a machine with a GPU. On this one, %s", error)
         self.config = with_local_files(self.config)
-        premises = Premises(machine, available_memory_bytes(), alone=not invitation)
-        placements = place_in_turns(self.config, premises)
+        hardware = Hardware(machine, available_memory_bytes(), alone=not invitation)
+        placements = place_in_turns(self.config, hardware)
         log_loading(placements)
 
         with importing():
@@ -80,11 +81,11 @@ class LocalCluster(Serving):
         self._ray.start(cpus, machine.gpus, node_labels(machine), endpoint)
         serve.start(proxy_location="Disabled")
         if invitation:
-            reception = Reception(invitation.endpoint, invitation.token, find_versions())
-            self._cleanup.enter_context(contextlib.closing(reception))
+            handshakes = HandshakeServer(invitation.endpoint, invitation.token, find_versions())
+            self._cleanup.enter_context(contextlib.closing(handshakes))
             invitation.announce()
         self._runtime = replace(self._runtime, restarts_controller=not uses_public_api())
-        self._deploy(placements, premises)
+        self._deploy(placements, hardware)
         if not uses_public_api():
             slow_serve_controller()
 

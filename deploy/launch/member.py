@@ -5,7 +5,7 @@ import logging
 import time
 from typing import Self
 
-from caravan.deploy.launch.handshake import UnreachableError, Visit
+from caravan.deploy.launch.handshake import HandshakeClient, UnreachableError
 from caravan.deploy.launch.lifetime import Lifetime
 from caravan.deploy.launch.ray_node import RayNode
 from caravan.deploy.launch.versions import find_versions
@@ -40,26 +40,28 @@ class Member(Lifetime):
                 return super().__enter__()
 
     def _start(self) -> None:
-        visit = self._visit = Visit(self._head, self._own, self._token, self._versions)
-        self._cleanup.callback(visit.close)
-        if visit.heads_versions.get("source") != self._versions["source"]:
+        handshake = self._handshake = HandshakeClient(
+            self._head, self._own, self._token, self._versions
+        )
+        self._cleanup.callback(handshake.close)
+        if handshake.heads_versions.get("source") != self._versions["source"]:
             logger.warning("Warning: the head has other source code under the same version number.")
         self._ray = RayNode(self._cleanup, self._token)
         machine = find_machine(with_sizes=True)
         labels = self._labels | node_labels(machine)
         try:
-            self._ray.start(machine.cpus, machine.gpus, labels, visit.own, self._head)
+            self._ray.start(machine.cpus, machine.gpus, labels, handshake.own, self._head)
         except Exception as error:
             cause = str(error).strip().rpartition("\n")[2]
-            kind = UserError if visit.wait(0) else UnreachableError
+            kind = UserError if handshake.wait(0) else UnreachableError
             raise kind(f"Ray cannot join {self._head}: {cause}") from None
         self._has_joined = True
-        visit.announce(_devices(machine))
-        logger.info("Joined %s as %s, with %s", self._head, visit.own.host, _devices(machine))
+        handshake.announce(_devices(machine))
+        logger.info("Joined %s as %s, with %s", self._head, handshake.own.host, _devices(machine))
 
     def stay(self) -> None:
         """Returns when the head has gone, or has given this node up for dead."""
-        while self._visit.wait(1) and self._ray.alive:
+        while self._handshake.wait(1) and self._ray.alive:
             pass
 
     def drain(self) -> None:
@@ -71,7 +73,7 @@ class Member(Lifetime):
         deadline_s = time.monotonic() + DRAIN_TIMEOUT_S + 15
         with contextlib.suppress(RayError):
             self._ray.drain()
-            while self._visit.wait(0.1) and self._ray.alive and time.monotonic() < deadline_s:
+            while self._handshake.wait(0.1) and self._ray.alive and time.monotonic() < deadline_s:
                 pass
 
 

@@ -10,7 +10,7 @@ from typing import Any
 from caravan.deploy.launch import settings
 from caravan.deploy.logs import LogReceiver
 from caravan.deploy.ports import NodeAddress
-from caravan.deploy.ray_private.nursery import Nursery, importing
+from caravan.deploy.ray_private.fork_server import ForkServer, importing
 from caravan.errors import UserError
 from caravan.llama.host import total_memory_bytes
 
@@ -45,9 +45,9 @@ class RayNode:
             prefix="caravan-", dir="/tmp" if too_long else None, ignore_cleanup_errors=True
         )
         self._folder = Path(cleanup.enter_context(folder))
-        self._nursery = None if public else Nursery(self._folder)
-        if self._nursery:
-            cleanup.callback(self._nursery.stop)
+        self._fork_server = None if public else ForkServer(self._folder)
+        if self._fork_server:
+            cleanup.callback(self._fork_server.stop)
 
     def start(
         self,
@@ -58,13 +58,15 @@ class RayNode:
         head: NodeAddress | None = None,
     ) -> None:
         """On loopback, or at `address`. It joins `head`, or is a head that this process drives."""
-        folder, nursery = self._folder, self._nursery
+        folder, fork_server = self._folder, self._fork_server
         with importing():
-            if nursery:
+            if fork_server:
                 from caravan.deploy.ray_private.node import BareRay
             else:
                 from caravan.deploy.launch.public_ray import PublicRay
-        self._ray = BareRay(folder, nursery, address, head) if nursery else PublicRay(folder)
+        self._ray = (
+            BareRay(folder, fork_server, address, head) if fork_server else PublicRay(folder)
+        )
         self._cleanup.callback(self._ray.stop)
         self._cleanup.callback(LogReceiver(folder).close)  # first: replicas would report the end
         offer: dict[str, Any] = {

@@ -14,10 +14,10 @@ from caravan.cluster.specs import Runtime
 from caravan.cluster.status import ClusterStatus
 from caravan.config.schema import Config
 from caravan.deploy.launch.lifetime import Lifetime
-from caravan.deploy.placement.needs import Premises
+from caravan.deploy.placement.hardware import Hardware
 from caravan.deploy.placement.oversized import whole_bytes
 from caravan.deploy.placement.placement import ModelPlacement, describe
-from caravan.deploy.serve.preflight import check_listening, claim_files
+from caravan.deploy.serve.preflight import claim_files
 from caravan.deploy.sockets import reserve
 from caravan.errors import UserError
 from caravan.terminal import size
@@ -27,7 +27,6 @@ if TYPE_CHECKING:
 
 _QUICK_POLLS = 600  # a start that takes longer is waiting for a download or a machine
 _FLUSH_S = 10.0
-
 
 logger = logging.getLogger(__name__)
 
@@ -125,31 +124,33 @@ class Serving(Lifetime):
             _flush_disk_caches(self.application)
 
     def _reserve_port(self) -> None:
-        check_listening(self.config)
+        if self.config.ingresses > 1:
+            raise UserError("ingresses above 1 need Serve's proxy: deploy caravan:build_app")
         self._cleanup.enter_context(reserve(self.config.host, self.config.port))
 
-    def _deploy(self, placements: list[ModelPlacement], premises: Premises) -> None:
+    def _deploy(self, placements: list[ModelPlacement], hardware: Hardware) -> None:
         """Unless this machine is alone, replicas may wait for others that have yet to come."""
         from ray import serve
 
         from caravan.deploy.ray_private.driver import is_deployed
         from caravan.deploy.registry.entries import Registry
-        from caravan.deploy.serve.application import assemble_registry
+        from caravan.deploy.serve.application import assemble
+        from caravan.deploy.serve.replicas import start_logger
 
-        if not premises.alone:
+        if not hardware.alone:
             claim_files(self.config)
         failures = _StartFailures(placements)
-        logging.getLogger("caravan.start").addFilter(failures)
+        start_logger.addFilter(failures)
         try:
             registry = Registry.of(self.config, placements)
-            application = assemble_registry(registry, self._runtime, premises, listen=True)
+            application = assemble(registry, self._runtime, hardware, listen=True)
             serve.run_many(
                 [serve.RunTarget(application, self.application, None)],
                 wait_for_ingress_deployment_creation=False,
                 wait_for_applications_running=False,
             )
             for polls in itertools.count():
-                is_started = is_deployed(self.application) or not premises.alone
+                is_started = is_deployed(self.application) or not hardware.alone
                 if is_started and self._is_healthy() and self._has_encoders(registry):
                     return
                 if failures.first:
@@ -157,7 +158,7 @@ class Serving(Lifetime):
                 self.check()
                 time.sleep(0.1 if polls < _QUICK_POLLS else 1)
         finally:
-            logging.getLogger("caravan.start").removeFilter(failures)
+            start_logger.removeFilter(failures)
 
     def _has_encoders(self, registry: "Registry") -> bool:
         from caravan.actors.handle import UNREACHABLE

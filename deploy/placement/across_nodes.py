@@ -4,7 +4,7 @@ import math
 from dataclasses import replace
 
 from caravan.config.schema import Config
-from caravan.deploy.placement.gpu_shares import ALONE_ON_A_CARD, share_out, spoken_for
+from caravan.deploy.placement.gpu_shares import ALONE_ON_A_CARD, gpus_kept_back, share_out
 from caravan.deploy.placement.machine import Machine
 from caravan.deploy.placement.one_machine import count_replicas, divide_machine
 from caravan.deploy.placement.per_node import PerNodeReplicas
@@ -30,7 +30,7 @@ class _ClusterShares:
     def __init__(self, config: Config, machine: Machine, here: list[ModelPlacement]) -> None:
         self._machine = machine
         targets, helpers = count_replicas(config, machine.gpus)
-        self._reserved_gpus = spoken_for(
+        self._reserved_gpus = gpus_kept_back(
             [(pool, n) for pool, n in targets if pool.replicas], helpers
         )
         if not machine.gpus:

@@ -53,7 +53,7 @@ def share_out(gpus: int, targets: Counted, helpers: Counted) -> Shares:
     )
 
 
-def spoken_for(counted_targets: Counted, helpers: Counted) -> int:
+def gpus_kept_back(counted_targets: Counted, helpers: Counted) -> int:
     """The GPUs that pools with a number of replicas keep from those that take one each."""
     wanted = sum(n * (1 if pool.gpus is None else pool.gpus) for pool, n in counted_targets)
     return math.ceil(round(wanted + (_reserved(helpers) if _reserved(helpers) > 0.5 else 0), 4))

@@ -12,7 +12,7 @@ from caravan.deploy.placement.per_node import Node, NodeSlot
 from caravan.deploy.placement.placement import TargetPool
 
 _USABLE_CELLS = 4096
-# For each type of cache that differs from f16's two.
+# Bytes for each element of the KV cache, by its type. Any other type has two, as f16 does.
 _ELEMENT_BYTES = {
     "f32": 4,
     "q8_0": 34 / 32,

@@ -5,29 +5,21 @@ A share would be lost to the others while its model sleeps.
 
 import math
 import os
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from itertools import combinations
 from typing import TYPE_CHECKING
 
 from caravan.cluster.routing.residency import Resources, total
 from caravan.cluster.specs import EngineSpec
-from caravan.cluster.stages.division import LayerTable
 from caravan.config.pools import ReplicaSettings
 from caravan.config.schema import Config, ModelConfig
-from caravan.deploy.placement.across_nodes import place_on_cluster
 from caravan.deploy.placement.gpu_shares import rounded_down
-from caravan.deploy.placement.machine import Machine
-from caravan.deploy.placement.one_machine import place, spread
+from caravan.deploy.placement.hardware import Hardware
 from caravan.deploy.placement.oversized import (
-    LineShape,
     as_asked,
-    divisible_table,
-    fewest_stages,
-    whole_bytes,
     with_stages,
 )
-from caravan.deploy.placement.per_node import Node
 from caravan.deploy.placement.placement import AnyPool, C, ModelPlacement, PoolPlacement, pools
 from caravan.errors import UserError
 
@@ -41,47 +33,6 @@ _PROCESS_BYTES = 250_000_000  # of a replica and its actor, beside llama.cpp's b
 _LEAST_GPU = 0.1
 _GPU_MARGIN = 1.04  # a replica fills its share only so far
 _MOST_COMPARED, _MOST_SETS = 12, 20
-
-
-@dataclass(frozen=True)
-class Premises:
-    """What models are placed on, as seen from the machine that places them."""
-
-    machine: Machine
-    host_bytes: int
-    alone: bool = False  # no other machine can join
-    can_grow: bool = False  # it is someone else's cluster, which may have an autoscaler
-    nodes: Sequence[Node] = ()  # the cluster's, if it runs already
-
-    def capacity(self, config: Config) -> Resources:
-        """What this machine has for all of its models together."""
-        return Resources(self.machine.gpus, self.host_bytes, config.max_loaded_models or math.inf)
-
-    def shares(self, config: Config) -> list[ModelPlacement]:
-        """The placements with all of the machine divided among these models."""
-        if self.alone:
-            return place(config, self.machine)
-        placements = place_on_cluster(config, self.machine)
-        return placements if self.can_grow else spread(placements, self.machine.gpus)
-
-    def division(self, model: ModelConfig) -> tuple[LayerTable | None, LineShape | None]:
-        """The model's layer table, if it may need stages unasked, and its line on `nodes`."""
-        if self.alone or (table := divisible_table(model)) is None:
-            return None, None
-        gpu_build = self.machine.gpu_build
-        if self.nodes:
-            shape = fewest_stages(model, table, self.nodes, gpu_build)
-            return (None, None) if shape == LineShape() else (table, shape)
-        on_gpus = 0 if model.gpus == 0 else self.machine.gpus * self.machine.card_bytes
-        return table if whole_bytes(model, table) > self.host_bytes + on_gpus else None, None
-
-    def cards(self) -> "list[Card]":
-        """Stand-ins, since a real card may be too full to be opened."""
-        from caravan.llama.fitting import Card
-        from caravan.llama.stand_in import stand_ins
-
-        size = self.machine.card_bytes
-        return [Card(d, size, size) for d in stand_ins([size] * self.machine.gpus)] if size else []
 
 
 def need_of(model: ModelPlacement) -> Resources:
@@ -103,36 +54,36 @@ def with_models(config: Config, models: Iterable[ModelConfig]) -> Config:
 
 
 def place_in_turns(
-    config: Config, premises: Premises, cards: "Sequence[Card] | None" = None
+    config: Config, hardware: Hardware, cards: "Sequence[Card] | None" = None
 ) -> list[ModelPlacement]:
     """Places a config that has been through `with_local_files`."""
-    divisions = [(model, *premises.division(model)) for model in config.models]
+    divisions = [(model, *hardware.division(model)) for model in config.models]
     models = [with_stages(model, shape) for model, _, shape in divisions]
-    placements = _in_turns(config.model_copy(update={"models": models}), premises, cards)
+    placements = _in_turns(config.model_copy(update={"models": models}), hardware, cards)
     return [as_asked(placed, *how) for placed, how in zip(placements, divisions, strict=True)]
 
 
 def _in_turns(
-    config: Config, premises: Premises, cards: "Sequence[Card] | None"
+    config: Config, hardware: Hardware, cards: "Sequence[Card] | None"
 ) -> list[ModelPlacement]:
     if sum(model.sleeps for model in config.models) < 2:
-        return premises.shares(config)
-    cards = premises.cards() if cards is None else cards
-    shares = premises.shares(with_models(config, config.models))
-    placed = {p.config.name: measured(p, premises, cards) for p in shares if not p.config.sleeps}
-    left = premises.capacity(config).less(total(map(need_of, placed.values())))
+        return hardware.shares(config)
+    cards = hardware.cards() if cards is None else cards
+    shares = hardware.shares(with_models(config, config.models))
+    placed = {p.config.name: measured(p, hardware, cards) for p in shares if not p.config.sleeps}
+    left = hardware.capacity(config).less(total(map(need_of, placed.values())))
     return [
-        placed.get(model.name) or by_need(model, config, premises, cards, left)
+        placed.get(model.name) or by_need(model, config, hardware, cards, left)
         for model in config.models
     ]
 
 
-def measured(model: ModelPlacement, premises: Premises, cards: "Sequence[Card]") -> ModelPlacement:
+def measured(model: ModelPlacement, hardware: Hardware, cards: "Sequence[Card]") -> ModelPlacement:
     """Adds `host_bytes` to a placement: the host memory that it takes, given its share."""
     from caravan.llama.sizing import ram_tier_bytes
 
     host_bytes = 0
-    for pool, plan in _plans(model, premises, cards, None):
+    for pool, plan in _plans(model, hardware, cards, None):
         size = plan.host_bytes + pool.stages * _PROCESS_BYTES
         if isinstance(pool.config, ModelConfig) and pool.config.task == "generate":
             spec = EngineSpec(id="", router="", model="", path="", **pool.engine_sizes())
@@ -143,33 +94,11 @@ def measured(model: ModelPlacement, premises: Premises, cards: "Sequence[Card]")
 
 
 def by_need(
-    model: ModelConfig, config: Config, premises: Premises, cards: "Sequence[Card]", left: Resources
+    model: ModelConfig, config: Config, hardware: Hardware, cards: "Sequence[Card]", left: Resources
 ) -> ModelPlacement:
     """`left` is what the pinned models leave. The sizes are fixed, so the need is exact."""
-    counted = model.model_copy(update={"replicas": model.replicas or 1})
-    [alone] = premises.shares(with_models(config, [counted]))
-    host_scale = 1.0 if premises.can_grow else min(1.0, left.host_bytes / premises.host_bytes)
-    gpu_scale = 1.0 if premises.can_grow else min(1.0, left.gpus) * (left.gpus >= _LEAST_GPU)
-
-    def offered(pool: PoolPlacement[C]) -> PoolPlacement[C]:
-        gpus = pool.config.gpus or math.floor(pool.gpus * gpu_scale * 1e4) / 1e4
-        if pool.stages > 1 and not (pool.config.gpus or pool.per_node or premises.can_grow):
-            gpus = min(gpus, rounded_down(left.gpus / pool.stages))
-        if pool.config.needs_gpu and not gpus:
-            raise UserError(f"{model.name} needs a GPU, but none is left for it")
-        share = pool.memory_share * host_scale
-        node_share = None if premises.alone else 1 / max(1, pool.replicas)
-        return replace(
-            pool, cpus=0, gpus=gpus, spread_gpus=0, memory_share=share, node_share=node_share
-        )
-
-    offer = ModelPlacement(
-        counted,
-        [*map(offered, alone.targets)],
-        alone.draft and offered(alone.draft),
-        encoder=alone.encoder and offered(alone.encoder),
-    )
-    plans = {id(pool): plan for pool, plan in _plans(offer, premises, cards, _MOST_CELLS)}
+    offer = _largest_placement(model, config, hardware, left)
+    plans = {id(pool): plan for pool, plan in _plans(offer, hardware, cards, _MOST_CELLS)}
     tier_mb = min(_LARGEST_RAM_TIER_MB, int(_RAM_TIER_SHARE * left.host_bytes) >> 20)
     sizes: list[int] = []
 
@@ -178,18 +107,6 @@ def by_need(
         size = max((stage.device_bytes for stage in plan.stages), default=plan.gpu_bytes)
         share = _GPU_MARGIN * size / min(card.total_bytes for card in cards)
         return math.ceil(share * 1e3) / 1e3
-
-    def most_gpus(pool: AnyPool) -> float:
-        """Encoders beside a target get what they need, and it has the rest of both shares."""
-        most, encoder = pool.gpus + _lent_by_draft(offer, pool), offer.encoder
-        for target in offer.targets:
-            if encoder and offer.encoder_beside(target) and target.config.gpus is None:
-                if pool is encoder:
-                    return 1.0
-                if pool is target:
-                    over = (encoder.gpus - needed_gpus(encoder)) * encoder.replicas
-                    return max(0.001, rounded_down(most + over))
-        return most
 
     def fixed(pool: PoolPlacement[C]) -> PoolPlacement[C]:
         if (plan := plans.get(id(pool))) is None:
@@ -202,15 +119,59 @@ def by_need(
             mb = tier_mb if pool.config.ram_cache_mb is None else pool.config.ram_cache_mb
             settings["ram_cache_mb"], size = mb, size + (mb << 20)
         if gpus and pool.config.gpus is None:
-            gpus = min(most_gpus(pool), needed_gpus(pool))
+            gpus = min(_most_gpus(offer, pool, needed_gpus), needed_gpus(pool))
         sizes.append(size * _counted(offer, pool))
         own = pool.config.model_copy(update=settings | {"gpus": gpus})
-        reserved_bytes = 0 if premises.alone else min(size, int(left.host_bytes))
+        reserved_bytes = 0 if hardware.alone else min(size, int(left.host_bytes))
         return replace(pool, config=own, gpus=gpus, reserved_bytes=reserved_bytes)
 
     targets, draft = [*map(fixed, offer.targets)], offer.draft and fixed(offer.draft)
     encoder = offer.encoder and fixed(offer.encoder)
     return ModelPlacement(model, targets, draft, sum(sizes), by_need=True, encoder=encoder)
+
+
+def _largest_placement(
+    model: ModelConfig, config: Config, hardware: Hardware, left: Resources
+) -> ModelPlacement:
+    """The model with all that the pinned ones leave, which `by_need` then cuts down."""
+    counted = model.model_copy(update={"replicas": model.replicas or 1})
+    [alone] = hardware.shares(with_models(config, [counted]))
+    host_scale = 1.0 if hardware.can_grow else min(1.0, left.host_bytes / hardware.host_bytes)
+    gpu_scale = 1.0 if hardware.can_grow else min(1.0, left.gpus) * (left.gpus >= _LEAST_GPU)
+
+    def offered(pool: PoolPlacement[C]) -> PoolPlacement[C]:
+        gpus = pool.config.gpus or math.floor(pool.gpus * gpu_scale * 1e4) / 1e4
+        if pool.stages > 1 and not (pool.config.gpus or pool.per_node or hardware.can_grow):
+            gpus = min(gpus, rounded_down(left.gpus / pool.stages))
+        if pool.config.needs_gpu and not gpus:
+            raise UserError(f"{model.name} needs a GPU, but none is left for it")
+        share = pool.memory_share * host_scale
+        node_share = None if hardware.alone else 1 / max(1, pool.replicas)
+        return replace(
+            pool, cpus=0, gpus=gpus, spread_gpus=0, memory_share=share, node_share=node_share
+        )
+
+    return ModelPlacement(
+        counted,
+        [*map(offered, alone.targets)],
+        alone.draft and offered(alone.draft),
+        encoder=alone.encoder and offered(alone.encoder),
+    )
+
+
+def _most_gpus(
+    offer: ModelPlacement, pool: AnyPool, needed_gpus: Callable[[AnyPool], float]
+) -> float:
+    """Encoders beside a target get what they need, and it has the rest of both shares."""
+    most, encoder = pool.gpus + _lent_by_draft(offer, pool), offer.encoder
+    for target in offer.targets:
+        if encoder and offer.encoder_beside(target) and target.config.gpus is None:
+            if pool is encoder:
+                return 1.0
+            if pool is target:
+                over = (encoder.gpus - needed_gpus(encoder)) * encoder.replicas
+                return max(0.001, rounded_down(most + over))
+    return most
 
 
 def running_together(placements: list[ModelPlacement], capacity: Resources) -> list[list[str]]:
@@ -237,7 +198,7 @@ def _lent_by_draft(model: ModelPlacement, pool: AnyPool) -> float:
 
 
 def _plans(
-    model: ModelPlacement, premises: Premises, cards: "Sequence[Card]", most_cells: int | None
+    model: ModelPlacement, hardware: Hardware, cards: "Sequence[Card]", most_cells: int | None
 ) -> "list[tuple[AnyPool, PoolPlan]]":
     """Each pool's plan. Empty if its files or its GPUs' sizes are not known on this machine."""
     from caravan.deploy.placement.pool_plans import encoder_plan, fit_pools, pool_plan
@@ -250,7 +211,7 @@ def _plans(
         return []
     if any(pool.stages > 1 and pool.per_node and pool.gpus for pool in model.targets):
         return []  # other machines' devices will hold a part, so this one's say nothing
-    name, room = model.config.name, Room(premises.host_bytes, cards)
+    name, room = model.config.name, Room(hardware.host_bytes, cards)
     try:
         fitted = fit_pools(model, room, most_cells)
         plans: list[tuple[AnyPool, PoolPlan]]

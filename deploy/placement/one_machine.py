@@ -9,9 +9,9 @@ from caravan.config.schema import Config, ModelConfig
 from caravan.deploy.placement.gpu_shares import (
     Counted,
     fit,
+    gpus_kept_back,
     rounded_down,
     share_out,
-    spoken_for,
     spreading_share,
 )
 from caravan.deploy.placement.machine import Machine
@@ -151,7 +151,7 @@ def count_replicas(config: Config, gpus: int) -> tuple[Counted, Counted]:
     others = (pool for model in config.models for pool in (model.draft, model.encoder_pool))
     helpers: Counted = [(pool, pool.most_replicas or 1) for pool in others if pool]
     counted: Counted = [(p, n * stages_of(p)) for p in targets if (n := p.most_replicas)]
-    gpus -= spoken_for(counted, helpers)
+    gpus -= gpus_kept_back(counted, helpers)
     sharers = sum(not pool.replicas and pool.gpus != 0 for pool in targets)
 
     def by_machine(pool: ModelConfig) -> int:

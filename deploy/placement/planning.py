@@ -7,14 +7,14 @@ from dataclasses import dataclass, replace
 from caravan.config.pools import MAX_STAGES
 from caravan.config.schema import Config, ModelConfig
 from caravan.deploy.placement.encoders import check_image_tokens
+from caravan.deploy.placement.hardware import Hardware
 from caravan.deploy.placement.machine import Machine, node_labels
-from caravan.deploy.placement.needs import Premises, place_in_turns, running_together
+from caravan.deploy.placement.needs import place_in_turns, running_together
 from caravan.deploy.placement.one_machine import check_fit, place, replicas_while
 from caravan.deploy.placement.oversized import divisible_table, fewest_stages
 from caravan.deploy.placement.per_node import Node
 from caravan.deploy.placement.placement import ModelPlacement
-from caravan.deploy.placement.pool_plans import PoolPlan as PoolPlan
-from caravan.deploy.placement.pool_plans import encoder_plan, fit_pools, pool_plan
+from caravan.deploy.placement.pool_plans import PoolPlan, encoder_plan, fit_pools, pool_plan
 from caravan.errors import UserError
 from caravan.llama.errors import LoadError, OptionError
 from caravan.llama.fitting import DRIVER_BYTES, Fit, Room
@@ -42,9 +42,9 @@ def make_plan(config: Config, cpus: int, room: Room) -> Plan:
         problems.append(str(error))
     together: list[list[str]] = []
     with suppress(UserError):  # the problem is found again below
-        premises = Premises(machine, room.host_bytes, alone=True)
-        placements = place_in_turns(config, premises, room.cards)
-        together = running_together(placements, premises.capacity(config))
+        hardware = Hardware(machine, room.host_bytes, alone=True)
+        placements = place_in_turns(config, hardware, room.cards)
+        together = running_together(placements, hardware.capacity(config))
     planned: dict[int, PoolPlan] = {}
     for model in placements:
         name = model.config.name

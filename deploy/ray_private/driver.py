@@ -85,8 +85,11 @@ def is_deployed(application: str) -> bool:
 
 
 def drain_ingress(application: str, timeout_s: float) -> None:
-    """Not through a Serve handle: its thread cannot be stopped, and a call that it makes once Ray
-    has shut down ends this process on the spot, with the clean-up half done."""
+    """Has each ingress finish its requests, and take no more.
+
+    It uses no Serve handle, whose thread cannot be stopped. A call from that thread after Ray has
+    shut down would end this process at once, with the clean-up half done.
+    """
 
     def close(_: object) -> bool:
         ingress: Any = serve.get_replica_context().servable_object

@@ -1,4 +1,4 @@
-"""What the raylet runs to start a worker: it hands its arguments to the nursery, and exits.
+"""What the raylet runs to start a worker: it hands its arguments to the fork server, and exits.
 
 Run as a bare script, so that it starts in milliseconds.
 """

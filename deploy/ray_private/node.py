@@ -20,7 +20,7 @@ from caravan.deploy.logs import silence_ray
 from caravan.deploy.ports import NodeAddress
 from caravan.deploy.processes import kill_tree
 from caravan.deploy.ray_private.driver import changed, connect, patched, require
-from caravan.deploy.ray_private.nursery import Nursery
+from caravan.deploy.ray_private.fork_server import ForkServer
 
 _DRAIN_NOTICE_S = 60
 _GCS_TIMEOUT_S = 5
@@ -80,9 +80,14 @@ class BareRay:
     """Start it on the main thread: its processes end with the calling thread."""
 
     def __init__(
-        self, folder: Path, nursery: Nursery, address: NodeAddress | None, head: NodeAddress | None
+        self,
+        folder: Path,
+        fork_server: ForkServer,
+        address: NodeAddress | None,
+        head: NodeAddress | None,
     ) -> None:
-        self._folder, self._nursery, self._address, self._head = folder, nursery, address, head
+        self._folder, self._fork_server = folder, fork_server
+        self._address, self._head = address, head
         self._processes: list[subprocess.Popen[bytes]] = []
 
     def start(self, offer: dict[str, Any]) -> None:
@@ -120,14 +125,15 @@ class BareRay:
 
     def _launch(self, command: list[str], **options: Any) -> subprocess.Popen[bytes]:
         if Path(command[0]).name == "raylet":
-            command = _raylet_command(command, self._nursery.worker_command)
+            command = _raylet_command(command, self._fork_server.worker_command)
         # A session of its own keeps signals to our process group from stopping Ray in mid-drain.
         self._processes.append(subprocess.Popen(command, start_new_session=True, **options))
         return self._processes[-1]
 
     @property
     def alive(self) -> bool:
-        return all(process.poll() is None for process in (*self._processes, self._nursery.process))
+        processes = *self._processes, self._fork_server.process
+        return all(process.poll() is None for process in processes)
 
     def stop(self) -> None:
         """End every process at once. Whatever needs draining has been drained."""

@@ -11,7 +11,8 @@ from caravan.config.errors import KeyPath, dotted
 from caravan.config.file import load_config
 from caravan.config.pools import ScalingConfig
 from caravan.config.schema import MMPROJ_WORDS, Config, ModelConfig
-from caravan.deploy.placement.needs import Premises, by_need, measured, need_of, with_models
+from caravan.deploy.placement.hardware import Hardware
+from caravan.deploy.placement.needs import by_need, measured, need_of, with_models
 from caravan.deploy.placement.one_machine import check_fit
 from caravan.deploy.placement.oversized import LineShape, as_asked, with_stages
 from caravan.deploy.placement.placement import ModelPlacement
@@ -53,23 +54,23 @@ def is_served(model: ModelConfig, registry: Registry) -> bool:
 
 
 def place_added(
-    difference: Difference, registry: Registry, premises: Premises, capacity: Resources
+    difference: Difference, registry: Registry, hardware: Hardware, capacity: Resources
 ) -> tuple[list[Entry], list[Entry]]:
     """The new entries, and the old ones with their needs. Those that stay keep their places."""
-    cards, config = premises.cards(), difference.config or registry.config
+    cards, config = hardware.cards(), difference.config or registry.config
     known = [
-        replace(entry, placement=measured(entry.placement, premises, cards))
+        replace(entry, placement=measured(entry.placement, hardware, cards))
         for entry in registry.entries
         if entry.placement.host_bytes is None
     ]
     listed = registry.with_entries(known).listed
     leaving = {*difference.removed, *(model.name for model in difference.added)}
     staying = [entry for name, entry in listed.items() if name not in leaving]
-    divisions = {model.name: (model, *premises.division(model)) for model in difference.added}
+    divisions = {model.name: (model, *hardware.division(model)) for model in difference.added}
     models = [with_stages(model, shape) for model, _, shape in divisions.values()]
     whole = [*(_as_placed(entry) for entry in staying), *models]
     _check_names(whole)
-    shares = {p.config.name: p for p in premises.shares(with_models(config, whole))}
+    shares = {p.config.name: p for p in hardware.shares(with_models(config, whole))}
     left = capacity.less(total(need_of(e.placement) for e in staying if not e.config.sleeps))
     taken = {pool.name for entry in registry.entries for pool in entry.pools}
     added = []
@@ -77,11 +78,11 @@ def place_added(
         # One from the file, or in the place of one that had a share, gets a share if there is room.
         old, placement = listed.get(model.name), None
         if not model.sleeps and (not old.placement.by_need if old else difference.config):
-            placement = _without_cores(measured(shares[model.name], premises, cards))
-        if placement is None or not (premises.can_grow or need_of(placement).fits_in(left)):
-            placement = by_need(model, config, premises, cards, left)
+            placement = _without_cores(measured(shares[model.name], hardware, cards))
+        if placement is None or not (hardware.can_grow or need_of(placement).fits_in(left)):
+            placement = by_need(model, config, hardware, cards, left)
         _check_room(
-            placement, left, premises, [e.config.name for e in staying if not e.config.sleeps]
+            placement, left, hardware, [e.config.name for e in staying if not e.config.sleeps]
         )
         left = left if model.sleeps else left.less(need_of(placement))
         placement = as_asked(placement, *divisions[model.name])
@@ -90,7 +91,7 @@ def place_added(
     room = capacity.less(
         total(need_of(e.placement) for e in listed.values() if not e.config.sleeps)
     )
-    for entry in staying if not premises.can_grow else ():
+    for entry in staying if not hardware.can_grow else ():
         need = need_of(entry.placement)
         if entry.config.sleeps and need.fits_in(room) and not need.fits_in(left):
             raise UserError(f"the pinned models would leave no room for {entry.config.name}")
@@ -98,17 +99,17 @@ def place_added(
 
 
 def restaged(
-    old: Entry, shape: LineShape, registry: Registry, premises: Premises, capacity: Resources
+    old: Entry, shape: LineShape, registry: Registry, hardware: Hardware, capacity: Resources
 ) -> Entry:
     """The next version of a model, which differs only in its stages."""
     model = with_stages(old.config, shape)
     others = [entry for entry in registry.listed.values() if entry.key != old.key]
     if old.placement.by_need:
         left = capacity.less(total(need_of(e.placement) for e in others if not e.config.sleeps))
-        placement = by_need(model, registry.config, premises, premises.cards(), left)
+        placement = by_need(model, registry.config, hardware, hardware.cards(), left)
     else:
         whole = with_models(registry.config, [model, *map(_as_placed, others)])
-        placement = _without_cores(premises.shares(whole)[0])
+        placement = _without_cores(hardware.shares(whole)[0])
     placement = as_asked(placement, old.config, old.placement.oversized, shape)
     taken = {pool.name for entry in registry.entries for pool in entry.pools}
     entry = Entry.of(f"{model.name}#{registry.version + 1}", placement, taken)
@@ -177,9 +178,9 @@ def _unload(name: str, registry: Registry) -> Difference:
 def _reload(registry: Registry) -> Difference:
     """The file is compared with what it said before, so flags and loaded models stay."""
     config = registry.config.model_copy(deep=True)
-    difference, file, before = Difference(config=config), config.origin.file, config.origin.said
+    difference, file, before = Difference(config=config), config.origin.file, config.origin.as_read
     if file and before:
-        after = config.origin.said = load_config(file)
+        after = config.origin.as_read = load_config(file)
         for section, old, new in (
             (config, before, after),
             (config.access, before.access, after.access),
@@ -226,14 +227,14 @@ def _without_cores(model: ModelPlacement) -> ModelPlacement:
 
 
 def _check_room(
-    model: ModelPlacement, left: Resources, premises: Premises, pinned: list[str]
+    model: ModelPlacement, left: Resources, hardware: Hardware, pinned: list[str]
 ) -> None:
-    if premises.alone:
-        check_fit([model], premises.machine)
+    if hardware.alone:
+        check_fit([model], hardware.machine)
     need, name = need_of(model), model.config.name
     if need.models > left.models:
         lack = "max_loaded_models leaves no room for it"
-    elif premises.can_grow or need.fits_in(left):
+    elif hardware.can_grow or need.fits_in(left):
         return
     elif need.gpus > left.gpus:
         lack = f"it needs {need.gpus:g} GPUs, and {left.gpus:g} are left"

@@ -57,7 +57,8 @@ class Registry:
     config: Config  # all but its models
     entries: tuple[Entry, ...]
     version: int = 0
-    had_several: bool = False  # or has lost a name, which no other model may answer to
+    # It has listed several models or lost a name, so a request must name its model exactly.
+    had_several: bool = False
 
     @classmethod
     def of(cls, config: Config, placements: list[ModelPlacement]) -> "Registry":

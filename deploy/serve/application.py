@@ -12,10 +12,9 @@ from caravan.cluster.specs import DiskCacheSpec, Runtime
 from caravan.config.entry import read_settings
 from caravan.config.schema import Config
 from caravan.deploy.autoscaling import live_nodes
+from caravan.deploy.placement.hardware import Hardware
 from caravan.deploy.placement.machine import Machine, find_machine
-from caravan.deploy.placement.needs import Premises
 from caravan.deploy.placement.per_node import DEVICE_LABEL
-from caravan.deploy.placement.placement import ModelPlacement
 from caravan.deploy.registry.entries import Registry
 from caravan.deploy.serve.deployments import ON_HEAD, deployment, pool_deployments
 from caravan.deploy.serve.ingress import ListeningIngress, ProxiedIngress
@@ -39,8 +38,8 @@ def build_app(args: dict[str, Any]) -> Application:
 
 def behind_proxy(config: Config, runtime: Runtime) -> Application:
     config = with_expected_projectors(config)
-    premises = Premises(cluster_machine(runtime), available_memory_bytes(), can_grow=True)
-    return assemble(config, premises.shares(config), runtime, premises, listen=False)
+    hardware = Hardware(cluster_machine(runtime), available_memory_bytes(), can_grow=True)
+    return assemble(Registry.of(config, hardware.shares(config)), runtime, hardware, listen=False)
 
 
 def cluster_machine(runtime: Runtime) -> Machine:
@@ -60,18 +59,7 @@ def read_arguments(args: dict[str, Any]) -> Config:
 
 
 def assemble(
-    config: Config,
-    placements: list[ModelPlacement],
-    runtime: Runtime,
-    premises: Premises,
-    *,
-    listen: bool,
-) -> Application:
-    return assemble_registry(Registry.of(config, placements), runtime, premises, listen=listen)
-
-
-def assemble_registry(
-    registry: Registry, runtime: Runtime, premises: Premises, *, listen: bool
+    registry: Registry, runtime: Runtime, hardware: Hardware, *, listen: bool
 ) -> Application:
     """With `listen`, the ingress takes the config's host and port itself, on the caller's node."""
     config = registry.config
@@ -94,7 +82,7 @@ def assemble_registry(
     # Ray takes many seconds to notice that a worker is gone, and no request could be placed.
     unlimited = {"max_ongoing_requests": _UNLIMITED_REQUESTS}
     router = deployment(RouterReplica, "router", ray_actor_options=pinned, **unlimited)
-    parts.insert(0, router.bind(registry, premises, runtime))
+    parts.insert(0, router.bind(registry, hardware, runtime))
     api = deployment(ingress, "ingress", **unlimited, **_INGRESS_CHECKS, **options)
     application: Application = api.bind(registry, runtime, parts)
     return application

@@ -22,8 +22,8 @@ _EVERY_DEPLOYMENT: dict[str, Any] = {
     "graceful_shutdown_timeout_s": DRAIN_TIMEOUT_S + 10,
     "logging_config": {"enable_access_log": False},
 }
-TOKEN_AMOUNT = 0.001
-ON_HEAD = {"num_cpus": 0, "resources": {HEAD_RESOURCE: TOKEN_AMOUNT}}
+_NOMINAL_AMOUNT = 0.001  # of a resource: it chooses a node that has some, and takes next to none
+ON_HEAD = {"num_cpus": 0, "resources": {HEAD_RESOURCE: _NOMINAL_AMOUNT}}
 
 
 def pool_deployments(entry: Entry, config: Config, runtime: Runtime) -> list[Any]:
@@ -60,8 +60,8 @@ def _count(pool: AnyPool) -> dict[str, Any]:
 def _pool_options(pool: AnyPool) -> dict[str, Any]:
     count = _count(pool)
     labels = (pool.per_node or pool.config).label_selector
-    # The token amount keeps it off a head that offers no CPU.
-    actor = {"num_cpus": TOKEN_AMOUNT, "label_selector": labels}
+    # The nominal amount keeps it off a head that offers no CPU.
+    actor = {"num_cpus": _NOMINAL_AMOUNT, "label_selector": labels}
     if pool.one_per_machine:  # which Serve cannot promise of placement groups
         return count | {"max_replicas_per_node": 1, "ray_actor_options": actor}
     if pool.needs_spreading:  # placement groups would all go to the node with the most memory

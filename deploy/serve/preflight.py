@@ -1,4 +1,7 @@
-"""Finds what would stop a cluster from starting, before anything slow has been started."""
+"""Gets a model's files onto this node and checks them, before anything slow is started.
+
+A file is this node's own, a copy of another node's, or a download, in that order.
+"""
 
 import logging
 import os
@@ -27,11 +30,6 @@ from caravan.store.resolve import resolve_model
 _JUST_IN_CASE = EncoderConfig(replicas=ScalingConfig(min=0, max=1), gpus=0)
 
 logger = logging.getLogger(__name__)
-
-
-def check_listening(config: Config) -> None:
-    if config.ingresses > 1:
-        raise UserError("ingresses above 1 need Serve's proxy: deploy caravan:build_app")
 
 
 def fetch(pool: PoolConfig, offline: bool) -> Path:

@@ -22,7 +22,8 @@ from caravan.cluster.status import ClusterStatus
 from caravan.config.changes import Change, ChangeStatus
 from caravan.config.schema import Config, ModelConfig
 from caravan.deploy.autoscaling import live_nodes
-from caravan.deploy.placement.needs import Premises, need_of
+from caravan.deploy.placement.hardware import Hardware
+from caravan.deploy.placement.needs import need_of
 from caravan.deploy.placement.oversized import LineShape, better_shape
 from caravan.deploy.placement.placement import describe
 from caravan.deploy.ray_private.controller import set_pools
@@ -49,8 +50,8 @@ logger = logging.getLogger(__name__)
 
 
 class RegistryKeeper:
-    def __init__(self, first: Registry, premises: Premises, runtime: Runtime) -> None:
-        self._registry, self._premises, self._runtime = first.latest(), premises, runtime
+    def __init__(self, first: Registry, hardware: Hardware, runtime: Runtime) -> None:
+        self._registry, self._hardware, self._runtime = first.latest(), hardware, runtime
         self._router = RouterClient(partial(find, router_name()))
         self._application = serve.get_replica_context().app_name
         self._changing, self._writing = asyncio.Lock(), asyncio.Lock()
@@ -60,7 +61,7 @@ class RegistryKeeper:
     def start(self) -> None:
         """Call it once the router runs. It finishes what an earlier keeper had begun."""
         self._run(self._recover())
-        if not self._premises.alone:
+        if not self._hardware.alone:
             self._run(self._follow_nodes())
             self._run(self._follow_stages())
 
@@ -104,7 +105,7 @@ class RegistryKeeper:
             asked = [model.model_copy(deep=True) for model in difference.added]
             if asked:
                 say(f"Fetching {', '.join(model.name for model in asked)}")
-                arguments = asked, before.config, self._premises.alone
+                arguments = asked, before.config, self._hardware.alone
                 local = await _in_process(_fetch_files, *arguments)
             async with self._changing:
                 difference = await asyncio.to_thread(changes.read_change, change, self._registry)
@@ -119,7 +120,7 @@ class RegistryKeeper:
         added: list[Entry] = []
         config = difference.config or self._registry.config
         if difference.added:
-            arguments = difference, self._registry, self._premises_now(), self._capacity(config)
+            arguments = difference, self._registry, self._hardware_now(), self._capacity(config)
             added, known = await _in_process(changes.place_added, *arguments)
             await self._write(lambda r: r.with_entries([*added, *_remeasured(r, known)]))
         names = {*difference.removed, *(entry.config.name for entry in added)}
@@ -176,7 +177,7 @@ class RegistryKeeper:
             say(f"Loading {describe(entry.placement)}")
             if not entry.deployed:
                 while not (
-                    self._premises.can_grow or await self._router.call(RouterActor.has_room)
+                    self._hardware.can_grow or await self._router.call(RouterActor.has_room)
                 ):
                     await asyncio.sleep(_POLL_S)
                 await self._write(partial(_with_deployed, entry))
@@ -251,7 +252,7 @@ class RegistryKeeper:
 
     async def _follow_stages(self) -> None:
         """Divides a model that no machine holds, as soon as several together do."""
-        gpu_build, seen = self._premises.machine.gpu_build, None
+        gpu_build, seen = self._hardware.machine.gpu_build, None
         while True:
             await asyncio.sleep(_STAGES_S)
             if not any(entry.placement.oversized for entry in self._registry.entries):
@@ -272,7 +273,7 @@ class RegistryKeeper:
     async def _restage(self, old: Entry, shape: LineShape) -> None:
         """The old version goes first: it cannot serve well, and holds memory that the new needs."""
         capacity = self._capacity(self._registry.config)
-        arguments = old, shape, self._registry, self._premises_now(), capacity
+        arguments = old, shape, self._registry, self._hardware_now(), capacity
         new = await _in_process(changes.restaged, *arguments)
         logger.info("The machines have changed. Loading %s", describe(new.placement))
         await self._write(lambda registry: registry.with_entries([new]))
@@ -284,11 +285,11 @@ class RegistryKeeper:
 
     def _spec_of(self, registry: Registry, name: str = "") -> RouterSpec:
         capacity = self._capacity(registry.config)
-        return registry.router_spec(name or router_name(), capacity, self._premises.can_grow)
+        return registry.router_spec(name or router_name(), capacity, self._hardware.can_grow)
 
     def _capacity(self, config: Config) -> Resources:
-        capacity = self._premises.capacity(config)
-        if self._premises.alone:
+        capacity = self._hardware.capacity(config)
+        if self._hardware.alone:
             return capacity
         workers = _workers()
         gpus, host_bytes = (
@@ -296,14 +297,14 @@ class RegistryKeeper:
         )
         return capacity._replace(gpus=gpus, host_bytes=host_bytes)
 
-    def _premises_now(self) -> Premises:
+    def _hardware_now(self) -> Hardware:
         """A cluster's GPUs may have come since the start, and their sizes are not known here."""
-        machine, gpus = self._premises.machine, int(self._capacity(self._registry.config).gpus)
+        machine, gpus = self._hardware.machine, int(self._capacity(self._registry.config).gpus)
         machine = replace(machine, gpus=max(gpus, machine.gpus))
-        premises = replace(self._premises, machine=machine, nodes=live_nodes())
-        if premises.can_grow and (most := max((w.get("memory", 0) for w in _workers()), default=0)):
-            return replace(premises, host_bytes=int(most))  # the head may run no model at all
-        return premises
+        hardware = replace(self._hardware, machine=machine, nodes=live_nodes())
+        if hardware.can_grow and (most := max((w.get("memory", 0) for w in _workers()), default=0)):
+            return replace(hardware, host_bytes=int(most))  # the head may run no model at all
+        return hardware
 
 
 def _workers() -> list[dict[str, float]]:

@@ -6,7 +6,7 @@ from collections.abc import AsyncIterator
 from caravan.actors.router.actor import RouterActor
 from caravan.cluster.specs import Runtime
 from caravan.config.changes import Change, ChangeStatus
-from caravan.deploy.placement.needs import Premises
+from caravan.deploy.placement.hardware import Hardware
 from caravan.deploy.registry.entries import Registry
 from caravan.deploy.serve.controller_watch import watch_controller
 from caravan.deploy.serve.registry_keeper import RegistryKeeper
@@ -20,9 +20,9 @@ from caravan.deploy.serve.replicas import (
 
 
 class RouterReplica(ActorOwner):
-    async def __init__(self, registry: Registry, premises: Premises, runtime: Runtime) -> None:  # type: ignore[misc]
+    async def __init__(self, registry: Registry, hardware: Hardware, runtime: Runtime) -> None:  # type: ignore[misc]
         with reporting_failure("the router"):
-            self._keeper = RegistryKeeper(registry, premises, runtime)
+            self._keeper = RegistryKeeper(registry, hardware, runtime)
             spec = self._keeper.spec
             await free_name(spec.name)
             # On another node than its replica, the loss of either would take it away.

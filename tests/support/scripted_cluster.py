@@ -165,8 +165,9 @@ def _obey(name, value, port, runtime):
     from ray.serve._private.common import DeploymentID
 
     from caravan.config.schema import Config
+    from caravan.deploy.placement.hardware import Hardware
     from caravan.deploy.placement.machine import find_machine
-    from caravan.deploy.placement.needs import Premises
+    from caravan.deploy.registry.entries import Registry
     from caravan.deploy.serve.application import assemble
 
     if name == "scale":
@@ -175,8 +176,8 @@ def _obey(name, value, port, runtime):
         ray.get(controller.update_deployment_replicas.remote(pool, value))
     else:
         config = Config.model_validate(value | {"port": port})
-        premises = Premises(find_machine(runtime.gpus), 1 << 40, alone=True)
-        app = assemble(config, premises.shares(config), runtime, premises, listen=True)
+        hardware = Hardware(find_machine(runtime.gpus), 1 << 40, alone=True)
+        app = assemble(Registry.of(config, hardware.shares(config)), runtime, hardware, listen=True)
         target = serve.RunTarget(app, "caravan", None, external_scaler_enabled=True)
         serve.run_many([target], wait_for_applications_running=False)
 

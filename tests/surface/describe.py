@@ -17,7 +17,7 @@ from caravan.cluster.gateway import Placement
 from caravan.cluster.monitoring.messages import Snapshot
 from caravan.cluster.status import ClusterStatus, ReplicaStatus
 from caravan.config.errors import setting_paths
-from caravan.deploy.placement.planning import PoolPlan
+from caravan.deploy.placement.pool_plans import PoolPlan
 from caravan.deploy.serve.ingress import ProxiedIngress
 from caravan.llama.options import ContextOptions, ModelOptions
 from caravan.server.app import create_app

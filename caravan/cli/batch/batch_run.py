@@ -56,7 +56,7 @@ class BatchRun:
             with Results(self._output) as self._results:
                 todo = self._results.remaining(self._requests.good)
                 if todo:
-                    self._greet()
+                    self._check_server()
                 self._results.forget_failures()
                 self.totals.requests = len(self._requests.good)
                 self.totals.resumed = self.totals.requests - len(todo)
@@ -73,7 +73,7 @@ class BatchRun:
         if not self._requests.good:
             raise UserError(f"{name} holds no request that can be run")
 
-    def _greet(self) -> None:
+    def _check_server(self) -> None:
         """A wrong address or key should fail at once, and not after the patience with a restart."""
         try:
             self._server.get("/v1/models")

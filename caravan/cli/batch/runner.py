@@ -91,10 +91,10 @@ class Runner:
                 self._heard_s = time.monotonic()
                 return await response.read()
         except (aiohttp.ClientError, OSError) as error:
-            self._bear(str(error) or "it does not answer", self._heard_s)
+            self._wait_or_give_up(str(error) or "it does not answer", self._heard_s)
             return b""
 
-    def _bear(self, absence: str, since_s: float) -> None:
+    def _wait_or_give_up(self, absence: str, since_s: float) -> None:
         if time.monotonic() - since_s > PATIENCE_S:
             raise UserError(f"{self._server.url} has not served for {PATIENCE_S:g} s: {absence}")
         self._on_wait(absence)
@@ -133,7 +133,7 @@ class Runner:
                 # If others were served meanwhile, this is a long queue or a second restart.
                 if away_since_s is None or away_since_s < self._served_s:
                     away_since_s = time.monotonic()
-                self._bear(absence, away_since_s)
+                self._wait_or_give_up(absence, away_since_s)
             await asyncio.sleep(wait_s * random.uniform(1, 1.25))
             backoff_s = min(2 * backoff_s, _MAX_BACKOFF_S)
 

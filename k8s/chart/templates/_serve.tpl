@@ -13,6 +13,7 @@
 {{- $target := dict "groups" $groups "group" "targets" "isTarget" true }}
 {{- include "caravan.placePool" (set (set $target "pool" $model) "path" $path) }}
 {{- range $m, $pool := $model.extra_pools }}
+{{- /* As in the config, a prefill pool has its model's stages. The checks count pods by them. */}}
 {{- if and $model.stages (eq (toString $pool.role) "prefill") }}{{ $_ := merge $pool (dict "stages" $model.stages) }}{{ end }}
 {{- include "caravan.placePool" (set (set $target "pool" $pool) "path" (printf "%s.extra_pools[%d]" $path $m)) }}
 {{- end }}

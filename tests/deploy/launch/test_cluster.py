@@ -66,7 +66,7 @@ def test_only_the_parts_of_ray_in_use_are_started(server):
     workers = sorted(t.split(":")[2].split(".")[0] for t in titles if t.startswith("ray::"))
     actors = ["DraftActor", "RouterActor", "TargetActor"]
     assert workers == sorted(["ServeController", *["ServeReplica"] * 4, *actors])
-    # The GCS, the raylet, a shell in place of each of its two agents, and the nursery.
+    # The GCS, the raylet, a shell in place of each of its two agents, and the fork server.
     assert len(titles) == len(workers) + 5
 
 

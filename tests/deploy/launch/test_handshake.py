@@ -10,7 +10,7 @@ import threading
 import pytest
 
 from caravan.cli import parse_arguments
-from caravan.deploy.launch.handshake import Reception, UnreachableError, Visit
+from caravan.deploy.launch.handshake import HandshakeClient, HandshakeServer, UnreachableError
 from caravan.deploy.launch.versions import find_versions, require_linux
 from caravan.deploy.ports import NodeAddress
 from caravan.errors import UserError
@@ -25,22 +25,22 @@ VERSIONS = find_versions()
 @pytest.fixture
 def head():
     head = free_block()
-    with contextlib.closing(Reception(head, TOKEN, VERSIONS)), head.listen(head.gcs_port):
+    with contextlib.closing(HandshakeServer(head, TOKEN, VERSIONS)), head.listen(head.gcs_port):
         yield head
 
 
 def visit(head, token=TOKEN, own=None, **versions):
     own = own or free_block()._replace(host="")
-    return contextlib.closing(Visit(head, own, token, VERSIONS | versions))
+    return contextlib.closing(HandshakeClient(head, own, token, VERSIONS | versions))
 
 
 def test_a_member_learns_its_address_and_sees_the_head_go():
     head = free_block()
-    reception = Reception(head, TOKEN, VERSIONS)
+    server = HandshakeServer(head, TOKEN, VERSIONS)
     with head.listen(head.gcs_port), visit(head) as member:
         assert member.own.host == "127.0.0.1"
         assert member.wait(0.05)
-        reception.close()
+        server.close()
         assert not member.wait(30)
     with pytest.raises(UnreachableError, match="check that `caravan serve --cluster` runs there"):
         visit(head)
@@ -73,7 +73,7 @@ def test_a_port_in_use_is_passed_over_unless_the_head_needs_it(head):
 def test_a_closed_port_on_the_head():
     head = free_block()
     with (
-        contextlib.closing(Reception(head, TOKEN, VERSIONS)),
+        contextlib.closing(HandshakeServer(head, TOKEN, VERSIONS)),
         pytest.raises(UnreachableError, match=f"let TCP ports {head.block_text} in there"),
     ):
         visit(head)

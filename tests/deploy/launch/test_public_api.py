@@ -31,7 +31,7 @@ def test_it_is_as_private_as_our_own_start_and_leaves_as_little(node, small_mode
         server.wait_ready()
         assert say_hello(server)
         processes = server.processes()
-        assert not any("nursery" in title(process) for process in processes)
+        assert not any("fork_server" in title(process) for process in processes)
         [gcs] = [process for process in processes if process.name() == "gcs_server"]
         settings = gcs.environ()
         assert (settings["RAY_AUTH_MODE"], settings["RAY_USAGE_STATS_ENABLED"]) == ("token", "0")

@@ -47,7 +47,11 @@ def test_sigkill(small_model):
 
 @pytest.mark.parametrize(
     ("stage", "number"),
-    [("nursery", signal.SIGINT), ("gcs_server", signal.SIGTERM), ("ServeReplica", signal.SIGINT)],
+    [
+        ("fork_server", signal.SIGINT),
+        ("gcs_server", signal.SIGTERM),
+        ("ServeReplica", signal.SIGINT),
+    ],
 )
 def test_a_signal_during_the_start(small_model, stage, number):
     with serve(small_model, *SMALL, wait=False) as server:

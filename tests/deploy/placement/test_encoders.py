@@ -12,8 +12,9 @@ from caravan.config.changes import LoadModel
 from caravan.config.entry import read_settings
 from caravan.deploy.placement.across_nodes import place_on_cluster
 from caravan.deploy.placement.encoders import encoder_room, noncausal_tokens
+from caravan.deploy.placement.hardware import Hardware
 from caravan.deploy.placement.machine import Machine
-from caravan.deploy.placement.needs import Premises, need_of, place_in_turns
+from caravan.deploy.placement.needs import need_of, place_in_turns
 from caravan.deploy.placement.one_machine import place
 from caravan.deploy.registry.changes import read_change
 from caravan.deploy.registry.entries import Registry, stamp_of
@@ -169,7 +170,7 @@ def test_a_sleeping_model_needs_its_encoders_memory_too(pair, large_model, needi
     needing(8)
     model = {"model": large_model("qwen3-0.6b"), "task": "generate", **SLEEPS}
     config = config_of(model | {"name": "a"}, model | {"name": "b", "mmproj": pair.projector})
-    on_gpu = Premises(Machine(8, 1, True, card_bytes=24 * GIB), 64 * GIB, alone=True)
+    on_gpu = Hardware(Machine(8, 1, True, card_bytes=24 * GIB), 64 * GIB, alone=True)
     text, sees = map(need_of, place_in_turns(config, on_gpu))
     assert 8 < (sees.gpus - text.gpus) * 24 < 8.5
     text, sees = map(need_of, place_in_turns(config, replace(on_gpu, machine=CPUS)))

@@ -5,8 +5,9 @@ from dataclasses import replace
 import pytest
 
 from caravan.config.entry import read_settings
+from caravan.deploy.placement.hardware import Hardware
 from caravan.deploy.placement.machine import Machine
-from caravan.deploy.placement.needs import Premises, need_of, place_in_turns
+from caravan.deploy.placement.needs import need_of, place_in_turns
 from caravan.deploy.placement.planning import make_plan
 from caravan.llama.backend import LlamaBackend
 from caravan.llama.fitting import Room
@@ -14,7 +15,7 @@ from tests.llama.test_fitting import spec_of
 from tests.support.simulated_gpu import GIB, SimulatedGpu, install
 
 SLEEPS = {"replicas": {"min": 0, "max": 1}, "task": "generate"}
-ONE_CARD = Premises(Machine(8, 1, True, card_bytes=24 * GIB), 64 * GIB, alone=True)
+ONE_CARD = Hardware(Machine(8, 1, True, card_bytes=24 * GIB), 64 * GIB, alone=True)
 
 
 @pytest.fixture

@@ -10,22 +10,22 @@ from caravan.cli.flags import read_model
 from caravan.config.changes import LoadModel, Reload, UnloadModel
 from caravan.config.entry import read_settings
 from caravan.config.file import load_config
+from caravan.deploy.placement.hardware import Hardware
 from caravan.deploy.placement.machine import Machine
-from caravan.deploy.placement.needs import Premises
 from caravan.deploy.ray_private.classes import POOL_PREFIXES
 from caravan.deploy.registry.changes import place_added, read_change
 from caravan.deploy.registry.entries import Entry, Registry
 from caravan.errors import UserError
 
-PREMISES = Premises(Machine(8, 0), 64 << 30, alone=True)
+HARDWARE = Hardware(Machine(8, 0), 64 << 30, alone=True)
 
 
 def registry_of(config):
-    return Registry.of(config, PREMISES.shares(config))
+    return Registry.of(config, HARDWARE.shares(config))
 
 
 def entry_of(key, **settings):
-    [placement] = PREMISES.shares(read_settings({"models": [settings]}))
+    [placement] = HARDWARE.shares(read_settings({"models": [settings]}))
     return Entry.of(key, placement, set())
 
 
@@ -52,7 +52,7 @@ def test_a_reload_keeps_live_changes_to_models_that_the_edit_left_alone(tmp_path
     file = tmp_path / "config.yaml"
     write()
     config = load_config(file)
-    config.origin.file, config.origin.said = file, load_config(file)
+    config.origin.file, config.origin.as_read = file, load_config(file)
     first = registry_of(config)
     swapped = entry_of("a#1", model="better.gguf", name="a")
     registry = first.with_entries([swapped], without=first.entries[:2])
@@ -78,7 +78,7 @@ def test_a_pinned_model_may_not_take_a_sleeping_ones_only_room():
     registry = registry_of(config)
     difference = read_change(LoadModel({"model": "p.gguf", "replicas": 1}), registry)
     with pytest.raises(UserError, match="no room for a"):
-        place_added(difference, registry, PREMISES, PREMISES.capacity(config))
+        place_added(difference, registry, HARDWARE, HARDWARE.capacity(config))
 
 
 SERVED = {

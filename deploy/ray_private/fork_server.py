@@ -1,7 +1,7 @@
 """A process that imports Ray and Caravan once, and forks each of Ray's workers from itself.
 
 A cluster has two workers for every engine and four more, and each would spend over a second on the
-same imports. Forked, they start at once and share that memory. The nursery starts no thread and
+same imports. Forked, they start at once and share that memory. The fork server starts no thread and
 touches no device, which is what makes forking safe, on Linux alone.
 """
 
@@ -39,14 +39,17 @@ _PRELOADED = (
 _PR_SET_PDEATHSIG = 1
 
 
-class Nursery:
+class ForkServer:
     """Starts importing at once, so make it early. It ends when this process does."""
 
     def __init__(self, folder: Path) -> None:
-        address = str(folder / "nursery")
+        address = str(folder / "fork_server")
         launcher = str(Path(__file__).with_name("launcher.py"))
         self.worker_command = [sys.executable, "-I", "-S", launcher, address]
-        with socket.socket(socket.AF_UNIX) as listener, open(folder / "nursery.log", "wb") as log:
+        with (
+            socket.socket(socket.AF_UNIX) as listener,
+            open(folder / "fork_server.log", "wb") as log,
+        ):
             listener.bind(address)
             listener.listen(socket.SOMAXCONN)
             self.process = subprocess.Popen(

@@ -18,7 +18,7 @@ MAX_KEPT_PIXELS = 25_000_000
 MAX_ASPECT_RATIO = 100
 
 _START_OF_SCAN = b"\xff\xda"
-_TURNS = {  # by EXIF orientation
+_TRANSPOSES = {  # by EXIF orientation
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
     4: Image.Transpose.FLIP_TOP_BOTTOM,
@@ -46,8 +46,8 @@ def decode_image(file: MediaFile) -> NDArray[np.uint8]:
             image = _in_rgb(opened)
             if (factor := _reduction(image.size)) > 1:  # `draft` reduces only a JPEG
                 image = image.reduce(factor)
-            if (turn := _turn(opened)) is not None:
-                image = image.transpose(turn)
+            if (transpose := _upright_transpose(opened)) is not None:
+                image = image.transpose(transpose)
             return np.asarray(_padded(image))
     except (BadMediaError, MemoryError):
         raise
@@ -82,14 +82,14 @@ def _in_rgb(image: Image.Image) -> Image.Image:
     if not image.has_transparency_data:
         return image if image.mode == "RGB" else image.convert("RGB")
     layer = image if image.mode == "RGBA" else image.convert("RGBA")
-    ground = Image.new("RGB", image.size, "white")
-    ground.paste(layer, mask=layer)
-    return ground
+    background = Image.new("RGB", image.size, "white")
+    background.paste(layer, mask=layer)
+    return background
 
 
-def _turn(image: Image.Image) -> Image.Transpose | None:
+def _upright_transpose(image: Image.Image) -> Image.Transpose | None:
     with suppress(Exception):  # viewers show an image whose EXIF is damaged
-        return _TURNS.get(image.getexif().get(ExifTags.Base.Orientation, 1))
+        return _TRANSPOSES.get(image.getexif().get(ExifTags.Base.Orientation, 1))
     return None
 
 
@@ -101,6 +101,6 @@ def _padded_size(size: tuple[int, int]) -> tuple[int, int]:
 def _padded(image: Image.Image) -> Image.Image:
     if (size := _padded_size(image.size)) == image.size:
         return image
-    ground = Image.new("RGB", size, "white")
-    ground.paste(image)
-    return ground
+    background = Image.new("RGB", size, "white")
+    background.paste(image)
+    return background

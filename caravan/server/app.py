@@ -37,7 +37,7 @@ from caravan.server.monitoring.request_log import log_json, log_text
 from caravan.server.monitoring.spans import Spans, wanted_exporters
 from caravan.server.service import Service
 
-_HEADERS_FOR_PAGES = [
+_CORS_EXPOSED_HEADERS = [
     "retry-after",
     "x-request-id",
     "request-id",
@@ -101,7 +101,7 @@ def create_app(
             allow_origins=access.cors_origins,
             allow_methods=["GET", "POST", "DELETE"],
             allow_headers=["*"],
-            expose_headers=_HEADERS_FOR_PAGES,
+            expose_headers=_CORS_EXPOSED_HEADERS,
         )
     app.add_middleware(RecordingMiddleware, recorder, behind_serve)
     own_spec = app.openapi

@@ -2,39 +2,17 @@
 
 import asyncio
 from collections.abc import AsyncIterator, Collection
-from contextlib import suppress
-from functools import lru_cache
-from pathlib import Path
-from time import monotonic
-from typing import NamedTuple
 
 from caravan.cluster.media import Modality
 from caravan.cluster.specs import Task
 from caravan.config.access import AccessConfig
 from caravan.config.changes import Change, ChangeStatus, LoadModel, Registrar
-from caravan.config.schema import Config, name_of
-from caravan.errors import UserError
-from caravan.llama.errors import LoadError
-from caravan.llama.gguf_file import shard_names
-from caravan.llama.projector_file import read_projector
+from caravan.config.schema import Config
 from caravan.server.errors import ApiError
 from caravan.server.models import ServedModel
-from caravan.store.cache import ADAPTER_LABEL, COPY_LABEL
-from caravan.store.gguf_names import is_sidecar
-from caravan.store.inventory import list_cached
-from caravan.store.ollama.listing import list_ollama_models
-from caravan.store.projectors import find_projector
+from caravan.server.offers import Offer, find_offers, offered_modalities
 
 _PURPOSES = {"generate": "text generation", "embed": "embeddings", "rerank": "reranking"}
-_REMEMBERED_S = 60  # front ends poll the lists, and matching a projector reads its model's header
-
-
-class Offer(NamedTuple):
-    """A model that is loaded when a request names it."""
-
-    name: str
-    path: Path
-    source: str  # what `model` is in its settings
 
 
 class Catalog:
@@ -96,7 +74,7 @@ class Catalog:
     async def offered_as(self, name: str) -> Offer | None:
         """The model that could be loaded under this name, unless it is served already."""
         if (served := self.served(name)) and served in name:
-            return None  # only a name in another case could be some file's
+            return None  # only a name that differs in letter case could mean another file
         offered = await self.offered()
         found = _match(name, [*self.by_name, *offered])
         return None if found is None or found in self.by_name else offered[found]
@@ -105,13 +83,13 @@ class Catalog:
         """The models that a request may load, by name. No other name reaches the disk."""
         if not (self.config and self._has_offers):
             return {}
-        return await asyncio.to_thread(_offered_by, self.config)
+        return await asyncio.to_thread(find_offers, self.config)
 
     def modalities_of(self, offer: Offer) -> frozenset[Modality]:
         """What it would take, as far as the files that are here tell. This blocks."""
         if not (self.config and self.config.mmproj_auto):
             return frozenset()
-        return _modalities_of(offer, monotonic() // _REMEMBERED_S)
+        return offered_modalities(offer)
 
     async def _load_if_offered(self, name: str) -> None:
         if not (offer := await self.offered_as(name)):
@@ -177,34 +155,3 @@ def _plain(name: str) -> str:
     return (
         name.lower().removeprefix("hf.co/").removeprefix("huggingface.co/").removesuffix(":latest")
     )
-
-
-@lru_cache(1024)
-def _modalities_of(offer: Offer, period: float) -> frozenset[Modality]:
-    with suppress(UserError, LoadError, OSError):
-        if path := find_projector(
-            offer.source, offer.path, offline=True, download=False, required=True
-        ):
-            return read_projector(path).modalities
-    return frozenset()
-
-
-def _offered_by(config: Config) -> dict[str, Offer]:
-    found = []
-    if config.cached_models:
-        for own in list_ollama_models():  # by name, so that its parameters come with it
-            if not own.damaged:
-                found.append(Offer(own.name.removesuffix(":latest"), own.path, own.name))
-        for cached in list_cached():
-            label = cached.name.rpartition(":")[2]
-            is_model = not (cached.is_projector or cached.is_part)
-            if is_model and not label.startswith((ADAPTER_LABEL, COPY_LABEL)):
-                found.append(Offer(name_of(cached.name), cached.path, str(cached.path)))
-    if config.models_dir:
-        folder = Path(config.models_dir).expanduser().absolute()
-        for path in sorted([*folder.glob("*/*"), *folder.glob("*")], key=lambda p: -len(p.parts)):
-            name = path.relative_to(folder).as_posix()
-            is_first = path.suffix.lower() == ".gguf" and shard_names(name)[0] == name
-            if is_first and not is_sidecar(name) and path.is_file():
-                found.append(Offer(name_of(str(path)), path, str(path)))
-    return {offer.name: offer for offer in sorted(found, key=lambda offer: offer.name)}

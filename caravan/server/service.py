@@ -16,7 +16,7 @@ from caravan.server.dialects.endpoint import AnyEndpoint, LocalEndpoint
 from caravan.server.dialects.endpoints import ENDPOINTS
 from caravan.server.dialects.parts import FileFinder
 from caravan.server.errors import ApiError
-from caravan.server.files.attaching import attach, stand_ins
+from caravan.server.files.attaching import attach, placeholders
 from caravan.server.files.sources import FileSource
 from caravan.server.generation.generation import Generation, RequestContext
 from caravan.server.generation.job import Job, Tenant
@@ -78,14 +78,14 @@ class Service:
             return await in_thread(threads, lambda: encode(endpoint.answer(body, model)))
 
         files = asyncio.create_task(attaching()) if sources else None
-        if files:  # if the request fails first for another cause, nothing has to be logged as lost
+        if files:  # the request may fail first, and asyncio would log this task's unread error
             files.add_done_callback(lambda task: task.cancelled() or task.exception())
         try:
             with _on_long_wait(on_long_wait):
                 context_tokens, guessed = await self._wait_briefly(body, context, files)
             is_late = files is not None and not files.done()
             if files:
-                body.attachments = stand_ins(sources) if is_late else files.result()
+                body.attachments = placeholders(sources) if is_late else files.result()
 
             def plan() -> Formatter:
                 job = endpoint.plan(body, model, context_tokens)

@@ -132,7 +132,7 @@ def test_a_kept_connection_outlasts_the_deadline_for_headers(send):
 
 def test_stalled_bodies_hold_little_memory_and_give_way(url, send, monkeypatch):
     monkeypatch.setattr(limits, "CLIENT_SILENCE_S", 50.0)
-    monkeypatch.setattr(bodies, "_HURRIED_SILENCE_S", 0.5)
+    monkeypatch.setattr(bodies, "_CONTENDED_SILENCE_S", 0.5)
     reading, most = set(), []
     add = bodies._Upload.add
 

@@ -6,7 +6,7 @@ import pytest
 
 from caravan.config.schema import Config
 from caravan.errors import UserError
-from caravan.server.catalog import _offered_by
+from caravan.server.offers import find_offers
 from caravan.store.cache import SourceCache
 from caravan.store.copies import File
 from caravan.store.inventory import list_cached, list_unfinished, remove_cached
@@ -74,7 +74,7 @@ def test_a_part_is_no_model_and_goes_with_its_model(tmp_path):
 
     paths = [obtain(one) for one in (part(range(4)), part(None), part(range(4), "Q4_0"))]
     config = Config.model_validate({"cached_models": True})
-    assert [offer.path for offer in _offered_by(config).values()] == [whole]
+    assert [offer.path for offer in find_offers(config).values()] == [whole]
     for path in paths:
         with pytest.raises(UserError, match="only a slice or the header"):
             resolve_model(str(path))

@@ -69,7 +69,7 @@ class Template:
         if self._roles_with_parts:
             variables["messages"] = self._in_parts(variables["messages"], variables)
         _deadline.cpu_s = time.thread_time() + CPU_LIMIT_S
-        _deadline.look_s = time.monotonic() + CPU_LIMIT_S
+        _deadline.next_check_s = time.monotonic() + CPU_LIMIT_S
         try:
             return self._template.render(variables)
         # A template is a program run on the request's data: it can fail in any way.
@@ -106,10 +106,10 @@ def _timed(tree: nodes.Template) -> nodes.Template:
 
 @pass_context  # which keeps Jinja from running it only once, as it compiles
 def _check_time(*_: object) -> None:
-    if time.monotonic() >= _deadline.look_s:  # the cheaper clock, and never the slower one
+    if time.monotonic() >= _deadline.next_check_s:  # the cheaper clock, and never the slower one
         if (left_s := _deadline.cpu_s - time.thread_time()) <= 0:
             raise _OutOfTimeError(f"it takes over the limit of {CPU_LIMIT_S:g} s to render")
-        _deadline.look_s = time.monotonic() + left_s
+        _deadline.next_check_s = time.monotonic() + left_s
 
 
 class _GenerationTag(Extension):

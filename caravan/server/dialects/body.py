@@ -11,7 +11,7 @@ import numpy as np
 
 from caravan.cluster.media import Attachment
 from caravan.server import limits
-from caravan.server.errors import ApiError, unsupported
+from caravan.server.errors import ApiError, Json, unsupported
 
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{},'))
 _DEPTH_CHANGE = np.zeros(256, np.int8)
@@ -75,6 +75,14 @@ def parse(data: bytes, kind: type[B]) -> B:
         return msgspec.convert(_own_fields(document, kind), kind, strict=False)
     except msgspec.ValidationError as error:
         raise _naming_the_field(error) from None
+
+
+def json_object(text: str) -> Json | None:
+    """None unless the text is one whole JSON object."""
+    try:
+        return msgspec.json.decode(text, type=Json)
+    except (msgspec.DecodeError, RecursionError):
+        return None
 
 
 def _own_fields(given: dict[str, Any], kind: type[Body], prefix: str = "") -> dict[str, Any]:

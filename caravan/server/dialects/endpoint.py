@@ -14,7 +14,7 @@ from caravan.server.generation.writers import Formatter
 from caravan.server.models import ServedModel
 
 
-async def _nothing_first(body: object, context: RequestContext) -> None:
+async def _no_prelude(body: object, context: RequestContext) -> None:
     return None
 
 
@@ -26,7 +26,7 @@ class Endpoint(Generic[B]):
     body: type[B]
     # Runs before the rest, and may call the cluster. It completes the body, or returns the reply.
     prelude: Callable[[B, RequestContext], Awaitable[Json | None]] = field(
-        default=_nothing_first, kw_only=True
+        default=_no_prelude, kw_only=True
     )
     # For a route that takes images and sounds: reads the body's content, as planning will again.
     find_files: Callable[[B, FileFinder], object] | None = field(default=None, kw_only=True)

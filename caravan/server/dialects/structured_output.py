@@ -2,10 +2,10 @@
 
 from typing import Any, ClassVar, Literal
 
-import msgspec
 from msgspec import Struct
 
 from caravan.chat.request import Constraint
+from caravan.server.dialects.body import json_object
 from caravan.server.dialects.fields import GenerationBody
 from caravan.server.errors import ApiError, Json
 from caravan.server.models import ServedModel
@@ -104,7 +104,6 @@ ONLY_ELSEWHERE: dict[str, tuple[Any, ...]] = {
 
 
 def _schema(value: Json | str, field: str) -> Json:
-    try:
-        return msgspec.json.decode(value, type=Json) if isinstance(value, str) else value
-    except (msgspec.DecodeError, RecursionError):
-        raise ApiError("is not a JSON schema", field) from None
+    if (schema := json_object(value) if isinstance(value, str) else value) is None:
+        raise ApiError("is not a JSON schema", field)
+    return schema

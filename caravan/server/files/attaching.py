@@ -15,7 +15,7 @@ from caravan.server.generation.generation import RequestContext
 T = TypeVar("T")
 R = TypeVar("R")
 
-_AT_ONCE = 4  # of one request's files
+_CONCURRENT_FILES = 4  # of each request
 
 
 async def attach(
@@ -40,7 +40,7 @@ async def attach(
         except BadMediaError as error:
             raise source.error(str(error)) from None
 
-    layouts = dict(zip(first, await _each(lay_out, first.values()), strict=True))
+    layouts = dict(zip(first, await _map_concurrently(lay_out, first.values()), strict=True))
     attachments, tokens = [], 0
     for file, source in zip(files, sources, strict=True):
         key = file.kind, file.digest
@@ -51,8 +51,8 @@ async def attach(
     return attachments
 
 
-def stand_ins(sources: list[FileSource]) -> list[Attachment]:
-    """To check the rest of a request and begin its reply with, while its encoder is slow."""
+def placeholders(sources: list[FileSource]) -> list[Attachment]:
+    """One token for each file, so that a request can be checked before its encoder has answered."""
     return [Attachment(MediaFile(s.kind, b"", ""), MediaLayout((0,)), s.field) for s in sources]
 
 
@@ -64,7 +64,7 @@ async def _read(
     fetched = {}
     if urls:
         async with aclosing(Fetcher(hosts)) as fetcher:
-            found = await _each(fetcher.fetch, reversed(urls.values()))
+            found = await _map_concurrently(fetcher.fetch, reversed(urls.values()))
         fetched = dict(zip(reversed(urls), found, strict=True))
 
     def read(source: FileSource) -> MediaFile:
@@ -74,15 +74,17 @@ async def _read(
     return await in_thread(threads, lambda: list(map(read, sources)))
 
 
-async def _each(work: Callable[[T], Coroutine[Any, Any, R]], items: Iterable[T]) -> list[R]:
+async def _map_concurrently(
+    work: Callable[[T], Coroutine[Any, Any, R]], items: Iterable[T]
+) -> list[R]:
     """A few at a time. The first of the items to fail, in their order, ends the others."""
-    turns = asyncio.Semaphore(_AT_ONCE)
+    semaphore = asyncio.Semaphore(_CONCURRENT_FILES)
 
-    async def in_turn(item: T) -> R:
-        async with turns:
+    async def limited(item: T) -> R:
+        async with semaphore:
             return await work(item)
 
-    tasks = [asyncio.create_task(in_turn(item)) for item in items]
+    tasks = [asyncio.create_task(limited(item)) for item in items]
     try:
         return [await task for task in tasks]
     finally:

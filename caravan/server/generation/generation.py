@@ -39,9 +39,9 @@ class Generation:
         self.record = context.record
         self.record.truncated = str(job.truncation)
         self.created = int(time.time())
-        self.context_is_guessed = False  # `context_tokens` is not yet any replica's word
+        self.context_is_guessed = False  # no replica has confirmed `context_tokens` yet
         self.on_end: Callable[[], None] = lambda: None  # however it ends, once it has begun
-        # While an encoder is slow, `job` has stand-ins for its files, and this brings the real one.
+        # While an encoder is slow, `job` has placeholders for its files. This makes the real job.
         self.final_job: Callable[[], Awaitable[Job]] | None = None
         self._context_tokens = context_tokens
         self._gateway = context.gateway

@@ -22,7 +22,7 @@ class Tenant(NamedTuple):
 
     name: str = ""
     cache_salt: str = ""
-    key: str = ""  # a mark of its API key, which is the same whatever other keys there are
+    key: str = ""  # a hash of its API key, which is the same whatever other keys there are
 
     def salted(self, own_salt: str) -> str:
         """Every tenant's salt has one length, so no client's can spell another tenant's."""
@@ -62,7 +62,8 @@ class Job:
     attachments: Collection[Attachment] = ()  # likewise
     prediction: list[int] = field(default_factory=list)
     chat: PreparedChat | None = None  # reads reasoning and tool calls out of the reply
-    # Makes what sees each piece of a choice's text, and ends it by saying how much of one to keep.
+    # Makes a choice's cutoff. That is called with each new piece of text, and returns None to go
+    # on, or how many characters of the piece to keep as the reply's end.
     new_cutoff: Callable[[], Callable[[str], int | None]] | None = None
 
     def sequences(self, context_tokens: int, tenant: Tenant) -> list[Sequence]:

@@ -14,8 +14,8 @@ _ALWAYS_COUNTED_CHARS = 65_536
 _SAMPLE_CHARS = 128
 _LEAD_CHARS = 64
 _FEW_SAMPLES, _MANY_SAMPLES = 16, 256
-# A text that fits must never be refused. The errors cover what the samples show to vary, and the
-# share covers what none of them met.
+# A text that fits must never be refused. So the estimate is lowered by this many standard errors,
+# and at least to this share of itself, for kinds of text that no sample has met.
 _STANDARD_ERRORS = 5
 _SAFE_SHARE = 0.9
 

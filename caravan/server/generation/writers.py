@@ -15,6 +15,7 @@ from caravan.server.generation.generation import Generation, PromptProgress
 
 _INLINE_VALUES = 4096  # a larger body of tokens, logprobs or vectors is written in a thread
 _PIECE_BYTES = 1 << 20
+DONE_EVENT = b"data: [DONE]\n\n"
 
 encode = msgspec.json.Encoder().encode
 

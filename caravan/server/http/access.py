@@ -35,11 +35,11 @@ class AccessMiddleware:
         kept, several = self._callers if same else {}, len(access.key_digests) > 1
         self._callers = {}
         for key in access.key_digests or [b""]:
-            mark = digest(key).hex()[:32] if key else ""
-            tenant = Tenant(mark if several else "", "" if access.share_cache else mark, mark)
+            key_id = digest(key).hex()[:32] if key else ""
+            tenant = Tenant(key_id if several else "", "" if access.share_cache else key_id, key_id)
             self._callers[key] = kept.get(key) or Caller(tenant, access, self._cluster)
             self._callers[key].tenant = tenant
-        self._access, self._anyone = access, self._callers.get(b"")
+        self._access, self._anonymous = access, self._callers.get(b"")
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http" or self._is_open(scope):
@@ -57,9 +57,9 @@ class AccessMiddleware:
                 return await self._app(scope, receive, send)
         counted = scope["method"] == "POST"
         try:
-            if self._anyone:
+            if self._anonymous:
                 check_origin(scope, self._access.cors_origins)
-            caller = self._anyone or self._identify(scope)
+            caller = self._anonymous or self._identify(scope)
             scope[TENANT] = caller.tenant
             if counted:
                 await caller.begin()
@@ -93,14 +93,14 @@ class AccessMiddleware:
             if any(compare_digest(known, key) for key in offered for known in admins):
                 return
             cause = "needs the server's admin key"
-        elif not self._anyone:
+        elif not self._anonymous:
             cause = "on a server with API keys needs an admin key: start it with --admin-key"
         elif is_local_program(scope):
             return
         else:
             cause = "is for programs on the server's own machine, unless it has an --admin-key"
         message = f"Changing models {cause}"
-        if self._anyone or self._known(_offered_keys(scope)):
+        if self._anonymous or self._known(_offered_keys(scope)):
             raise ApiError(message, status=403, code="admin_only")
         raise _unauthorized(message)
 

@@ -10,14 +10,15 @@ from starlette.responses import Response, StreamingResponse
 from caravan.config.changes import Change, ChangeStatus, LoadModel, Reload, UnloadModel
 from caravan.server.catalog import Catalog, final_status
 from caravan.server.errors import ApiError, Json
-from caravan.server.generation.writers import encode
+from caravan.server.generation.writers import DONE_EVENT, event
 from caravan.server.http.bodies import BodyReader
 from caravan.server.http.transport import json_response
 
 LOAD_PATH, UNLOAD_PATH, RELOAD_PATH = "/models/load", "/models/unload", "/reload"
 PULL_PATH, DELETE_PATH = "/api/pull", "/api/delete"
 ADMIN_PATHS = LOAD_PATH, UNLOAD_PATH, RELOAD_PATH, DELETE_PATH
-# A pull may need no change. So anyone gets in, with the refusal of one in this place of the scope.
+# Anyone may pull a model that the server has already. For a caller who is no admin, this key of the
+# ASGI scope holds the error to raise if the pull would change anything.
 NOT_ADMIN = "caravan.not_admin"
 
 
@@ -79,8 +80,8 @@ def outcome(last: ChangeStatus) -> Json:
 async def _events(updates: AsyncIterator[ChangeStatus]) -> AsyncIterator[bytes]:
     async for update in updates:
         try:
-            event = {"progress": update.text} if update.kind == "progress" else outcome(update)
+            payload = {"progress": update.text} if update.kind == "progress" else outcome(update)
         except ApiError as error:
-            event = error.for_openai()
-        yield b"data: %s\n\n" % encode(event)
-    yield b"data: [DONE]\n\n"
+            payload = error.for_openai()
+        yield event(payload)
+    yield DONE_EVENT

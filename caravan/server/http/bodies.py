@@ -11,9 +11,9 @@ from caravan.server.dialects.body import check_size
 from caravan.server.errors import ApiError
 
 _COMPRESSIONS = ("br", "deflate", "gzip", "zstd")
-_SMALL_BYTES = 64 << 10  # the HTTP server has buffered as much already, so these need no room
-# While others wait for room, those that have it must not dawdle.
-_HURRIED_SILENCE_S, _HURRIED_BYTES_PER_S = 2.0, 256 << 10
+_SMALL_BYTES = 64 << 10  # the HTTP server has buffered as much already, so these reserve nothing
+# While other bodies wait for memory, those that have reserved some must meet these stricter limits.
+_CONTENDED_SILENCE_S, _CONTENDED_BYTES_PER_S = 2.0, 256 << 10
 
 
 class _Upload:
@@ -26,31 +26,31 @@ class _Upload:
     def add(self, size_bytes: int) -> None:
         self.size_bytes, self._heard_s = self.size_bytes + size_bytes, self._now_s()
 
-    def set_deadline(self, *, hurried: bool) -> None:
-        silence_s = _HURRIED_SILENCE_S if hurried else limits.CLIENT_SILENCE_S
-        rate = _HURRIED_BYTES_PER_S if hurried else limits.LEAST_BODY_BYTES_PER_S
+    def set_deadline(self, *, contended: bool) -> None:
+        silence_s = _CONTENDED_SILENCE_S if contended else limits.CLIENT_SILENCE_S
+        rate = _CONTENDED_BYTES_PER_S if contended else limits.LEAST_BODY_BYTES_PER_S
         if not self._timeout.expired():
             due_s = min(self._heard_s, self._started_s + self.size_bytes / rate)
             self._timeout.reschedule(due_s + silence_s)
 
 
-class _Room:
+class _Reservation:
     def __init__(self, size_bytes: int) -> None:
         self.size_bytes = size_bytes
-        self.given = asyncio.get_running_loop().create_future()
+        self.granted = asyncio.get_running_loop().create_future()
 
 
 class BodyReader:
     def __init__(self) -> None:
         self._free_bytes = limits.READING_BYTES
-        self._waiting: list[_Room] = []
-        self._uploads: set[_Upload] = set()  # those that hold room
+        self._waiting: list[_Reservation] = []
+        self._uploads: set[_Upload] = set()  # those with a reservation
 
     @contextlib.asynccontextmanager
     async def read(
         self, request: Request, most_bytes: int = limits.BODY_BYTES
     ) -> AsyncIterator[tuple[bytes, Callable[[], None]]]:
-        """The body keeps its room until the block ends, or calls the function beside it."""
+        """Yields the body, and a function that frees its reservation before the block ends."""
         if request.headers.get("content-encoding", "").lower() in _COMPRESSIONS:
             raise ApiError("A compressed body is not supported", "Content-Encoding", status=415)
         declared = request.headers.get("content-length", "")
@@ -63,18 +63,18 @@ class BodyReader:
         ):
             yield b"".join(chunks), lambda: None
             return
-        room = _Room(size_bytes or most_bytes)
-        self._waiting.append(room)
+        reservation = _Reservation(size_bytes or most_bytes)
+        self._waiting.append(reservation)
         try:
             self._admit()
-            await asyncio.shield(room.given)
+            await asyncio.shield(reservation.granted)
             await self._receive(stream, chunks, most_bytes, small=False)
             is_huge = sum(map(len, chunks)) > limits.BODY_BYTES
             chunks[:] = [await asyncio.to_thread(b"".join, chunks) if is_huge else b"".join(chunks)]
-            self._shrink(room, len(chunks[0]))
-            yield chunks.pop(), lambda: self._shrink(room, 0)
+            self._shrink(reservation, len(chunks[0]))
+            yield chunks.pop(), lambda: self._shrink(reservation, 0)
         finally:
-            self._shrink(room, 0)
+            self._shrink(reservation, 0)
 
     async def _receive(
         self, stream: AsyncIterator[bytes], chunks: list[bytes], most_bytes: int, *, small: bool
@@ -85,14 +85,14 @@ class BodyReader:
                 upload = _Upload(timeout)
                 upload.add(sum(map(len, chunks)))
                 self._uploads.update([] if small else [upload])
-                upload.set_deadline(hurried=bool(self._waiting) and not small)
+                upload.set_deadline(contended=bool(self._waiting) and not small)
                 async for chunk in stream:
                     chunks.append(chunk)
                     upload.add(len(chunk))
                     check_size(upload.size_bytes, most_bytes)
                     if small and upload.size_bytes > _SMALL_BYTES:
                         return False
-                    upload.set_deadline(hurried=bool(self._waiting) and not small)
+                    upload.set_deadline(contended=bool(self._waiting) and not small)
         except TimeoutError:
             message = f"The body came too slowly: {upload.size_bytes} bytes of it have arrived"
             raise ApiError(message, status=408, headers={"connection": "close"}) from None
@@ -100,20 +100,20 @@ class BodyReader:
             self._uploads.discard(upload)
         return True
 
-    def _shrink(self, room: _Room, size_bytes: int) -> None:
-        if room.given.done():
-            self._free_bytes += room.size_bytes - size_bytes
-            room.size_bytes = size_bytes
+    def _shrink(self, reservation: _Reservation, size_bytes: int) -> None:
+        if reservation.granted.done():
+            self._free_bytes += reservation.size_bytes - size_bytes
+            reservation.size_bytes = size_bytes
         else:
-            self._waiting.remove(room)
+            self._waiting.remove(reservation)
         self._admit()
 
     def _admit(self) -> None:
         """The smallest first, so that a crowd of the largest delays only its own kind."""
-        self._waiting.sort(key=lambda room: room.size_bytes)
+        self._waiting.sort(key=lambda reservation: reservation.size_bytes)
         while self._waiting and self._waiting[0].size_bytes <= self._free_bytes:
-            room = self._waiting.pop(0)
-            self._free_bytes -= room.size_bytes
-            room.given.set_result(None)
+            reservation = self._waiting.pop(0)
+            self._free_bytes -= reservation.size_bytes
+            reservation.granted.set_result(None)
         for upload in self._uploads:
-            upload.set_deadline(hurried=bool(self._waiting))
+            upload.set_deadline(contended=bool(self._waiting))

@@ -12,8 +12,8 @@ from caravan.config.access import AccessConfig
 from caravan.server.errors import ApiError
 from caravan.server.generation.job import Tenant
 
-_ALONE_S = 2.0  # after the router has failed to answer, before it is asked again
-_TELLING_S = 0.1
+_ROUTER_RETRY_S = 2.0  # after the router has failed to answer, before it is asked again
+_REPORT_WAIT_S = 0.1  # the longest that a reply waits for the router to learn of its end
 
 
 class Caller:
@@ -25,19 +25,19 @@ class Caller:
         self._cluster = cluster if any(self._limits) else None
         self._shares_open = bool(cluster and access.concurrent_requests)
         self._ingress = uuid.uuid4().hex
-        self._own = Allowance()
+        self._fallback = Allowance()
         self._open = 0
-        self._asking = asyncio.Lock()  # so that counts arrive in order
-        self._alone_until_s = 0.0
-        self._reminding: asyncio.Task[None] | None = None
-        self._telling: set[asyncio.Task[None]] = set()
+        self._lock = asyncio.Lock()  # so that counts arrive in order
+        self._retry_router_at_s = 0.0
+        self._refreshing: asyncio.Task[None] | None = None
+        self._reports: set[asyncio.Task[None]] = set()
 
     async def begin(self) -> None:
         """Count a request, or raise a 429."""
         if not any(self._limits):
             return
-        async with self._asking:
-            if refusal := await self._ask(begins=True):
+        async with self._lock:
+            if refusal := await self._count(begins=True):
                 wait_s = refusal.retry_after_s
                 raise ApiError(
                     f"You are over your limit of {refusal.reason}. Try again in {wait_s}s.",
@@ -46,31 +46,32 @@ class Caller:
                     headers={"retry-after": str(wait_s)},
                 )
             self._open += 1
-        if self._shares_open and (self._reminding is None or self._reminding.done()):
-            self._reminding = asyncio.create_task(self._remind())
+        if self._shares_open and (self._refreshing is None or self._refreshing.done()):
+            self._refreshing = asyncio.create_task(self._refresh())
 
     async def end(self) -> None:
         self._open -= any(self._limits)
         if self._shares_open:
             # Waiting lets another ingress take the client's next request, but delays this reply.
-            telling = asyncio.create_task(self._tell())
-            self._telling.add(telling)
-            telling.add_done_callback(self._telling.discard)
-            await asyncio.wait([telling], timeout=_TELLING_S)
+            report = asyncio.create_task(self._report_open())
+            self._reports.add(report)
+            report.add_done_callback(self._reports.discard)
+            await asyncio.wait([report], timeout=_REPORT_WAIT_S)
 
-    async def _remind(self) -> None:
+    async def _refresh(self) -> None:
+        """The router forgets the open requests of an ingress that falls silent."""
         while self._open:
             await asyncio.sleep(FORGET_OPEN_S / 3)
-            await self._tell()
+            await self._report_open()
 
-    async def _tell(self) -> None:
-        async with self._asking:
-            await self._ask(begins=False)
+    async def _report_open(self) -> None:
+        async with self._lock:
+            await self._count(begins=False)
 
-    async def _ask(self, *, begins: bool) -> Refusal | None:
+    async def _count(self, *, begins: bool) -> Refusal | None:
         call = AllowanceCall(self.tenant.name, self._ingress, self._open, begins, *self._limits)
-        if self._cluster and monotonic() >= self._alone_until_s:
+        if self._cluster and monotonic() >= self._retry_router_at_s:
             with contextlib.suppress(UnavailableError):
                 return await self._cluster.allowance(call)
-            self._alone_until_s = monotonic() + _ALONE_S
-        return self._own.answer(call, monotonic())
+            self._retry_router_at_s = monotonic() + _ROUTER_RETRY_S
+        return self._fallback.answer(call, monotonic())

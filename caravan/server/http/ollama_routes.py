@@ -63,8 +63,8 @@ def ollama_routes(catalog: Catalog, gateway: Gateway, bodies: BodyReader) -> API
         """Front ends ask this of every model on offer, so it loads none."""
         name = (await read(request)).model
         if offer := await catalog.offered_as(name):
-            takes = await asyncio.to_thread(catalog.modalities_of, offer)
-            card = await asyncio.to_thread(shown, offer.name, offer.path, None, takes, 0)
+            modalities = await asyncio.to_thread(catalog.modalities_of, offer)
+            card = await asyncio.to_thread(shown, offer.name, offer.path, None, modalities, 0)
             return json_response(card)
         model = catalog.find(name)
         tokens = model.expected_context_tokens

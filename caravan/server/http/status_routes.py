@@ -10,10 +10,11 @@ from starlette.responses import Response
 from caravan.cluster.gateway import Gateway, RefusedError, UnavailableError
 from caravan.cluster.media import Modality
 from caravan.cluster.status import ClusterStatus
-from caravan.server.catalog import Catalog, Offer
+from caravan.server.catalog import Catalog
 from caravan.server.errors import Json
 from caravan.server.http.transport import json_response
 from caravan.server.models import ServedModel
+from caravan.server.offers import Offer
 
 
 def status_routes(catalog: Catalog, gateway: Gateway) -> APIRouter:
@@ -28,8 +29,8 @@ def status_routes(catalog: Catalog, gateway: Gateway) -> APIRouter:
         cards = []
         for name, model in models.items():
             if isinstance(model, Offer):
-                takes = await asyncio.to_thread(catalog.modalities_of, model)
-                cards.append(_card(name, None, takes, status, created))
+                modalities = await asyncio.to_thread(catalog.modalities_of, model)
+                cards.append(_card(name, None, modalities, status, created))
             else:
                 cards.append(_card(name, model, model.modalities, status, created))
         return cards
@@ -74,7 +75,7 @@ def _on_demand(status: ClusterStatus) -> set[str]:
 def _card(
     name: str,
     model: ServedModel | None,
-    takes: frozenset[Modality],
+    modalities: frozenset[Modality],
     status: ClusterStatus,
     created: int,
 ) -> Json:
@@ -92,7 +93,7 @@ def _card(
         "max_model_len": context_tokens,
         # What llama-server's clients expect.
         "aliases": [root, *model.aliases] if model else [],
-        "architecture": _modalities(takes),
+        "architecture": _architecture(modalities),
         "meta": {"n_ctx": context_tokens} | (_sizes(model) if model else {}),
         # What Anthropic's clients expect of the same route.
         "type": "model",
@@ -103,8 +104,8 @@ def _card(
     }
 
 
-def _modalities(takes: frozenset[Modality]) -> Json:
-    files = [kind for kind in ("image", "audio") if kind in takes]
+def _architecture(modalities: frozenset[Modality]) -> Json:
+    files = [kind for kind in ("image", "audio") if kind in modalities]
     return {"input_modalities": ["text", *files], "output_modalities": ["text"]}
 
 

@@ -52,8 +52,8 @@ async def answer_post(
 ) -> Response:
     scope = request.scope
     try:
-        async with bodies.read(request, service.most_bytes(endpoint)) as (data, give_way):
-            reply = await service.prepare(endpoint, data, scope[TENANT], scope[RECORD], give_way)
+        async with bodies.read(request, service.most_bytes(endpoint)) as (data, release):
+            reply = await service.prepare(endpoint, data, scope[TENANT], scope[RECORD], release)
     except ClientDisconnect:
         return Response(status_code=499)
     except Exception as error:

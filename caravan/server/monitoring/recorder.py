@@ -97,22 +97,22 @@ class Recorder:
 
     async def flush(self) -> None:
         self._collect_open()
-        if self._has_news():
+        if self._has_unsent():
             with contextlib.suppress(UnavailableError):
                 await self._call("nothing")
 
     async def _send_while_busy(self) -> None:
-        while self._open or self._has_news():
+        while self._open or self._has_unsent():
             await asyncio.sleep(PERIOD_S)
             await self.flush()
 
-    def _has_news(self) -> bool:
+    def _has_unsent(self) -> bool:
         return bool(self._unanswered or self._activity.models or self._activity.responses)
 
     async def _call(self, wanted: Wanted) -> Snapshot | None:
         """An activity is sent until it is answered, and its number keeps it from counting twice."""
         self._collect_open()
-        if self._unanswered is None and self._has_news():
+        if self._unanswered is None and self._has_unsent():
             self._activity.events = [Event(*move, count=n) for move, n in self._moves.items()]
             self._moves.clear()
             self._unanswered, self._activity = self._activity, Activity()

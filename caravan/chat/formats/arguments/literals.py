@@ -10,6 +10,7 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
+from caravan.chat.formats.arguments.notation import escaping
 from caravan.chat.formats.arguments.python_strings import python_string_grammar, read_python_string
 from caravan.chat.grammar.lark import Lark, either, quote
 from caravan.chat.grammar.numbers import number_grammar
@@ -91,7 +92,7 @@ class LiteralArguments:
             return (yield from read_python_string(reader, sink, is_argument))
         if (yield from reader.take(self.fence)):
             sink('"')
-            if (yield from reader.until((self.fence,), lambda text: sink(quoted(text)[1:-1]))):
+            if (yield from reader.until((self.fence,), escaping(sink))):
                 sink('"')
             return True
         if (yield from reader.peek()) == '"':

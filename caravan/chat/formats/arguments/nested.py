@@ -8,7 +8,7 @@ Only the schema tells a number from a string, or an empty list from an empty str
 from dataclasses import dataclass
 from typing import Any
 
-from caravan.chat.formats.arguments.notation import recorded
+from caravan.chat.formats.arguments.notation import escaping, recorded
 from caravan.chat.grammar.lark import Lark, either, quote
 from caravan.chat.grammar.numbers import number_grammar
 from caravan.chat.grammar.rules import Separators, ValueRules, members_grammar, spellings
@@ -99,7 +99,7 @@ class _Open:
 def _read_scalar(reader: Reader, sink: Sink, types: set[Any], closing: str) -> Reading[str]:
     if types == {"string"}:
         sink('"')
-        end = yield from reader.until((closing,), lambda text: sink(quoted(text)[1:-1]))
+        end = yield from reader.until((closing,), escaping(sink))
         sink('"' if end else "")
         return end
     parts: list[str] = []

@@ -4,7 +4,7 @@ from typing import Protocol
 
 from caravan.chat.grammar.lark import Lark
 from caravan.chat.grammar.schema.shapes import Record
-from caravan.chat.grammar.values import Schema
+from caravan.chat.grammar.values import Schema, quoted
 from caravan.chat.output.reader import Reader, Reading, Sink
 
 
@@ -27,6 +27,11 @@ class Notation(Protocol):
 
     def grammar(self, lark: Lark, arguments: list[Record]) -> str:
         """The arguments are any one of these objects."""
+
+
+def escaping(sink: Sink) -> Sink:
+    """The sink, with what it is given escaped for the inside of a JSON string."""
+    return lambda text: sink(quoted(text)[1:-1])
 
 
 def recorded(sink: Sink, parts: list[str]) -> Sink:

@@ -3,6 +3,7 @@
 import re
 import sys
 
+from caravan.chat.formats.arguments.notation import escaping
 from caravan.chat.grammar.expressions import quantifier
 from caravan.chat.grammar.json_rules import JsonRules
 from caravan.chat.grammar.lark import Lark, either, quote
@@ -27,7 +28,7 @@ def read_python_string(reader: Reader, sink: Sink, is_argument: bool) -> Reading
     if not (mark := (yield from reader.take("'", '"'))):
         return False
     sink('"')
-    while stop := (yield from reader.until((mark, "\\"), lambda text: sink(quoted(text)[1:-1]))):
+    while stop := (yield from reader.until((mark, "\\"), escaping(sink))):
         if stop == "\\":
             sink((yield from reader.attempt(_read_escape(reader))) or "\\\\")
         elif is_argument and not (yield from reader.attempt(_call_goes_on(reader), keep=False)):

@@ -12,7 +12,7 @@ from functools import partial
 from typing import Any
 
 from caravan.chat.formats.arguments.literals import LiteralArguments, LiteralRules
-from caravan.chat.formats.arguments.notation import recorded
+from caravan.chat.formats.arguments.notation import escaping, recorded
 from caravan.chat.formats.patterns import TYPE_SLOT, atoms, read_pattern
 from caravan.chat.grammar.json_rules import JsonRules
 from caravan.chat.grammar.lark import Lark, either, quote
@@ -43,7 +43,7 @@ class TaggedArguments:
     empty: str = ""
     type_words: Mapping[str, str] = field(default_factory=dict)  # for the slot in `middle`
     is_python: bool = False  # lists and objects are Python's literals, and not JSON
-    shield: tuple[str, str] | None = None  # the markers around a string that holds a `<`
+    shield: tuple[str, str] | None = None  # around a string that holds a `<`, as CDATA is
 
     @property
     def markup(self) -> str:
@@ -85,7 +85,7 @@ class TaggedArguments:
             ends, types = (self.shield[1] + self.end,) * 2, {"string"}
         if types == {"string"}:
             sink('"')
-            end = yield from reader.until(ends, lambda text: sink(quoted(text)[1:-1]))
+            end = yield from reader.until(ends, escaping(sink))
             sink('"' if end else "")
             return bool(end)
         parts: list[str] = []

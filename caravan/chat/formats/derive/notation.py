@@ -32,7 +32,7 @@ WriteCall = Callable[[dict[str, Any]], str]
 
 
 @dataclass(frozen=True)
-class Found:
+class DerivedNotation:
     """A notation, and the text of a turn before the arguments and after them."""
 
     name: str
@@ -41,22 +41,24 @@ class Found:
     after: str
 
 
-def derived_notation(write: WriteCall) -> Found | None:
+def derived_notation(write: WriteCall) -> DerivedNotation | None:
     if not (parts := _PARTS.fullmatch(write(TWO_ARGUMENTS))):
         return None
     before, middle, between, after = parts.groups()
     opening, closing = re.search(r'\{\s*"$', before), re.match(r'"\s*\}', after)
     if opening and closing and re.fullmatch(r'":\s*"', middle):
         as_json = JsonArguments(comma=between[1:-1], colon=middle[1:-1])
-        return Found("json", as_json, before[: opening.start()], after[closing.end() :])
+        return DerivedNotation("json", as_json, before[: opening.start()], after[closing.end() :])
     if before.endswith("(") and middle in ("='", '="') and after.startswith(f"{middle[1]})"):
         escapes = f"{VALUE}\\\\" in write({KEY: f"{VALUE}\\"})
         python = LiteralArguments(comma=between[1:], unescaped_quote="" if escapes else middle[1])
-        return Found("python", python, before, after[2:])
+        return DerivedNotation("python", python, before, after[2:])
     return _tagged(write, before, middle, between, after)
 
 
-def _tagged(write: WriteCall, before: str, middle: str, between: str, after: str) -> Found | None:
+def _tagged(
+    write: WriteCall, before: str, middle: str, between: str, after: str
+) -> DerivedNotation | None:
     end = common_start(between, after).rstrip()
     start = between.removeprefix(end).lstrip()
     if not (end and start and middle.strip() and before.endswith(start)):
@@ -74,7 +76,7 @@ def _tagged(write: WriteCall, before: str, middle: str, between: str, after: str
         is_python=f"['{VALUE}']" in write({KEY: [VALUE]}),
         shield=_shield(write, middle, end),
     )
-    return Found("tagged", tagged, head, after)
+    return DerivedNotation("tagged", tagged, head, after)
 
 
 def _type_words(write: WriteCall, middle: str) -> tuple[dict[str, str], str]:

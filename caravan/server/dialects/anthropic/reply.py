@@ -1,8 +1,7 @@
 """A generation as an Anthropic message."""
 
-import msgspec
-
 from caravan.server.dialects.blocks import Block, BlockFormatter, blocks_of
+from caravan.server.dialects.body import json_object
 from caravan.server.errors import ApiError, Json
 from caravan.server.generation.choice import Update
 from caravan.server.generation.generation import Generation
@@ -91,8 +90,6 @@ def _content(block: Block) -> Json:
         return {"type": "text", "text": block.text}
     if block.kind == "reasoning":
         return {"type": "thinking", "thinking": block.text, "signature": ""}
-    try:
-        arguments = msgspec.json.decode(block.text, type=Json)
-    except (msgspec.DecodeError, RecursionError):
-        arguments = {}  # not begun, cut off or malformed, and this API has only room for an object
+    # This API has room only for an object, even if the call is not begun, cut off or malformed.
+    arguments = json_object(block.text) or {}
     return {"type": "tool_use", "id": f"toolu_{block.id}", "name": block.name, "input": arguments}

@@ -13,7 +13,9 @@ from caravan.server.model_file import ModelFile, read_model_file
 from caravan.server.models import ServedModel
 
 
-def listed(name: str, path: Path, model: ServedModel | None, takes: Collection[Modality]) -> Json:
+def listed(
+    name: str, path: Path, model: ServedModel | None, modalities: Collection[Modality]
+) -> Json:
     """Without `model`, it is a file that has yet to be asked for."""
     file, tagged = read_model_file(path), name if ":" in name else f"{name}:latest"
     # Not the file's SHA-256, which takes minutes. It too changes when the file is replaced.
@@ -25,7 +27,7 @@ def listed(name: str, path: Path, model: ServedModel | None, takes: Collection[M
         "size": file.size_bytes,
         "digest": digest,
         "details": _details(file),
-        "capabilities": _capabilities(file, model, takes),
+        "capabilities": _capabilities(file, model, modalities),
     }
 
 
@@ -33,7 +35,7 @@ def shown(
     name: str,
     path: Path,
     model: ServedModel | None,
-    takes: Collection[Modality],
+    modalities: Collection[Modality],
     context_tokens: int,
 ) -> Json:
     """llama.cpp sees no file that has yet to pass the checks of a load, for one can abort it."""
@@ -53,7 +55,7 @@ def shown(
         "license": file.metadata.get("general.license", ""),
         "details": _details(file),
         "model_info": {"general.parameter_count": file.parameters} | file.metadata,
-        "capabilities": _capabilities(file, model, takes),
+        "capabilities": _capabilities(file, model, modalities),
         "modified_at": timestamp(file.modified_s),
     }
 
@@ -71,7 +73,7 @@ def _details(file: ModelFile) -> Json:
 
 
 def _capabilities(
-    file: ModelFile, model: ServedModel | None, takes: Collection[Modality]
+    file: ModelFile, model: ServedModel | None, modalities: Collection[Modality]
 ) -> list[str]:
     """A template that has not been loaded is judged by its words."""
     if (task := model.task if model else file.task) != "generate":
@@ -81,7 +83,7 @@ def _capabilities(
     has = {
         "insert": fills_in,
         "thinking": thinks,
-        "vision": "image" in takes,
-        "audio": "audio" in takes,
+        "vision": "image" in modalities,
+        "audio": "audio" in modalities,
     }
     return ["completion", "tools", *(name for name, is_able in has.items() if is_able)]

@@ -3,10 +3,9 @@
 import time
 from abc import abstractmethod
 
-import msgspec
-
 from caravan.chat.output.parser import CallArguments, CallStart, Reasoning
 from caravan.cluster.media import text_tokens
+from caravan.server.dialects.body import json_object
 from caravan.server.dialects.logprobs import chat_logprobs
 from caravan.server.dialects.ollama.common import OllamaFormatter, json_line, timestamp
 from caravan.server.dialects.ollama.request import OllamaGenerateBody, OllamaReplyBody
@@ -74,9 +73,7 @@ class _ReplyFormatter(OllamaFormatter):
         if self._open_call is None:
             return
         (start, parts), self._open_call = self._open_call, None
-        try:
-            arguments = msgspec.json.decode("".join(parts), type=Json)
-        except (msgspec.DecodeError, RecursionError):
+        if (arguments := json_object("".join(parts))) is None:
             # Cut off or malformed. A client would run a call with no arguments, so it gets text.
             texts.append(f"{start.name}({''.join(parts)}")
         else:

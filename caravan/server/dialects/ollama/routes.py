@@ -1,11 +1,6 @@
 """Ollama's routes that run a model. Those that describe or change models are in `http/`."""
 
-from caravan.server.dialects.endpoint import (
-    EXAMPLE_CHAT,
-    QUESTION,
-    AnyEndpoint,
-    JobEndpoint,
-)
+from caravan.server.dialects.endpoint import EXAMPLE_CHAT, QUESTION, AnyEndpoint, JobEndpoint
 from caravan.server.dialects.ollama import embed, reply, request
 
 OLLAMA_ENDPOINTS: list[AnyEndpoint] = [

@@ -14,7 +14,7 @@ from caravan.server.errors import Json
 from caravan.server.generation.choice import Choice
 from caravan.server.generation.generation import Generation, PromptProgress
 from caravan.server.generation.truncation import TokenLimit
-from caravan.server.generation.writers import Formatter, encode, event, new_id
+from caravan.server.generation.writers import DONE_EVENT, Formatter, encode, event, new_id
 from caravan.server.models import ServedModel
 
 FINGERPRINT = f"caravan-{version('llama-caravan')}"
@@ -102,9 +102,8 @@ class OpenAIFormatter(Formatter):
         return {}
 
     def closing(self) -> bytes:
-        done = b"data: [DONE]\n\n"
         last = self.extras() | (self._with_usage() if self._include_usage else {})
-        return event(self._head | {"choices": []} | last) + done if last else done
+        return event(self._head | {"choices": []} | last) + DONE_EVENT if last else DONE_EVENT
 
     def document(self, choices: Iterator[Json]) -> Json:
         whole = {"object": self.whole_object, "choices": choices}

@@ -3,10 +3,10 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-import msgspec
 from msgspec import Struct
 
 from caravan.chat.request import RAW_INPUT, Constraint
+from caravan.server.dialects.body import json_object
 from caravan.server.dialects.conversation import Name, function_tool
 from caravan.server.errors import ApiError, Json
 
@@ -74,10 +74,7 @@ def by_flat_name(tools: list[ResponsesTool]) -> dict[str, Offered]:
 
 def custom_input(arguments: str) -> str:
     """The raw input of a custom tool, from the arguments of the function that stood for it."""
-    try:
-        values = msgspec.json.decode(arguments, type=Json)
-    except (msgspec.DecodeError, RecursionError):
-        return arguments
+    values = json_object(arguments) or {}
     value = next(iter(values.values())) if len(values) == 1 else values.get(RAW_INPUT)
     return value if isinstance(value, str) else arguments
 

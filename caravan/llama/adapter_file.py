@@ -3,8 +3,6 @@
 llama.cpp aborts on some adapters and silently skips parts of others, so this checks them first.
 """
 
-import hashlib
-from functools import lru_cache
 from pathlib import Path
 from typing import NamedTuple
 
@@ -24,18 +22,6 @@ class AdapterNeeds(NamedTuple):
     weight_bytes: int = 0
     token_bytes: int = 0  # of intermediate results, for each token of a micro-batch
     output_bytes: int = 0  # the same, for each row of logits
-
-
-def adapter_fingerprint(path: Path) -> str:
-    """A hash of all of the file's bytes, the same whatever its name or machine."""
-    status = path.stat()
-    return _hash_once(path, status.st_ino, status.st_size, status.st_ctime_ns)
-
-
-@lru_cache(256)
-def _hash_once(path: Path, *_version: int) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()[:32]
 
 
 def adapter_needs(paths: list[Path]) -> AdapterNeeds:

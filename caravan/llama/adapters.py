@@ -7,9 +7,10 @@ from pathlib import Path
 
 from caravan.cluster.messages import AdapterSet
 from caravan.cluster.specs import AdapterSpec
-from caravan.llama.adapter_file import adapter_fingerprint, check_adapter
+from caravan.llama.adapter_file import check_adapter
 from caravan.llama.engine_context import EngineContext, EngineModel
 from caravan.llama.errors import LoadError
+from caravan.llama.gguf_file import file_fingerprint
 from caravan.llama.library import explain, forget_errors, lib, quietly
 
 
@@ -22,7 +23,7 @@ class LoadedAdapters:
         for name, file in specs:
             try:
                 check_adapter(path := Path(file), model.path)
-                if (fingerprint := adapter_fingerprint(path)) not in self.names:
+                if (fingerprint := file_fingerprint(path)) not in self.names:
                     self._pointers[fingerprint] = _load(model, path)
                     self.names[fingerprint] = name
             except LoadError as error:

@@ -49,11 +49,11 @@ class Room(NamedTuple):
     cards: Sequence[Card] = ()
 
 
-class _Left(NamedTuple):
+class _DraftReserve(NamedTuple):
     """What a target leaves for its drafts."""
 
-    of_share_bytes: int = 0
-    of_free_bytes: int = 0
+    of_share_bytes: int = 0  # taken off its share of the card
+    of_free_bytes: int = 0  # taken off the card's free memory, until they have loaded
 
 
 @dataclass(frozen=True)
@@ -88,16 +88,16 @@ def fit(spec: EngineSpec, task: Task, role: Role, room: Room, may_use_head: bool
         return found
     drafts_share = spec.draft.gpus * spec.draft_replicas
     for_targets = 1 - drafts_share - (spec.encoders.gpus if spec.encoders else 0)
-    targets = max(1, int(for_targets / spec.gpus + 0.01))  # on a card, each borrowing alike
+    targets = max(1, int(for_targets / spec.gpus + 0.01))  # that share a card equally
     pooled = replace(spec, gpus=min(1.0, spec.gpus + drafts_share / targets))
     need = _draft_need(spec.draft, room)
     for most_cells in _DRAFT_CELLS:
 
-        def left(cells: int, most_cells: int = most_cells) -> _Left:
+        def reserve(cells: int, most_cells: int = most_cells) -> _DraftReserve:
             size = spec.draft_replicas * need(min(cells, most_cells))
-            return _Left(size // targets, 0 if spec.draft_is_loaded else size)
+            return _DraftReserve(size // targets, 0 if spec.draft_is_loaded else size)
 
-        shared = _Fitter(pooled, task, role, room, left)
+        shared = _Fitter(pooled, task, role, room, reserve)
         if shared.holds(shared.rules.usable_tokens):
             found = shared.fit()
             return replace(found, draft_bytes=need(min(found.sizes.options["n_ctx"], most_cells)))
@@ -106,16 +106,17 @@ def fit(spec: EngineSpec, task: Task, role: Role, room: Room, may_use_head: bool
 
 def usable_bytes(spec: EngineSpec, card: Card) -> int:
     """What a replica may fill of a card with its weights, cache and buffers."""
-    available = _available_bytes(spec, card, _Left())
+    available = _available_bytes(spec, card, _DraftReserve())
     return max(0, int(_GPU_SHARE_TO_FILL * available) - DRIVER_BYTES)
 
 
-def _available_bytes(spec: EngineSpec, card: Card, left: _Left) -> int:
+def _available_bytes(spec: EngineSpec, card: Card, reserve: _DraftReserve) -> int:
     """Neither Ray nor the driver enforces a fraction of a card, so each replica limits itself."""
     _, free, total = card
-    free, own = free - left.of_free_bytes, min(1.0, spec.gpus) * total - left.of_share_bytes
+    free, own = free - reserve.of_free_bytes, min(1.0, spec.gpus) * total - reserve.of_share_bytes
     if encoders := spec.encoders:
-        # It makes up what their share lacks, and may use its part of what is over.
+        # The replica gives up what the encoders need beyond their share, or gets a part of what
+        # they leave unused.
         over = encoders.gpus * total - encoders.size_bytes
         own += over if over < 0 else over / (encoders.borrowers or math.inf)
         free -= encoders.unloaded_bytes
@@ -156,11 +157,11 @@ class _Fitter:
         task: Task,
         role: Role,
         room: Room,
-        left_for_others: Callable[[int], _Left] = lambda cells: _Left(),
+        reserve_for: Callable[[int], _DraftReserve] = lambda cells: _DraftReserve(),
         head: Path | None = None,
     ) -> None:
         self._spec, self._role, self._room, self._head = spec, role, room, head
-        self._left_for_others = left_for_others
+        self._reserve_for = reserve_for
         self._adapters = adapter_needs([Path(adapter.path) for adapter in spec.adapters])
         self._lay_out(_NO_LAYERS if spec.gpu_bytes == 0 else Offload({}), room.cards)
         self.rules = SizeRules(spec, self._outline, task, role, has_head=bool(head))
@@ -195,7 +196,7 @@ class _Fitter:
 
     @property
     def available_bytes(self) -> list[int]:
-        return self._available(_Left())
+        return self._available(_DraftReserve())
 
     def measure(self, sizes: Sizes) -> Footprint:
         key = repr(sizes.options)
@@ -248,10 +249,8 @@ class _Fitter:
 
     def _lay_out(self, offload: Offload, cards: Sequence[Card]) -> None:
         given = self._spec.model_options
-        self._offload, self._cards = (
-            offload,
-            cards[: 1 if given.get("split_mode") == "none" else None],
-        )
+        self._offload = offload
+        self._cards = cards[: 1 if given.get("split_mode") == "none" else None]
         # Left to itself, llama.cpp would go by the memory that is free at another moment.
         split = {"tensor_split": [max(1, size) for size in self.available_bytes]}
         options = (split if len(self._cards) > 1 else {}) | offload.options
@@ -344,12 +343,12 @@ class _Fitter:
         whole = self._room.host_bytes
         left = _HOST_CACHE_SHARE * (whole - sum(use.weight_bytes for use in on_host))
         spare = [max(left, _LEAST_HOST_CACHE_SHARE * whole) - sum(u.cache_bytes for u in on_host)]
-        for available, use in zip(self._available(self._left_for_others(cells)), gpus, strict=True):
+        for available, use in zip(self._available(self._reserve_for(cells)), gpus, strict=True):
             spare.append(_GPU_SHARE_TO_FILL * available - DRIVER_BYTES - sum(use))
         return spare
 
-    def _available(self, left: _Left) -> list[int]:
-        return [_available_bytes(self._spec, card, left) for card in self._cards]
+    def _available(self, reserve: _DraftReserve) -> list[int]:
+        return [_available_bytes(self._spec, card, reserve) for card in self._cards]
 
     def _warnings(self, sizes: Sizes) -> list[str]:
         spec, trained, found = self._spec, self.rules.longest_tokens, []

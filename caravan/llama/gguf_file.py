@@ -1,10 +1,12 @@
 """Reads a GGUF file's header, without llama.cpp. `gguf.GGUFReader` takes many seconds over one."""
 
+import hashlib
 import math
 import mmap
 import re
 import struct
 from dataclasses import dataclass
+from functools import lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -51,9 +53,9 @@ def read_gguf(path: Path) -> GgufFile:
         raise LoadError(f"{path} is damaged ({error}); download it again") from None
 
 
-def architecture_in(head: bytes) -> str:
+def architecture_in(first_bytes: bytes) -> str:
     """The architecture's name in a file's first bytes, where writers put it. Empty if absent."""
-    _, key, rest = head.partition(b"general.architecture" + struct.pack("<I", _STRING))
+    _, key, rest = first_bytes.partition(b"general.architecture" + struct.pack("<I", _STRING))
     length = int.from_bytes(rest[:8], "little")
     return rest[8 : 8 + length].decode(errors="replace") if key else ""
 
@@ -69,6 +71,18 @@ def shard_names(name: str) -> list[str]:
 
 def shard_paths(path: Path) -> list[Path]:
     return [path.parent / name for name in shard_names(path.name)]
+
+
+def file_fingerprint(path: Path) -> str:
+    """A hash of all of the file's bytes, the same whatever its name or machine."""
+    status = path.stat()
+    return _hash_once(path, status.st_ino, status.st_size, status.st_ctime_ns)
+
+
+@lru_cache(256)
+def _hash_once(path: Path, *_version: int) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()[:32]
 
 
 def encode_text(text: str) -> bytes:

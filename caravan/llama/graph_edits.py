@@ -11,8 +11,8 @@ from functools import cache
 from itertools import count
 from typing import Protocol
 
+from caravan.llama.ggml_structs import BackendTable, GgmlTensor
 from caravan.llama.library import ggml
-from caravan.llama.stand_in import BackendTable, GgmlTensor
 
 _Optimize = CFUNCTYPE(None, c_void_p, c_void_p, c_void_p)
 _MOST_NODES_AFTER_LAYERS = 12

@@ -1,4 +1,4 @@
-"""What llama.cpp reads from a GGUF's files but does not tell."""
+"""What llama.cpp reads from a model's files but does not expose: arrays and tensor sizes."""
 
 import hashlib
 from ctypes import c_int, c_int64, c_size_t

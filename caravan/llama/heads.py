@@ -5,11 +5,10 @@ from typing import Any
 
 from caravan.llama.gguf_file import read_gguf
 from caravan.llama.library import lib
-from caravan.llama.sidecars import find_head, head_architecture
+from caravan.llama.sidecars import ASSISTANT_ARCHITECTURE, find_head, head_architecture
 from caravan.llama.weights import Weights
 
 MOST_HEAD_GUESSES = 8
-ASSISTANT_ARCHITECTURE = "gemma4-assistant"  # it attends over its model's cache, and has none
 # Those for which llama.cpp has a head's graph, with a cache of plain attention.
 _ARCHITECTURES = (
     *("deepseek2", "deepseek32", "gemma4", "glm-dsa", "glm4moe", "nemotron_h_moe"),

@@ -18,7 +18,7 @@ from caravan.llama.native import Native, Owner
 from caravan.llama.options import ContextOptions
 
 _SHAPING_OPTIONS = ("type_", "flash_attn", "rope_", "yarn_", "attention_type", "kv_unified")
-_SEAL_BYTES = 16
+_CHECKSUM_BYTES = 16
 
 
 class Memory(Owner):
@@ -30,7 +30,7 @@ class Memory(Owner):
         self.model = model
         self.options = round_for_pooling(model, self._options_type.from_mapping(options))
         self._lock = threading.RLock()
-        model._lend(self)
+        model._add_dependant(self)
         if model.options.vocab_only:
             raise LoadError("a context needs weights, and this model was loaded with vocab_only")
         _check_fits(model, self.options)
@@ -107,7 +107,7 @@ class Memory(Owner):
         """The size of what `save` would return."""
         with self._lock:
             context = self._hold_sequence(seq_id)
-            return int(lib.llama_state_seq_get_size(context.pointer, seq_id)) + _SEAL_BYTES
+            return int(lib.llama_state_seq_get_size(context.pointer, seq_id)) + _CHECKSUM_BYTES
 
     def save(self, seq_id: int) -> NDArray[np.uint8]:
         """The sequence's state, for `restore` in any context with the same fingerprint."""
@@ -121,18 +121,18 @@ class Memory(Owner):
         with self._lock:
             context = self._hold_sequence(seq_id)
             size = lib.llama_state_seq_get_size_ext(context.pointer, seq_id, flags)
-            data = np.empty(size + _SEAL_BYTES, np.uint8)
+            data = np.empty(size + _CHECKSUM_BYTES, np.uint8)
             forget_errors()
             get = lib.llama_state_seq_get_data_ext
             if not size or get(context.pointer, _bytes(data), size, seq_id, flags) != size:
                 raise SequenceError(explain(f"cannot save sequence {seq_id}"))
-        data[size:] = np.frombuffer(self._seal(data[:size]), np.uint8)
+        data[size:] = np.frombuffer(self._checksum(data[:size]), np.uint8)
         return data
 
     def _restore(self, seq_id: int, data: NDArray[np.uint8] | bytes, flags: int) -> None:
         whole = np.frombuffer(data, np.uint8)
-        state = whole[:-_SEAL_BYTES]
-        if whole[-_SEAL_BYTES:].tobytes() != self._seal(state):
+        state = whole[:-_CHECKSUM_BYTES]
+        if whole[-_CHECKSUM_BYTES:].tobytes() != self._checksum(state):
             raise SequenceError("the saved state is damaged, or from another model or options")
         with self._lock:
             context = self._hold_sequence(seq_id)
@@ -144,12 +144,12 @@ class Memory(Owner):
                 self.truncate(seq_id, 0)
                 raise SequenceError(explain(f"cannot restore sequence {seq_id}"))
 
-    def _seal(self, state: NDArray[np.uint8]) -> bytes:
+    def _checksum(self, state: NDArray[np.uint8]) -> bytes:
         """llama.cpp trusts what it restores. Summing words finds damage at the speed of memory."""
         split = len(state) // 8 * 8
         total = state[:split].view(np.uint64).sum()
         summary = f"{self.fingerprint} {len(state)} {total} {state[split:].tolist()}"
-        return hashlib.sha256(summary.encode()).digest()[:_SEAL_BYTES]
+        return hashlib.sha256(summary.encode()).digest()[:_CHECKSUM_BYTES]
 
     def _check_rewind(self, seq_id: int, n_tokens: int) -> None:
         if index(n_tokens) < 0:

@@ -72,8 +72,8 @@ class Model(Weights):
     def __repr__(self) -> str:
         return f"Model({str(self.path)!r}{', closed' if self.closed else ''})"
 
-    def _lend(self, dependant: Owner) -> None:
-        """Has an object that uses the weights be closed with this model."""
+    def _add_dependant(self, dependant: Owner) -> None:
+        """Closing this model will also close `dependant`, which uses its weights."""
         self._hold()
         self._dependants.add(dependant)
 

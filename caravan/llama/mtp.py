@@ -13,9 +13,10 @@ import numpy as np
 
 from caravan.cluster.backend import BatchEntry, Bytes, Logits
 from caravan.llama.engine_context import EngineContext, EngineModel
-from caravan.llama.heads import ASSISTANT_ARCHITECTURE, MOST_HEAD_GUESSES, head_options
+from caravan.llama.heads import MOST_HEAD_GUESSES, head_options
 from caravan.llama.library import lib
 from caravan.llama.native import Native
+from caravan.llama.sidecars import ASSISTANT_ARCHITECTURE
 
 _MOST_UNREAD_TOKENS = 32  # of a sequence; more are read without waiting for a draft
 _NO_CELLS = np.empty(0, np.uint8)
@@ -27,7 +28,7 @@ class _Input(NamedTuple):
 
 
 @dataclass
-class _Followed:
+class _HeadSequence:
     """Tokens wait here, so that the head reads them in batches, and never a rejected one."""
 
     read_tokens: int = 0
@@ -48,7 +49,7 @@ class MtpHead:
         lib.llama_set_embeddings_nextn(self.context.pointer, True, True)
         batch = lib.llama_batch_ext_init(self.context.pointer)
         self._batch = Native(batch, lib.llama_batch_ext_free)
-        self._followed: defaultdict[int, _Followed] = defaultdict(_Followed)
+        self._sequences: defaultdict[int, _HeadSequence] = defaultdict(_HeadSequence)
         self._guessing: dict[int, tuple[int, Logits]] = {}  # the next position, and its hidden row
 
     def decode(self, tokens: dict[int, int]) -> Logits:
@@ -57,7 +58,7 @@ class MtpHead:
             # hidden rows for some heads.
             self._catch_up(list(tokens))
             for seq_id in tokens:
-                self._guessing[seq_id] = self._followed[seq_id].read_tokens, self._last(seq_id)
+                self._guessing[seq_id] = self._sequences[seq_id].read_tokens, self._last(seq_id)
         for seq_id, token in tokens.items():
             position, before = self._guessing[seq_id]
             row = self._add(seq_id, position, _Input(token, before))
@@ -70,7 +71,7 @@ class MtpHead:
 
     def reset(self) -> None:
         for seq_id in self._guessing:
-            self.context.cut(seq_id, self._followed[seq_id].read_tokens)
+            self.context.cut(seq_id, self._sequences[seq_id].read_tokens)
         self._guessing.clear()
 
     def follow(self, entries: list[BatchEntry], skipped_rows: int = 0) -> None:
@@ -78,44 +79,44 @@ class MtpHead:
         n_rows = skipped_rows + sum(entry.n_tokens for entry in entries)
         rows = iter(self._target.hidden_rows(n_rows, self._width)[skipped_rows:])
         # Only now, when no more of the earlier tokens can be taken back.
-        behind = [i for i, one in self._followed.items() if len(one.unread) > _MOST_UNREAD_TOKENS]
+        behind = [i for i, one in self._sequences.items() if len(one.unread) > _MOST_UNREAD_TOKENS]
         self._catch_up(behind)
         for entry in entries:
-            followed, before = self._followed[entry.seq_id], self._last(entry.seq_id)
+            sequence, before = self._sequences[entry.seq_id], self._last(entry.seq_id)
             for token, hidden in zip(entry.input_tokens, rows, strict=False):
-                followed.unread.append(_Input(token, before))
+                sequence.unread.append(_Input(token, before))
                 before = hidden.copy()  # a view would keep the whole batch's rows alive
-            followed.last = before
+            sequence.last = before
 
     def share(self, source: int, destination: int, n_tokens: int) -> None:
         self._catch_up([source])
         self.context.tag(source, destination, 0, n_tokens)
-        followed = self._followed[source]
-        last = followed.last if n_tokens == followed.read_tokens else None
-        self._followed[destination] = _Followed(n_tokens, last=last)
+        sequence = self._sequences[source]
+        last = sequence.last if n_tokens == sequence.read_tokens else None
+        self._sequences[destination] = _HeadSequence(n_tokens, last=last)
 
     def truncate(self, seq_id: int, n_tokens: int) -> None:
-        followed = self._followed[seq_id]
-        if (kept := n_tokens - followed.read_tokens) < 0:
+        sequence = self._sequences[seq_id]
+        if (kept := n_tokens - sequence.read_tokens) < 0:
             self.context.cut(seq_id, n_tokens)
-            self._followed[seq_id] = _Followed(n_tokens)
-        elif kept < len(followed.unread):
-            followed.last = followed.unread[kept].before
-            del followed.unread[kept:]
+            self._sequences[seq_id] = _HeadSequence(n_tokens)
+        elif kept < len(sequence.unread):
+            sequence.last = sequence.unread[kept].before
+            del sequence.unread[kept:]
 
     def last_row(self, seq_id: int) -> Bytes:
         return self._last(seq_id).view(np.uint8)
 
     def resume(self, seq_id: int, n_tokens: int, last_row: Bytes) -> None:
         self.truncate(seq_id, n_tokens)
-        self._followed[seq_id].last = last_row.view(np.float32).reshape(self._width).copy()
+        self._sequences[seq_id].last = last_row.view(np.float32).reshape(self._width).copy()
 
     def save(self, seq_id: int) -> list[Bytes]:
         self._catch_up([seq_id])
         return [self.last_row(seq_id), self.context.save(seq_id)]
 
     def restore(self, seq_id: int, length: int, last_row: Bytes, state: Bytes) -> None:
-        self._followed[seq_id] = _Followed(length)
+        self._sequences[seq_id] = _HeadSequence(length)
         self.context.restore(seq_id, state)
         self.resume(seq_id, length, last_row)
 
@@ -126,21 +127,21 @@ class MtpHead:
 
     def restore_tail(self, seq_id: int, length: int, last_row: Bytes, cells: Bytes) -> None:
         self._catch_up([seq_id])
-        self._followed[seq_id] = _Followed(length)
+        self._sequences[seq_id] = _HeadSequence(length)
         if self._has_cache:
             self.context.restore_range(seq_id, cells)
         self.resume(seq_id, length, last_row)
 
     def _last(self, seq_id: int) -> Logits:
-        return self._zeros if (last := self._followed[seq_id].last) is None else last
+        return self._zeros if (last := self._sequences[seq_id].last) is None else last
 
     def _catch_up(self, seq_ids: list[int]) -> None:
         rows: list[tuple[int, int, _Input]] = []
         for seq_id in seq_ids:
-            followed = self._followed[seq_id]
-            rows += ((seq_id, *one) for one in enumerate(followed.unread, followed.read_tokens))
-            followed.read_tokens += len(followed.unread)
-            followed.unread = []
+            sequence = self._sequences[seq_id]
+            rows += ((seq_id, *one) for one in enumerate(sequence.unread, sequence.read_tokens))
+            sequence.read_tokens += len(sequence.unread)
+            sequence.unread = []
         for start in range(0, len(rows) if self._has_cache else 0, self.context.n_batch):
             for row in rows[start : start + self.context.n_batch]:
                 self._add(*row)

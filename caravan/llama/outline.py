@@ -41,13 +41,13 @@ class Outline(Weights):
     def __init__(self, path: Path, options: ModelOptions, gpus: Sequence[Device]) -> None:
         initialise()
         self.gpus = gpus
-        self._facts = _read_once(path, path.stat().st_mtime_ns if path.exists() else 0)
+        self._file_info = _read_once(path, path.stat().st_mtime_ns if path.exists() else 0)
         self._cache_bytes = lru_cache(self._measure_cache)
         if options.split_mode != "none":  # it cannot measure the others, which take about the same
             options = replace(options, split_mode="layer")
         params = model_params(replace(options, load_mode="none"), gpus)
         params.no_alloc, params.use_extra_bufts = True, False
-        params.kv_overrides = self._facts.without_vocabulary
+        params.kv_overrides = self._file_info.without_vocabulary
         with quietly():
             super().__init__(path, params)
         self.layers = self._number("block_count")
@@ -97,8 +97,8 @@ class Outline(Weights):
 
     @property
     def _header(self) -> Header:
-        self._facts.header = self._facts.header or read_header(self.path)
-        return self._facts.header
+        self._file_info.header = self._file_info.header or read_header(self.path)
+        return self._file_info.header
 
     def _measure_cache(
         self, cells: int, ids: int, type_k: CacheType, type_v: CacheType, swa_full: bool
@@ -110,7 +110,7 @@ class Outline(Weights):
         return sum(use.cache_bytes for use in (host, *gpus))
 
 
-class _Facts:
+class _FileInfo:
     """What the outlines of one file share."""
 
     def __init__(self, path: Path) -> None:
@@ -125,8 +125,8 @@ class _Facts:
 
 
 @lru_cache(4)
-def _read_once(path: Path, _modified_ns: int) -> _Facts:
-    return _Facts(path)
+def _read_once(path: Path, _modified_ns: int) -> _FileInfo:
+    return _FileInfo(path)
 
 
 class _Map(ctypes.Structure):

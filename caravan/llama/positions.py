@@ -1,6 +1,6 @@
 """From an engine's count of cells to llama.cpp's positions.
 
-They are equal but under M-RoPE, where a picture of h by w cells takes only max(h, w) positions.
+They differ only under M-RoPE, where a picture of h by w cells takes only max(h, w) positions.
 """
 
 from typing import NamedTuple

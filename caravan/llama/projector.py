@@ -21,9 +21,9 @@ from caravan.cluster.media import (
     chunk_id,
 )
 from caravan.cluster.specs import EncoderSpec
-from caravan.llama.adapter_file import adapter_fingerprint
 from caravan.llama.devices import gpus_given
 from caravan.llama.errors import LlamaError, LoadError
+from caravan.llama.gguf_file import file_fingerprint
 from caravan.llama.library import explain, forget_errors, lib, mtmd_library, quietly
 from caravan.llama.native import Native, Owner
 from caravan.llama.options import ModelOptions
@@ -70,7 +70,7 @@ class LlamaProjector(Owner):
         self._width: int = lib.llama_model_n_embd_inp(model.pointer)
         self._has_mrope: bool = mtmd.mtmd_decode_use_mrope(pointer)
         vocabulary = Vocabulary(model, text.metadata).fingerprint
-        facts = (adapter_fingerprint(path), vocabulary, self._has_mrope, limits, _DECODING_VERSION)
+        facts = (file_fingerprint(path), vocabulary, self._has_mrope, limits, _DECODING_VERSION)
         self.fingerprint = hashlib.sha256(repr(facts).encode()).hexdigest()[:32]
         if "image" in self.modalities and self._lacks_markers():
             reason = "its vocabulary lacks the tokens that go around an image"

@@ -128,7 +128,7 @@ class WindowsAndStates(Sequences):
         if not self._is_unified:
             return context.restore(destination, context.save(source))
         context.tag(source, destination, 0, n_tokens)
-        if n_tokens >= context.length(source) and not self._can_lend(source):
+        if n_tokens >= context.length(source) and not self._can_share_state(source):
             context.restore_partial(destination, context.save_partial(source))
         return None
 
@@ -141,7 +141,7 @@ class WindowsAndStates(Sequences):
         self._rolled_back.discard(seq_id)
 
     def bookmark(self, seq_id: int) -> None:
-        if self._spare_ids and self._can_lend(seq_id):
+        if self._spare_ids and self._can_share_state(seq_id):
             self._bookmarks[seq_id] = spare = self._spare_ids.pop()
             self._context.tag(seq_id, spare, 0, 0)
         else:
@@ -157,5 +157,5 @@ class WindowsAndStates(Sequences):
         elif n_tokens is not None:
             self.resume(seq_id, n_tokens, kept)
 
-    def _can_lend(self, seq_id: int) -> bool:
+    def _can_share_state(self, seq_id: int) -> bool:
         return not self._has_window and seq_id not in self._rolled_back

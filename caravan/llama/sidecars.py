@@ -8,7 +8,8 @@ from pathlib import Path, PurePosixPath
 from caravan.llama.errors import LoadError
 from caravan.llama.gguf_file import GgufFile, read_gguf, shard_names, shard_paths
 
-_ASSISTANTS = {"gemma4": "gemma4-assistant"}  # any other head has its model's architecture
+ASSISTANT_ARCHITECTURE = "gemma4-assistant"  # it attends over its model's cache, and has none
+_ASSISTANTS = {"gemma4": ASSISTANT_ARCHITECTURE}  # any other head has its model's architecture
 _HEAD_FILE = re.compile(r"(^|/)mtp[-/][^/]*\.gguf$", re.IGNORECASE)
 _FILE_ENDING = re.compile(r"(-\d{5}-of-\d{5})?\.gguf$", re.IGNORECASE)
 _ROLE_WORD = re.compile(r"[-._](mtp|assistant)(?![a-z0-9])")

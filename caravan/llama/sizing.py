@@ -1,4 +1,4 @@
-"""What a replica would like of a context, and the options that a number of cells comes to."""
+"""The context sizes that a replica's settings allow, and the options for a number of cells."""
 
 import math
 from collections.abc import Sequence
@@ -28,7 +28,7 @@ _SEATS_PER_BOOKMARK, _FEWEST_BOOKMARKS = 4, 2
 _BATCH_TOKENS = 2048
 _LONGEST_EMBEDDING_TOKENS = 8192  # an encoder's buffers grow with the square of this
 # The most cells that a cache gets unasked, unless one sequence needs more.
-_HOST_CELLS = 16_384  # llama.cpp touches the whole cache at start, so a host gets no more than use
+_HOST_CELLS = 16_384  # llama.cpp touches the whole cache at start, so unused cells cost memory
 _QUANTISED_CUDA_CELLS = 32_768  # CUDA converts all of such a cache to f16 at every step
 _GPU_CELLS = 1 << 20  # each also takes the host's memory, for masks and bookkeeping
 _HOST_RAM_TIER_SHARE = 0.2
@@ -103,7 +103,7 @@ class SizeRules:
 
     def sizes(self, cells: int, parallel: int) -> Sizes:
         if self._task != "generate":
-            return self._for_encoder(cells, parallel)
+            return self._for_pooling(cells, parallel)
         given = self._given
         batch_tokens = min(given.get("n_batch") or _BATCH_TOKENS, cells)
         most_ids = min(MAX_SEQUENCES, batch_tokens, given.get("n_outputs_max") or batch_tokens)
@@ -192,7 +192,7 @@ class SizeRules:
             shares=self._unshared or not (window and is_capped),
         )
 
-    def _for_encoder(self, cells: int, parallel: int) -> Sizes:
+    def _for_pooling(self, cells: int, parallel: int) -> Sizes:
         """An input is pooled in one micro-batch, so that is what limits its length."""
         tokens = self._spec.kv_cells or min(cells, self.longest_tokens)
         options: dict[str, Any] = dict.fromkeys(("n_ctx", "n_batch", "n_ubatch"), tokens)

@@ -1,16 +1,23 @@
 """A GPU that is not there, on which llama.cpp can lay out a model that it does not load.
 
-These are the structures of ggml-backend-impl.h, with only the calls that measuring makes.
+It implements ggml's backend interface, with only the calls that measuring makes.
 """
 
 import ctypes
 import math
 from collections.abc import Callable
-from ctypes import CFUNCTYPE, POINTER, c_bool, c_char_p, c_int, c_int64, c_size_t, c_void_p
+from ctypes import CFUNCTYPE, POINTER, c_bool, c_char_p, c_int, c_size_t, c_void_p
 from functools import cache
 from typing import Any
 
 from caravan.llama.devices import DISCRETE, Device
+from caravan.llama.ggml_structs import (
+    BackendTable,
+    BufferTypeTable,
+    DeviceTable,
+    GgmlTensor,
+    structure_of,
+)
 from caravan.llama.library import ggml, initialise
 
 _ALIGNMENT_BYTES = 128  # CUDA's
@@ -19,28 +26,8 @@ _API_VERSION = 3
 _F16 = 1
 
 
-def structure_of(words: str) -> Any:
-    """Every member of these is one word wide."""
-    members = [(name, c_void_p) for name in words.split()]
-    return type("Structure", (ctypes.Structure,), {"_fields_": members})
-
-
 _Registry = structure_of(
     "api_version get_name get_device_count get_device get_proc_address context"
-)
-BufferTypeTable = structure_of(
-    "get_name alloc_buffer alloc_buffer_n get_alignment get_max_size get_alloc_size"
-    " get_alloc_size_n is_host device context"
-)
-DeviceTable = structure_of(
-    "get_name get_description get_memory get_type get_props init_backend get_buffer_type"
-    " get_host_buffer_type buffer_from_host_ptr supports_op supports_buft offload_op"
-    " event_new event_free event_synchronize reg context"
-)
-BackendTable = structure_of(
-    "guid get_name free set_tensor_async get_tensor_async set_tensor_2d_async get_tensor_2d_async"
-    " cpy_tensor_async synchronize graph_plan_create graph_plan_free graph_plan_update"
-    " graph_plan_compute graph_compute event_record event_wait graph_optimize device context"
 )
 
 
@@ -49,18 +36,6 @@ class _Properties(ctypes.Structure):
         *(("name", c_void_p), ("description", c_void_p), ("free", c_size_t), ("total", c_size_t)),
         *(("type", c_int), ("device_id", c_void_p), ("is_async", c_bool), ("host_buffer", c_bool)),
         *(("from_host_pointer", c_bool), ("events", c_bool), ("mmap_support", c_bool)),
-    )
-
-
-class GgmlTensor(ctypes.Structure):
-    _fields_ = (
-        ("type", c_int),
-        ("buffer", c_void_p),
-        ("shape", c_int64 * 4),
-        ("strides", c_size_t * 4),
-        ("op", c_int),
-        ("parameters_and_flags", c_int * 17),
-        ("sources", c_void_p * 3),
     )
 
 

@@ -10,11 +10,10 @@ import pytest
 from caravan.cluster.backend import BatchEntry, BatchKind
 from caravan.cluster.messages import Sequence, adapter_set
 from caravan.cluster.specs import AdapterSpec, EngineSpec
-from caravan.llama.adapter_file import adapter_fingerprint
 from caravan.llama.backend import LlamaBackend
 from caravan.llama.errors import LoadError
 from caravan.llama.fitting import Card, Room, fit
-from caravan.llama.gguf_file import read_gguf
+from caravan.llama.gguf_file import file_fingerprint, read_gguf
 from caravan.llama.quantize import quantize
 from caravan.llama.stand_in import stand_ins
 from caravan.store.adapters import inspect_adapter
@@ -39,7 +38,7 @@ def spec_of(model, *adapters, kernels="auto", **settings):
 
 
 def scaled(*pairs):
-    return adapter_set((adapter_fingerprint(path), scale) for path, scale in pairs)
+    return adapter_set((file_fingerprint(path), scale) for path, scale in pairs)
 
 
 def logits_of(backend, adapters=(), chunk=48):

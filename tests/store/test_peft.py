@@ -8,8 +8,8 @@ import pytest
 from caravan.config.schema import ModelConfig
 from caravan.deploy.serve.preflight import on_this_node
 from caravan.errors import UserError
-from caravan.llama.adapter_file import adapter_fingerprint
 from caravan.llama.backend import LlamaBackend
+from caravan.llama.gguf_file import file_fingerprint
 from caravan.store.adapters import layout_of, resolve_adapter
 from caravan.store.inventory import list_cached
 from caravan.store.resolve import resolve_model
@@ -82,10 +82,10 @@ def test_logits_match_merged_weights(cache, tmp_path, family, rslora):
 def test_a_conversion_is_cached_until_its_folder_changes(weights, tmp_path):
     write_peft(tmp_path / "peft", weights)
     _, first = fetch(tmp_path / "base", tmp_path / "peft")
-    made_ns, fingerprint = first.stat().st_mtime_ns, adapter_fingerprint(first)
+    made_ns, fingerprint = first.stat().st_mtime_ns, file_fingerprint(first)
     assert fetch(tmp_path / "base", tmp_path / "peft")[1].stat().st_mtime_ns == made_ns
     edit_json(tmp_path / "peft/adapter_config.json", lora_alpha=16)
-    assert adapter_fingerprint(fetch(tmp_path / "base", tmp_path / "peft")[1]) != fingerprint
+    assert file_fingerprint(fetch(tmp_path / "base", tmp_path / "peft")[1]) != fingerprint
 
 
 def test_the_hub_gives_the_same_adapter_as_peft_or_gguf_and_then_offline(hub, weights, tmp_path):
@@ -100,7 +100,7 @@ def test_the_hub_gives_the_same_adapter_as_peft_or_gguf_and_then_offline(hub, we
     for offline in (False, True):
         for source in ("org/peft", "org/gguf:F16"):
             found = fetch(tmp_path / "base", source, offline)[1]
-            assert adapter_fingerprint(found) == adapter_fingerprint(local)
+            assert file_fingerprint(found) == file_fingerprint(local)
     assert "org/peft:LORA-LLAMA-4-2" in [entry.name for entry in list_cached()]
     with pytest.raises(UserError, match="it is an adapter; serve its base model"):
         resolve_model(str(tmp_path / "peft"))

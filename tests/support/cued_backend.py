@@ -16,7 +16,7 @@ from caravan.cluster.backend import BatchKind
 from caravan.cluster.engine.engine import Engine
 from caravan.deploy.placement.machine import Machine
 from caravan.deploy.serve.application import behind_proxy, read_arguments
-from caravan.llama.adapter_file import adapter_fingerprint
+from caravan.llama.gguf_file import file_fingerprint
 from caravan.llama.grammar import GrammarCompiler
 from caravan.llama.header import read_header
 from caravan.llama.model import Model
@@ -52,7 +52,7 @@ class CuedBackend(ScriptedBackend):
             output_rows=256,
             weights=read_header(Path(spec.path)).digest,
             vocabulary=self.model.vocabulary.fingerprint,
-            adapters={adapter_fingerprint(Path(path)): name for name, path in spec.adapters},
+            adapters={file_fingerprint(Path(path)): name for name, path in spec.adapters},
         )
         self._folder = Path(spec.path).parent
         while (self._folder / f"hold-{spec.ctx_size}").exists():

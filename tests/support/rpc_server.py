@@ -14,8 +14,9 @@ from pathlib import Path
 import psutil
 
 from caravan.llama.devices import list_devices
+from caravan.llama.ggml_structs import BackendTable, BufferTypeTable, DeviceTable
 from caravan.llama.library import ggml
-from caravan.llama.stand_in import BackendTable, BufferTypeTable, DeviceTable, StandIn
+from caravan.llama.stand_in import StandIn
 from tests.support.rpc_gpus import load_rpc
 from tests.support.server import free_port, wait_until
 from tests.support.simulated_gpu import GIB, BufferTable

@@ -8,8 +8,9 @@ import ctypes
 from ctypes import c_int, c_size_t, c_void_p
 
 from caravan.llama import devices
+from caravan.llama.ggml_structs import structure_of
 from caravan.llama.library import ggml
-from caravan.llama.stand_in import StandIn, structure_of
+from caravan.llama.stand_in import StandIn
 from tests.support.scripted import Clock
 
 GIB = 1 << 30

@@ -2,7 +2,6 @@
 adapters, against four streams on one. The adapters are random, and speculation is off."""
 
 import argparse
-import sys
 import tempfile
 import time
 from pathlib import Path
@@ -11,6 +10,7 @@ from statistics import median
 import gguf
 import numpy as np
 
+from benchmarks.command import run_main
 from caravan.cluster.costs import warm_up
 from caravan.cluster.engine.engine import Engine
 from caravan.cluster.messages import AdapterSet, Sequence, adapter_set
@@ -94,7 +94,7 @@ def _compare_rates(options: argparse.Namespace) -> None:
     print(f"four adapters / one: {median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})")
 
 
-def main() -> int:
+def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.adapters", description=__doc__)
     add = parser.add_argument
     add("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct:Q8_0")
@@ -105,13 +105,8 @@ def main() -> int:
     options = parser.parse_args()
     if min(options.rank, options.tokens, options.threads, options.repeats) <= 0:
         parser.error("--rank, --tokens, --threads and --repeats must be above zero")
-    try:
-        _compare_rates(options)
-    except UserError as error:
-        print(f"error: {error}", file=sys.stderr)
-        return 1
-    return 0
+    _compare_rates(options)
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    run_main(main)

@@ -8,7 +8,6 @@ import argparse
 import asyncio
 import contextlib
 import random
-import sys
 import time
 from collections import Counter
 from collections.abc import Callable
@@ -18,6 +17,7 @@ from typing import Any
 
 import psutil
 
+from benchmarks.command import run_main
 from tests.support.scripted_cluster import scripted_cluster
 from tests.support.server import Server, serve, title, wait_until
 from tests.support.streams import Stream, open_session
@@ -65,7 +65,7 @@ def _processes(server: Server, role: str) -> list[psutil.Process]:
     return sorted((p for p in server.processes() if name in title(p)), key=lambda p: p.pid)
 
 
-async def harm_for_ever(
+async def inject_faults(
     server: Server, rng: random.Random, mean_s: float, faults: Counter[str]
 ) -> None:
     while True:
@@ -85,7 +85,7 @@ async def measure(
     expected = [stream.outcome for stream in await run_all(server.url, requests)]
     slow_down()
     faults: Counter[str] = Counter()
-    killer = asyncio.create_task(harm_for_ever(server, rng, options.every_s, faults))
+    killer = asyncio.create_task(inject_faults(server, rng, options.every_s, faults))
     started_s = time.monotonic()
     streams = await run_all(server.url, requests)
     if killer.done():
@@ -115,7 +115,7 @@ def _wait_until_whole(server: Server, targets: int) -> None:
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.chaos", description=__doc__)
     parser.add_argument("--requests", type=int, default=2000)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--every-s", type=float, default=5.0, help="the mean time between faults")
@@ -135,4 +135,4 @@ def main() -> int:
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    run_main(main)

@@ -7,7 +7,6 @@ random weights, and run on llama.cpp.
 import argparse
 import random
 import shutil
-import sys
 import tempfile
 import threading
 import time
@@ -18,6 +17,7 @@ from typing import Any
 
 import httpx
 
+from benchmarks.command import run_main
 from benchmarks.costly import memory_bytes
 from tests.support.server import Server, serve, title, wait_until
 from tests.support.tiny_models import write_tiny_model
@@ -151,4 +151,4 @@ def main() -> int:
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    run_main(main)

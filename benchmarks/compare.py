@@ -5,8 +5,6 @@ import asyncio
 import fnmatch
 import json
 import platform
-import signal
-import sys
 from collections.abc import Iterator
 from dataclasses import asdict, replace
 from functools import partial
@@ -14,9 +12,9 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.bare import BareLoop
+from benchmarks.command import run_main
 from benchmarks.interleave import Player, Session, play_interleaved
-from benchmarks.llama_source import TOOLS
-from benchmarks.peers import Budget, PythonServer, serving
+from benchmarks.peers import LOGS, Budget, PythonServer, serving
 from benchmarks.ratios import compare_runs
 from benchmarks.rows import DRAFT, ROWS, Contender, Row
 from benchmarks.useless_draft import useless_draft
@@ -29,8 +27,6 @@ from caravan.cli.bench.workloads import Objective, RunSettings, build_workload
 from caravan.errors import UserError
 from caravan.llama.host import physical_cpus
 from caravan.store.resolve import resolve_model
-
-LOGS = TOOLS / "logs"
 
 
 class Comparison:
@@ -203,19 +199,11 @@ def _parse_options() -> argparse.Namespace:
 
 def main() -> int:
     options = _parse_options()
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # unwinding stops the servers
-    LOGS.mkdir(parents=True, exist_ok=True)
     comparison = Comparison(options)
-    try:
-        for row_name in options.rows:
-            comparison.run_row(row_name)
-    except UserError as error:
-        print(f"error: {error}", file=sys.stderr)
-        return 1
-    except KeyboardInterrupt:
-        return 130
+    for row_name in options.rows:
+        comparison.run_row(row_name)
     return 0 if comparison.complete else 1
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    run_main(main)

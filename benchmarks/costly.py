@@ -9,7 +9,6 @@ import asyncio
 import contextlib
 import json
 import random
-import sys
 import time
 from dataclasses import dataclass
 from typing import Any
@@ -17,6 +16,7 @@ from typing import Any
 import aiohttp
 import psutil
 
+from benchmarks.command import run_main
 from caravan.server import limits
 from tests.support.metrics import Scrape
 from tests.support.server import Server, serve
@@ -188,4 +188,4 @@ def main() -> int:
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    run_main(main)

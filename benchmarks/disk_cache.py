@@ -4,7 +4,6 @@ import argparse
 import json
 import os
 import random
-import signal
 import statistics
 import sys
 import tempfile
@@ -14,8 +13,8 @@ from http.client import HTTPResponse
 from pathlib import Path
 from typing import NamedTuple
 
-from benchmarks.compare import LOGS
-from benchmarks.peers import Budget, Caravan, serving
+from benchmarks.command import run_main
+from benchmarks.peers import LOGS, Budget, Caravan, serving
 from caravan.errors import UserError
 from caravan.llama.host import physical_cpus
 from caravan.store.resolve import resolve_model
@@ -123,19 +122,14 @@ def main() -> int:
     options = parser.parse_args()
     if min(options.tokens, options.repeats, options.threads) <= 0:
         parser.error("--tokens, --repeats and --threads must be above zero")
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # Unwinding stops the server.
-    try:
-        LOGS.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=options.folder) as folder:
-            ratio = statistics.median(_measure(options, Path(folder)))
-    except (UserError, OSError) as error:
-        print(f"error: {error}", file=sys.stderr)
-        return 1
-    except KeyboardInterrupt:
-        return 130
+    LOGS.mkdir(parents=True, exist_ok=True)
+    if not options.folder.is_dir():
+        parser.error(f"--folder: {options.folder} is not a folder")
+    with tempfile.TemporaryDirectory(dir=options.folder) as folder:
+        ratio = statistics.median(_measure(options, Path(folder)))
     print(f"The median first token comes {ratio:.1f}x sooner; the goal is {_WANTED_RATIO}x.")
     return int(ratio < _WANTED_RATIO)
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    run_main(main)

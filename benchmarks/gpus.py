@@ -5,15 +5,15 @@ By default it needs no network once llama.cpp's source is here: it writes a mode
 
 import argparse
 import asyncio
-import signal
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
+from benchmarks.command import run_main
 from benchmarks.llama_source import ROOT, TOOLS, llama_server
-from benchmarks.peers import Budget, Caravan, LlamaServer, replicas_of, serving
+from benchmarks.peers import LOGS, Budget, Caravan, LlamaServer, replicas_of, serving
 from benchmarks.random_model import SHAPES, write_random_model
 from caravan.cli.bench.load import run_workload, warm_up
 from caravan.cli.bench.report import align
@@ -24,7 +24,7 @@ from caravan.errors import UserError
 from caravan.llama.host import physical_cpus
 from caravan.store.resolve import resolve_model
 
-_LOG = TOOLS / "logs" / "gpus.log"
+_LOG = LOGS / "gpus.log"
 _RANDOM = "random:"
 
 
@@ -131,14 +131,8 @@ def main() -> int:
         "--cpu", action="store_true", help="two halves of the CPU stand in for GPUs"
     )
     options = parser.parse_args()
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # unwinding stops the server
-    _LOG.parent.mkdir(parents=True, exist_ok=True)
-    try:
-        return _run(options)
-    except UserError as error:
-        print(f"error: {error}", file=sys.stderr)
-        return 1
+    return _run(options)
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    run_main(main)

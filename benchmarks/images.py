@@ -6,8 +6,6 @@ import asyncio
 import base64
 import io
 import json
-import signal
-import sys
 import time
 from collections.abc import AsyncIterator
 from itertools import pairwise
@@ -17,8 +15,8 @@ from typing import Any, NamedTuple
 import aiohttp
 from PIL import Image, ImageDraw, ImageFont
 
-from benchmarks.compare import LOGS
-from benchmarks.peers import Budget, Caravan, LlamaServer, Server, serving
+from benchmarks.command import run_main
+from benchmarks.peers import LOGS, Budget, Caravan, LlamaServer, Server, serving
 from caravan.cli.bench.report import align
 from caravan.errors import UserError
 from caravan.store.projectors import find_projector
@@ -182,7 +180,7 @@ def _measure(options: argparse.Namespace) -> dict[str, list[Run]]:
     return runs
 
 
-def main() -> int:
+def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.images", description=__doc__)
     parser.add_argument("--model", default=MODEL)
     parser.add_argument("--mmproj", default="auto")
@@ -191,18 +189,9 @@ def main() -> int:
     options = parser.parse_args()
     if min(options.pictures, options.repeats) <= 0:
         parser.error("--pictures and --repeats must be above zero")
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # unwinding stops the servers
-    LOGS.mkdir(parents=True, exist_ok=True)
-    try:
-        runs = _measure(options)
-    except UserError as error:
-        print(f"error: {error}", file=sys.stderr)
-        return 1
-    except KeyboardInterrupt:
-        return 130
+    runs = _measure(options)
     print(f"\n{_table(runs)}\n\n{_agreement(runs['own core'], runs['llama-server'])}")
-    return 0
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    run_main(main)

@@ -10,6 +10,7 @@ import statistics
 import time
 from typing import NamedTuple
 
+from benchmarks.command import run_main
 from tests.support.scripted_cluster import ScriptedCluster, scripted_cluster
 from tests.support.server import title
 
@@ -121,4 +122,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    run_main(main)

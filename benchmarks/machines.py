@@ -11,10 +11,10 @@ import dataclasses
 import os
 import secrets
 import statistics
-import sys
 from collections.abc import Iterator
 from pathlib import Path
 
+from benchmarks.command import run_main
 from caravan.cli.bench.load import run_workload, warm_up
 from caravan.cli.bench.summary import summarize
 from caravan.cli.bench.workloads import Objective, RunSettings, Workload, build_workload
@@ -64,7 +64,7 @@ def tokens_per_s(server: Server, replicas: int, tokens: int, seed: int) -> float
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.machines", description=__doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-360M-Instruct:Q8_0")
     parser.add_argument("--tokens", type=int, default=48, help="in each reply")
     parser.add_argument("--repeats", type=int, default=3)
@@ -86,4 +86,4 @@ def main() -> int:
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    run_main(main)

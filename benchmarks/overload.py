@@ -10,10 +10,10 @@ import os
 import random
 import signal
 import statistics
-import sys
 import time
 from collections import Counter
 
+from benchmarks.command import run_main
 from tests.support.scripted_cluster import ScriptedCluster, scripted_cluster
 from tests.support.streams import Stream, all_go_on, open_session
 
@@ -71,7 +71,7 @@ def pause_s(cluster: ScriptedCluster, kill_all: bool) -> float:
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.overload", description=__doc__)
     parser.add_argument("--seconds", type=float, default=15.0, help="at each load")
     parser.add_argument("--kills", type=int, default=5, help="of each kind")
     options = parser.parse_args()
@@ -91,4 +91,4 @@ def main() -> int:
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    run_main(main)

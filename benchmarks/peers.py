@@ -14,8 +14,10 @@ from typing import Any
 
 import psutil
 
-from benchmarks.llama_source import llama_server
+from benchmarks.llama_source import TOOLS, llama_server
 from caravan.errors import UserError
+
+LOGS = TOOLS / "logs"
 
 _HOST = "127.0.0.1"
 _START_TIMEOUT_S = 600
@@ -110,6 +112,7 @@ Server = Caravan | LlamaServer | PythonServer
 @contextmanager
 def serving(server: Server, budget: Budget, log: Path) -> Iterator[list[str]]:
     """The contender's URLs, once it is ready. No process of it outlives the block."""
+    log.parent.mkdir(parents=True, exist_ok=True)
     with ExitStack() as stack:
         output = stack.enter_context(log.open("wb"))
         urls = []

@@ -4,16 +4,14 @@ Both servers get `caravan bench`'s `stall` workload with the same seeds, and tak
 """
 
 import argparse
-import signal
 import statistics
-import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from benchmarks.compare import LOGS
+from benchmarks.command import run_main
 from benchmarks.interleave import Session, play_interleaved
-from benchmarks.peers import Budget, Caravan, replicas_of, serving
+from benchmarks.peers import LOGS, Budget, Caravan, replicas_of, serving
 from benchmarks.ratios import Runs, paired_ratios, spread, values_of
 from caravan.cli.bench.report import FIGURES, align
 from caravan.cli.bench.summary import Summary, summarize
@@ -79,15 +77,7 @@ def main() -> int:
     options = parser.parse_args()
     if min(options.scale, options.repeats) <= 0:
         parser.error("--scale and --repeats must be above zero")
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # Unwinding stops the servers.
-    try:
-        LOGS.mkdir(parents=True, exist_ok=True)
-        summaries = _measure(options)
-    except (UserError, OSError) as error:
-        print(f"error: {error}", file=sys.stderr)
-        return 1
-    except KeyboardInterrupt:
-        return 130
+    summaries = _measure(options)
     ratios = {f: paired_ratios(summaries["apart"], summaries["mixed"], f) for f in _FIGURES}
     rows = [["", *_FLAGS, "ratio"]]
     for figure, each in ratios.items():
@@ -99,4 +89,4 @@ def main() -> int:
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    run_main(main)

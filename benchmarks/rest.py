@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 
 import psutil
 
+from benchmarks.command import run_main
 from benchmarks.rows import DRAFT
 from caravan.store.resolve import resolve_model
 from tests.support.server import Server, free_port, serve
@@ -119,4 +120,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    run_main(main)

@@ -56,14 +56,14 @@ class Simulation:
 
     def __init__(self, replicas: int, policy: Policy) -> None:
         self._rng = np.random.default_rng(0)
-        self._agenda: list[tuple[float, int, Callable[[], None]]] = []
+        self._event_queue: list[tuple[float, int, Callable[[], None]]] = []
         self._order = itertools.count()
         self._now_ms = 0.0
         self._router = Router(policy, max_queued=1 << 20)
         self._emitted: list[Progress] = []
         script = Script()
         self._replicas = [_Replica(n, script, self._emitted.extend) for n in range(replicas)]
-        self._live: dict[str, tuple[Sequence, list[int], int, float]] = {}
+        self._running: dict[str, tuple[Sequence, list[int], int, float]] = {}
         self.first_token_ms: list[float] = []
         self.moves = 0
         for replica in self._replicas:
@@ -71,13 +71,13 @@ class Simulation:
         systems = [self._text(600) for _ in range(max(2, replicas // 4))]
         for _ in range(_CHATS_PER_REPLICA * replicas):
             opening = systems[self._rng.integers(len(systems))] + self._text(150)
-            self._at(self._rng.uniform(0, 10_000), partial(self._ask, opening, 1))
+            self._at(self._rng.uniform(0, 10_000), partial(self._send, opening, 1))
 
     def run(self) -> str:
-        while self._agenda:
-            self._now_ms, _, action = heapq.heappop(self._agenda)
+        while self._event_queue:
+            self._now_ms, _, action = heapq.heappop(self._event_queue)
             action()
-        assert not self._live
+        assert not self._running
         totals = [replica.engine.totals for replica in self._replicas]
         speed = 1000 * sum(t.generated_tokens for t in totals) / self._now_ms / len(totals)
         cached = sum(t.cached_tokens for t in totals) / sum(t.prompt_tokens for t in totals)
@@ -91,18 +91,18 @@ class Simulation:
         return self._rng.integers(1, 64, n_tokens).tolist()
 
     def _at(self, when_ms: float, action: Callable[[], None]) -> None:
-        heapq.heappush(self._agenda, (when_ms, next(self._order), action))
+        heapq.heappush(self._event_queue, (when_ms, next(self._order), action))
 
-    def _ask(self, prompt: list[int], turn: int) -> None:
+    def _send(self, prompt: list[int], turn: int) -> None:
         sequence = Sequence(str(next(self._order)), prompt, _REPLY_TOKENS, Sampling(temperature=0))
-        self._live[sequence.id] = sequence, [], turn, self._now_ms
+        self._running[sequence.id] = sequence, [], turn, self._now_ms
         self._deliver(
             self._router.route(RouteRequest.of(sequence.id, "m", [sequence]), self._now_ms)
         )
 
     def _deliver(self, assignments: list[tuple[str, Assignment]]) -> None:
         for name, assignment in assignments:
-            sequence, offered, delay_ms = self._live[name][0], None, 0.0
+            sequence, offered, delay_ms = self._running[name][0], None, 0.0
             if assignment.donor:
                 cache = self._replicas[int(assignment.donor)].engine.cache
                 if offered := cache.export(Prefix("", sequence.prompt)):
@@ -128,14 +128,14 @@ class Simulation:
 
     def _stepped(self, replica: _Replica, events: list[Progress]) -> None:
         for event in events:
-            sequence, output, turn, asked_ms = self._live[event.id]
+            sequence, output, turn, sent_ms = self._running[event.id]
             if not output:
-                self.first_token_ms.append(self._now_ms - asked_ms)
+                self.first_token_ms.append(self._now_ms - sent_ms)
             output += event.tokens
             if event.finish:
-                del self._live[event.id]
+                del self._running[event.id]
                 if turn < _TURNS:
-                    again = partial(self._ask, sequence.prompt + output + self._text(20), turn + 1)
+                    again = partial(self._send, sequence.prompt + output + self._text(20), turn + 1)
                     self._at(self._now_ms + self._rng.uniform(0, 2000), again)
         self._report(replica)
         self._step(replica)
@@ -148,7 +148,7 @@ class Simulation:
         self._deliver(self._router.dispatch("m", self._now_ms))
 
 
-def _asks(count: int, prompt_tokens: int) -> Iterator[bytes]:
+def _route_requests(count: int, prompt_tokens: int) -> Iterator[bytes]:
     """Half of each prompt is one of 500 shared prefixes."""
     rng, half = np.random.default_rng(0), prompt_tokens // BLOCK_TOKENS // 2
     shared = rng.integers(1 << 62, size=(500, half)).tolist()
@@ -160,7 +160,8 @@ def _asks(count: int, prompt_tokens: int) -> Iterator[bytes]:
 def router_speed(replicas: int = 256, count: int = 20_000, prompt_tokens: int = 4000) -> str:
     """Each assignment is answered by the target's report of what it cached and evicted."""
     cells, router = 8 * prompt_tokens, Router()
-    decode_ask, decode_report = msgpack.Decoder(RouteRequest).decode, msgpack.Decoder(Report).decode
+    decode_request = msgpack.Decoder(RouteRequest).decode
+    decode_report = msgpack.Decoder(Report).decode
     speeds = {"step_ms": 30.0, "token_ms": 5.0, "bytes_per_cell": _BYTES_PER_CELL}
     for n in range(replicas):
         router.report(Report(_identity(n, cells), snapshot=True, **speeds), 0)
@@ -168,22 +169,24 @@ def router_speed(replicas: int = 256, count: int = 20_000, prompt_tokens: int = 
     numbers = [0] * replicas
     assign_s = report_s = 0.0
     most_blocks = 0
-    for payload in list(_asks(count, prompt_tokens)):
+    for payload in list(_route_requests(count, prompt_tokens)):
         started_s = time.perf_counter()
-        ask = decode_ask(payload)
-        ((_, assignment),) = router.route(ask, 0)
+        request = decode_request(payload)
+        ((_, assignment),) = router.route(request, 0)
         assign_s += time.perf_counter() - started_s
 
         n = int(assignment.target)
         before = set().union(*held[n])
-        held[n].append(ask.hashes)
+        held[n].append(request.hashes)
         if len(held[n]) > cells // prompt_tokens:
             held[n].popleft()
         after, status = set().union(*held[n]), _identity(n, cells)
         status.kv_cached_cells = len(after) * BLOCK_TOKENS
         numbers[n] += 1
         changes = {"added": list(after - before), "removed": list(before - after)}
-        payload = msgpack.encode(Report(status, numbers[n], received=[ask.id], **changes, **speeds))
+        payload = msgpack.encode(
+            Report(status, numbers[n], received=[request.id], **changes, **speeds)
+        )
         started_s = time.perf_counter()
         router.report(decode_report(payload), 0)
         report_s += time.perf_counter() - started_s

@@ -14,6 +14,7 @@ from typing import Any
 import httpx
 from jsonschema import Draft202012Validator
 
+from benchmarks.command import run_main
 from tests.support.server import serve
 
 Schema = dict[str, Any]
@@ -112,7 +113,7 @@ def _judge(text: str, schema: Schema) -> str:
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.schemas", description=__doc__)
     parser.add_argument("--requests", type=int, default=200)
     parser.add_argument("--seed", type=int, default=0)
     arguments = parser.parse_args()
@@ -131,4 +132,4 @@ def main() -> int:
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    run_main(main)

@@ -5,7 +5,6 @@ import asyncio
 import contextlib
 import random
 import statistics
-import sys
 import tempfile
 import time
 from collections import Counter, defaultdict
@@ -15,6 +14,7 @@ from typing import Any
 import psutil
 import yaml
 
+from benchmarks.command import run_main
 from tests.support.server import Server, serve, title, wait_until
 from tests.support.streams import Stream, open_session
 
@@ -113,7 +113,7 @@ def held(server: Server) -> int:
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.soak", description=__doc__)
     parser.add_argument("--minutes", type=float, default=10.0)
     parser.add_argument("--model", default=_MODEL)
     parser.add_argument("--seed", type=int, default=0)
@@ -132,4 +132,4 @@ def main() -> int:
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    run_main(main)

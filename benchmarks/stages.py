@@ -10,7 +10,6 @@ import contextlib
 import dataclasses
 import re
 import secrets
-import signal
 import subprocess
 import sys
 from collections.abc import Iterator
@@ -18,6 +17,7 @@ from pathlib import Path
 from statistics import median
 from typing import NamedTuple
 
+from benchmarks.command import run_main
 from benchmarks.llama_source import llama_server, rpc_backend, rpc_server
 from benchmarks.machines import two_cores
 from benchmarks.ratios import spread
@@ -193,7 +193,6 @@ def main() -> int:
     parser.add_argument("--repeats", type=int, default=3, help="each on new servers")
     parser.add_argument("--no-peer", action="store_true")
     options = parser.parse_args()
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # unwinding stops the nodes
     runs: dict[str, list[Figures]] = {_WHOLE: [], _STAGED: []}
     if not options.no_peer:
         runs[_PEER] = []
@@ -208,4 +207,4 @@ def main() -> int:
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    run_main(main)

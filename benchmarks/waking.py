@@ -1,5 +1,6 @@
 """How much longer a sleeping model takes to answer than its load takes by itself."""
 
+import argparse
 import json
 import subprocess
 import sys
@@ -9,6 +10,7 @@ from pathlib import Path
 from statistics import median
 
 from benchmarks.churn import post
+from benchmarks.command import run_main
 from benchmarks.costly import MODEL
 from caravan.store.resolve import resolve_model
 from tests.support.server import Server, serve, wait_until
@@ -35,6 +37,7 @@ def _answer_s(server: Server, name: str) -> float:
 
 
 def main() -> None:
+    argparse.ArgumentParser(prog="python -m benchmarks.waking", description=__doc__).parse_args()
     path = str(resolve_model(MODEL))
     sleeping = {"model": path, "replicas": {"min": 0, "max": 1, "down_delay_s": 3}, **_SIZES}
     settings = {"models": [sleeping | {"name": name} for name in "ab"], "max_loaded_models": 1}
@@ -55,4 +58,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    run_main(main)

@@ -20,6 +20,7 @@ from typing import NamedTuple
 import aiohttp
 import psutil
 
+from benchmarks.command import run_main
 from benchmarks.rows import DRAFT
 from caravan.cli.bench.load import run_workload
 from caravan.cli.bench.workloads import Conversation, RunSettings, Workload
@@ -158,4 +159,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    run_main(main)

@@ -2,15 +2,14 @@
 same weights with plain attention."""
 
 import argparse
-import signal
-import sys
 from collections.abc import Iterator
 from dataclasses import replace
 from itertools import product
 
-from benchmarks.compare import LOGS, describe_run
+from benchmarks.command import run_main
+from benchmarks.compare import describe_run
 from benchmarks.interleave import Session, play_interleaved
-from benchmarks.peers import Budget, Caravan, serving
+from benchmarks.peers import LOGS, Budget, Caravan, serving
 from benchmarks.ratios import Runs, paired_ratios, spread, values_of
 from benchmarks.rows import DRAFT, ROWS, TARGET
 from benchmarks.window_model import window_model
@@ -108,21 +107,12 @@ def _parse_options() -> argparse.Namespace:
     return options
 
 
-def main() -> int:
+def main() -> None:
     options = _parse_options()
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # unwinding stops the servers
-    LOGS.mkdir(parents=True, exist_ok=True)
-    try:
-        for row in [options.row] if options.row else _FEATURES:
-            table = compare_gains(_measure(row, options))
-            print(f"\n{row}: {_FEATURES[row]}\n{table}\n", flush=True)
-    except UserError as error:
-        print(f"error: {error}", file=sys.stderr)
-        return 1
-    except KeyboardInterrupt:
-        return 130
-    return 0
+    for row in [options.row] if options.row else _FEATURES:
+        table = compare_gains(_measure(row, options))
+        print(f"\n{row}: {_FEATURES[row]}\n{table}\n", flush=True)
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    run_main(main)

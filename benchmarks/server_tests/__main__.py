@@ -14,6 +14,7 @@ from collections import Counter
 from pathlib import Path
 from typing import Any
 
+from benchmarks.command import run_main
 from benchmarks.llama_source import ROOT, llama_cpp_source, llama_server
 from benchmarks.server_tests.differences import DIFFERENCES
 from caravan.store.resolve import resolve_model
@@ -69,7 +70,7 @@ def verdict(test: str, ours: Any, theirs: Any, lines: list[str]) -> str:
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.server_tests", description=__doc__)
     parser.add_argument("-k", default="", help="only the tests that match, as in pytest")
     parser.add_argument("--verbose", action="store_true", help="list every failure")
     arguments = parser.parse_args()
@@ -89,4 +90,4 @@ def main() -> int:
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    run_main(main)

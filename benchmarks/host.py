@@ -40,6 +40,7 @@ _SETTINGS = {
     "top-p 0.9 at 0.7": Sampling(temperature=0.7, top_p=0.9),
     "top-k 40, top-p 0.95, min-p 0.05": Sampling(temperature=0.8, top_k=40, top_p=0.95, min_p=0.05),
     "top-k 1,000, top-p 0.95": Sampling(top_k=1000, top_p=0.95),
+    "top-k 20,000, top-p 0.95": Sampling(top_k=20_000, top_p=0.95),
 }
 
 

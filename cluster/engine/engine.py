@@ -239,7 +239,7 @@ class Engine(TargetEngine):
         for batch in self._builder.plan(stepping, drafts, prefilling):
             self._prepare(batch)
             entries = [item.entry for item in batch]
-            logits = self.cache.decode(entries, partial(self._keep_unguessed, batch))
+            logits = self.cache.decode(entries, partial(self._keep_early, batch))
             self._commit(with_rows(batch, logits))
             self.totals.steps += 1
         if self.speculator and stepping and not prefilling and switches == self.slices.switches:
@@ -282,18 +282,20 @@ class Engine(TargetEngine):
         self.totals.gamma += 0.1 * (gamma - self.totals.gamma)
         return drafts
 
-    def _keep_unguessed(self, batch: list[BatchItem]) -> None:
-        """An entry with no guess is kept whatever its logits are, so this need not await them."""
-        if self._keeps_early:
-            for sequence, entry, draft in batch:
-                if not (draft.tokens or draft.branches):
-                    self._keep(sequence, entry, len(entry.input_tokens), None)
+    def _is_kept_early(self, draft: Draft) -> bool:
+        """An entry with no guess is kept whatever its logits are, so it need not await them."""
+        return self._keeps_early and not (draft.tokens or draft.branches)
+
+    def _keep_early(self, batch: list[BatchItem]) -> None:
+        for sequence, entry, draft in batch:
+            if self._is_kept_early(draft):
+                self._keep(sequence, entry, len(entry.input_tokens), None)
 
     def _commit(self, decoded: Iterable[tuple[BatchItem, Logits]]) -> None:
         unkept, answered = [], []
         for (sequence, entry, draft), rows in decoded:
             known = len(entry.input_tokens) - len(draft.tokens)
-            if draft.tokens or draft.branches or not self._keeps_early:
+            if not self._is_kept_early(draft):
                 unkept.append((sequence, entry, known))
             if entry.kind is BatchKind.PREFILL_CHUNK and sequence.scoring_prompt:
                 rows = _score_prompt(sequence, entry.cached_len, rows)

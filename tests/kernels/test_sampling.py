@@ -46,7 +46,7 @@ def random_draws(shape, sizes, count, seed=0):
             Sampling(
                 seed=int(rng.integers(2**64, dtype=np.uint64)),
                 temperature=one_of(0, 0.01, 0.3, 0.7, 1.0, 1.0, 2.0, 100),
-                top_k=one_of(0, 0, 0, 0, 1, 2, 40, 700, len(row) - 1, 2**31 - 1),
+                top_k=one_of(0, 0, 0, 0, 1, 2, 40, 65, 100, 700, len(row) - 1, 2**31 - 1),
                 top_p=one_of(1.0, 1.0, 0.999, 0.95, 0.9, 0.51, 0.11, 1e-9, 0),
                 min_p=one_of(0, 0, 0, 1e-30, 0.05, 0.5, 1),
             ),

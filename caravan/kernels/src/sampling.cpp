@@ -23,6 +23,8 @@ constexpr double SCORE_MARGIN = 1e-12, MASS_MARGIN = 1e-4;
 constexpr double LARGEST_NOISE = 64;
 // Fewer logits than this are read sooner than sleeping threads wake.
 constexpr int64_t TEAM_LOGITS = 1 << 19;
+// A top-k of up to this many is listed at once.
+constexpr int FEW_TOKENS = 64;
 
 // SplitMix64
 uint64_t mix(uint64_t key, uint64_t index = 1) {
@@ -199,8 +201,34 @@ class RowSampler {
         return place_of(above, draw_.top_p, total_, total_);
     }
 
-    // As `among_all`, but on a list, and a tie at the edge of the nucleus goes to the lower id.
+    // The whole row's nucleus holds that of the k likeliest. Its winner is usually in both, which
+    // is quicker to show than to list many tokens.
     int32_t among_top_k(float floor) {
+        const int32_t token = draw_.top_k > FEW_TOKENS ? among_all(floor) : UNDECIDED;
+        return token != UNDECIDED && surely_survives(token) ? token : among_listed(floor);
+    }
+
+    bool surely_survives(int32_t token) {
+        const Candidate winner{draw_.logits[token], token};
+        const size_t k = draw_.top_k;
+        listed_.clear();
+        for (int block = 0; block < blocks_; block++) {
+            each_at_least(block, winner.logit, [&](Candidate one) {
+                if (one < winner) listed_.push_back(one);
+            });
+            if (listed_.size() >= k) return false;
+        }
+        if (draw_.top_p >= 1 || listed_.empty()) return true;
+        const double before = listed_mass();
+        // Any k tokens weigh at most what the k likeliest do, and each maximum is another token.
+        listed_.push_back(winner);
+        for (int block = 0; block < blocks_ && listed_.size() < k; block++)
+            if (maxima_[block] < winner.logit) listed_.push_back({maxima_[block], UNDECIDED});
+        return place_of(before, draw_.top_p, listed_mass(), INFINITY) == Nucleus::INSIDE;
+    }
+
+    // As `among_all`, but on a list, and a tie at the edge of the nucleus goes to the lower id.
+    int32_t among_listed(float floor) {
         if (!list_top_k(likely_floor())) list_top_k(-FLT_MAX);
         const double total = draw_.top_p < 1 ? listed_mass() : 0;
         while (true) {

@@ -13,8 +13,9 @@ from typing import Any
 
 from benchmarks.bare import BareLoop
 from benchmarks.command import run_main
+from benchmarks.compact_json import with_compact_json
 from benchmarks.interleave import Player, Session, play_interleaved
-from benchmarks.peers import LOGS, Budget, PythonServer, serving
+from benchmarks.peers import LOGS, Budget, LlamaServer, PythonServer, Server, serving
 from benchmarks.ratios import compare_runs
 from benchmarks.rows import DRAFT, ROWS, Contender, Row
 from benchmarks.useless_draft import useless_draft
@@ -83,10 +84,7 @@ class Comparison:
         workload = build_workload(row.workload, scale=row.scale * self.options.scale, seed=seed)
         settings = RunSettings(temperature=self.options.temperature, seed=seed)
         sessions = {
-            name: Session(
-                serving(contender, budget, LOGS / f"{row_name}.{name}.log"),
-                replace(settings, chunks_are_tokens=isinstance(contender, PythonServer)),
-            )
+            name: _session(contender, budget, settings, LOGS / f"{row_name}.{name}.log")
             for name, contender in contenders.items()
             if not isinstance(contender, BareLoop)
         }
@@ -107,11 +105,11 @@ class Comparison:
             if isinstance(contender, BareLoop):
                 yield name, contender.play(workload, budget)
                 continue
-            server, own, _ = sessions[name]
+            server, own, rewrite = sessions[name]
             try:
                 with server as urls:
                     asyncio.run(warm_up(urls, own, clients=budget.replicas // len(urls)))
-                    replies = asyncio.run(run_workload(urls, workload, own))
+                    replies = asyncio.run(run_workload(urls, rewrite(workload), own))
             except UserError as error:
                 failed(name, error)
             else:
@@ -135,6 +133,13 @@ class Comparison:
             machine = {"platform": platform.platform(), "cores": physical_cpus()}
             document = json.dumps({"machine": machine, "runs": self.records}, indent=2)
             self.options.json.write_text(document + "\n", encoding="utf-8")
+
+
+def _session(server: Server, budget: Budget, settings: RunSettings, log: Path) -> Session:
+    own = replace(settings, chunks_are_tokens=isinstance(server, PythonServer))
+    if isinstance(server, LlamaServer) and server.compact_json:
+        return Session(serving(server, budget, log), own, with_compact_json)
+    return Session(serving(server, budget, log), own)
 
 
 def _choose_contenders(row: Row, patterns: list[str]) -> dict[str, Contender]:

@@ -61,6 +61,7 @@ class Caravan:
 @dataclass(frozen=True)
 class LlamaServer:
     flags: str
+    compact_json: bool = False  # it gets each schema as a grammar without blanks
 
     def commands(self, budget: Budget) -> list[list[str]]:
         command = [*self._program(budget), "-m", str(budget.model), "-fa", "on"]

@@ -51,6 +51,10 @@ def _llama(*flags: str) -> LlamaServer:
     return LlamaServer(" ".join(flags))
 
 
+def _compact(*flags: str) -> LlamaServer:
+    return LlamaServer(" ".join(flags), compact_json=True)
+
+
 def _draft(gamma: int) -> str:
     return f"--spec-type draft-simple --spec-draft-n-max {gamma}"
 
@@ -176,17 +180,15 @@ ROWS = {
     "extract": Row(
         "extract",
         ("requests_per_s", "completion_tokens"),
-        {
-            "caravan": _AUTO,
-            "llama-np4": _llama("-np 4 -no-kvu"),
-            "llama-np4-draft3": _llama("-np 4 -no-kvu", _draft(3)),
-        },
+        {"caravan": _AUTO, "llama-np4": _compact("-np 4 -no-kvu")},
         {
             **_ANY_ROW,
-            "llama-np4-unified": _llama("-np 4 -kvu"),
-            "llama-np1-draft7": _llama("-np 1", _draft(7)),
+            "llama-np4-schema": _llama("-np 4 -no-kvu"),
+            "llama-np4-draft3": _compact("-np 4 -no-kvu", _draft(3)),
+            "llama-np4-unified": _compact("-np 4 -kvu"),
+            "llama-np1-draft7": _compact("-np 1", _draft(7)),
             # ngram-mod remembers earlier replies, which hold the same keys.
-            "llama-np4-ngram-mod": _llama(
+            "llama-np4-ngram-mod": _compact(
                 "-np 4 -no-kvu --spec-type ngram-mod --spec-ngram-mod-n-match 4",
                 "--spec-ngram-mod-n-min 1 --spec-ngram-mod-n-max 7",
             ),

@@ -154,7 +154,9 @@ class _Run:
         }
         if conversation.ignore_eos:
             options["ignore_eos"] = True
-        if conversation.schema:
+        if conversation.grammar:
+            options["grammar"] = conversation.grammar
+        elif conversation.schema:
             schema = {"name": "record", "strict": True, "schema": conversation.schema}
             options["response_format"] = {"type": "json_schema", "json_schema": schema}
         return options

@@ -21,6 +21,7 @@ class Conversation:
     max_tokens: int
     ignore_eos: bool = False
     schema: dict[str, Any] | None = None
+    grammar: str | None = None  # GBNF to send in place of the schema, which still checks the reply
 
 
 @dataclass(frozen=True)

@@ -82,6 +82,8 @@ class Ggml:
         self._libllama = libllama
 
     def __getattr__(self, name: str) -> Callable[..., Any]:
+        if name not in _SIGNATURES:
+            raise AttributeError(f"no signature is listed for ggml_{name}")
         function = ctypes.CFUNCTYPE(*_SIGNATURES[name])((f"ggml_{name}", self._libllama))
         setattr(self, name, function)
         return function

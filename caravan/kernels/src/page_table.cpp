@@ -19,30 +19,30 @@ class Builder {
     // Notes that the current token sees a cell. Fails if its position is taken, as in an image.
     bool see(int32_t cell, int32_t position) {
         const size_t index = position / PAGE_SLOTS;
-        if (index >= drafts_.size()) drafts_.resize(index + 1);
-        Page& draft = drafts_[index];
+        if (index >= seen_pages_.size()) seen_pages_.resize(index + 1);
+        Page& seen = seen_pages_[index];
         const uint64_t bit = uint64_t{1} << position % PAGE_SLOTS;
-        if (draft.used & bit) return false;
-        if (!draft.used) touched_.push_back(index);
-        draft.used |= bit;
-        draft.cells[position % PAGE_SLOTS] = cell;
+        if (seen.used & bit) return false;
+        if (!seen.used) touched_.push_back(index);
+        seen.used |= bit;
+        seen.cells[position % PAGE_SLOTS] = cell;
         return true;
     }
 
     void end_token(int token, int stream) {
         for (size_t index : touched_) {
-            Page& draft = drafts_[index];
-            draft.stream = stream;
+            Page& seen = seen_pages_[index];
+            seen.stream = stream;
             std::vector<Page>& pages = pages_[index];
             const auto found = std::find_if(pages.rbegin(), pages.rend(),
-                                            [&](const Page& p) { return fits(draft, p); });
-            Page& page = found == pages.rend() ? pages.emplace_back(draft) : *found;
-            for (uint64_t added = draft.used & ~page.used; added; added &= added - 1) {
-                page.cells[__builtin_ctzll(added)] = draft.cells[__builtin_ctzll(added)];
+                                            [&](const Page& p) { return fits(seen, p); });
+            Page& page = found == pages.rend() ? pages.emplace_back(seen) : *found;
+            for (uint64_t added = seen.used & ~page.used; added; added &= added - 1) {
+                page.cells[__builtin_ctzll(added)] = seen.cells[__builtin_ctzll(added)];
             }
-            page.used |= draft.used;
-            page.viewers.push_back({token, draft.used});
-            draft.used = 0;
+            page.used |= seen.used;
+            page.viewers.push_back({token, seen.used});
+            seen.used = 0;
         }
         touched_.clear();
     }
@@ -68,18 +68,18 @@ class Builder {
   private:
     // They must have a cell in common. Otherwise unrelated sequences could share a page, and an
     // infinite value of one, times a weight of zero, would reach the other.
-    static bool fits(const Page& draft, const Page& page) {
-        uint64_t common = draft.used & page.used;
-        if (!common || draft.stream != page.stream) return false;
-        if (!~common) return !std::memcmp(draft.cells, page.cells, sizeof page.cells);
+    static bool fits(const Page& seen, const Page& page) {
+        uint64_t common = seen.used & page.used;
+        if (!common || seen.stream != page.stream) return false;
+        if (!~common) return !std::memcmp(seen.cells, page.cells, sizeof page.cells);
         for (; common; common &= common - 1) {
-            if (draft.cells[__builtin_ctzll(common)] != page.cells[__builtin_ctzll(common)])
+            if (seen.cells[__builtin_ctzll(common)] != page.cells[__builtin_ctzll(common)])
                 return false;
         }
         return true;
     }
 
-    std::vector<Page> drafts_;  // what the current token sees, by position / PAGE_SLOTS
+    std::vector<Page> seen_pages_;  // what the current token sees, by position / PAGE_SLOTS
     std::vector<size_t> touched_;
     std::map<size_t, std::vector<Page>> pages_;
 };

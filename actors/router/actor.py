@@ -102,9 +102,9 @@ class RouterActor(OwnedActor):
     async def keep_alive(self, model: str, idle_s: float) -> None:
         self._activator.keep_alive(model, idle_s)
 
-    async def loading(self, model: str) -> None:
+    async def loading(self, model: str, pool: str) -> None:
         """Notes that a target of the model has its device, and is loading the weights."""
-        self._models.loading.add(model)
+        self._models.note_loading(model, pool)
 
     async def assign(self, payload: bytes, ingress: str) -> bytes:
         """Waits while no target has room. Returns an Assignment, a Refusal or ASK_AGAIN."""
@@ -187,8 +187,7 @@ class RouterActor(OwnedActor):
     async def failed_to_start(self, role: Role, model: str, pool: str, cause: str) -> float:
         """Returns the seconds that the replica should wait before another takes its place."""
         self._note("failed", model, cause)
-        prefills_only = any(p.prefills_only and p.name == pool for p in self._spec.scaled)
-        prefills_only |= any(p.prefills_only and p.name == pool for p in self._spec.fixed)
+        prefills_only = self._models.is_prefill_pool(pool)
         backoff_s = self._failures.add(role, model, pool, cause, clock_ms(), prefills_only)
         if role == "target":
             self._activator.on_target_failed(model, cause)

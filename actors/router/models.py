@@ -1,7 +1,7 @@
 """The router actor's list of models: their names, and which of them are in memory."""
 
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Collection
 from typing import TypeVar
 
@@ -42,6 +42,17 @@ class ModelTable:
     def is_evictable(self, key: str) -> bool:
         return key in self._models and not self._models[key].pinned
 
+    def is_prefill_pool(self, pool: str) -> bool:
+        spec = self._spec
+        return any(p.prefills_only and p.name == pool for p in spec.scaled) or any(
+            p.prefills_only and p.name == pool for p in spec.fixed
+        )
+
+    def note_loading(self, key: str, pool: str) -> None:
+        """A prefill replica's device does not show that there is one for a target."""
+        if not self.is_prefill_pool(pool):
+            self.loading.add(key)
+
     def forget_departed(self, replicas: list[ReplicaStatus]) -> list[str]:
         """Returns the models that have left the spec and have no replica any more."""
         gone = self._models.keys() - self._listed - {replica.model for replica in replicas}
@@ -74,23 +85,30 @@ class ModelTable:
             key, own = model.key, replicas[model.key]
             loaded = key in failing or any(replica.takes_requests for replica in own)
             awake = not (model.retired if model.pinned else self._scalers[key].asleep)
-            planned = sum(p.wanted for p in self._scalers[key].status() if p.role == "target")
-            copies = max(1, sum(replica.role == "target" for replica in own))
+            # Its need has a replica of every pool, so only the largest pool multiplies it.
+            planned = [p.wanted for p in self._scalers[key].status() if p.role == "target"]
+            copies = max(Counter(r.pool for r in own if r.role == "target").values(), default=1)
             gpus, host_bytes, models = model.need
             return Claim(
                 model.need
                 if model.pinned
-                else Resources(gpus * copies, host_bytes * max(copies, planned), models),
+                else Resources(gpus * copies, host_bytes * max([copies, *planned]), models),
                 model.pinned,
                 awake=awake and key in self._listed,
                 present=bool(own) or (model.pinned and key in self._listed),
-                placed=loaded or key in self.loading,
+                placed=loaded or key in self.loading or self._wants_no_target(key),
                 loaded=loaded,
                 busy=key in wanted or any(r.busy for r in own if r.role != "draft"),
                 wanted=key in wanted and key in self._listed,
             )
 
         return {key: claim(model) for key, model in self._models.items()}
+
+    def _wants_no_target(self, key: str) -> bool:
+        """This holds for a pinned model too, if only its prefill pool pins it."""
+        return self._scalers[key].asleep and all(
+            pool.prefills_only for pool in self._spec.fixed if pool.model == key
+        )
 
     def named(self, status: ClusterStatus) -> ClusterStatus:
         """The status as clients see it, with each model's name in place of its key."""
@@ -118,7 +136,7 @@ class ModelTable:
             status.state = "unloading"
         elif key in self.residency.waiting:
             status.state = "waiting"
-        elif not model.pinned and self._scalers[key].asleep:
+        elif self._wants_no_target(key):
             status.state = "evicted" if key in self.residency.evicted else "asleep"
         elif is_ready:
             status.state = "ready"

@@ -49,7 +49,7 @@ class TargetReplica(ActorOwner):
         encoders_name: str = "",
     ) -> None:
         async def start() -> None:
-            await tell_router(RouterActor.loading, model)
+            await tell_router(RouterActor.loading, model, pool_name())
             # It reads the projector only to see how much of the card to leave.
             wanted = pool.config if encoders else pool.config.without_projector()
             config = await asyncio.to_thread(on_this_node, wanted, offline)

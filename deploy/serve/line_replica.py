@@ -70,7 +70,7 @@ class LineReplica:
         spec = target_spec(found, self._runtime, **fields)
         while self._line is None:
             await self._reserve(table)
-            await tell_router(RouterActor.loading, self._model)
+            await tell_router(RouterActor.loading, self._model, pool_name())
             name = f"{spec.id}.{restarts}" if (restarts := next(self._starts)) else spec.id
             try:
                 await self._load(replace(spec, id=name), table)
@@ -136,7 +136,7 @@ class LineReplica:
             self._line = None
             line.end()
             await tell_router(RouterActor.lost, line.name, planned=is_leaving)
-            await tell_router(RouterActor.loading, self._model)
+            await tell_router(RouterActor.loading, self._model, pool_name())
             while self._line is None:
                 with contextlib.suppress(UserError):
                     async with backing_off("target", self._model, pool_name()):

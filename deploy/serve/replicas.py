@@ -126,7 +126,7 @@ class ActorOwner:
                 await tell_router(RouterActor.lost, self._name)
                 await free_name(self._name)
                 if isinstance(spec, TargetSpec):
-                    await tell_router(RouterActor.loading, spec.model)
+                    await tell_router(RouterActor.loading, spec.model, spec.pool)
                     if spec.encoders:
                         encoders = spec.encoders._replace(unloaded_bytes=0)
                         spec = dataclasses.replace(spec, encoders=encoders)

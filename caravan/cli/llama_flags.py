@@ -182,11 +182,11 @@ REFUSED = {
     "--mirostat --adaptive-target": (
         "Caravan has no such sampler; use --min-p, --top-n-sigma or --dynatemp-range"
     ),
-    "--context-shift --keep": "a sequence ends at --ctx-size; shorten the history in the client",
+    "--context-shift --keep": "a sequence ends at --ctx-size; send truncate_prompt_tokens",
     "--cache-reuse -sps --slot-prompt-similarity --slots --slot-save-path -ctxcp -cms": (
-        "leave it out: there are no slots, and every shared prefix is reused"
+        "leave it out: there are no slots, and cached prefixes are found by themselves"
     ),
-    "--no-cache-prompt": "send a new cache_salt with each request",
+    "--no-cache-prompt": "send cache_prompt: false with each request",
     "-no-kvu --no-kv-unified -nocb --no-cont-batching": (
         "leave it out, or run one sequence at a time with --parallel 1"
     ),

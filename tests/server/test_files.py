@@ -406,16 +406,15 @@ def test_a_full_or_absent_encoder_is_a_status(http, gateway, encoder, error, sta
     assert not gateway.runs
 
 
-def test_a_computer_tools_screenshot_is_refused_and_not_dropped(http, gateway):
+def test_a_computer_tools_items_are_skipped_with_their_screenshots(http):
     screenshot = input_image(CAT) | {"type": "computer_screenshot"}
     items = [
         user(text("Open it.")),
         {"type": "computer_call", "call_id": "c", "action": {"type": "screenshot"}},
         {"type": "computer_call_output", "call_id": "c", "output": screenshot},
     ]
-    message = refusal(http.post(RESPONSES, json={"input": items}))
-    assert message == "input[2].type: an item of type 'computer_call_output' is not supported"
-    assert not gateway.runs
+    whole, alone = (http.post(RESPONSES, json={"input": some}) for some in (items, items[:1]))
+    assert whole.json()["usage"]["input_tokens"] == alone.json()["usage"]["input_tokens"]
 
 
 def test_a_call_from_inside_the_cluster_takes_images(models, gateway, shown):

@@ -212,8 +212,7 @@ def _add_item(messages: list[Json], item: Item, field: str, files: FileFinder) -
         case "function_call_output" | "custom_tool_call_output":
             place = f"{field}.output"
             messages.append(conversation.tool_result(item.call_id, item.output, place, files))
-        # A `computer_call_output` holds a screenshot, which the client expects the model to see.
-        case other if other == "computer_call_output" or not other.endswith(_SKIPPED_ENDINGS):
+        case other if not other.endswith(_SKIPPED_ENDINGS):
             raise unsupported(f"{field}.type", f"an item of type {other!r}")
 
 

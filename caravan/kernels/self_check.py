@@ -11,7 +11,7 @@ from caravan.kernels.loader import Dispatcher, Kernels, NoKernelsError
 
 # Of the result's norm. The two sides round their inputs to eight bits in different ways.
 _TOLERANCE = 0.03
-_ROWS, _COLUMNS, _TOKENS = 19, 256, 31  # a panel and a part of one; whole tiles and a part
+_ROWS, _COLUMNS, _TOKENS = 35, 256, 31  # whole panels and tiles, and a part of each
 _CELLS, _HEADS, _HEAD_SIZE = 300, 4, 64
 
 # Adds an op to a graph, with weights in the given buffer type, and returns its result.

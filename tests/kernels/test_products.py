@@ -1,10 +1,13 @@
 """MUL_MAT and MUL_MAT_ID against floats, with weights decoded by the `gguf` package."""
 
+from itertools import permutations
+
 import gguf
 import numpy as np
 import pytest
 
 from caravan.kernels.ggml import WEIGHT_TYPES, Graph
+from caravan.kernels.loader import Dispatcher
 
 FLOAT_TYPES = ("F32", "F16", "BF16")
 QUANTISED_TYPES = [name for name in WEIGHT_TYPES if name not in FLOAT_TYPES]
@@ -57,7 +60,7 @@ def assert_product(found, weights, inputs, tolerance=2e-6):
 def test_products_of_random_shapes_match_floats(kernels, dispatcher, type_name):
     random = np.random.default_rng(WEIGHT_TYPES[type_name])
     for tokens in (*range(1, 10), 23, 24, 29, 131):
-        rows, columns = int(random.integers(1, 70)), random_columns(random, type_name)
+        rows, columns = int(random.integers(1, 100)), random_columns(random, type_name)
         weights = random_weights(kernels, random, type_name, rows, columns)
         inputs = whole_inputs(random, tokens, columns)
         found = multiply(kernels, dispatcher, type_name, weights, inputs, threads=1 + tokens % 3)
@@ -69,7 +72,7 @@ def test_the_largest_codes_and_inputs_do_not_overflow(kernels, dispatcher, type_
     # Nearly every weight of a block at one end of its range, and every input at one of its own.
     ends = np.array([1, -1, 1, -1])[:, None] * np.ones(512)
     ends[:2, ::16] *= -1.01
-    weights = kernels.ggml.encode(np.tile(ends, (4, 1)), type_name)
+    weights = kernels.ggml.encode(np.tile(ends, (8, 1)), type_name)
     random = np.random.default_rng(0)
     for tokens in (3, 30):
         signs = np.tile([[1, 1], [-1, -1], [1, -1]], (tokens // 3, 256))
@@ -108,7 +111,7 @@ def test_a_token_gets_the_same_bits_in_any_batch_layout_and_team(kernels, dispat
 @pytest.mark.parametrize("type_name", ["Q4_0", "Q6_K", "F16"])
 def test_matrices_are_broadcast_over_batches(kernels, dispatcher, type_name):
     random = np.random.default_rng(3)
-    weights = random_weights(kernels, random, type_name, 2, 3, 21, 256)
+    weights = random_weights(kernels, random, type_name, 2, 3, 37, 256)
     inputs = whole_inputs(random, 4, 6, 5, 256)
     found = multiply(kernels, dispatcher, type_name, weights, inputs, threads=2)
     assert_product(found, decode(weights, type_name).repeat(2, 0).repeat(2, 1), inputs)
@@ -137,12 +140,25 @@ def test_each_expert_gives_what_its_matrix_would(
 @pytest.mark.parametrize("bad", [np.nan, np.inf])
 def test_a_bad_input_spoils_its_own_token_alone(kernels, dispatcher, type_name, bad):
     random = np.random.default_rng(5)
-    weights = random_weights(kernels, random, type_name, 16, 256)
+    weights = random_weights(kernels, random, type_name, 32, 256)
     inputs = whole_inputs(random, 3, 256)
     inputs[1, 77], inputs[2] = bad, 0
     found = multiply(kernels, dispatcher, type_name, weights, inputs)
     assert not np.isfinite(found[1]).any()
     assert_product(found[::2], decode(weights, type_name), inputs[::2])
+
+
+def test_weights_that_one_instruction_set_packed_serve_every_other(kernels):
+    random = np.random.default_rng(7)
+    weights = random_weights(kernels, random, "Q4_0", 70, 256)
+    inputs = whole_inputs(random, 3, 256)
+    for packer, other in permutations(kernels.instruction_sets, 2):
+        with Graph(kernels.ggml, 2) as graph:
+            with Dispatcher(kernels, packer):
+                matrix = graph.tensor(weights, "Q4_0", 256, kernels.packed_buffer_type)
+            with Dispatcher(kernels, other):
+                graph.compute(product := graph.op("mul_mat", matrix, graph.tensor(inputs)))
+            assert_product(graph.read(product).reshape(3, 70), decode(weights, "Q4_0"), inputs)
 
 
 @pytest.mark.parametrize("type_name", QUANTISED_TYPES)

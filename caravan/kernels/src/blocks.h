@@ -9,6 +9,10 @@
 namespace caravan {
 namespace {
 
+// Quantised weights are multiplied in panels of this many rows, with a row in each vector lane. Two
+// vectors share each load of an input: with one, Intel's cores wait for those loads.
+constexpr int PANEL_ROWS = 2 * LANES;
+
 // From a packed panel. Packing only transposes: a field that lies at byte `at` of a row's block
 // lies at byte `at * PANEL_ROWS` of the panel's block, with the rows side by side. So one load
 // brings the same word of many rows, and a panel is exactly as large as its rows.

@@ -28,6 +28,7 @@ struct BF16 {
 // converted beforehand.
 constexpr int FLOAT_TILE_TOKENS = REGISTERS == 32 ? 6 : 3, MOST_FLOAT_TILE_TOKENS = 6;
 constexpr int CONVERT_FROM_TOKENS = 4 * FLOAT_TILE_TOKENS;
+constexpr int FLOAT_PANEL_ROWS = 16;
 
 // Fewer than LANES elements, followed by zeros.
 template <class F>
@@ -116,7 +117,8 @@ void multiply_float_panel(const PanelTask& task) {
 }
 
 template <class F>
-constexpr ProductKernels float_kernels = {multiply_float_panel<F>, nullptr, nullptr, nullptr};
+constexpr ProductKernels float_kernels = {FLOAT_PANEL_ROWS, multiply_float_panel<F>, nullptr,
+                                          nullptr, nullptr};
 
 }  // namespace
 }  // namespace caravan

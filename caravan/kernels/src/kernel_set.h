@@ -6,8 +6,6 @@
 
 namespace caravan {
 
-// Quantised weights are multiplied in panels of this many rows, with a row in each vector lane.
-constexpr int PANEL_ROWS = 16;
 // A tile multiplies a panel by up to this many tokens.
 constexpr int TILE_TOKENS = 8;
 
@@ -22,7 +20,7 @@ struct ActivationBlock {
     int32_t corrections[2];
 };
 
-// Up to PANEL_ROWS rows of a matrix, times some tokens.
+// Up to `panel_rows` rows of a matrix, times some tokens.
 struct PanelTask {
     const uint8_t* weights;
     size_t row_bytes;
@@ -39,11 +37,12 @@ struct PanelTask {
 };
 
 // Room for a panel of floats, or for a part of a quantised one both packed and expanded.
-static inline size_t panel_scratch_bytes(int64_t columns) {
-    return PANEL_ROWS * (columns + 16) * sizeof(float);
+static inline size_t panel_scratch_bytes(int rows, int64_t columns) {
+    return rows * (columns + 16) * sizeof(float);
 }
 
 struct ProductKernels {
+    int panel_rows;
     void (*multiply)(const PanelTask&);
     // The rest is null for floating-point weights, which are read as they lie in the file.
     // Writes every `stride`th block.

@@ -86,7 +86,7 @@ struct Hook final : ggml::ExtraBufferType, ggml::TensorTraits {
         for (Tensor* source : op->src) {
             if (!source || (multiplies && source == op->src[0] && !source->view_src)) continue;
             Tensor& whole = source->view_src ? *source->view_src : *source;
-            if (is_packed(whole)) unpack_in_place(whole);
+            if (packed_by(whole)) unpack_in_place(whole);
         }
         if (may_take(*op))
             const_cast<Tensor*>(op)->extra = multiplies || attends ? entered : nullptr;

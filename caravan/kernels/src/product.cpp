@@ -28,7 +28,8 @@ struct Workspace {
         const Tensor& weights = *op.src[0];
         const int64_t tokens = op.rows(), blocks = weights.ne[0] / ActivationBlock::SIZE;
         activations = arena.take<ActivationBlock>(kernels.quantise ? tokens * blocks : 0);
-        scratch = arena.take_own<uint8_t>(panel_scratch_bytes(weights.ne[0]), threads, thread);
+        scratch = arena.take_own<uint8_t>(panel_scratch_bytes(kernels.panel_rows, weights.ne[0]),
+                                          threads, thread);
         const int64_t most = op.op == ggml::Op::MUL_MAT ? op.ne[2] * op.ne[3] : weights.ne[2];
         matrices = arena.take_own<Matrix>(most, threads, thread);
         inputs = arena.take_own<const float*>(tokens, threads, thread);
@@ -109,6 +110,12 @@ void quantise_share(const ProductKernels& kernels, const ggml::ComputeParams& pa
     }
 }
 
+// Panels differ between instruction sets, so packed weights stay with the set that packed them.
+const ProductKernels& kernels_for(const KernelSet& set, const Tensor& weights) {
+    const KernelSet* packer = packed_by(weights);
+    return *(packer ? *packer : set).product(weights.type);
+}
+
 }  // namespace
 
 bool can_multiply(const KernelSet& kernels, const Tensor& op) {
@@ -122,34 +129,34 @@ bool can_multiply(const KernelSet& kernels, const Tensor& op) {
 
 size_t product_work_bytes(const KernelSet& kernels, const Tensor& op, int threads) {
     Arena arena;
-    Workspace(*kernels.product(op.src[0]->type), op, arena, threads, 0);
+    Workspace(kernels_for(kernels, *op.src[0]), op, arena, threads, 0);
     return arena.bytes_needed();
 }
 
 void multiply(const KernelSet& set, const ggml::ComputeParams& params, const Tensor& op) {
     const Tensor& weights = *op.src[0];
-    const ProductKernels& kernels = *set.product(weights.type);
+    const ProductKernels& kernels = kernels_for(set, weights);
     Arena arena(params.wdata);
     Workspace space(kernels, op, arena, params.nth, params.ith);
     const int matrices = op.op == ggml::Op::MUL_MAT ? list_batches(op, space)
                                                     : list_experts(op, space, params.ith == 0);
     const int64_t blocks = weights.ne[0] / ActivationBlock::SIZE,
-                  panels = divide_up(weights.ne[1], PANEL_ROWS);
+                  panels = divide_up(weights.ne[1], kernels.panel_rows);
     for (int m = 0; kernels.quantise && m < matrices; m++)
         quantise_share(kernels, params, space, space.matrices[m], blocks);
     space.queue.reset();
     ggml::barrier(params.threadpool);
 
-    const bool packed = is_packed(weights);
+    const bool packed = packed_by(weights);
     space.queue.run(matrices * panels, [&](int64_t item) {
         const Matrix& matrix = space.matrices[item / panels];
         PanelTask task;
-        task.first_row = item % panels * PANEL_ROWS;
+        task.first_row = item % panels * kernels.panel_rows;
         task.row_bytes = weights.nb[1];
         task.weights = matrix.weights + task.first_row * task.row_bytes;
-        task.rows = std::min<int64_t>(PANEL_ROWS, weights.ne[1] - task.first_row);
+        task.rows = std::min<int64_t>(kernels.panel_rows, weights.ne[1] - task.first_row);
         task.columns = weights.ne[0];
-        task.packed = packed && task.rows == PANEL_ROWS;
+        task.packed = packed && task.rows == kernels.panel_rows;
         task.tokens = matrix.tokens;
         task.inputs = space.inputs + matrix.first_token;
         task.activations = space.activations + matrix.first_token * blocks;

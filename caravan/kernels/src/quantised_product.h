@@ -17,10 +17,11 @@ constexpr int REGISTER_TOKENS = REGISTERS / 4;
 // From this many tokens on, decoding the weights once costs less than decoding them in every tile.
 // A tile of eight tokens hides the decoding of a format with short blocks almost wholly.
 template <class F>
-constexpr int EXPAND_FROM_TOKENS =
-    REGISTER_TOKENS == 8 && F::WEIGHTS == STEP ? 128 : 3 * REGISTER_TOKENS;
+constexpr int EXPAND_FROM_TOKENS = REGISTER_TOKENS < 8  ? 3 * REGISTER_TOKENS
+                                   : F::WEIGHTS == STEP ? 128
+                                                        : REGISTER_TOKENS + 1;
 // Several tiles go over this many columns before any goes on, so that those stay in the cache.
-constexpr int RUN_COLUMNS = 1024;
+constexpr int RUN_COLUMNS = 16384 / PANEL_ROWS;
 constexpr int PASS_TOKENS = 256;
 // Weights are prefetched to the second-level cache, which can await more lines than the first.
 constexpr int PREFETCH_BYTES = 8192;
@@ -35,9 +36,27 @@ struct TileTask {
     int ahead_bytes;       // to prefetch for each step
 };
 
+// What a step of a whole panel takes up.
+template <class F>
+constexpr int STEP_BYTES = F::BYTES * PANEL_ROWS * STEP / F::WEIGHTS;
+
+// Intel's hardware prefetcher follows each 4 KB page apart, and a core reads a quarter faster with
+// several under way. So while one group of pages is read, this touches the first half of each page
+// of the next group, line by line.
+INLINE void start_next_pages(const uint8_t* at) {
+    constexpr uintptr_t PAGE_BYTES = 4096, PAGES = 4, GROUP_BYTES = PAGES * PAGE_BYTES;
+    const uintptr_t read = reinterpret_cast<uintptr_t>(at) % GROUP_BYTES;
+    const uint8_t* line = at - read + GROUP_BYTES + read / (2 * PAGES);
+    UNROLLED_FOR (uintptr_t page = 0; page < PAGES; page++)
+        prefetch_to_l2(line + page * PAGE_BYTES);
+}
+
+template <int USUAL_BYTES>
 INLINE void prefetch(const uint8_t*& ahead, int bytes) {
-    if (__builtin_constant_p(bytes)) {
-        UNROLLED_FOR (int line = 0; line < bytes; line += 64) prefetch_to_l2(ahead + line);
+    if (!bytes) return;
+    start_next_pages(ahead);
+    if (bytes == USUAL_BYTES) {
+        UNROLLED_FOR (int line = 0; line < USUAL_BYTES; line += 64) prefetch_to_l2(ahead + line);
     } else {
         ROLLED_FOR (int line = 0; line < bytes; line += 64) prefetch_to_l2(ahead + line);
     }
@@ -92,19 +111,14 @@ INLINE void add_blocks(const Block (&blocks)[V], TileTask& task, Floats (&totals
     UNROLLED_FOR (int v = 0; v < V; v++) F::scales(blocks[v], scales.scale[v], scales.min[v]);
     ROLLED_FOR (unsigned turn = 0; turn < STEPS / UNROLLED_STEPS; turn++) {
         UNROLLED_FOR (int i = 0; i < UNROLLED_STEPS; i++, task.inputs += task.stride) {
-            prefetch(task.ahead, task.ahead_bytes);
+            prefetch<STEP_BYTES<F> * V / ROW_VECTORS>(task.ahead, task.ahead_bytes);
             add_step<F>(blocks, scales, turn * UNROLLED_STEPS + i, task.inputs, totals);
         }
     }
 }
 
-// What a step of a whole panel takes up.
-template <class F>
-constexpr int STEP_BYTES = F::BYTES * PANEL_ROWS * STEP / F::WEIGHTS;
-
-template <class F, int N, bool EXPANDED = false>
+template <class F, int N>
 __attribute__((noinline)) void tile(TileTask task) {
-    if (!EXPANDED) task.ahead_bytes = STEP_BYTES<F>;
     Floats totals[N][ROW_VECTORS];
     UNROLLED_FOR (int i = 0; i < N * ROW_VECTORS; i++)
         totals[i / ROW_VECTORS][i % ROW_VECTORS] = load<Floats>(task.totals + i * LANES);
@@ -117,10 +131,10 @@ __attribute__((noinline)) void tile(TileTask task) {
         store(task.totals + i * LANES, totals[i / ROW_VECTORS][i % ROW_VECTORS]);
 }
 
-template <class F, bool EXPANDED, int N = REGISTER_TOKENS>
+template <class F, int N = REGISTER_TOKENS>
 INLINE void tile_of(int tokens, const TileTask& task) {
-    if (tokens == N) return tile<F, N, EXPANDED>(task);
-    if constexpr (N > 1) tile_of<F, EXPANDED, N - 1>(tokens, task);
+    if (tokens == N) return tile<F, N>(task);
+    if constexpr (N > 1) tile_of<F, N - 1>(tokens, task);
 }
 
 // One token, times rows that are not packed.
@@ -190,7 +204,7 @@ INLINE void multiply_run(const PanelTask& task, const PanelRows& rows, int colum
         part.panel = expanded;
     }
 
-    // Tiles of expanded weights take turns to prefetch.
+    // The tiles take turns to prefetch, so that reading goes on during all of them.
     const int tiles = (end - first + REGISTER_TOKENS - 1) / REGISTER_TOKENS;
     const int share = (STEP_BYTES<F> + 64 * tiles - 1) / (64 * tiles) * 64;
     for (int token = first, left = STEP_BYTES<F>; token < end;
@@ -199,14 +213,11 @@ INLINE void multiply_run(const PanelTask& task, const PanelRows& rows, int colum
         part.stride = min(TILE_TOKENS, task.tokens - base);
         part.inputs = task.activations + int64_t{base} * (task.columns / STEP) +
                       column / STEP * part.stride + (token - base);
-        if (expands) {
-            part.ahead_bytes = min(share, left);
-            left -= part.ahead_bytes;
-            tile_of<ExpandedFrom<F>, true>(tokens, part);
-            part.ahead += columns / STEP * part.ahead_bytes;
-        } else {
-            tile_of<F, false>(tokens, part);
-        }
+        part.ahead_bytes = min(share, left);
+        left -= part.ahead_bytes;
+        if (expands) tile_of<ExpandedFrom<F>>(tokens, part);
+        else tile_of<F>(tokens, part);
+        part.ahead += columns / STEP * part.ahead_bytes;
     }
 }
 
@@ -216,8 +227,8 @@ void multiply_pass(const PanelTask& task, int first, int end, float* totals) {
     std::memset(totals, 0, (end - first) * PANEL_ROWS * sizeof(float));
     if (task.packed && task.tokens <= REGISTER_TOKENS) {
         const uint8_t* ahead = task.weights + PREFETCH_BYTES;
-        return tile_of<F, false>(task.tokens, {task.weights, task.columns, task.activations,
-                                               task.tokens, totals, ahead, 0});
+        return tile_of<F>(task.tokens, {task.weights, task.columns, task.activations, task.tokens,
+                                        totals, ahead, STEP_BYTES<F>});
     }
     // Packing does not prefetch, so with few tokens it takes short turns with the tiles, which do.
     const int run = !task.packed && task.tokens < 3 * REGISTER_TOKENS ? 256 : RUN_COLUMNS;
@@ -243,7 +254,7 @@ void multiply_quantised(const PanelTask& task) {
 
 template <class F>
 constexpr ProductKernels quantised_kernels = {
-    multiply_quantised<F>, quantise<SUM_WEIGHTS<F>, F::OFFSET>, pack<F>, unpack<F>};
+    PANEL_ROWS, multiply_quantised<F>, quantise<SUM_WEIGHTS<F>, F::OFFSET>, pack<F>, unpack<F>};
 
 }  // namespace
 }  // namespace caravan

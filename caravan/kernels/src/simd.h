@@ -168,10 +168,7 @@ INLINE float power_of_two(float x) { return power_of_two(splat(x))[0]; }
 // must end within 16 bits. So must each pair of products, which saturates.
 INLINE Words add_dot(Words sum, Words codes, const int8_t* inputs) {
 #if defined(__AVX512VNNI__)
-    // GCC would not fold the broadcast into the instruction.
-    asm("vpdpbusd %2%{1to16%}, %1, %0"
-        : "+v"(sum)
-        : "v"(codes), "m"(*reinterpret_cast<const int8_t (*)[4]>(inputs)));
+    sum = Words(_mm512_dpbusd_epi32(Raw(sum), Raw(codes), Raw(splat_word(inputs))));
 #elif defined(__AVXVNNI__)
     sum = Words(_mm256_dpbusd_avx_epi32(Raw(sum), Raw(codes), Raw(splat_word(inputs))));
 #else

@@ -5,8 +5,8 @@
 
 namespace caravan {
 
-// In a packed matrix, rows past the last whole panel stay as they are in the file.
-bool is_packed(const ggml::Tensor& weights);
+// Null unless it is packed. Then the rows past the last whole panel stay as they are in the file.
+const KernelSet* packed_by(const ggml::Tensor& weights);
 
 // Copies `rows`, as they lie in the file, into the tensor. It is packed if its type allows.
 void load_packed(const KernelSet& kernels, ggml::Tensor& weights, const uint8_t* rows,

@@ -1,5 +1,6 @@
 """Two lanes of tests, and real models, fetched and converted into the user's cache on first use."""
 
+import gc
 import logging
 import os
 from functools import cache, partial
@@ -44,6 +45,11 @@ def pytest_collection_modifyitems(items):
     for item in items:
         lane = "waiting" if item.nodeid.startswith(_WAITING) else "working"
         item.add_marker(pytest.mark.xdist_group(lane))
+
+
+def pytest_collection_finish():
+    """Modules and tests are not garbage, and every full collection would go through them all."""
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

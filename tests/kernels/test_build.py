@@ -29,9 +29,9 @@ def test_the_kernel_tests_pass_under_address_sanitizer(tmp_path):
     if not os.path.isabs(runtime):
         pytest.skip("this compiler has no libasan")
     library = tmp_path / f"{build.LIBRARY}.so"
-    # The same checks as calls, since in line they make the unrolled loops slow to compile.
+    # The same checks as calls, and few optimisations, or the unrolled loops are slow to compile.
     as_calls = "--param=asan-instrumentation-with-call-threshold=0"
-    build.compile_library(library, ["-O1", "-fsanitize=address", as_calls])
+    build.compile_library(library, ["-Og", "-fsanitize=address", as_calls])
     environment = os.environ | {
         "PYTHONPATH": str(tmp_path),
         "LD_PRELOAD": f"{runtime} libstdc++.so.6",

@@ -14,7 +14,8 @@ from tests.support.server import say_hello, serve
 
 
 @pytest.mark.parametrize("make_source", [from_wheel, from_git])
-def test_an_install_serves_a_chat(make_source, small_model, tmp_path):
+def test_an_install_serves_a_chat(make_source, small_model, tmp_path, monkeypatch):
+    monkeypatch.setenv("CARAVAN_CXXFLAGS", "-Og")  # the kernels compile four times as quickly
     venv, home = tmp_path / "venv", tmp_path / "home"
     python = venv / "bin/python"
     run(UV, "venv", "--python", sys.executable, venv)

@@ -10,7 +10,7 @@ from caravan.cluster.costs import BatchShape
 
 Cost = Callable[[BatchShape], float]
 
-# Written by `python -m benchmarks.decodes --json`; docs/performance.md names the machine.
+# Written by `python -m benchmarks.decodes --json`, on two Zen 4 cores.
 MEASURED = Path(__file__).with_name("curves.json")
 _FAR_TOKENS = 1 << 16
 

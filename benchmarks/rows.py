@@ -95,6 +95,7 @@ _SIXTEEN_PEERS = {
     "llama-ngram3": _llama(_SIXTEEN, _ngram(3, 3)),
 }
 
+_PLAIN_OR_DRAFT = "llama-plain llama-draft3"  # which is quicker depends on the CPU
 _OVERALL = ("tokens_per_s", "decode_tokens_per_s", "inter_token_p99_ms")
 
 
@@ -115,13 +116,13 @@ def _one_stream(workload: str, llama: str, ik: str, model: str = f"{TARGET}:Q4_0
 
 
 ROWS = {
-    "chat": _one_stream("chat", "llama-plain", "ik-draft3"),
-    "chat-q4km": _one_stream("chat", "llama-plain", "ik-plain ik-draft3", f"{TARGET}:Q4_K_M"),
+    "chat": _one_stream("chat", _PLAIN_OR_DRAFT, "ik-draft3"),
+    "chat-q4km": _one_stream("chat", _PLAIN_OR_DRAFT, "ik-plain ik-draft3", f"{TARGET}:Q4_K_M"),
     "chat-q8": _one_stream("chat", "llama-draft3", "ik-draft3", f"{TARGET}:Q8_0"),
     "chat-f16": replace(
         _one_stream("chat", "llama-draft3", "ik-draft3", f"{TARGET}:F16"), scale=0.5
     ),
-    "edit": _one_stream("edit", "llama-ngram3", "ik-ngram7"),
+    "edit": _one_stream("edit", "llama-ngram3 llama-ngram3-draft3", "ik-ngram7"),
     "long": replace(_one_stream("long", "llama-plain", "ik-plain", LONG_TARGET), ctx_size=8192),
     "useless": replace(_one_stream("chat", "llama-plain", "ik-plain"), useless_draft=True),
     "streams": Row(

@@ -1,6 +1,6 @@
-"""Gives `llama-server` a grammar without blanks, so that its JSON is as long as Caravan's.
+"""Gives `llama-server` a grammar without blanks, so that it writes compact JSON as Caravan does.
 
-Its own grammar for a schema lets the model indent, which takes a fifth more tokens.
+Its own grammar for a schema lets the model indent, which takes more tokens.
 """
 
 import json

@@ -1,6 +1,7 @@
 """The comparisons: for each, a workload, a budget, and every contender's settings."""
 
 from dataclasses import dataclass, field, replace
+from functools import partial
 
 from benchmarks.bare import BareLoop
 from benchmarks.peers import Budget, Caravan, IkServer, LlamaServer, PythonServer, Server
@@ -47,12 +48,11 @@ _ANY_ROW: dict[str, Contender] = {
 _GAMMAS = {f"caravan-{gamma}": Caravan(f"--speculation {gamma}") for gamma in (1, 2, 3, 5, 7, 15)}
 
 
-def _llama(*flags: str) -> LlamaServer:
-    return LlamaServer(" ".join(flags))
+def _llama(*flags: str, compact_json: bool = False) -> LlamaServer:
+    return LlamaServer(" ".join(flags), compact_json)
 
 
-def _compact(*flags: str) -> LlamaServer:
-    return LlamaServer(" ".join(flags), compact_json=True)
+_compact = partial(_llama, compact_json=True)
 
 
 def _draft(gamma: int) -> str:
@@ -181,11 +181,14 @@ ROWS = {
     "extract": Row(
         "extract",
         ("requests_per_s", "completion_tokens"),
-        {"caravan": _AUTO, "llama-np4": _compact("-np 4 -no-kvu")},
+        {
+            "caravan": _AUTO,
+            "llama-np4": _compact("-np 4 -no-kvu"),
+            "llama-np4-draft3": _compact("-np 4 -no-kvu", _draft(3)),
+        },
         {
             **_ANY_ROW,
             "llama-np4-schema": _llama("-np 4 -no-kvu"),
-            "llama-np4-draft3": _compact("-np 4 -no-kvu", _draft(3)),
             "llama-np4-unified": _compact("-np 4 -kvu"),
             "llama-np1-draft7": _compact("-np 1", _draft(7)),
             # ngram-mod remembers earlier replies, which hold the same keys.

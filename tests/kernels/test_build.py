@@ -24,7 +24,6 @@ def test_our_declarations_match_the_pinned_source():
 
 @pytest.mark.timeout(1200)
 def test_the_kernel_tests_pass_under_address_sanitizer(tmp_path):
-    """A sanitiser does not see what assembly reads, but that is read from our own buffers."""
     runtime = subprocess.check_output(["c++", "-print-file-name=libasan.so"], text=True).strip()
     if not os.path.isabs(runtime):
         pytest.skip("this compiler has no libasan")

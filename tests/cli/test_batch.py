@@ -323,20 +323,25 @@ def test_every_connection_would_notice_a_dead_machine(batch, monkeypatch):
 
 def test_patience_starts_again_when_another_request_is_served(batch, output, gateway, monkeypatch):
     """One request is refused before the other is served, and again long after."""
-    start, tries = gateway.start, Counter()
+    start, read, tries, late_tries = gateway.start, runner._read, Counter(), Counter()
 
     def refuse(model, sequences, files):
         tries[key := tuple(sequences[0].prompt)] += 1
-        is_first = key == next(iter(tries))
-        if tries[key] == 1 or (is_first and not output.read_bytes()):
-            raise UnavailableError("waited too long", retry_after_s=0)
-        if is_first and not clock.skipped_s:
-            clock.skipped_s = 2 * runner.PATIENCE_S
+        late_tries[key] += bool(clock.skipped_s)
+        first = next(iter(tries))
+        waits_for = late_tries if key == first else tries
+        if waits_for[first] < 2:
             raise UnavailableError("waited too long", retry_after_s=0)
         return start(model, sequences, files)
 
+    def read_and_skip(*answer):
+        # On the client's side, so that no refusal can come between the answer and the skip.
+        clock.skipped_s = 2 * runner.PATIENCE_S
+        return read(*answer)
+
     clock = SimpleNamespace(skipped_s=0, monotonic=lambda: time.monotonic() + clock.skipped_s)
     monkeypatch.setattr(runner, "time", clock)
+    monkeypatch.setattr(runner, "_read", read_and_skip)
     monkeypatch.setattr(gateway, "start", refuse)
     assert batch(lines(2)).status == 0
     assert_answered_once(output, 2)

@@ -13,6 +13,7 @@ DIFFERENCES = [
     Difference("flag: --host with several addresses", "multiple_addresses", "[True, None]"),
     Difference("flag: --seed", "test_server_props", '["seed"] == server.seed'),
     Difference("flag: --seed", "stream_vs_non_stream", "content_stream =="),
+    Difference("flag: --seed", "test_completion_unified", "stop_type: eos"),
     Difference("flag: --no-slots", "test_server_slots", "== 501"),
     Difference("flag: --alias with several names", "aliases_and_tags", 'model["aliases"]'),
     Difference("flag: --n-predict as a default", "test_completion_unified", "assert 64 =="),

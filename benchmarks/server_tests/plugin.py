@@ -89,8 +89,13 @@ def pytest_runtest_makereport(item: pytest.Item, call: pytest.CallInfo[None]) ->
         if call.when == "call":
             _outcomes[item.nodeid] = None
     elif not call.excinfo.errisinstance(pytest.skip.Exception):
-        lines = [entry.lineno + 1 for entry in call.excinfo.traceback if entry.path == item.path]
-        _outcomes[item.nodeid] = lines[0] if lines else 0, call.excinfo.exconly()[:300]
+        frames = [entry for entry in call.excinfo.traceback if entry.path == item.path]
+        error = call.excinfo.exconly()[:300]
+        # Their tests call the reply `res`. One that is too short may simply have ended.
+        body = getattr(frames[0].locals.get("res"), "body", None) if frames else None
+        if isinstance(body, dict) and "stop_type" in body:
+            error += f" (stop_type: {body['stop_type']})"
+        _outcomes[item.nodeid] = frames[0].lineno + 1 if frames else 0, error
 
 
 def pytest_sessionfinish() -> None:

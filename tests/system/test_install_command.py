@@ -14,6 +14,7 @@ from tests.support.packages import CHECKOUT, from_git, from_wheel, run
 
 [COMMAND] = re.findall(r"```sh\n(.*?)```", (CHECKOUT / "docs/install.md").read_text(), re.DOTALL)
 PYTHON = "llama-caravan/bin/python"
+LIBRARIES = "llama-caravan/lib/*/site-packages/llama_cpp/lib"
 
 
 @pytest.mark.parametrize(
@@ -45,7 +46,7 @@ def install(source, folder):
 
 
 def assert_whole(run_there, folder, kernels, model):
-    [libraries] = folder.glob("llama-caravan/lib/*/site-packages/llama_cpp/lib")
+    [libraries] = folder.glob(LIBRARIES)
     assert not list(libraries.glob("*common*"))
     check = f"""
 import caravan
@@ -71,7 +72,7 @@ def test_it_gives_the_command_with_kernels_and_libmtmd(make_source, kernels, sma
 @pytest.mark.timeout(3600)
 def test_doctors_command_mends_an_install_without_libmtmd(kernels, small_model, tmp_path):
     run_there = install(from_wheel(tmp_path / "source"), tmp_path)
-    [mtmd] = tmp_path.glob("llama-caravan/lib/*/site-packages/llama_cpp/lib/libmtmd*")
+    [mtmd] = tmp_path.glob(f"{LIBRARIES}/libmtmd*")
     mtmd.unlink()
     ask = """
 from caravan.deploy.llama_build import pinned_version, rebuild_command
